@@ -1,0 +1,21 @@
+// Where a call runs, and the scratch memory that it may use.
+#pragma once
+
+#include <cstddef>
+
+namespace kvsieve {
+
+struct Context {
+  // CUDA: the cudaStream_t to launch on.
+  void* stream = nullptr;
+  // CUDA: device memory, aligned to 16 bytes, that no other call in flight uses.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  // True for a workspace that was zeroed once and has only been used by kvsieve since: every call leaves it clean.
+  // False for uninitialised memory, which costs one more tiny kernel.
+  bool workspace_is_clean = true;
+  // CPU: the most threads to use; 0 means one for each core.
+  int num_threads = 0;
+};
+
+}  // namespace kvsieve

@@ -1,0 +1,24 @@
+// Host-side access to the CUDA runtime: errors and device facts. Only in builds with CUDA.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+namespace kvsieve::gpu {
+
+// Throws std::runtime_error naming `what` unless `status` is cudaSuccess.
+void check(cudaError_t status, const char* what);
+
+struct DeviceFacts {
+  int index = 0;
+  std::string name;
+  int compute_capability = 0;  // 90 for sm_90
+  int num_sms = 0;
+};
+
+// Queried once for each device; safe from any thread and during graph capture.
+const DeviceFacts& device_facts(int index);
+const DeviceFacts& current_device_facts();
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,109 @@
+// Checked arguments as the back ends take them, and the one reading of lengths and tables that they all share.
+#pragma once
+
+#include <cstdint>
+
+#include "common/index_array.h"
+#include "common/paged_cache.h"
+#include "common/portability.h"
+#include "kvsieve/tensor.h"
+
+namespace kvsieve {
+
+// One row's line of the block table.
+struct TableLine {
+  IndexArray pages;  // null for a line outside the table, whose keys are all unseen
+
+  // The slot of a position below the row's length, or -1 if its page id is outside the cache.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int slot(const PagedCache& cache, int position) const {
+    if (pages.data == nullptr) return -1;
+    const std::int64_t page = pages[cache.page_of(position)];
+    if (page < 0 || page >= cache.num_pages) return -1;
+    return (static_cast<int>(page) << cache.page_shift) + cache.offset_of(position);
+  }
+};
+
+struct IndexerParams {
+  int num_rows = 0;
+  int num_heads = 0;
+
+  // E4M3 [rows, heads, kHeadDim]. On CUDA the pointer and both strides are multiples of 16.
+  const std::uint8_t* q = nullptr;
+  std::int64_t q_row_stride_bytes = 0;
+  std::int64_t q_head_stride_bytes = 0;
+
+  // [rows, heads] in float32, float16 or bfloat16; strides in elements.
+  const void* weights = nullptr;
+  DType weights_dtype = DType::kFloat32;
+  std::int64_t weights_row_stride = 0;
+  std::int64_t weights_head_stride = 0;
+
+  PagedCache cache;
+
+  IndexArray seq_lens;
+  int max_length = 0;       // lengths are clamped to this: what the table, the row limit and the output can hold
+  int expected_length = 0;  // at most max_length; sizes the launch and never changes a result
+
+  IndexArray table;                    // line 0
+  std::int64_t table_line_stride = 0;  // in elements
+  std::int64_t num_table_lines = 0;
+
+  int num_requests = 0;   // num_rows without q_indptr
+  IndexArray q_indptr;    // optional, [num_requests + 1]
+  IndexArray table_rows;  // optional, [num_requests]
+
+  // The number of positions in a row; 0 for rows that q_indptr gives to no request.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const {
+    const std::int64_t given = seq_lens[row];
+    if (q_indptr.data != nullptr && (num_requests == 0 || row < q_indptr[0] || row >= q_indptr[num_requests])) return 0;
+    return static_cast<int>(lesser<std::int64_t>(greater<std::int64_t>(given, 0), max_length));
+  }
+
+  // The request of a row whose length is above 0. Stays in range whatever q_indptr holds.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const {
+    if (q_indptr.data == nullptr) return row;
+    int low = 0;
+    int high = num_requests;
+    while (high - low > 1) {
+      const int middle = low + (high - low) / 2;
+      if (q_indptr[middle] <= row) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
+  // The table line of a row whose length is above 0.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const {
+    const int owner = request(row);
+    const std::int64_t line = table_rows.data != nullptr ? table_rows[owner] : owner;
+    if (line < 0 || line >= num_table_lines) return {};
+    return {table.shifted(line * table_line_stride)};
+  }
+};
+
+// Rows of adjacent elements.
+template <class T>
+struct OutputRows {
+  T* data = nullptr;  // null for an optional output that is left out
+  std::int64_t row_stride = 0;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE T* row(int index) const { return data + index * row_stride; }
+};
+
+struct TopkParams {
+  int k = 0;
+  OutputRows<std::int32_t> slots;
+  OutputRows<std::int32_t> positions;  // optional
+  OutputRows<float> scores;            // optional
+};
+
+struct ScoresParams {
+  OutputRows<float> scores;
+  std::int64_t width = 0;  // at least IndexerParams::max_length
+  bool clean = true;       // write -inf from a row's length to the width
+};
+
+}  // namespace kvsieve
