@@ -1,0 +1,133 @@
+// The indexer on the CPU. Threads take pieces of rows; the last to finish a piece of a row writes that row's picks.
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "common/simd.h"
+#include "common/threads.h"
+#include "indexer/backends.h"
+#include "indexer/cpu/row_scorer.h"
+#include "indexer/cpu/schedule.h"
+#include "select/cpu_selector.h"
+
+namespace kvsieve::cpu {
+namespace {
+
+constexpr float kNoScore = -std::numeric_limits<float>::infinity();
+constexpr int kKeysPerOffer = 64 * kTileKeys;
+
+std::vector<int> row_lengths(const IndexerParams& params) {
+  std::vector<int> lengths(params.num_rows);
+  for (int row = 0; row < params.num_rows; ++row) lengths[row] = params.length(row);
+  return lengths;
+}
+
+// Writes each of a piece's scores at its position in `row_scores`.
+void score_piece(SimdLevel level, const IndexerParams& params, const Piece& piece, float* row_scores) {
+  if (piece.begin == piece.end) return;
+  make_row_scorer(level, params, piece.row)->score(piece.begin, {row_scores + piece.begin, row_scores + piece.end});
+}
+
+Picks select_in_piece(SimdLevel level, const IndexerParams& params, const Piece& piece, int k) {
+  const auto scorer = make_row_scorer(level, params, piece.row);
+  Selector selector(k);
+  std::array<float, kKeysPerOffer> buffer{};
+  for (int begin = piece.begin; begin < piece.end; begin += kKeysPerOffer) {
+    const auto scores = std::span(buffer).first(std::min(kKeysPerOffer, piece.end - begin));
+    scorer->score(begin, scores);
+    selector.offer(scores, begin);
+  }
+  return selector.finish();
+}
+
+// The best k of a row, from those of its pieces, whose memory it frees.
+Picks merge(std::span<Picks> pieces, int k) {
+  if (pieces.size() == 1) return std::move(pieces[0]);
+  Selector selector(k);
+  for (Picks& picks : pieces) selector.offer(std::exchange(picks, {}));
+  return selector.finish();
+}
+
+// Writes a row's outputs: the seen keys among `count` candidates, packed, then the padding.
+template <class PositionOf>
+void write_row(const IndexerParams& params, const TopkParams& topk, int row, int count, PositionOf position_of,
+               const float* candidate_scores) {
+  std::int32_t* slots = topk.slots.row(row);
+  std::int32_t* positions = topk.positions.data != nullptr ? topk.positions.row(row) : nullptr;
+  float* scores = topk.scores.data != nullptr ? topk.scores.row(row) : nullptr;
+  const PagedCache cache = params.cache;
+  const TableLine line = count > 0 ? params.table_line(row) : TableLine{};
+
+  int size = 0;
+  for (int i = 0; i < count; ++i) {
+    const int position = position_of(i);
+    const int slot = line.slot(cache, position);
+    if (slot < 0) continue;
+    slots[size] = slot;
+    if (positions != nullptr) positions[size] = position;
+    if (scores != nullptr) scores[size] = candidate_scores[i];
+    ++size;
+  }
+  std::fill(slots + size, slots + topk.k, -1);
+  if (positions != nullptr) std::fill(positions + size, positions + topk.k, -1);
+  if (scores != nullptr) std::fill(scores + size, scores + topk.k, kNoScore);
+}
+
+}  // namespace
+
+void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context) {
+  const SimdLevel level = simd_level();
+  const bool wants_scores = topk.scores.data != nullptr;
+  const std::vector<int> lengths = row_lengths(params);
+  std::vector<int> keys_to_score = lengths;
+  if (!wants_scores) std::ranges::replace_if(keys_to_score, [&](int length) { return length <= topk.k; }, 0);
+  const Schedule schedule = make_schedule(keys_to_score, std::int64_t{params.num_rows} * topk.k, context.num_threads);
+
+  std::vector<Picks> piece_picks(schedule.pieces.size());
+  std::vector<std::atomic<int>> pieces_done(params.num_rows);
+  parallel_for(std::ssize(schedule.pieces), schedule.num_threads, [&](std::int64_t task) {
+    const Piece& piece = schedule.pieces[task];
+    const int row = piece.row;
+    // The count also orders memory: the last thread to add to it sees what the others wrote for the row.
+    const auto is_last = [&] { return ++pieces_done[row] == piece.num_in_row; };
+
+    if (lengths[row] <= topk.k) {
+      // A short row keeps every seen key. Its scores fit the output, where they are packed in place.
+      float* scores = wants_scores ? topk.scores.row(row) : nullptr;
+      score_piece(level, params, piece, scores);
+      if (is_last()) write_row(params, topk, row, lengths[row], [](int i) { return i; }, scores);
+      return;
+    }
+    piece_picks[task] = select_in_piece(level, params, piece, topk.k);
+    if (!is_last()) return;
+    const Picks picks = merge(std::span(piece_picks).subspan(task - piece.index, piece.num_in_row), topk.k);
+    const int count = static_cast<int>(picks.positions.size());
+    write_row(params, topk, row, count, [&](int i) { return picks.positions[i]; }, picks.scores.data());
+  });
+}
+
+void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
+  const SimdLevel level = simd_level();
+  const std::vector<int> lengths = row_lengths(params);
+  const Schedule schedule =
+      make_schedule(lengths, scores.clean ? params.num_rows * scores.width : 0, context.num_threads);
+
+  parallel_for(std::ssize(schedule.pieces), schedule.num_threads, [&](std::int64_t task) {
+    const Piece& piece = schedule.pieces[task];
+    float* row_scores = scores.scores.row(piece.row);
+    score_piece(level, params, piece, row_scores);
+    if (!scores.clean) return;
+    // Each piece also fills its share of what lies past the row's end.
+    float* padding = row_scores + lengths[piece.row];
+    const std::int64_t size = scores.width - lengths[piece.row];
+    std::fill(padding + size * piece.index / piece.num_in_row, padding + size * (piece.index + 1) / piece.num_in_row,
+              kNoScore);
+  });
+}
+
+}  // namespace kvsieve::cpu

@@ -1,0 +1,162 @@
+// The scoring loop of every SIMD level: a matrix product with heads in the lanes and a tile of keys in the registers.
+//
+// A level's file defines KVSIEVE_TARGET as its target attribute, includes this header, and instantiates TiledScorer
+// with a type in its anonymous namespace, so that no code for one instruction set is ever linked in for another:
+//
+//   Vector                      float lanes, with the compiler's vector operators
+//   kKeysAtOnce                 the keys whose sums for two vectors of heads fit the registers; divides kTileKeys
+//   kWords, kDecodedScale       decode() turns kHeadDim values into kWords 32-bit words, scaled by kDecodedScale
+//   decode(bytes, words)        exact, NaN kept; the order of the values is the level's own
+//   dot(sums, query, word)      adds, in each lane, the product of that head's word and one word of a key
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <span>
+
+#include "common/fp8.h"
+#include "indexer/cpu/row_scorer.h"
+
+namespace kvsieve::cpu {
+
+template <class Level>
+class TiledScorer final : public RowScorer {
+ public:
+  KVSIEVE_TARGET TiledScorer(const IndexerParams& params, int row)
+      : cache_(params.cache),
+        line_(params.table_line(row)),
+        length_(params.length(row)),
+        num_vectors_(ceil_div(params.num_heads, kLanes)) {
+    // Lanes past the last head get a zero query and a zero weight.
+    for (int head = 0; head < num_vectors_ * kLanes; ++head) {
+      const bool real = head < params.num_heads;
+      const std::int64_t offset = row * params.q_row_stride_bytes + head * params.q_head_stride_bytes;
+      set_head(head, real ? params.q + offset : kZeros.data(), real ? weight(params, row, head) : 0.0F);
+    }
+  }
+
+  KVSIEVE_TARGET void score(int begin, std::span<float> scores) override {
+    const int count = static_cast<int>(scores.size());
+    Tile tile = locate(begin);
+    for (int done = 0; done < count; done += kTileKeys) {
+      const Tile next = locate(begin + done + kTileKeys);
+      const TileScores tile_scores = score_tile(tile, next);
+      std::copy_n(tile_scores.begin(), std::min(kTileKeys, count - done), scores.begin() + done);
+      tile = next;
+    }
+  }
+
+ private:
+  using Vector = typename Level::Vector;
+  using TileScores = std::array<float, kTileKeys>;
+
+  static constexpr int kLanes = sizeof(Vector) / sizeof(float);
+  static constexpr int kWords = Level::kWords;
+  static constexpr int kMaxVectors = 128 / kLanes;
+  alignas(64) static constexpr std::array<std::uint8_t, kHeadDim> kZeros{};
+
+  // Where a tile's keys lie. An unseen key, or one past the row's end, points to kZeros.
+  struct Tile {
+    std::array<const std::uint8_t*, kTileKeys> values;
+    std::array<const void*, kTileKeys> scales;
+  };
+
+  static float weight(const IndexerParams& params, int row, int head) {
+    const std::int64_t index = row * params.weights_row_stride + head * params.weights_head_stride;
+    if (params.weights_dtype == DType::kFloat32) return static_cast<const float*>(params.weights)[index];
+    const std::uint16_t bits = static_cast<const std::uint16_t*>(params.weights)[index];
+    return params.weights_dtype == DType::kFloat16 ? half_to_float(bits) : bfloat16_to_float(bits);
+  }
+
+  KVSIEVE_TARGET void set_head(int head, const std::uint8_t* values, float head_weight) {
+    alignas(64) float words[kWords];
+    Level::decode(values, words);
+    if constexpr (Level::kDecodedScale != 1.0F) {
+      // The query undoes both its own scale and the keys'. They are powers of two, so this is exact.
+      for (float& word : words) word *= 1.0F / (Level::kDecodedScale * Level::kDecodedScale);
+    }
+    for (int word = 0; word < kWords; ++word) query_[head / kLanes][word][head % kLanes] = words[word];
+    weights_[head / kLanes][head % kLanes] = head_weight;
+  }
+
+  KVSIEVE_TARGET static Vector load(const float* lanes) {
+    Vector vector;
+    std::memcpy(&vector, lanes, sizeof(vector));
+    return vector;
+  }
+
+  [[nodiscard]] KVSIEVE_TARGET Tile locate(int begin) const {
+    Tile tile;
+    for (int key = 0; key < kTileKeys; ++key) {
+      const int slot = begin + key < length_ ? line_.slot(cache_, begin + key) : -1;
+      tile.values[key] = slot < 0 ? kZeros.data() : cache_.values(slot);
+      tile.scales[key] = slot < 0 ? static_cast<const void*>(kZeros.data()) : cache_.scale(slot);
+    }
+    return tile;
+  }
+
+  KVSIEVE_TARGET TileScores score_tile(const Tile& tile, const Tile& next) {
+    for (int key = 0; key < kTileKeys; ++key) {
+      Level::decode(tile.values[key], keys_[key]);
+      __builtin_prefetch(next.values[key]);
+      __builtin_prefetch(next.values[key] + kHeadDim / 2);
+      __builtin_prefetch(next.scales[key]);
+    }
+
+    Vector totals[kTileKeys] = {};
+    for (int vector = 0; vector < num_vectors_; vector += 2) {
+      for (int key = 0; key < kTileKeys; key += Level::kKeysAtOnce) {
+        if (vector + 1 < num_vectors_) {
+          add_heads<2>(vector, key, totals);
+        } else {
+          add_heads<1>(vector, key, totals);
+        }
+      }
+    }
+
+    TileScores scores;
+    for (int key = 0; key < kTileKeys; ++key) {
+      float scale = 0;
+      std::memcpy(&scale, tile.scales[key], sizeof(scale));
+      scores[key] = tile.values[key] == kZeros.data() ? -std::numeric_limits<float>::infinity()
+                                                      : scale * Level::sum_lanes(totals[key]);
+    }
+    return scores;
+  }
+
+  // Adds weight * relu(query . key) to `totals`, for kVectors vectors of heads and Level::kKeysAtOnce keys.
+  template <int kVectors>
+  KVSIEVE_TARGET void add_heads(int first_vector, int first_key, Vector* totals) const {
+    Vector sums[Level::kKeysAtOnce][kVectors] = {};
+    for (int word = 0; word < kWords; ++word) {
+#pragma GCC unroll 12
+      for (int key = 0; key < Level::kKeysAtOnce; ++key) {
+#pragma GCC unroll 2
+        for (int i = 0; i < kVectors; ++i) {
+          sums[key][i] = Level::dot(sums[key][i], load(query_[first_vector + i][word]), keys_[first_key + key][word]);
+        }
+      }
+    }
+#pragma GCC unroll 12
+    for (int key = 0; key < Level::kKeysAtOnce; ++key) {
+#pragma GCC unroll 2
+      for (int i = 0; i < kVectors; ++i) {
+        const Vector positive = sums[key][i] < Vector{} ? Vector{} : sums[key][i];  // NaN stays
+        totals[first_key + key] += load(weights_[first_vector + i]) * positive;
+      }
+    }
+  }
+
+  PagedCache cache_;
+  TableLine line_;
+  int length_;
+  int num_vectors_;
+  alignas(64) float weights_[kMaxVectors][kLanes];
+  alignas(64) float keys_[kTileKeys][kWords];
+  alignas(64) float query_[kMaxVectors][kWords][kLanes];
+};
+
+}  // namespace kvsieve::cpu

@@ -1,0 +1,176 @@
+// The CPU indexer's scorer and its two calls, at every SIMD level.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "common/fp8.h"
+#include "common/simd.h"
+#include "indexer/backends.h"
+#include "select/cpu_selector.h"
+
+namespace kvsieve::cpu {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Random rows that share one query, one set of weights and one shuffled table line.
+struct Batch {
+  Batch(std::vector<int> row_lengths, int num_heads, int page_shift)
+      : lengths(std::move(row_lengths)),
+        width(std::ranges::max(lengths)),
+        table(ceil_div(width, 1 << page_shift)),
+        q(std::size_t{kHeadDim} * num_heads),
+        weights(num_heads),
+        pages((table.size() * kFp8KeyBytes) << page_shift, 0xFF) {
+    params.num_rows = params.num_requests = static_cast<int>(lengths.size());
+    params.num_heads = num_heads;
+    params.q = q.data();
+    params.q_head_stride_bytes = kHeadDim;
+    params.weights = weights.data();
+    params.weights_head_stride = 1;
+    params.cache = {pages.data(), kFp8KeyBytes << page_shift, static_cast<int>(table.size()), page_shift};
+    params.seq_lens.data = lengths.data();
+    params.max_length = width;
+    params.table.data = table.data();
+    params.num_table_lines = params.num_rows;
+
+    std::mt19937 random(num_heads);
+    std::uniform_real_distribution<float> uniform(-1, 1);
+    const auto byte = [&] { return static_cast<std::uint8_t>(random() % 0x7F | (random() & 0x80)); };
+    std::iota(table.begin(), table.end(), 0);
+    std::ranges::shuffle(table, random);
+    std::ranges::generate(q, byte);
+    std::ranges::generate(weights, [&] { return uniform(random); });
+    for (int position = 0; position < width; ++position) {
+      std::generate_n(key(position), kHeadDim, byte);
+      scale(position) = 1.5F + uniform(random);
+    }
+  }
+
+  [[nodiscard]] int slot(int position) const { return params.table_line(0).slot(params.cache, position); }
+  [[nodiscard]] std::uint8_t* key(int position) const { return params.cache.values(slot(position)); }
+  [[nodiscard]] float& scale(int position) const { return *params.cache.scale(slot(position)); }
+
+  [[nodiscard]] std::vector<float> scores(int num_threads = 1) const {
+    std::vector<float> out(lengths.size() * width, 123.0F);
+    index_scores(params, {{out.data(), width}, width, true}, {.num_threads = num_threads});
+    return out;
+  }
+
+  std::vector<int> lengths;
+  int width;
+  std::vector<int> table;
+  std::vector<std::uint8_t> q;
+  std::vector<float> weights;
+  std::vector<std::uint8_t> pages;  // NaN where no key is stored
+  IndexerParams params;
+};
+
+class CpuIndexer : public testing::TestWithParam<SimdLevel> {
+  void SetUp() override {
+    if (!is_supported(GetParam())) GTEST_SKIP() << "this processor lacks " << name(GetParam());
+    setenv("KVSIEVE_CPU", name(GetParam()), 1);
+  }
+  void TearDown() override { unsetenv("KVSIEVE_CPU"); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Levels, CpuIndexer, testing::ValuesIn(kSimdLevels),
+                         [](const auto& level) { return name(level.param); });
+
+TEST_P(CpuIndexer, ScoresMatchFloat64ForEveryHeadCountAndPageSize) {
+  for (int num_heads = 1; num_heads <= 128; ++num_heads) {
+    const Batch batch({37}, num_heads, num_heads % 9);
+    const std::vector<float> scores = batch.scores();
+    for (int position = 0; position < batch.width; ++position) {
+      double expected = 0;
+      double magnitude = 0;
+      for (int head = 0; head < num_heads; ++head) {
+        double dot = 0;
+        for (int i = 0; i < kHeadDim; ++i) {
+          const double product = e4m3_to_float(batch.q[head * kHeadDim + i]) * e4m3_to_float(batch.key(position)[i]);
+          dot += product;
+          magnitude += std::abs(product * batch.weights[head]);
+        }
+        expected += batch.weights[head] * std::max(dot, 0.0);
+      }
+      ASSERT_NEAR(scores[position] / batch.scale(position), expected, 1e-6 * magnitude) << num_heads << " heads";
+    }
+  }
+}
+
+TEST_P(CpuIndexer, EveryByteDecodesExactlyAndTinyScoresSurvive) {
+  constexpr float kScale = 0x1p-135F;
+  Batch batch({256}, 2, 6);
+  batch.weights[0] = 1;  // relu(x) - relu(-x) = x
+  batch.weights[1] = -1;
+  std::fill_n(batch.q.begin(), kHeadDim, float_to_e4m3(1));
+  std::fill_n(batch.q.begin() + kHeadDim, kHeadDim, float_to_e4m3(-1));
+  for (int byte = 0; byte < 256; ++byte) {
+    std::fill_n(batch.key(byte), kHeadDim, 0);
+    batch.key(byte)[byte % kHeadDim] = static_cast<std::uint8_t>(byte);
+    batch.scale(byte) = kScale;
+  }
+  const std::vector<float> scores = batch.scores();
+  for (int byte = 0; byte < 256; ++byte) {
+    const float expected = kScale * e4m3_to_float(static_cast<std::uint8_t>(byte));
+    EXPECT_TRUE(std::isnan(expected) ? std::isnan(scores[byte]) : scores[byte] == expected) << "byte " << byte;
+  }
+}
+
+TEST_P(CpuIndexer, NanInTheQueryReachesEveryScore) {
+  Batch batch({30}, 20, 4);
+  batch.q.back() = 0xFF;
+  for (const float score : batch.scores()) EXPECT_TRUE(std::isnan(score));
+}
+
+TEST_P(CpuIndexer, ScoresDependOnNeitherLengthNorThreads) {
+  const Batch batch({5000, 1, 0, 4099, 13}, 40, 6);
+  const std::vector<float> alone = batch.scores(1);
+  EXPECT_EQ(batch.scores(5), alone);
+  for (std::size_t i = 0; i < alone.size(); ++i) {
+    const int position = static_cast<int>(i % batch.width);
+    ASSERT_EQ(alone[i], position < batch.lengths[i / batch.width] ? alone[position] : -kInfinity);
+  }
+}
+
+TEST_P(CpuIndexer, PicksAreTheBestOfTheScoresAndSkipUnseenPages) {
+  Batch batch({9000, 0, 1, 1999, 2000, 2001}, 8, 4);
+  batch.table[3] = -1;
+  batch.table[60] = 1 << 30;
+  const std::vector<float> all_scores = batch.scores();
+  EXPECT_EQ(all_scores[3 << 4], -kInfinity);
+
+  for (const int k : {1, 2000}) {
+    for (const int num_threads : {1, 4}) {
+      std::vector<std::int32_t> slots(batch.lengths.size() * k, 7);
+      std::vector<std::int32_t> slots_alone = slots;
+      std::vector<std::int32_t> positions = slots;
+      std::vector<float> scores(slots.size(), 7);
+      const Context context{.num_threads = num_threads};
+      index_topk(batch.params, {k, {slots.data(), k}, {positions.data(), k}, {scores.data(), k}}, context);
+      index_topk(batch.params, {k, {slots_alone.data(), k}, {}, {}}, context);
+      EXPECT_EQ(slots_alone, slots);
+
+      for (std::size_t row = 0; row < batch.lengths.size(); ++row) {
+        Selector selector(k);
+        selector.offer(std::span(all_scores).subspan(row * batch.width, batch.width), 0);
+        const Picks best = selector.finish();
+        for (int i = 0; i < k; ++i) {
+          const bool is_pick = i < std::ssize(best.positions);
+          ASSERT_EQ(positions[row * k + i], is_pick ? best.positions[i] : -1);
+          ASSERT_EQ(slots[row * k + i], is_pick ? batch.slot(best.positions[i]) : -1);
+          ASSERT_EQ(scores[row * k + i], is_pick ? best.scores[i] : -kInfinity);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvsieve::cpu
