@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 
 namespace kvsieve {
 
@@ -16,6 +17,15 @@ enum class DType : std::uint8_t {
   kFloat16,
   kBFloat16,
   kFloat32,
+  // No call takes these. They are here so that an error can say what came.
+  kBool,
+  kInt16,
+  kUInt16,
+  kUInt32,
+  kUInt64,
+  kFloat8E4M3Fnuz,
+  kFloat8E5M2,
+  kFloat64,
 };
 
 enum class DeviceType : std::uint8_t { kCpu, kCuda };
@@ -40,5 +50,11 @@ struct Tensor {
 
   [[nodiscard]] bool given() const { return rank >= 0; }
 };
+
+// A row-major view without gaps. Calls write only to their outputs, so `data` may point to const.
+Tensor contiguous(const void* data, DType dtype, std::initializer_list<std::int64_t> shape, Device device = {});
+
+// PyTorch's name for the dtype, such as "float32".
+const char* name(DType dtype);
 
 }  // namespace kvsieve

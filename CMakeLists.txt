@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.26)
+project(kvsieve VERSION 0.1.0 LANGUAGES CXX)
+
+set(KVSIEVE_CUDA AUTO CACHE STRING "Build the GPU back ends: AUTO (when nvcc is found), ON or OFF")
+set_property(CACHE KVSIEVE_CUDA PROPERTY STRINGS AUTO ON OFF)
+option(KVSIEVE_PYTHON "Build the library that the Python package loads" OFF)
+option(KVSIEVE_TESTS "Build the C++ unit tests" OFF)
+
+include(GNUInstallDirs)
+include(cmake/compiler.cmake)
+include(cmake/cuda.cmake)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "/src/binding/[^/]*$")
+if(NOT KVSIEVE_WITH_CUDA)
+  # Host files that need the CUDA runtime are named cuda_*.cpp or sit in a GPU back end's folder.
+  list(FILTER host_sources EXCLUDE REGEX "/(cuda_|gpu/|hopper/|portable/)[^/]*$")
+endif()
+
+add_library(kvsieve STATIC ${host_sources})
+add_library(kvsieve::kvsieve ALIAS kvsieve)
+target_compile_features(kvsieve PUBLIC cxx_std_20)
+target_include_directories(kvsieve PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(kvsieve PRIVATE Threads::Threads $<BUILD_LOCAL_INTERFACE:kvsieve_internal>)
+set_source_files_properties(src/common/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
+  "KVSIEVE_VERSION=\"${PROJECT_VERSION}\";KVSIEVE_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\"")
+
+# What the library, the binding and the tests share, and users never see.
+add_library(kvsieve_internal INTERFACE)
+target_include_directories(kvsieve_internal INTERFACE src)
+target_compile_definitions(kvsieve_internal INTERFACE KVSIEVE_WITH_CUDA=$<BOOL:${KVSIEVE_WITH_CUDA}>)
+target_compile_options(kvsieve_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${KVSIEVE_CXX_OPTIONS}>"
+                                                  "$<$<COMPILE_LANGUAGE:CUDA>:${KVSIEVE_CUDA_OPTIONS}>")
+
+if(KVSIEVE_WITH_CUDA)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu)
+  kvsieve_add_cuda_sources(kvsieve ${cuda_sources})
+  target_link_libraries(kvsieve PRIVATE CUDA::cudart_static)
+endif()
+
+if(KVSIEVE_PYTHON)
+  add_subdirectory(src/binding)
+endif()
+if(KVSIEVE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()

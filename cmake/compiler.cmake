@@ -1,0 +1,24 @@
+# Build type, language level, warnings and the compiler cache.
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Debug, Release, RelWithDebInfo or MinSizeRel" FORCE)
+endif()
+
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+find_program(KVSIEVE_CCACHE ccache)
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_STANDARD_REQUIRED ON)
+  set(CMAKE_${language}_EXTENSIONS OFF)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+  if(KVSIEVE_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${KVSIEVE_CCACHE})
+  endif()
+endforeach()
+
+# Results are promised bit for bit, so there is no fast math, and host code fuses a multiply and an add only on request.
+set(KVSIEVE_CXX_OPTIONS -Wall -Wextra -ffp-contract=off)
+set(KVSIEVE_CUDA_OPTIONS --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)

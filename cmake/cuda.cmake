@@ -1,0 +1,48 @@
+# Turns KVSIEVE_CUDA into KVSIEVE_WITH_CUDA, and says which architectures each .cu file is built for.
+
+set(KVSIEVE_WITH_CUDA OFF)
+if(KVSIEVE_CUDA)
+  string(TOUPPER "${KVSIEVE_CUDA}" cuda_mode)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    find_program(KVSIEVE_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+    if(KVSIEVE_NVCC)
+      set(CMAKE_CUDA_COMPILER "${KVSIEVE_NVCC}" CACHE FILEPATH "The CUDA compiler" FORCE)
+    endif()
+  endif()
+
+  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_ARCHITECTURES OFF) # chosen for each file below
+    set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+    enable_language(CUDA)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.0)
+      set(KVSIEVE_WITH_CUDA ON)
+    endif()
+  endif()
+
+  if(NOT KVSIEVE_WITH_CUDA AND NOT cuda_mode STREQUAL "AUTO")
+    message(FATAL_ERROR "KVSIEVE_CUDA=${KVSIEVE_CUDA} needs nvcc 12.0 or later: put it on PATH or set CUDACXX")
+  endif()
+endif()
+
+if(KVSIEVE_WITH_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  message(STATUS "kvsieve: building the CPU and GPU back ends (nvcc ${CMAKE_CUDA_COMPILER_VERSION})")
+elseif(KVSIEVE_CUDA)
+  message(STATUS "kvsieve: found no nvcc 12.0 or later, so building the CPU back end alone")
+else()
+  message(STATUS "kvsieve: building the CPU back end alone")
+endif()
+
+# Files in a hopper/ folder or named hopper_* use sm_90a instructions. The rest run on sm_80 and later.
+function(kvsieve_add_cuda_sources target)
+  foreach(source IN LISTS ARGN)
+    if(source MATCHES "/hopper[/_][^/]*$")
+      set(architectures -gencode=arch=compute_90a,code=sm_90a)
+    else()
+      set(architectures -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
+                        -gencode=arch=compute_90,code=compute_90)
+    endif()
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${architectures}")
+  endforeach()
+  target_sources(${target} PRIVATE ${ARGN})
+endfunction()

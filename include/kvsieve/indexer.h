@@ -1,0 +1,49 @@
+// The indexer: scores the keys that each query row sees in a paged FP8 cache, and keeps the best.
+//
+//   score[t, s] = scale[s] * sum over h of weights[t, h] * relu(q[t, h, :] . key[s, :])
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "kvsieve/context.h"
+#include "kvsieve/limits.h"
+#include "kvsieve/tensor.h"
+
+namespace kvsieve {
+
+// All on one device. Lengths, tables and indices are int32 or int64.
+struct IndexerInputs {
+  Tensor q{};            // E4M3 [rows, heads, 128]
+  Tensor cache{};        // see kvsieve/cache.h
+  Tensor weights{};      // float32, float16 or bfloat16 [rows, heads]
+  Tensor seq_lens{};     // [rows]: the number of keys that each row sees
+  Tensor block_table{};  // [requests, pages]: page ids
+
+  // Optional, [requests + 1]: request b owns rows q_indptr[b] .. q_indptr[b + 1]. Without it each row is a request.
+  Tensor q_indptr{};
+  // Optional, [requests]: request b uses line table_rows[b] of a table with any number of lines.
+  Tensor table_rows{};
+  // For index_topk a hint that sizes the launch and never changes a result. For index_scores the output's width.
+  std::optional<std::int64_t> max_seq_len{};
+};
+
+// Each is [rows, k]: a row's picks in ascending position, packed at the front.
+struct TopkOutputs {
+  Tensor out{};            // int32 slots, page * page_size + offset; then -1
+  Tensor out_positions{};  // optional, int32; then -1
+  Tensor out_scores{};     // optional, float32; then -inf
+};
+
+// Picks each row's k best keys, exactly. Equal scores go to the lower position. On CUDA it needs a workspace.
+void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& outputs, const Context& context = {});
+
+// The workspace that index_topk needs for any k up to this one, whatever the batch; 0 on the CPU.
+std::size_t index_topk_workspace_bytes(Device device, std::int64_t k = kMaxK);
+
+// Writes every score to `out`, float32 [rows, max_seq_len or else pages * page_size]. Keys that a row does not see are
+// -inf, or undefined without `clean`.
+void index_scores(const IndexerInputs& inputs, const Tensor& out, bool clean = true, const Context& context = {});
+
+}  // namespace kvsieve

@@ -1,0 +1,21 @@
+// What this build holds, and what it runs on a device.
+#pragma once
+
+#include "kvsieve/tensor.h"
+
+namespace kvsieve {
+
+struct BuildInfo {
+  const char* version = "";
+  const char* cuda_version = "";  // nvcc's; empty in a build for the CPU alone
+};
+
+BuildInfo build_info();
+
+// The CPU back end's level now: "avx512", "avx2" or "scalar".
+const char* cpu_simd_name();
+
+// "hopper", "portable" or "cpu". Throws ValueError if no back end serves the device.
+const char* backend_name(Device device);
+
+}  // namespace kvsieve

@@ -1,0 +1,12 @@
+// The whole C++ API.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "kvsieve/cache.h"
+#include "kvsieve/context.h"
+#include "kvsieve/errors.h"
+#include "kvsieve/indexer.h"
+#include "kvsieve/info.h"
+#include "kvsieve/limits.h"
+#include "kvsieve/tensor.h"
+// IWYU pragma: end_exports

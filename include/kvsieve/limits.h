@@ -1,0 +1,16 @@
+// The sizes that calls accept.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace kvsieve {
+
+inline constexpr int kMaxHeads = 128;
+inline constexpr int kMaxPageSize = 256;
+inline constexpr int kMaxK = 8192;
+inline constexpr int kMaxRowLength = 1 << 24;  // longer lengths are clamped
+inline constexpr int kMaxRows = std::numeric_limits<std::int32_t>::max();
+inline constexpr int kMaxSlots = std::numeric_limits<std::int32_t>::max();
+
+}  // namespace kvsieve

@@ -1,0 +1,70 @@
+"""The checks that only Python can make: what kind of object an argument is. All others are in C++."""
+
+import operator
+from types import NoneType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+DeviceLike = torch.device | str | int | None
+
+_TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_OPTIONAL_TENSOR_TYPES = _TENSOR_TYPES | {NoneType}
+
+
+def is_plain_eager(required: tuple[object, ...], optional: tuple[object, ...] = ()) -> bool:
+    """Whether these are ordinary tensors and nothing is tracing, so that a call may skip PyTorch's dispatcher."""
+    return (
+        not is_dynamo_compiling()
+        and _TENSOR_TYPES.issuperset(map(type, required))
+        and _OPTIONAL_TENSOR_TYPES.issuperset(map(type, optional))
+        and not _len_torch_dispatch_stack()
+        and not _is_tracing()
+    )
+
+
+def check_tensors(
+    call: str, names: tuple[str, ...], required: tuple[object, ...], optional: tuple[object, ...] = ()
+) -> None:
+    """Raises for the first argument that is not a dense tensor on a CPU or a CUDA device."""
+    for i, value in enumerate(required + optional):
+        name = names[i]
+        if value is None and i >= len(required):
+            continue
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected a torch.Tensor") from None
+        if value.layout != torch.strided or value.is_nested or value.is_quantized:
+            raise TypeError(f"{call}: {name} is sparse, nested or quantized, expected a dense tensor") from None
+        if value.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{call}: {name} is on device {value.device}, expected cpu or cuda") from None
+
+
+def as_int(call: str, name: str, value: Any) -> int:
+    """Accepts Python's, NumPy's and a tracer's integers. A tensor is refused, since reading it would synchronise."""
+    if isinstance(value, (bool, Tensor)) or not (isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")):
+        raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected an int") from None
+    number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{call}: {name} is {number}, expected an int that fits 64 bits") from None
+    return number  # type: ignore[no-any-return]
+
+
+def as_device(call: str, device: DeviceLike) -> torch.device:
+    """None means PyTorch's default device."""
+    resolved = torch.empty(0).device if device is None else torch.device(device)
+    if resolved.type not in ("cpu", "cuda"):
+        raise ValueError(f"{call}: device is {resolved}, expected cpu or cuda")
+    return resolved
+
+
+def device_index(device: torch.device) -> int:
+    """The library's name for a device: -1 for the CPU, or else a CUDA device's index."""
+    if device.type == "cpu":
+        return -1
+    index: int | None = device.index
+    if index is None:
+        return torch.cuda.current_device() if torch.cuda.is_available() else 0
+    return index

@@ -1,0 +1,23 @@
+"""Loads the compiled library."""
+
+import sys
+from pathlib import Path
+
+import tvm_ffi
+
+_FILE_NAME = "libkvsieve_ffi.so"
+
+
+def _find() -> Path:
+    # An editable install spreads the package over the source tree and site-packages.
+    folders = list(sys.modules["kvsieve"].__path__)
+    for folder in folders:
+        if (path := Path(folder, _FILE_NAME)).is_file():
+            return path
+    raise ImportError(f"kvsieve's compiled library {_FILE_NAME} is not in {folders}: build it with `pip install .`")
+
+
+LIBRARY = tvm_ffi.load_module(str(_find()))
+VERSION = str(LIBRARY.version())
+MAX_K: int = LIBRARY.max_k()
+KEY_BYTES: int = LIBRARY.key_bytes()

@@ -1,0 +1,106 @@
+"""The compiled calls, each as a plain function and as the PyTorch op `torch.ops.kvsieve.<name>`.
+
+Ops that compute write to tensors that they are given and return nothing; the public calls allocate.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, get_num_threads
+
+from kvsieve._arguments import check_tensors, device_index
+from kvsieve._library import KEY_BYTES, LIBRARY, MAX_K
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OPS = torch.library.Library("kvsieve", "DEF")
+_INDEXER_INPUTS = (
+    "Tensor q, Tensor cache, Tensor weights, Tensor seq_lens, Tensor block_table, Tensor? q_indptr, "
+    "Tensor? table_rows, SymInt? max_seq_len"
+)
+
+_index_topk = LIBRARY.index_topk
+_index_scores = LIBRARY.index_scores
+_store_keys = LIBRARY.store_keys
+_workspace_bytes: Callable[[int, int], int] = functools.cache(lambda index, k: LIBRARY.workspace_bytes(index, k))
+
+
+def _op(schema: str, fake: Callable[..., Any] = lambda *arguments: None) -> Callable[[_Function], _Function]:
+    """Registers a function as the op of its name, and leaves it as it is for direct calls."""
+
+    def register(function: _Function) -> _Function:
+        _OPS.define(function.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _OPS.impl(function.__name__, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"kvsieve::{function.__name__}", fake, lib=_OPS)
+        return function
+
+    return register
+
+
+@_op(
+    f"({_INDEXER_INPUTS}, SymInt k, Tensor(a!) out, Tensor(b!)? out_positions, Tensor(c!)? out_scores, "
+    "Tensor(d!)? workspace) -> ()"
+)
+def index_topk(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    q_indptr: Tensor | None,
+    table_rows: Tensor | None,
+    max_seq_len: int | None,
+    k: int,
+    out: Tensor,
+    out_positions: Tensor | None,
+    out_scores: Tensor | None,
+    workspace: Tensor | None,
+) -> None:
+    is_clean = workspace is not None
+    if not is_clean and q.is_cuda:
+        # The allocator hands this memory on only to later work on the same stream.
+        workspace = q.new_empty(_workspace_bytes(q.get_device(), k), dtype=torch.uint8)
+    _index_topk(
+        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len,
+        k, out, out_positions, out_scores, workspace, get_num_threads(), is_clean,
+    )  # fmt: skip
+
+
+@_op(f"({_INDEXER_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace) -> ()")
+def index_scores(*arguments: Tensor | int | None) -> None:
+    _index_scores(*arguments, get_num_threads())
+
+
+@_op("(Tensor(a!) cache, Tensor keys, Tensor slots, bool power_of_two_scales) -> ()")
+def store_keys(cache: Tensor, keys: Tensor, slots: Tensor, power_of_two_scales: bool) -> None:
+    _store_keys(cache, keys, slots, power_of_two_scales, get_num_threads())
+
+
+def _empty_cache(num_pages: int, page_size: int, device: torch.device) -> Tensor:
+    return torch.empty((num_pages, page_size, 1, KEY_BYTES), dtype=torch.uint8, device=device)
+
+
+@_op("(SymInt num_pages, SymInt page_size, Device device) -> Tensor", fake=_empty_cache)
+def new_cache(num_pages: int, page_size: int, device: torch.device) -> Tensor:
+    LIBRARY.check_cache_size(num_pages, page_size)
+    return _empty_cache(num_pages, page_size, device).zero_()
+
+
+def _empty_workspace(device: torch.device) -> Tensor:
+    return torch.empty(_workspace_bytes(device_index(device), MAX_K), dtype=torch.uint8, device=device)
+
+
+@_op("(Device device) -> Tensor", fake=_empty_workspace)
+def new_workspace(device: torch.device) -> Tensor:
+    return _empty_workspace(device).zero_()
+
+
+def read_pages(cache: Tensor, page_ids: Tensor) -> None:
+    """Reads the pages `page_ids`, int32 [n], and computes nothing: the benchmark's floor.
+
+    It is no op, because a compiler would drop a call that has no effect.
+    """
+    check_tensors("read_pages", ("cache", "page_ids"), (cache, page_ids))
+    LIBRARY.read_pages(cache, page_ids, get_num_threads())

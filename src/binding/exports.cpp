@@ -1,0 +1,100 @@
+// The functions that python/kvsieve/_ops.py calls. Each reads its arguments in the order that they are passed there.
+#include "binding/ffi.h"
+#include "common/checks.h"
+#include "common/paged_cache.h"
+#include "kvsieve/kvsieve.h"
+
+namespace kvsieve::ffi {
+namespace {
+
+IndexerInputs indexer_inputs(Arguments& arguments) {
+  return {.q = arguments.tensor(),
+          .cache = arguments.tensor(),
+          .weights = arguments.tensor(),
+          .seq_lens = arguments.tensor(),
+          .block_table = arguments.tensor(),
+          .q_indptr = arguments.tensor(),
+          .table_rows = arguments.tensor(),
+          .max_seq_len = arguments.optional_integer()};
+}
+
+// C++ callers pass a workspace as a pointer and a size, so the checks that only a tensor needs are here.
+Context context_with_workspace(Arguments& arguments, const Tensor& q) {
+  const Tensor workspace = arguments.tensor();
+  Context context = arguments.context(q.device);
+  if (workspace.given()) {
+    const Argument query(arguments.call(), "q", q);
+    query.sibling("workspace", workspace).dtype({DType::kUInt8}).shape({"bytes"}).contiguous_from(0);
+    context.workspace = workspace.data;
+    context.workspace_bytes = workspace.shape[0];
+  }
+  return context;
+}
+
+TVMFFIAny index_topk(Arguments& arguments) {
+  const IndexerInputs inputs = indexer_inputs(arguments);
+  const std::int64_t k = arguments.integer();
+  const TopkOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
+  Context context = context_with_workspace(arguments, inputs.q);
+  context.workspace_is_clean = arguments.integer() != 0;
+  kvsieve::index_topk(inputs, k, outputs, context);
+  return none();
+}
+
+TVMFFIAny index_scores(Arguments& arguments) {
+  const IndexerInputs inputs = indexer_inputs(arguments);
+  const bool clean = arguments.integer() != 0;
+  const Tensor out = arguments.tensor();
+  kvsieve::index_scores(inputs, out, clean, context_with_workspace(arguments, inputs.q));
+  return none();
+}
+
+TVMFFIAny store_keys(Arguments& arguments) {
+  const Tensor cache = arguments.tensor();
+  const Tensor keys = arguments.tensor();
+  const Tensor slots = arguments.tensor();
+  const ScaleRounding rounding = arguments.integer() != 0 ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone;
+  kvsieve::store_keys(cache, keys, slots, rounding, arguments.context(cache.device));
+  return none();
+}
+
+TVMFFIAny read_pages(Arguments& arguments) {
+  const Tensor cache = arguments.tensor();
+  const Tensor page_ids = arguments.tensor();
+  kvsieve::read_pages(cache, page_ids, arguments.context(cache.device));
+  return none();
+}
+
+TVMFFIAny check_cache_size(Arguments& arguments) {
+  const std::int64_t num_pages = arguments.integer();
+  cache_shape(num_pages, arguments.integer());
+  return none();
+}
+
+TVMFFIAny workspace_bytes(Arguments& arguments) {
+  const Device device = arguments.device();
+  return to_any(static_cast<std::int64_t>(index_topk_workspace_bytes(device, arguments.integer())));
+}
+
+TVMFFIAny backend(Arguments& arguments) { return to_any(backend_name(arguments.device())); }
+TVMFFIAny version(Arguments& /*arguments*/) { return to_any(build_info().version); }
+TVMFFIAny cuda_version(Arguments& /*arguments*/) { return to_any(build_info().cuda_version); }
+TVMFFIAny cpu_simd(Arguments& /*arguments*/) { return to_any(cpu_simd_name()); }
+TVMFFIAny max_k(Arguments& /*arguments*/) { return to_any(kMaxK); }
+TVMFFIAny key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
+
+}  // namespace
+}  // namespace kvsieve::ffi
+
+KVSIEVE_FFI_EXPORT(index_topk)
+KVSIEVE_FFI_EXPORT(index_scores)
+KVSIEVE_FFI_EXPORT(store_keys)
+KVSIEVE_FFI_EXPORT(read_pages)
+KVSIEVE_FFI_EXPORT(check_cache_size)
+KVSIEVE_FFI_EXPORT(workspace_bytes)
+KVSIEVE_FFI_EXPORT(backend)
+KVSIEVE_FFI_EXPORT(version)
+KVSIEVE_FFI_EXPORT(cuda_version)
+KVSIEVE_FFI_EXPORT(cpu_simd)
+KVSIEVE_FFI_EXPORT(max_k)
+KVSIEVE_FFI_EXPORT(key_bytes)

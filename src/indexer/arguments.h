@@ -1,0 +1,22 @@
+// Turns the indexer's public arguments into its back ends' parameters, or throws.
+#pragma once
+
+#include <cstdint>
+
+#include "indexer/params.h"
+#include "kvsieve/context.h"
+#include "kvsieve/indexer.h"
+
+namespace kvsieve {
+
+IndexerParams check_inputs(const char* call, const IndexerInputs& inputs);
+
+// These two follow check_inputs. The second also clamps the lengths in `params` to the output's width.
+TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int k, const TopkOutputs& outputs);
+ScoresParams check_scores_output(const char* call, const IndexerInputs& inputs, const Tensor& out, bool clean,
+                                 IndexerParams& params);
+
+// Throws for the first value that the back ends would clamp or skip. Waits for the stream.
+void check_values(const char* call, const IndexerInputs& inputs, IndexerParams params, const Context& context);
+
+}  // namespace kvsieve

@@ -1,0 +1,57 @@
+// store_keys: checks the arguments, then hands them to a back end.
+#include "common/cache_checks.h"
+#include "common/checks.h"
+#include "common/device.h"
+#include "common/value_checks.h"
+#include "kvsieve/cache.h"
+#include "kvsieve/limits.h"
+#include "prepare/backends.h"
+
+namespace kvsieve {
+namespace {
+
+constexpr const char* kCall = "store_keys";
+
+StoreParams check_arguments(const Tensor& cache, const Tensor& keys, const Tensor& slots, ScaleRounding rounding) {
+  const Argument pool(kCall, "cache", cache);
+  const PagedCache pages = check_cache(pool);
+  const Argument values = pool.sibling("keys", keys).floats().shape({"n", kHeadDim});
+  if (values.size(0) > kMaxRows) values.fail_shape("at most ", kMaxRows, " keys");
+  return {.cache = pages,
+          .num_keys = static_cast<int>(values.size(0)),
+          .keys = keys.data,
+          .keys_dtype = keys.dtype,
+          .key_stride = values.stride(0),
+          .value_stride = values.stride(1),
+          .slots = pool.sibling("slots", slots).indices().shape_or_column({values.size(0)}, &values).index_array(),
+          .rounding = rounding};
+}
+
+void check_slots(StoreParams params, const Tensor& slots, const Context& context) {
+  HostMirror host(context);
+  params.slots.data = host.data(slots);
+  for (int key = 0; key < params.num_keys; ++key) {
+    if (params.slot(key) != params.slots[key]) {
+      fail(kCall, "row ", key, ": slots[", key, "] is ", params.slots[key], ", expected -1 or one of the cache's ",
+           params.cache.num_pages * params.cache.page_size(), " slots");
+    }
+  }
+}
+
+}  // namespace
+
+void store_keys(const Tensor& cache, const Tensor& keys, const Tensor& slots, ScaleRounding rounding,
+                const Context& context) {
+  const StoreParams params = check_arguments(cache, keys, slots, rounding);
+  const Backend backend = choose_backend(kCall, cache.device);
+
+  const DeviceGuard guard(cache.device);
+  if (should_check_values(kCall, cache.device, context)) check_slots(params, slots, context);
+  if (params.num_keys == 0) return;
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) return gpu::store_keys(params, context);
+  }
+  cpu::store_keys(params, context);
+}
+
+}  // namespace kvsieve

@@ -1,0 +1,58 @@
+// store_keys on sm_80 and later: a warp quantises a key, four adjacent values to a lane.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "common/cuda_device.h"
+#include "prepare/backends.h"
+#include "prepare/key_scale.h"
+
+namespace kvsieve::gpu {
+namespace {
+
+constexpr int kLanes = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+constexpr int kKeysPerBlock = 8;
+constexpr int kValuesPerLane = kHeadDim / kLanes;
+
+template <class Value>
+__global__ void __launch_bounds__(kKeysPerBlock* kLanes) store_keys_kernel(const StoreParams params) {
+  // A warp's lanes share their key and slot, so they leave together.
+  const std::int64_t key = std::int64_t{blockIdx.x} * kKeysPerBlock + threadIdx.x / kLanes;
+  if (key >= params.num_keys) return;
+  const int slot = params.slot(key);
+  if (slot < 0) return;
+
+  const int lane = static_cast<int>(threadIdx.x % kLanes);
+  const Value* const source = static_cast<const Value*>(params.keys) + key * params.key_stride;
+  float values[kValuesPerLane];
+  std::uint32_t amax_bits = 0;
+#pragma unroll
+  for (int i = 0; i < kValuesPerLane; ++i) {
+    values[i] = static_cast<float>(source[(lane * kValuesPerLane + i) * params.value_stride]);
+    amax_bits = greater(amax_bits, magnitude_bits(values[i]));
+  }
+
+  const float scale = key_scale(__reduce_max_sync(kAllLanes, amax_bits), params.rounding);
+  std::uint32_t bytes = 0;
+#pragma unroll
+  for (int i = 0; i < kValuesPerLane; ++i) {
+    bytes |= std::uint32_t{__nv_cvt_float_to_fp8(values[i] / scale, __NV_SATFINITE, __NV_E4M3)} << (8 * i);
+  }
+  reinterpret_cast<std::uint32_t*>(params.cache.values(slot))[lane] = bytes;
+  if (lane == 0) *params.cache.scale(slot) = scale;
+}
+
+}  // namespace
+
+void store_keys(const StoreParams& params, const Context& context) {
+  auto* kernel = store_keys_kernel<float>;
+  if (params.keys_dtype == DType::kFloat16) kernel = store_keys_kernel<__half>;
+  if (params.keys_dtype == DType::kBFloat16) kernel = store_keys_kernel<__nv_bfloat16>;
+
+  const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(params.num_keys, kKeysPerBlock));
+  kernel<<<blocks, kKeysPerBlock * kLanes, 0, static_cast<cudaStream_t>(context.stream)>>>(params);
+  check(cudaGetLastError(), "the launch of store_keys");
+}
+
+}  // namespace kvsieve::gpu
