@@ -8,6 +8,7 @@
 //   kWords, kDecodedScale       decode() turns kHeadDim values into kWords 32-bit words, scaled by kDecodedScale
 //   decode(bytes, words)        exact, NaN kept; the order of the values is the level's own
 //   dot(sums, query, word)      adds, in each lane, the product of that head's word and one word of a key
+//   sum_lanes(vector)           in a fixed order
 #pragma once
 
 #include <algorithm>
@@ -19,6 +20,7 @@
 
 #include "common/fp8.h"
 #include "indexer/cpu/row_scorer.h"
+#include "kvsieve/limits.h"
 
 namespace kvsieve::cpu {
 
@@ -51,17 +53,19 @@ class TiledScorer final : public RowScorer {
 
  private:
   using Vector = typename Level::Vector;
-  using TileScores = std::array<float, kTileKeys>;
 
   static constexpr int kLanes = sizeof(Vector) / sizeof(float);
   static constexpr int kWords = Level::kWords;
-  static constexpr int kMaxVectors = 128 / kLanes;
+  static constexpr int kMaxVectors = kMaxHeads / kLanes;
+  static constexpr float kUnseenScale = -std::numeric_limits<float>::infinity();
   alignas(64) static constexpr std::array<std::uint8_t, kHeadDim> kZeros{};
 
-  // Where a tile's keys lie. An unseen key, or one past the row's end, points to kZeros.
+  using TileScores = std::array<float, round_up(kTileKeys, kLanes)>;
+
+  // Where a tile's keys lie. An unseen key, or one past the row's end, points to kZeros and kUnseenScale.
   struct Tile {
     std::array<const std::uint8_t*, kTileKeys> values;
-    std::array<const void*, kTileKeys> scales;
+    std::array<const float*, kTileKeys> scales;
   };
 
   static float weight(const IndexerParams& params, int row, int head) {
@@ -93,7 +97,7 @@ class TiledScorer final : public RowScorer {
     for (int key = 0; key < kTileKeys; ++key) {
       const int slot = begin + key < length_ ? line_.slot(cache_, begin + key) : -1;
       tile.values[key] = slot < 0 ? kZeros.data() : cache_.values(slot);
-      tile.scales[key] = slot < 0 ? static_cast<const void*>(kZeros.data()) : cache_.scale(slot);
+      tile.scales[key] = slot < 0 ? &kUnseenScale : cache_.scale(slot);
     }
     return tile;
   }
@@ -117,12 +121,16 @@ class TiledScorer final : public RowScorer {
       }
     }
 
-    TileScores scores;
+    // The scales multiply whole vectors, because some cores stall on each instruction that meets a subnormal.
+    TileScores scores{};
+    TileScores scales{};
     for (int key = 0; key < kTileKeys; ++key) {
-      float scale = 0;
-      std::memcpy(&scale, tile.scales[key], sizeof(scale));
-      scores[key] = tile.values[key] == kZeros.data() ? -std::numeric_limits<float>::infinity()
-                                                      : scale * Level::sum_lanes(totals[key]);
+      scores[key] = tile.values[key] == kZeros.data() ? 1.0F : Level::sum_lanes(totals[key]);
+      scales[key] = *tile.scales[key];
+    }
+    for (std::size_t key = 0; key < scores.size(); key += kLanes) {
+      const Vector product = load(&scores[key]) * load(&scales[key]);
+      std::memcpy(&scores[key], &product, sizeof(product));
     }
     return scores;
   }
