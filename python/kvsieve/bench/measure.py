@@ -1,0 +1,111 @@
+"""Measures a call: its time on the device, its time on the host, or its scratch memory."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .case import PAGE_BYTES
+from .inputs import Batch
+from .peers import Call
+
+_REPEATS = 5
+_POISON = -2
+# A replay costs a few microseconds of its own, so it should hold about this many bytes of reads, or this many launches.
+_REPLAY_BYTES = 2 << 30
+_ENOUGH_LAUNCHES = 128
+_SLOW_LAUNCHES = 2
+_CPU_SECONDS = 0.1
+_HOST_CALLS = 200  # few enough never to fill the driver's queue
+
+
+class Measurement(NamedTuple):
+    value: float
+    result: Tensor  # of the last call that was measured, which reads the batch's last layer
+
+
+def launch_order(batch: Batch, slow: bool) -> Sequence[Tensor]:
+    """The layer that each launch of a graph reads: whole rotations, so that every layer waits equally long."""
+    if slow:
+        return batch.layers[-_SLOW_LAUNCHES:]
+    launches = min(_REPLAY_BYTES // (max(batch.case.num_scored_pages, 1) * PAGE_BYTES) + 2, _ENOUGH_LAUNCHES)
+    return batch.layers * -(-launches // len(batch.layers))
+
+
+class GraphTimer:
+    """Times calls on the current CUDA stream, which must not be the default one, by replaying a graph of them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._l2_filler = torch.ones(torch.cuda.get_device_properties(device).L2_cache_size, device=device)
+        # The newest graph is kept, so that the next one can take over its memory pool.
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, call: Call, layers: Sequence[Tensor]) -> Measurement:
+        """The median time of a launch, in microseconds."""
+        call(layers[-1])  # loads kernels, and lets a peer compile its own
+        graph, result = self._capture(call, layers)
+        graph.replay()
+        result.fill_(_POISON)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
+        for start, end in events:
+            # Reading four times L2 evicts whatever earlier work left there, and leaves no dirty line behind.
+            self._l2_filler.sum()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.current_stream().synchronize()
+        milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
+        return Measurement(1e3 * milliseconds / len(layers), result)
+
+    def _capture(self, call: Call, layers: Sequence[Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        # Not `torch.cuda.graph`, which empties the allocator's cache on every entry and so costs more than the replays.
+        previous, self._graph = self._graph, None  # the pool of a failed capture is not used again
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool=None if previous is None else previous.pool())
+        try:
+            for layer in layers[:-1]:
+                call(layer)
+            result = call(layers[-1])
+        finally:
+            graph.capture_end()
+        self._graph = graph
+        return graph, result
+
+
+def cpu_time(call: Call, layer: Tensor) -> Measurement:
+    """The median time of a call, in microseconds."""
+    result = call(layer)
+    seconds: list[float] = []
+    deadline = time.perf_counter() + _CPU_SECONDS
+    while len(seconds) < _REPEATS or time.perf_counter() < deadline:
+        result.fill_(_POISON)
+        start = time.perf_counter()
+        result = call(layer)
+        seconds.append(time.perf_counter() - start)
+    return Measurement(1e6 * statistics.median(seconds), result)
+
+
+def host_time(call: Call, layer: Tensor) -> Measurement:
+    """The microseconds until an eager call returns, without waiting for the device."""
+    result = call(layer)
+    seconds = []
+    for _ in range(3 * _REPEATS):
+        result.fill_(_POISON)
+        if layer.is_cuda:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            result = call(layer)
+        seconds.append((time.perf_counter() - start) / _HOST_CALLS)
+    return Measurement(1e6 * statistics.median(seconds), result)
+
+
+def peak_scratch(call: Call, layer: Tensor) -> Measurement:
+    """The most MiB that a CUDA call takes from PyTorch's allocator and gives back before it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    result = call(layer)
+    stats = torch.cuda.memory_stats()
+    return Measurement((stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]) / 2**20, result)

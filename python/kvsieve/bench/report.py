@@ -1,0 +1,105 @@
+"""The results of a run, and their JSON form. Tables and plots need nothing else."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .case import NORMAL, Metric
+
+_FORMAT = 1
+
+
+def is_ours(contender: str) -> bool:
+    return contender.startswith("kvsieve")
+
+
+@dataclass
+class Row:
+    """A case's figures and failures, by contender."""
+
+    name: str
+    shape: str
+    pattern: str
+    num_rows: int
+    num_keys: int
+    target: float | None = None
+    values: dict[str, float] = field(default_factory=dict)
+    algorithms: dict[str, str] = field(default_factory=dict)  # the fastest, where a contender has several
+    errors: dict[str, str] = field(default_factory=dict)
+
+    def record(self, contender: str, algorithm: str, value: float) -> None:
+        """Keeps the contender's best figure."""
+        if value < self.values.get(contender, math.inf):
+            self.values[contender] = round(value, 3)
+            if algorithm:
+                self.algorithms[contender] = algorithm
+
+    def ratio(self, numerator: str, denominator: str) -> float | None:
+        if numerator in self.values and self.values.get(denominator):
+            return self.values[numerator] / self.values[denominator]
+        return None
+
+
+@dataclass
+class Section:
+    """A suite's results."""
+
+    name: str
+    title: str
+    metric: Metric
+    contenders: list[str]
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def unit(self) -> str:
+        return "MiB" if self.metric == "scratch" else "us"
+
+    @property
+    def columns(self) -> list[str]:
+        """The contenders that have something to show."""
+        return [name for name in self.contenders if any(name in row.values or name in row.errors for row in self.rows)]
+
+    @property
+    def has_patterns(self) -> bool:
+        return len({row.pattern for row in self.rows}) > 1
+
+    def slowdowns(self, contender: str) -> dict[tuple[str, str], float]:
+        """Each (pattern, shape)'s time as a multiple of the time of normal scores on that shape."""
+        times = {(row.pattern, row.shape): row.values[contender] for row in self.rows if contender in row.values}
+        return {key: time / times[NORMAL, key[1]] for key, time in times.items() if (NORMAL, key[1]) in times}
+
+
+@dataclass
+class Report:
+    machine: dict[str, str]
+    titles: dict[str, str]  # of the contenders
+    notes: list[str] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    stopped_at: str | None = None  # the case in progress, in a run that was cut short
+
+    def failures(self) -> list[tuple[str, str]]:
+        """Each failed figure's contender, and a line that says where and why."""
+        return [
+            (name, f"{section.name} {row.name}, {name}: {error}")
+            for section in self.sections
+            for row in section.rows
+            for name, error in row.errors.items()
+        ]
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps({"format": _FORMAT, **vars(self)}, default=vars) + "\n")
+
+    @staticmethod
+    def load(path: Path) -> "Report":
+        try:
+            fields = json.loads(path.read_text())
+            if fields.pop("format") != _FORMAT:
+                raise ValueError("unknown format")
+            sections = [
+                Section(**{**section, "rows": [Row(**row) for row in section["rows"]]})
+                for section in fields.pop("sections")
+            ]
+            return Report(**fields, sections=sections)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} was not written by this version of `kvsieve bench --json`") from error

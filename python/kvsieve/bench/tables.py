@@ -1,0 +1,141 @@
+"""Shows a report as tables with summaries, in a terminal or as Markdown."""
+
+from collections.abc import Iterator
+from statistics import fmean, geometric_mean
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .report import Report, Row, Section, is_ours
+
+_RIVALS = ("flashinfer", "sglang", "torch")  # contenders that do the whole job, the usual chain first
+
+
+class _Grid(NamedTuple):
+    title: str
+    header: list[str]
+    lines: list[list[str]]
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all the whole ones."""
+    return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{figure(ratio)}x"
+
+
+def _cell(row: Row, contender: str) -> str:
+    return figure(row.values[contender]) if contender in row.values else "failed" if contender in row.errors else ""
+
+
+def _case_grid(section: Section) -> _Grid:
+    rows = section.rows
+    columns = {"case": [row.name for row in rows]}
+    columns |= {name.removeprefix("kvsieve-"): [_cell(row, name) for row in rows] for name in section.columns}
+    columns["target"] = ["" if row.target is None else figure(row.target) for row in rows]
+    columns["/ floor"] = [_times(row.ratio("kvsieve", "floor")) for row in rows]
+    for rival in [name for name in _RIVALS if name in section.columns][:1]:
+        columns[f"vs {rival}"] = [_times(row.ratio(rival, "kvsieve")) for row in rows]
+    columns = {header: cells for header, cells in columns.items() if any(cells)}
+    lines = [list(line) for line in zip(*columns.values(), strict=True)]
+    return _Grid(f"{section.title} ({section.unit})", list(columns), lines)
+
+
+def _pattern_grid(section: Section, contender: str) -> _Grid:
+    slowdowns = section.slowdowns(contender)
+    cells = {(row.pattern, row.shape): _cell(row, contender) for row in section.rows}
+    cells |= {key: f"{cells[key]} ({_times(slowdown)})" for key, slowdown in slowdowns.items()}
+    patterns, shapes = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+    lines = [[pattern, *(cells.get((pattern, shape), "") for shape in shapes)] for pattern in patterns]
+    return _Grid(f"{section.title}: {contender} ({section.unit})", ["pattern", *shapes], lines)
+
+
+def _spread(ratios: dict[str, float | None], *, higher_is_worse: bool) -> str:
+    """The geometric mean of the cases' ratios, and the worst of them."""
+    known = {name: ratio for name, ratio in ratios.items() if ratio}
+    if not known:
+        return ""
+    worst = (max if higher_is_worse else min)(known, key=known.__getitem__)
+    return f"{_times(geometric_mean(known.values()))} (worst {_times(known[worst])}, {worst})"
+
+
+def _summary(section: Section, name: str) -> dict[str, str]:
+    rows = [row for row in section.rows if name in row.values]
+    cells = {"contender": name, "cases": str(len(rows))}
+    if not rows:
+        return cells
+    if section.has_patterns:
+        slowdowns = section.slowdowns(name)
+        ratios = {row.name: slowdowns.get((row.pattern, row.shape)) for row in rows if row.name != row.shape}
+        return cells | {"/ normal": _spread(ratios, higher_is_worse=True)}
+    cells["mean"] = figure(fmean(row.values[name] for row in rows))
+    if name != "floor":
+        cells["/ floor"] = _spread({row.name: row.ratio(name, "floor") for row in rows}, higher_is_worse=True)
+    if is_ours(name):
+        met = [row.values[name] <= row.target for row in rows if row.target is not None]
+        cells["within target"] = f"{sum(met)} of {len(met)}" if met else ""
+        for rival in _RIVALS:
+            cells[f"vs {rival}"] = _spread({row.name: row.ratio(rival, name) for row in rows}, higher_is_worse=False)
+    return cells
+
+
+def _summary_grid(section: Section) -> _Grid:
+    summaries = [_summary(section, name) for name in section.columns]
+    header = list(dict.fromkeys(key for summary in summaries for key, cell in summary.items() if cell))
+    lines = [[summary.get(key, "") for key in header] for summary in summaries]
+    return _Grid(f"Summary of {section.name} (ratios are geometric means)", header, lines)
+
+
+def _grids(report: Report) -> Iterator[_Grid]:
+    for section in report.sections:
+        if not section.columns:
+            continue
+        if section.has_patterns:
+            yield from (_pattern_grid(section, contender) for contender in section.columns)
+        else:
+            yield _case_grid(section)
+        if section.metric == "time" and len(section.rows) > 1:
+            yield _summary_grid(section)
+
+
+def _notes(report: Report) -> list[str]:
+    cut_short = [f"The run was cut short at {report.stopped_at}."] if report.stopped_at else []
+    return [*report.notes, *(line for _, line in report.failures()), *cut_short]
+
+
+def print_facts(console: Console, facts: dict[str, str]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    for name, fact in facts.items():
+        table.add_row(name, fact)
+    console.print(table)
+
+
+def print_report(console: Console, report: Report) -> None:
+    print_facts(console, report.machine)
+    for grid in _grids(report):
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for index, header in enumerate(grid.header):
+            style = "bold cyan" if header == "kvsieve" else None
+            table.add_column(header, justify="right" if index else "left", style=style, overflow="fold")
+        for line in grid.lines:
+            table.add_row(*line)
+        console.print(f"\n{grid.title}", style="bold")
+        console.print(table)
+    if notes := _notes(report):
+        console.print("", *notes, sep="\n", style="yellow")
+
+
+def markdown(report: Report) -> str:
+    blocks = ["\n".join(f"- {name}: {fact}" for name, fact in report.machine.items())]
+    for grid in _grids(report):
+        rule = ["---", *["---:"] * (len(grid.header) - 1)]
+        lines = (f"| {' | '.join(line)} |" for line in (grid.header, rule, *grid.lines))
+        blocks += [f"**{grid.title}**", "\n".join(lines)]
+    if notes := _notes(report):
+        blocks.append("\n".join(f"- {note}" for note in notes))
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,213 @@
+"""The `kvsieve` command: `info`, `demo` and `bench`."""
+
+import argparse
+import fnmatch
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kvsieve.bench import machine, peers, runner, tables
+from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.demo import demo
+from kvsieve.bench.report import Report, is_ours
+from kvsieve.bench.suites import SUITES, mooncake
+
+_PIPE_COLUMNS = 200  # tables are never folded in a log
+
+
+class UsageError(Exception):
+    """Options that are each well formed cannot be carried out."""
+
+
+def _device(text: str) -> torch.device:
+    if text == "cpu":
+        return torch.device("cpu")
+    kind, colon, index = text.partition(":")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    if problem := machine.cuda_problem():
+        raise argparse.ArgumentTypeError(problem)
+    if colon and int(index) >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"there is no {text}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", int(index) if colon else torch.cuda.current_device())
+
+
+def _writable(text: str) -> Path:
+    path = Path(text)
+    if os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: it is a folder")
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: {error.strerror}") from error
+    if not existed:
+        path.unlink()
+    return path
+
+
+def _picture(text: str) -> Path:
+    if not text.lower().endswith(".png"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("plots need matplotlib: pip install matplotlib")
+    return _writable(text)
+
+
+def _saved_report(text: str) -> Report:
+    try:
+        return Report.load(Path(text))
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text!r}: {error.strerror}") from error
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _suite(text: str) -> str:
+    if text not in SUITES:
+        raise argparse.ArgumentTypeError(f"unknown suite {text!r}; choose from {', '.join(SUITES)}")
+    return text
+
+
+def _contenders(text: str) -> list[str]:
+    chosen = []
+    for glob in text.split(","):
+        if not (names := fnmatch.filter(CONTENDERS, glob.strip())):
+            raise argparse.ArgumentTypeError(f"unknown contender {glob!r}; choose from {', '.join(CONTENDERS)}")
+        chosen += names
+    return chosen
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kvsieve", description="Exact top-k over a paged FP8 key cache.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    info = commands.add_parser("info", help="name the version, device, back end and installed peers")
+    demo = commands.add_parser("demo", help="run, check and time index_topk on a real batch")
+    listing = [
+        "suites:",
+        *(f"  {suite.name:22}{suite.title}" for suite in SUITES.values()),
+        "\ncontenders:",
+        *(f"  {contender.name:22}{contender.title}" for contender in CONTENDERS.values()),
+    ]
+    bench = commands.add_parser(
+        "bench",
+        help="time suites beside the read floor, PyTorch and installed peers",
+        epilog="\n".join(listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    for command, action in ((info, _info), (demo, _demo), (bench, _bench)):
+        command.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: the best one present)")
+        command.set_defaults(action=action, parser=command)
+
+    demo.add_argument("--rows", type=int, choices=mooncake(), help="the batch (default: 64 on a GPU, 8 on a CPU)")
+
+    add = bench.add_argument
+    add("suites", nargs="*", type=_suite, metavar="SUITE", help="the suites to run (default: all)")
+    add("--filter", action="append", default=[], metavar="GLOB", help="only cases named like 8x32K or 'mooncake*'")
+    add("--contenders", type=_contenders, metavar="LIST", help="only these, such as 'floor,kvsieve*' (default: all)")
+    add("--quick", action="store_true", help="only a few cases of each suite")
+    add("--json", type=_writable, metavar="FILE", help="save the results, after every case")
+    add("--markdown", type=_writable, metavar="FILE", help="save the tables as Markdown")
+    add("--plot", type=_picture, metavar="FILE", help="save a plot as PNG")
+    add("--from", type=_saved_report, dest="saved", metavar="FILE", help="show results saved by --json; run nothing")
+    return parser
+
+
+def _info(options: argparse.Namespace, console: Console) -> int:
+    facts = machine.describe(options.device or machine.best_device())
+    if problem := machine.cuda_problem():
+        facts["gpu"] = f"none in use: {problem}"
+    tables.print_facts(console, facts | {module: peers.describe(module) for module in peers.PACKAGES})
+    return 0
+
+
+def _demo(options: argparse.Namespace, console: Console) -> int:
+    device = options.device or machine.best_device()
+    case = mooncake()[options.rows or (64 if device.type == "cuda" else 8)]
+    tables.print_facts(console, demo(case, device))
+    return 0
+
+
+def _bench(options: argparse.Namespace, console: Console) -> int:
+    outputs = [path.resolve() for path in (options.json, options.markdown, options.plot) if path]
+    if len(set(outputs)) < len(outputs):
+        raise UsageError("--json, --markdown and --plot must name different files")
+    report = _loaded(options) if options.saved else _measured(options, console)
+    try:
+        _save(report, options)
+    finally:
+        tables.print_report(console, report)
+    failed = report.stopped_at or any(is_ours(name) or name == "floor" for name, _ in report.failures())
+    return 1 if failed and not options.saved else 0
+
+
+def _save(report: Report, options: argparse.Namespace) -> None:
+    if options.json:
+        report.save(options.json)
+    if options.markdown:
+        options.markdown.write_text(tables.markdown(report))
+    if options.plot:
+        from kvsieve.bench.plot import save_plot  # matplotlib is optional
+
+        save_plot(report, options.plot)
+
+
+def _loaded(options: argparse.Namespace) -> Report:
+    if options.filter or options.quick or options.device:
+        raise UsageError("--from runs nothing, so it takes no --filter, --quick or --device")
+    report: Report = options.saved
+    sections = {section.name: section for section in report.sections}
+    if missing := [name for name in options.suites if name not in sections]:
+        raise UsageError(f"the saved results hold {', '.join(sections)}, not {', '.join(missing)}")
+    report.sections = [sections[name] for name in dict.fromkeys(options.suites or sections)]
+    for section in report.sections:
+        section.contenders = [name for name in section.contenders if name in (options.contenders or section.contenders)]
+    return report
+
+
+def _measured(options: argparse.Namespace, console: Console) -> Report:
+    suites = [SUITES[name] for name in dict.fromkeys(options.suites or SUITES)]
+    for glob in options.filter:
+        if not any(runner.select_cases(suite, [glob], options.quick) for suite in suites):
+            examples = ", ".join(runner.select_cases(suite, [], options.quick)[-1].name for suite in suites)
+            raise UsageError(f"--filter {glob!r} matches no case; these suites have names like {examples}")
+    selection = [(suite, runner.select_cases(suite, options.filter, options.quick)) for suite in suites]
+    device = options.device or machine.best_device()
+    report, jobs = runner.plan([pair for pair in selection if pair[1]], options.contenders or CONTENDERS, device)
+    if not jobs:
+        raise UsageError(f"nothing to run on {device}: {'; '.join(report.notes)}")
+
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+    # No refresh thread: it would take the interpreter from the calls being timed.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task("", total=len(jobs))
+        try:
+            for done, name in enumerate(runner.run(report, jobs, device)):
+                progress.update(task, completed=done, description=name, refresh=True)
+                if options.json:
+                    report.save(options.json)
+        except (KeyboardInterrupt, Exception) as error:  # what was measured is still shown and saved
+            report.notes.append(f"Stopped by {error!r}")
+    return report
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if kvsieve failed or a run was cut short. Bad usage exits with 2."""
+    options = _parser().parse_args(arguments)
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
+    try:
+        return int(options.action(options, console))
+    except UsageError as error:
+        options.parser.error(str(error))
+    except WrongResultError as error:
+        print(f"kvsieve: wrong result: {error}", file=sys.stderr)
+    except (ValueError, OSError) as error:
+        print(f"kvsieve: {error}", file=sys.stderr)
+    return 1

@@ -1,0 +1,276 @@
+"""The `kvsieve` command and the benchmark behind it."""
+
+import dataclasses
+import json
+import math
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kvsieve
+from kvsieve import cli
+from kvsieve.bench import inputs, machine, measure, peers, runner
+from kvsieve.bench.case import PAGE_BYTES, Case
+from kvsieve.bench.check import Checker, WrongResultError, check_scorer
+from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.patterns import PATTERNS
+from kvsieve.bench.report import Report, Row, Section
+from kvsieve.bench.suites import SUITES
+
+CPU = torch.device("cpu")
+RAGGED = Case("ragged", (1000, 70, 256, 3001), k=256)
+SMALL_RUN = ("bench", "decode", "--device", "cpu", "--filter", "1x4K", "--filter", "mooncake-b1")
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        try:
+            code = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run
+
+
+def batch_of(case):
+    return inputs.Batch(case, inputs.new_pool(inputs.pool_pages(case, CPU), CPU))
+
+
+def result_of(name, batch):
+    return CONTENDERS[name].prepare(batch)[""](batch.layers[-1])
+
+
+def replace_call(monkeypatch, name, call):
+    contender = dataclasses.replace(CONTENDERS[name], prepare=lambda batch: {"": lambda layer: call(batch)})
+    monkeypatch.setitem(CONTENDERS, name, contender)
+
+
+def test_info_names_the_version_back_end_and_peers(command):
+    done = command("info")
+    assert done.code == 0
+    for fact in (kvsieve.__version__, kvsieve.backend(machine.best_device()), kvsieve.build_info()["cpu_simd"]):
+        assert fact in done.out
+    assert all(module in done.out for module in peers.PACKAGES)
+
+
+def test_the_package_runs_as_a_module():
+    done = subprocess.run([sys.executable, "-m", "kvsieve", "--help"], capture_output=True, text=True, check=True)
+    assert "demo" in done.stdout
+
+
+def test_demo_checks_its_picks_and_prints_the_floor(command):
+    done = command("demo", "--rows", 4)
+    assert done.code == 0
+    assert "mooncake-b4" in done.out and "passed" in done.out and "read floor" in done.out
+
+
+def test_demo_fails_on_wrong_picks(command, monkeypatch):
+    replace_call(monkeypatch, "kvsieve", lambda batch: batch.slots(torch.arange(2048)[None]))
+    done = command("demo", "--rows", 1, "--device", "cpu")
+    assert done.code == 1
+    assert "wrong result" in done.err and "passed" not in done.out
+
+
+def test_bench_saves_figures_that_can_be_shown_again(command, tmp_path):
+    saved, first, second = tmp_path / "run.json", tmp_path / "first.md", tmp_path / "second.md"
+    done = command(*SMALL_RUN, "--json", saved, "--markdown", first)
+    assert done.code == 0
+    report = json.loads(saved.read_text())
+    assert report["stopped_at"] is None and report["machine"]["deep_gemm"] == "needs a GPU"
+    rows = report["sections"][0]["rows"]
+    assert [row["name"] for row in rows] == ["mooncake-b1", "1x4K"]
+    for row in rows:
+        assert set(row["values"]) == {name for name, contender in CONTENDERS.items() if not contender.peer_modules}
+        assert min(row["values"].values()) > 0 and not row["errors"]
+
+    again = command("bench", "--from", saved, "--markdown", second)
+    assert again.code == 0 and again.out.strip() == done.out.strip()
+    assert second.read_text() == first.read_text()
+    assert " wide " in again.out and " wide " not in command("bench", "--from", saved, "--contenders", "kvsieve").out
+
+
+def test_a_hard_pattern_brings_its_normal_scores_along(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    saved, picture = tmp_path / "run.json", tmp_path / "run.png"
+    done = command("bench", "hard", "host", "--filter", "1x32K/equal", "--filter", "1x64", "--json", saved)
+    assert done.code == 0
+    assert [row.name for row in Report.load(saved).sections[0].rows] == ["1x32K", "1x32K/equal"]
+    assert command("bench", "--from", saved, "--plot", picture).code == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(machine.cuda_problem() is not None, reason="needs a GPU")
+def test_every_measurement_works_on_a_gpu(command, tmp_path):
+    saved = tmp_path / "run.json"
+    cases = (f"--filter={name}" for name in ("1x4K", "8x2K", "1x64", "8x32K"))
+    suites = ("decode", "short", "portable", "host", "scratch")
+    done = command("bench", *suites, *cases, "--contenders", "floor,kvsieve*,torch", "--json", saved)
+    report = Report.load(saved)
+    assert done.code == 0 and not report.failures()
+    assert all(section.rows and all(row.values for row in section.rows) for section in report.sections)
+
+
+def test_summaries_give_the_geometric_mean_and_the_worst_case(command, tmp_path):
+    rows = [
+        Row("a", "a", "normal", 1, 1, target=11, values={"floor": 5, "kvsieve": 10, "flashinfer": 80}),
+        Row("b", "b", "normal", 1, 1, target=11, values={"floor": 5, "kvsieve": 40, "flashinfer": 20}),
+    ]
+    section = Section("decode", "Decode", "time", ["floor", "kvsieve", "flashinfer"], rows)
+    Report({"device": "a card"}, {}, sections=[section]).save(tmp_path / "run.json")
+    assert command("bench", "--from", tmp_path / "run.json", "--markdown", tmp_path / "run.md").code == 0
+    summary = "| kvsieve | 2 | 25.0 | 4.00x (worst 8.00x, b) | 1 of 2 | 2.00x (worst 0.50x, b) |"
+    assert summary in (tmp_path / "run.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("bench nosuch", "unknown suite 'nosuch'"),
+        ("bench --contenders floor,nosuch", "unknown contender 'nosuch'"),
+        ("bench --filter nosuch", "matches no case"),
+        ("bench --device tpu", "not cpu, cuda or cuda:N"),
+        ("bench --json missing/run.json", "cannot write"),
+        ("bench --markdown .", "is a folder"),
+        ("bench --plot run.svg", "does not end in .png"),
+        ("bench --json run --markdown ./run", "different files"),
+        ("bench --from missing.json", "cannot read"),
+        (f"bench --from {os.devnull}", "was not written by"),
+        ("bench portable --device cpu --json run.json", "GPU only"),
+        ("bench cpu --contenders flashinfer", "none of the chosen contenders can run"),
+        ("demo --rows 3", "invalid choice"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(command, monkeypatch, tmp_path, arguments, complaint):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(runner, "new_pool")
+    done = command(*arguments.split())
+    assert done.code == 2 and complaint in done.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_rival_that_raises_is_reported_and_the_run_goes_on(command, monkeypatch, tmp_path):
+    replace_call(monkeypatch, "torch", lambda batch: 1 / 0)
+    done = command(*SMALL_RUN, "--contenders", "kvsieve,torch", "--json", tmp_path / "run.json")
+    assert done.code == 0 and "decode 1x4K, torch: ZeroDivisionError" in done.out
+    assert [list(row.values) for row in Report.load(tmp_path / "run.json").sections[0].rows] == [["kvsieve"]] * 2
+
+
+def test_a_wrong_result_gets_no_figure_and_fails_the_run(command, monkeypatch, tmp_path):
+    replace_call(monkeypatch, "kvsieve", lambda batch: batch.slots(torch.arange(2048)[None]))
+    done = command(*SMALL_RUN, "--contenders", "kvsieve", "--json", tmp_path / "run.json")
+    assert done.code == 1 and "wrong result" in done.out
+    assert not any(row.values for row in Report.load(tmp_path / "run.json").sections[0].rows)
+
+
+def test_a_run_that_is_cut_short_keeps_its_figures(command, monkeypatch, tmp_path):
+    def interrupt_second_case(batch):
+        if batch.case.name == "1x4K":
+            raise KeyboardInterrupt
+        return torch.empty(0)
+
+    replace_call(monkeypatch, "floor", interrupt_second_case)
+    done = command(*SMALL_RUN, "--contenders", "floor,kvsieve", "--json", tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    assert done.code == 1 and report.stopped_at == "decode 1x4K"
+    assert report.sections[0].rows[0].values["kvsieve"] > 0
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_a_suite_has_distinct_names_known_contenders_and_quick_cases(name):
+    cases = list(SUITES[name].cases())
+    assert len({case.name for case in cases}) == len(cases)
+    assert set(SUITES[name].contenders) <= set(CONTENDERS)
+    assert any(case.quick for case in cases)
+
+
+@pytest.mark.parametrize("case", [*SUITES["decode"].cases()][::4], ids=lambda case: case.name)
+def test_a_gpu_reads_four_times_its_l2_before_any_page_again(monkeypatch, case):
+    l2_bytes = 50 << 20
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=l2_bytes))
+    count = inputs.num_layers(case, torch.device("cuda"))
+    assert count * case.num_scored_pages * PAGE_BYTES > 4 * l2_bytes
+    order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
+    assert len(order) > 1 and order == tuple(range(count)) * (len(order) // count)
+
+
+def test_a_batch_has_shuffled_pages_of_its_own_and_weights_of_both_signs():
+    batch = batch_of(RAGGED)
+    pages = batch.table[batch.in_use].tolist()
+    assert len(set(pages)) == RAGGED.num_pages and pages != sorted(pages)
+    assert batch.weights.min() < 0 < batch.weights.max()
+    assert batch.wide_table.shape == (4, 16384)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda slots, unpicked: unpicked,
+        lambda slots, unpicked: slots[3, 1],
+        lambda slots, unpicked: slots[0, 0],
+        lambda slots, unpicked: -1,
+        lambda slots, unpicked: 2**30,
+    ],
+    ids=["worse key", "twice", "another row's key", "missing", "outside the cache"],
+)
+def test_the_checks_catch_one_wrong_pick(spoil):
+    batch = batch_of(RAGGED)
+    checker, slots = Checker(batch), result_of("kvsieve", batch)
+    worst = batch.slots(batch.scores(batch.layers[-1])[:, :3001].argmin(dim=1, keepdim=True))[3, 0]
+    checker.exact_picks(slots)
+    checker.near_picks(slots.flip(1))
+    slots[3, 0] = spoil(slots, worst)
+    for check in (checker.exact_picks, checker.near_picks):
+        with pytest.raises(WrongResultError, match="row 3"):
+            check(slots)
+
+
+def test_the_checks_catch_wrong_scores(monkeypatch):
+    batch = batch_of(RAGGED)
+    scores = batch.scores(batch.layers[-1])
+    check_scorer(batch)
+    Checker(batch).near_scores(scores.nan_to_num(neginf=math.nan))
+    with pytest.raises(WrongResultError):
+        Checker(batch).near_scores(scores * 1.1)
+    monkeypatch.setattr(batch, "scores", lambda cache, rows: scores[rows] * 1.1)
+    with pytest.raises(WrongResultError):
+        check_scorer(batch)
+
+
+def kth(scores):
+    return scores.topk(256).values[-1]
+
+
+WHAT_MAKES_IT_HARD = {
+    "last-bits": lambda scores: scores.max() - scores.min() < 2**-15 and len(scores.unique()) == 255,
+    "equal": lambda scores: len(scores.unique()) == 1,
+    "mostly-zero": lambda scores: 0.98 < (scores == 0).float().mean() < 1 and kth(scores) == 0,
+    "huge": lambda scores: scores.min() > 65504,
+    "tiny": lambda scores: 0 < scores.abs().max() < 6e-8,
+    "negative": lambda scores: scores.max() < 0,
+    "signed-zeros": lambda scores: (scores == 0).all() and 0.4 < scores.signbit().float().mean() < 0.6,
+    "subnormal": lambda scores: 0 < scores.abs().max() < torch.finfo(torch.float32).tiny,
+    "non-finite": lambda scores: scores.isnan().any() and scores.isposinf().any() and scores.isneginf().any(),
+    "few-pickable": lambda scores: 0 < scores.isfinite().sum() < 256,
+    "rising": lambda scores: (scores.diff() > 0).all(),
+    "falling": lambda scores: (scores.diff() < 0).all(),
+    "clustered": lambda scores: ((scores >= kth(scores)).nonzero().flatten().diff() == 1).all(),
+    "recency": lambda scores: scores[-1000:].mean() > scores[:1000].mean() + 2 and (scores.diff() < 0).any(),
+}
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_pattern_is_in_the_scores_of_every_layer_and_is_then_taken_away(monkeypatch, pattern):
+    monkeypatch.setattr(inputs, "num_layers", lambda case, device: 2)
+    batch = batch_of(Case("2x8K", (8192, 8192), k=256, pattern=pattern))
+    before = [layer.clone() for layer in batch.layers]
+    with batch.dictated_scores():
+        assert all(WHAT_MAKES_IT_HARD[pattern](row) for layer in batch.layers for row in batch.scores(layer))
+        Checker(batch).exact_picks(result_of("kvsieve", batch))
+    assert all(map(torch.equal, batch.layers, before))
