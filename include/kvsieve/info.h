@@ -12,7 +12,7 @@ struct BuildInfo {
 
 BuildInfo build_info();
 
-// The CPU back end's level now: "avx512", "avx2" or "scalar".
+// The CPU back end's level now, as KVSIEVE_CPU spells it.
 const char* cpu_simd_name();
 
 // "hopper", "portable" or "cpu". Throws ValueError if no back end serves the device.

@@ -68,7 +68,7 @@ def index_topk(
         run = torch.ops.kvsieve.index_topk.default
     try:
         if out is None:
-            out = q.new_empty((_num_rows(q), k if 0 < k <= MAX_K else 0), dtype=torch.int32)
+            out = q.new_empty(_num_rows(q), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
         run(*inputs, q_indptr, table_rows, max_seq_len, k, out, out_positions, out_scores, workspace)
     except Exception:
         _check_kinds("index_topk", inputs, options, max_seq_len)
@@ -112,7 +112,7 @@ def index_scores(
     try:
         if out is None:
             width = _table_capacity(cache, block_table) if max_seq_len is None else max(max_seq_len, 0)
-            out = q.new_empty((_num_rows(q), width), dtype=torch.float32)
+            out = q.new_empty(_num_rows(q), width, dtype=torch.float32)
         run(*inputs, q_indptr, table_rows, max_seq_len, bool(clean), out, workspace)
     except Exception:
         _check_kinds("index_scores", inputs, options, max_seq_len)

@@ -1,0 +1,41 @@
+// What the tests of the host layer share.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <optional>
+#include <string>
+
+#include "kvsieve/errors.h"
+
+namespace kvsieve {
+
+// The message of the Error that `call` throws. Any other exception fails the test.
+template <class Error = ValueError, class Call>
+std::string message_of(const Call& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+// Sets an environment switch until the end of the scope.
+class ScopedSwitch {
+ public:
+  ScopedSwitch(const char* name, const char* value) : name_(name) {
+    if (const char* const previous = std::getenv(name)) previous_ = previous;
+    setenv(name, value, 1);
+  }
+  ~ScopedSwitch() { previous_ ? setenv(name_, previous_->c_str(), 1) : unsetenv(name_); }
+  ScopedSwitch(const ScopedSwitch&) = delete;
+  ScopedSwitch& operator=(const ScopedSwitch&) = delete;
+
+ private:
+  const char* name_;
+  std::optional<std::string> previous_;
+};
+
+}  // namespace kvsieve

@@ -1,0 +1,195 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <set>
+#include <vector>
+
+#include "host_support.h"
+#include "indexer/arguments.h"
+#include "kvsieve/kvsieve.h"
+
+namespace kvsieve {
+namespace {
+
+// Two rows of 8 heads over a cache of 4 pages of 16 keys, with k = 3.
+class IndexerArguments : public testing::Test {
+ protected:
+  static constexpr int kPageBytes = 16 * kFp8KeyBytes;
+  static constexpr std::int32_t kPoison = -7;
+
+  IndexerArguments() { out.fill(kPoison); }
+
+  IndexerParams params() { return check_inputs("call", inputs); }
+
+  // What index_topk throws, having written nothing.
+  template <class Error = ValueError>
+  std::string refusal(std::int64_t k = 3) {
+    const std::string message = message_of<Error>([&] { index_topk(inputs, k, outputs); });
+    EXPECT_TRUE(std::ranges::all_of(out, [](std::int32_t value) { return value == kPoison; }));
+    return message;
+  }
+
+  // The checks read no tensor, so host memory can stand in for a GPU's.
+  void pretend_cuda() {
+    for (Tensor* tensor : {&inputs.q, &inputs.cache, &inputs.weights, &inputs.seq_lens, &inputs.block_table}) {
+      tensor->device = {DeviceType::kCuda, 0};
+    }
+  }
+
+  alignas(16) std::array<std::uint8_t, 2048> q{};
+  alignas(16) std::array<std::uint8_t, std::size_t{4} * kPageBytes> cache{};
+  std::array<float, 16> weights{};
+  std::array<std::int32_t, 2> lengths{20, 2};
+  std::array<std::int64_t, 4> table{0, 1, 2, 3};
+  std::array<std::int32_t, 32> out{};
+
+  IndexerInputs inputs{.q = contiguous(q.data(), DType::kFloat8E4M3, {2, 8, 128}),
+                       .cache = contiguous(cache.data(), DType::kUInt8, {4, 16, 1, 132}),
+                       .weights = contiguous(weights.data(), DType::kFloat32, {2, 8}),
+                       .seq_lens = contiguous(lengths.data(), DType::kInt32, {2}),
+                       .block_table = contiguous(table.data(), DType::kInt64, {2, 2})};
+  TopkOutputs outputs{.out = contiguous(out.data(), DType::kInt32, {2, 3})};
+};
+
+TEST_F(IndexerArguments, GoodOnesRun) {
+  index_topk(inputs, 3, outputs);
+  EXPECT_EQ(std::vector(out.begin(), out.begin() + 7), (std::vector{0, 1, 2, 32, 33, -1, kPoison}));
+}
+
+TEST_F(IndexerArguments, AWrongShapeNamesWhatItMustMatch) {
+  inputs.weights.shape[1] = 4;
+  EXPECT_EQ(refusal(), "index_topk: weights has shape [2, 4], expected [2, 8] to match q [2, 8, 128]");
+}
+
+TEST_F(IndexerArguments, AWrongDtypeOrAMissingTensorIsATypeError) {
+  inputs.weights.dtype = DType::kFloat64;
+  EXPECT_EQ(refusal<TypeError>(), "index_topk: weights has dtype float64, expected float32, float16 or bfloat16");
+  inputs.cache = {};
+  EXPECT_EQ(refusal<TypeError>(), "index_topk: cache is missing, expected a tensor");
+}
+
+TEST_F(IndexerArguments, AllAreOnOneDevice) {
+  inputs.seq_lens.device = {DeviceType::kCuda, 1};
+  EXPECT_EQ(refusal(), "index_topk: seq_lens is on device cuda:1, expected cpu to match q");
+}
+
+TEST_F(IndexerArguments, ANullPointerIsRefusedUnlessTheTensorIsEmpty) {
+  inputs.block_table.data = nullptr;
+  EXPECT_EQ(refusal(), "index_topk: block_table has shape [2, 2] but no memory");
+  inputs.block_table.shape[1] = 0;
+  EXPECT_EQ(params().max_length, 0);
+}
+
+TEST_F(IndexerArguments, KIsInRange) {
+  EXPECT_EQ(refusal(0), "index_topk: k is 0, expected 1 to 8192");
+  EXPECT_EQ(refusal((1LL << 32) + 3), "index_topk: k is 4294967299, expected 1 to 8192");
+}
+
+TEST_F(IndexerArguments, EverySpellingOfACacheGivesTheSamePages) {
+  for (const Tensor& spelling : {inputs.cache, contiguous(cache.data(), DType::kInt8, {4, 16, 132}),
+                                 contiguous(cache.data(), DType::kUInt8, {4, kPageBytes})}) {
+    inputs.cache = spelling;
+    const PagedCache pages = params().cache;
+    EXPECT_EQ(pages.num_pages, 4);
+    EXPECT_EQ(pages.page_size(), 16);
+    EXPECT_EQ(pages.page_stride_bytes, kPageBytes);
+  }
+}
+
+TEST_F(IndexerArguments, PagesMayBePaddedButNotOverlapOrLoseAlignment) {
+  inputs.cache.strides[0] = kPageBytes + 4;
+  EXPECT_EQ(params().cache.page_stride_bytes, kPageBytes + 4);
+  inputs.cache.strides[0] = kPageBytes + 2;
+  EXPECT_EQ(refusal(),
+            "index_topk: cache has strides [2114, 132, 132, 1], expected a multiple of 4 bytes in dimension 0");
+  inputs.cache.strides[0] = kPageBytes - 4;
+  EXPECT_EQ(refusal(),
+            "index_topk: cache has strides [2108, 132, 132, 1], expected a first stride of at least 2112 so that pages "
+            "do not overlap");
+}
+
+TEST_F(IndexerArguments, EverySlotFitsAnInt32) {
+  inputs.cache.shape[0] = (1 << 27) - 1;
+  EXPECT_EQ(params().cache.num_pages, (1 << 27) - 1);
+  inputs.cache.shape[0] = 1 << 27;
+  EXPECT_EQ(refusal(), "index_topk: cache has shape [134217728, 16, 1, 132], expected at most 2147483647 slots in all");
+}
+
+TEST_F(IndexerArguments, DimensionsOfSizeOneMayHaveAnyStride) {
+  pretend_cuda();
+  inputs.q.shape = {1, 1, 128};
+  inputs.q.strides = {3, 5, 1};
+  inputs.cache.shape[0] = 1;
+  inputs.cache.strides = {1, 132, 77, 1};
+  inputs.weights.shape = {1, 1};
+  inputs.seq_lens.shape[0] = 1;
+  inputs.block_table.shape[0] = 1;
+  const IndexerParams checked = params();
+  EXPECT_EQ(checked.q_row_stride_bytes, 128);
+  EXPECT_EQ(checked.q_head_stride_bytes, 128);
+  EXPECT_EQ(checked.cache.page_stride_bytes, kPageBytes);
+}
+
+TEST_F(IndexerArguments, OnlyCudaNeedsAnAlignedQuery) {
+  inputs.q.data = q.data() + 4;
+  EXPECT_EQ(params().q, q.data() + 4);
+  pretend_cuda();
+  EXPECT_EQ(refusal(), "index_topk: q starts 4 bytes past a multiple of 16, expected an address aligned to 16 bytes");
+  inputs.q.data = q.data();
+  inputs.q.strides[1] = 136;
+  EXPECT_EQ(refusal(), "index_topk: q has strides [1024, 136, 1], expected a multiple of 16 bytes in dimension 1");
+}
+
+TEST_F(IndexerArguments, TheHintClampsLengthsOnlyInIndexScores) {
+  inputs.max_seq_len = 5;
+  IndexerParams checked = params();
+  EXPECT_EQ(checked.max_length, 32);
+  EXPECT_EQ(checked.expected_length, 5);
+  check_scores_output("call", inputs, contiguous(weights.data(), DType::kFloat32, {2, 5}), true, checked);
+  EXPECT_EQ(checked.max_length, 5);
+}
+
+TEST_F(IndexerArguments, LengthsAreClampedToTheRowLimit) {
+  inputs.block_table.shape[1] = 1 << 30;
+  EXPECT_EQ(params().max_length, kMaxRowLength);
+}
+
+TEST_F(IndexerArguments, OutputsAreRefusedExactlyWhenTheyShareAnElement) {
+  for (int stride = 3; stride <= 8; ++stride) {
+    for (int offset = 0; offset <= 16; ++offset) {
+      outputs.out.strides[0] = stride;
+      outputs.out_positions = outputs.out;
+      outputs.out_positions.data = out.data() + offset;
+      std::set<int> elements;
+      for (const int start : {0, stride, offset, offset + stride}) elements.insert({start, start + 1, start + 2});
+      EXPECT_EQ(
+          message_of([&] { check_topk_outputs("call", inputs, 3, outputs); }),
+          elements.size() < 12 ? "call: out and out_positions overlap, expected separate memory" : "nothing was thrown")
+          << "stride " << stride << ", offset " << offset;
+    }
+  }
+}
+
+TEST_F(IndexerArguments, TheCheckSwitchNamesTheRow) {
+  const ScopedSwitch check("KVSIEVE_CHECK", "1");
+  table[1] = 4;
+  EXPECT_EQ(refusal(), "index_topk: row 0: block_table[0, 1] is 4, expected one of the cache's 4 pages");
+  lengths = {16, 33};
+  EXPECT_EQ(refusal(), "index_topk: row 1: seq_lens[1] is 33, expected 0 to 32");
+}
+
+TEST_F(IndexerArguments, TheCheckSwitchIgnoresPaddingRowsAndUnseenPages) {
+  const ScopedSwitch check("KVSIEVE_CHECK", "1");
+  const std::array<std::int32_t, 3> q_indptr{0, 1, 1};
+  inputs.q_indptr = contiguous(q_indptr.data(), DType::kInt32, {3});
+  lengths = {16, -5};
+  table = {0, -1, 99, 99};
+  index_topk(inputs, 3, outputs);
+  EXPECT_EQ(out[2], 2);
+  EXPECT_EQ(out[3], -1);
+}
+
+}  // namespace
+}  // namespace kvsieve
