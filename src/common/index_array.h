@@ -17,6 +17,8 @@ struct IndexArray {
                     : static_cast<const std::int32_t*>(data)[i * stride];
   }
 
+  [[nodiscard]] KVSIEVE_HOST_DEVICE const void* address(std::int64_t i) const { return shifted(i * stride).data; }
+
   // The same array, starting `elements` further on in memory.
   [[nodiscard]] KVSIEVE_HOST_DEVICE IndexArray shifted(std::int64_t elements) const {
     return {static_cast<const char*>(data) + elements * (is_int64 ? 8 : 4), stride, is_int64};

@@ -23,6 +23,15 @@ struct TableLine {
   }
 };
 
+struct RowRange {
+  int begin = 0;
+  int end = 0;
+};
+
+KVSIEVE_HOST_DEVICE int clamp_index(std::int64_t value, int most) {
+  return static_cast<int>(lesser<std::int64_t>(greater<std::int64_t>(value, 0), most));
+}
+
 struct IndexerParams {
   int num_rows = 0;
   int num_heads = 0;
@@ -52,12 +61,18 @@ struct IndexerParams {
   IndexArray q_indptr;    // optional, [num_requests + 1]
   IndexArray table_rows;  // optional, [num_requests]
 
-  // The number of positions in a row; 0 for rows that q_indptr gives to no request.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const {
-    const std::int64_t given = seq_lens[row];
-    if (q_indptr.data != nullptr && (num_requests == 0 || row < q_indptr[0] || row >= q_indptr[num_requests])) return 0;
-    return static_cast<int>(lesser<std::int64_t>(greater<std::int64_t>(given, 0), max_length));
+  // The rows that q_indptr gives to a request.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RowRange live_rows() const {
+    if (q_indptr.data == nullptr) return {0, num_rows};
+    return {clamp_index(q_indptr[0], num_rows), clamp_index(q_indptr[num_requests], num_rows)};
   }
+
+  // The number of positions in a row; 0 outside `live`, which is live_rows() or a part of it.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row, RowRange live) const {
+    return clamp_index(row >= live.begin && row < live.end ? seq_lens[row] : 0, max_length);
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const { return length(row, live_rows()); }
 
   // The request of a row whose length is above 0. Stays in range whatever q_indptr holds.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const {

@@ -1,0 +1,54 @@
+// Launches a kernel so that its prologue overlaps the end of the kernel before it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "common/cuda_device.h"
+
+namespace kvsieve::gpu {
+
+struct LaunchShape {
+  int blocks = 1;
+  int threads = 1;
+  std::size_t shared_bytes = 0;
+};
+
+// The kernel must call ptx::wait_for_earlier_kernels() before it touches global memory. `kMaxSharedBytes` bounds the
+// shared memory of all its launches.
+template <auto kKernel, std::size_t kMaxSharedBytes = 0, class... Args>
+void launch_dependent(const DeviceFacts& device, LaunchShape shape, void* stream, const Args&... args) {
+  if constexpr (kMaxSharedBytes > 0) {
+    static std::atomic<std::uint64_t> prepared_devices{0};
+    const std::uint64_t bit = device.index < 64 ? std::uint64_t{1} << device.index : 0;
+    if ((prepared_devices.load(std::memory_order_acquire) & bit) == 0) {
+      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+            "raising a kernel's shared memory limit");
+      prepared_devices.fetch_or(bit, std::memory_order_release);
+    }
+  }
+
+  cudaLaunchAttribute dependent{};
+  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &dependent;
+  config.numAttrs = device.compute_capability >= 90 ? 1 : 0;
+  check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
+}
+
+template <class Storage>
+__device__ __forceinline__ Storage& dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared_bytes[];
+  return *reinterpret_cast<Storage*>(dynamic_shared_bytes);
+}
+
+}  // namespace kvsieve::gpu

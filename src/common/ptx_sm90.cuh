@@ -1,0 +1,77 @@
+// Named wrappers for the barriers and bulk copies of sm_90 and later.
+#pragma once
+
+#include <cstdint>
+
+#include "common/ptx.cuh"
+
+namespace kvsieve::ptx {
+
+// A barrier in shared memory that counts arrivals and copied bytes. Arriving releases, waiting acquires.
+class MemoryBarrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Holds the phase open until this thread's earlier copy_async calls have landed. It is not an arrival.
+  __device__ void track_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Waits until the phase of this parity is complete.
+  __device__ void wait(int parity) {
+    int done;
+    do {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                   : "=r"(done)
+                   : "r"(address()), "r"(parity)
+                   : "memory");
+    } while (done == 0);
+  }
+
+  [[nodiscard]] __device__ std::uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  std::uint64_t state_;
+};
+
+// Orders ordinary accesses to shared memory with those of the copy engine and the tensor cores.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// An L2 policy for data that is read once, so that it does not push out what the engine will use again.
+__device__ __forceinline__ std::uint64_t evict_first_policy() {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void bulk_copy(void* shared, const void* global, int bytes, MemoryBarrier& landed,
+                                          std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void tensor_copy_3d(void* shared, const void* tensor_map, int x, int y, int z,
+                                               MemoryBarrier& landed, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(tensor_map), "r"(x), "r"(y), "r"(z), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_tensor_map(const void* tensor_map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(tensor_map) : "memory");
+}
+
+}  // namespace kvsieve::ptx

@@ -1,0 +1,63 @@
+// Who cooperates: a warp, and the team of a block's first 512 threads. A block may have more, which load for it.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace kvsieve::gpu {
+
+struct Warp {
+  static constexpr int kThreads = 32;
+  static constexpr unsigned kAll = 0xffffffffU;
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kThreads); }
+  __device__ static int index() { return static_cast<int>(threadIdx.x / kThreads); }
+
+  template <class T>
+  __device__ static T from_lane(T value, int source) {
+    return __shfl_sync(kAll, value, source);
+  }
+
+  __device__ static int sum(int value) { return __reduce_add_sync(kAll, value); }
+
+  __device__ static int inclusive_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < kThreads; distance *= 2) {
+      const int earlier = __shfl_up_sync(kAll, value, distance);
+      if (lane() >= distance) value += earlier;
+    }
+    return value;
+  }
+
+  // The first lane that passes true, or -1.
+  __device__ static int first(bool value) { return __ffs(static_cast<int>(__ballot_sync(kAll, value))) - 1; }
+};
+
+struct Team {
+  static constexpr int kWarps = 16;
+  static constexpr int kThreads = kWarps * Warp::kThreads;
+
+  struct ScanStorage {
+    int warp_totals[kWarps];
+  };
+
+  struct Scan {
+    int before;
+    int total;
+  };
+
+  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  __device__ static bool is_last_warp() { return Warp::index() == kWarps - 1; }
+  __device__ static void sync() { ptx::named_barrier<1, kThreads>(); }
+  __device__ static bool sync_any(bool value) { return ptx::named_barrier_or<1, kThreads>(value); }
+
+  // Syncs once. The team must sync again before it reuses `storage`.
+  __device__ static Scan exclusive_sum(ScanStorage& storage, int value) {
+    const int through = Warp::inclusive_sum(value);
+    if (Warp::lane() == Warp::kThreads - 1) storage.warp_totals[Warp::index()] = through;
+    sync();
+    const int warp_total = Warp::lane() < kWarps ? storage.warp_totals[Warp::lane()] : 0;
+    return {Warp::sum(Warp::lane() < Warp::index() ? warp_total : 0) + through - value, Warp::sum(warp_total)};
+  }
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,66 @@
+// The host side of indexer_kernel, for any Scorer.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "common/cuda_device.h"
+#include "common/launch.cuh"
+#include "indexer/gpu/kernel.cuh"
+#include "indexer/gpu/scores_sink.cuh"
+#include "indexer/gpu/scratch.cuh"
+#include "indexer/gpu/topk_sink.cuh"
+#include "indexer/params.h"
+#include "kvsieve/context.h"
+
+namespace kvsieve::gpu {
+
+// Fewer blocks start and end sooner when the rows cannot fill the card. Any number gives the same result.
+inline int blocks_for(const IndexerParams& indexer, const LaunchRows& rows, std::int64_t unscored_width, int num_sms) {
+  constexpr std::int64_t kOutputsPerBlock = 512;
+  const std::int64_t num_rows = rows.end - rows.begin;
+  const std::int64_t scoring = num_rows * ceil_div(sequence_tiles(rows, indexer.expected_length), kMinShareTiles);
+  const std::int64_t unscored = num_rows * ceil_div(unscored_width, kOutputsPerBlock);
+  return static_cast<int>(std::clamp<std::int64_t>(scoring + unscored, 1, max_blocks(num_sms)));
+}
+
+template <class Scorer, class Sink>
+void launch_rows(const DeviceFacts& device, const IndexerParams& indexer, const typename Sink::Params& sink,
+                 std::size_t extra_shared_bytes, void* stream) {
+  KernelParams<Scorer, Sink> params{Scorer::make_params(indexer), indexer, {}, {}, sink};
+  for (int begin = 0; begin < indexer.num_rows; begin = params.rows.end) {
+    const int num_rows = std::min(indexer.num_rows - begin, kMaxLaunchRows);
+    params.rows = {begin, begin + num_rows, sink.max_unscored_length()};
+    const int blocks = blocks_for(indexer, params.rows, sink.unscored_width(), device.num_sms);
+    params.unscored = RowParts(num_rows, sink.unscored_width(), blocks);
+
+    const LaunchShape shape{blocks, Scorer::kThreads, KernelStorage<Scorer, Sink>::bytes() + extra_shared_bytes};
+    launch_dependent<indexer_kernel<Scorer, Sink>, Scorer::kMaxSharedBytes>(device, shape, stream, params);
+  }
+}
+
+template <class Scorer>
+void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Context& context) {
+  using SharedSink = TopkSink<ListMemory::kShared>;
+  const DeviceFacts& device = current_device_facts();
+  const TopkSinkParams sink = plan_topk_sink(topk, context.workspace, device.num_sms,
+                                             Scorer::kMaxSharedBytes - KernelStorage<Scorer, SharedSink>::bytes());
+
+  // A table that is too narrow for any row to be scored leaves the counters unused.
+  if (!context.workspace_is_clean && indexer.max_length > sink.max_unscored_length()) clear_workspace(device, context);
+
+  if (sink.global_lists == nullptr) {
+    launch_rows<Scorer, SharedSink>(device, indexer, sink, candidate_list_bytes(sink.list_capacity, topk.k),
+                                    context.stream);
+  } else {
+    launch_rows<Scorer, TopkSink<ListMemory::kGlobal>>(device, indexer, sink, 0, context.stream);
+  }
+}
+
+template <class Scorer>
+void run_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
+  launch_rows<Scorer, ScoresSink>(current_device_facts(), indexer, {scores}, 0, context.stream);
+}
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,49 @@
+// Writes every score to the caller's matrix.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/team.cuh"
+#include "indexer/gpu/schedule.cuh"
+#include "indexer/params.h"
+
+namespace kvsieve::gpu {
+
+class ScoresSink {
+ public:
+  struct Params : ScoresParams {
+    [[nodiscard]] static int max_unscored_length() { return 0; }
+    [[nodiscard]] std::int64_t unscored_width() const { return clean ? width : 0; }
+  };
+
+  struct Storage {};
+
+  __device__ ScoresSink(Storage& /*storage*/, const IndexerParams& params, const Params& sink)
+      : params_(params), sink_(sink) {}
+
+  __device__ void init() {}
+
+  __device__ void write_unscored(const LaunchRows& /*rows*/, int row, std::int64_t begin, std::int64_t end) const {
+    float* scores = sink_.scores.row(row);
+    const int length = params_.length(row);
+    const std::int64_t first = greater<std::int64_t>(begin, length / Warp::kThreads * Warp::kThreads);
+    for (std::int64_t position = first + Warp::lane(); position < end; position += Warp::kThreads) {
+      if (position >= length) scores[position] = -INFINITY;
+    }
+  }
+
+  template <class Scorer>
+  __device__ void consume(Scorer& scorer, const RowSpan& span) const {
+    float* scores = sink_.scores.row(span.row);
+    scorer.score(span, span.begin_tile, span.end_tile, [&](int position, int /*slot*/, float score) {
+      if (position < span.length) scores[position] = score;
+    });
+  }
+
+ private:
+  const IndexerParams& params_;
+  const Params& sink_;
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,53 @@
+#include "indexer/gpu/scratch.cuh"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "indexer/backends.h"
+
+namespace kvsieve::gpu {
+namespace {
+
+// What PieceMerge needs. It also leaves room for the tail of a piece, and for whole tiles beside k kept candidates.
+int min_list_capacity(int k, int num_blocks) {
+  return std::max(round_up(k, 4) + max_piece_size(k), max_shortlists_size(k, num_blocks));
+}
+
+// Larger than it must be, so that it fills less often.
+int global_list_capacity(int k, int num_blocks) { return min_list_capacity(k, num_blocks) + 4096; }
+
+__global__ void clear_counters(std::uint32_t* counters) {
+  ptx::let_next_kernel_launch();
+  ptx::wait_for_earlier_kernels();  // they may still be using this memory
+  counters[threadIdx.x] = 0;
+}
+
+}  // namespace
+
+std::size_t index_topk_workspace_bytes(int k, int num_sms) {
+  const int blocks = max_blocks(num_sms);
+  const std::size_t list_bytes = candidate_list_bytes(global_list_capacity(k, blocks), k);
+  return Exchange(nullptr, k, blocks).bytes() + blocks * list_bytes;
+}
+
+TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_sms, std::size_t spare_shared_bytes) {
+  const int blocks = max_blocks(num_sms);
+  TopkSinkParams sink{topk, Exchange(workspace, topk.k, blocks)};
+
+  const int fitting = (static_cast<int>(spare_shared_bytes) - candidate_list_bytes(0, topk.k)) / 8 / 4 * 4;
+  sink.list_capacity = std::min(fitting, CandidateList<ListMemory::kShared>::kMaxCapacity);
+  if (sink.list_capacity < min_list_capacity(topk.k, blocks)) {
+    sink.list_capacity = global_list_capacity(topk.k, blocks);
+    sink.global_lists = static_cast<std::byte*>(workspace) + sink.exchange.bytes();
+  }
+  return sink;
+}
+
+void clear_workspace(const DeviceFacts& device, const Context& context) {
+  const LaunchShape shape{1, Exchange::kCounterBytes / sizeof(std::uint32_t)};
+  launch_dependent<clear_counters>(device, shape, context.stream, static_cast<std::uint32_t*>(context.workspace));
+}
+
+}  // namespace kvsieve::gpu

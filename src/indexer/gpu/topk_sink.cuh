@@ -1,0 +1,137 @@
+// Turns scores into picks as they are made. Scores collect in the block's candidate list, which is cut down to the k
+// best whenever it fills, so that its cost does not depend on their order and no score matrix is ever written.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+
+#include "common/team.cuh"
+#include "indexer/gpu/outputs.cuh"
+#include "indexer/gpu/schedule.cuh"
+#include "indexer/gpu/short_rows.cuh"
+#include "indexer/params.h"
+#include "select/candidate_list.cuh"
+#include "select/exchange.cuh"
+#include "select/piece_merge.cuh"
+
+namespace kvsieve::gpu {
+
+struct TopkSinkParams {
+  TopkParams topk;
+  Exchange exchange;
+  int list_capacity = 0;
+  std::byte* global_lists = nullptr;  // one for each block, with ListMemory::kGlobal
+
+  [[nodiscard]] int max_unscored_length() const { return topk.scores.data != nullptr ? 0 : topk.k; }
+  [[nodiscard]] std::int64_t unscored_width() const { return topk.k; }
+};
+
+// With ListMemory::kShared, the list follows this in shared memory.
+struct alignas(16) TopkSinkStorage {
+  SelectStorage select;
+  MergeStorage merge;
+  RowPieces pieces;
+};
+
+template <ListMemory kMemory>
+class TopkSink {
+  using List = CandidateList<kMemory>;
+
+ public:
+  using Params = TopkSinkParams;
+  using Storage = TopkSinkStorage;
+
+  __device__ TopkSink(Storage& storage, const IndexerParams& params, const Params& sink)
+      : storage_(storage), params_(params), sink_(sink), list_(storage.select, list_memory(), sink.list_capacity) {}
+
+  __device__ void init() { storage_.select.init(); }
+
+  __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
+    prefetch_table_line(params_, row);
+    const int length = params_.length(row);
+    if (length <= rows.max_unscored_length) write_short_row(params_, sink_.topk, row, length, begin, end);
+  }
+
+  template <class Scorer>
+  __device__ void consume(Scorer& scorer, const RowSpan& span) {
+    const int k = sink_.topk.k;
+    const bool is_cut = !span.is_whole_row();
+    RowPieces& pieces = storage_.pieces;  // read only after the sync that publishing starts with
+    if (is_cut && Team::is_last_warp()) {
+      pieces = RowPieces(span.row_start, tiles_of(span.length), span.share_tiles, k, list_.capacity());
+    }
+    const int size = collect(scorer, span, is_cut);
+
+    const PieceMerge merge(storage_.merge, list_, sink_.exchange, pieces, k);
+    if (is_cut && !merge.publish()) return;
+
+    int count;
+    if (span.length <= k) {
+      count = list_.pick_all(is_cut ? merge.gather() : size);
+    } else {
+      count = is_cut ? merge.merge() : list_.pick_best(size, k).count;
+    }
+    write_picks(span.row, count);
+  }
+
+ private:
+  __device__ void* list_memory() const {
+    if constexpr (kMemory == ListMemory::kShared) return &storage_ + 1;
+    return sink_.global_lists + blockIdx.x * candidate_list_bytes(sink_.list_capacity, sink_.topk.k);
+  }
+
+  // Candidates carry their slot, which saves a read of the table at the very end, unless positions are asked for.
+  __device__ bool tags_are_positions() const { return sink_.topk.positions.data != nullptr; }
+
+  // Scores the span into the list and returns the list's size: for a piece, the one that RowPieces expects.
+  template <class Scorer>
+  __device__ int collect(Scorer& scorer, const RowSpan& span, bool is_cut) {
+    const int k = sink_.topk.k;
+    const bool has_tail = is_cut && (span.end_tile - span.begin_tile) * kTileKeys > max_piece_size(k);
+    const int tail_tile = has_tail ? span.end_tile - kTailTiles : span.end_tile;
+    const bool keeps_nan = span.length <= k;
+
+    int size = 0;
+    for (int tile = span.begin_tile;;) {
+      const int stop =
+          lesser(tile < tail_tile ? tail_tile : span.end_tile, tile + (list_.capacity() - size) / kTileKeys);
+      const int shift = size - tile * kTileKeys;
+      scorer.score(span, tile, stop, [&](int position, int slot, float score) {
+        const int tag = tags_are_positions() && slot >= 0 ? position : slot;
+        list_.entries().set(position + shift, keeps_nan ? score : fmaxf(score, -INFINITY), tag);
+      });
+      size += (stop - tile) * kTileKeys;
+      if (stop == span.end_tile) return size;
+
+      const int count = list_.pick_best(size, k).count;
+      size = round_up(k, 4);
+      list_.keep_picks(count, size);
+      tile = stop;
+    }
+  }
+
+  __device__ void write_picks(int row, int count) const {
+    const TopkParams& topk = sink_.topk;
+    if (takes_four_slots(topk, row)) {
+      int* slots = topk.slots.row(row);
+      list_.for_four_picks(count, topk.k,
+                           [&](int i, float4, int4 tags) { *reinterpret_cast<int4*>(slots + i) = tags; });
+      return;
+    }
+    const TableLine line = params_.table_line(row);
+#pragma unroll 1
+    for (int i = Team::thread(); i < topk.k; i += Team::kThreads) {
+      float score = -INFINITY;
+      int tag = -1;
+      if (i < count) list_.entries().get(list_.picks()[i], score, tag);
+      write_pick(topk, row, i, tags_are_positions() && tag >= 0 ? line.slot(params_.cache, tag) : tag, tag, score);
+    }
+  }
+
+  Storage& storage_;
+  const IndexerParams& params_;
+  const Params& sink_;
+  List list_;
+};
+
+}  // namespace kvsieve::gpu

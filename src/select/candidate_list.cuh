@@ -1,0 +1,151 @@
+// A team's working list of candidates, kept in position order, and the ways to cut it down.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "common/portability.h"
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+#include "select/team_select.cuh"
+
+namespace kvsieve::gpu {
+
+// Scores, each with a tag that names its key. A score of -inf with tag -1 is a placeholder, and is never picked.
+struct Candidates {
+  float* scores;
+  int* tags;
+
+  // `capacity` scores and then as many tags.
+  KVSIEVE_HOST_DEVICE static Candidates at(void* memory, int capacity) {
+    return {static_cast<float*>(memory), static_cast<int*>(memory) + capacity};
+  }
+
+  __device__ Candidates from(int index) const { return {scores + index, tags + index}; }
+
+  __device__ void set(int index, float score, int tag) const {
+    scores[index] = score;
+    tags[index] = tag;
+  }
+
+  __device__ void get(int index, float& score, int& tag) const {
+    score = scores[index];
+    tag = tags[index];
+  }
+
+  // The entry is aligned to 16 bytes.
+  __device__ void set_four(int index, float4 four_scores, int4 four_tags) const {
+    *reinterpret_cast<float4*>(scores + index) = four_scores;
+    *reinterpret_cast<int4*>(tags + index) = four_tags;
+  }
+};
+
+// A list lives in shared memory unless k makes it too large.
+enum class ListMemory : std::uint8_t { kShared, kGlobal };
+
+// The room for `capacity` candidates, a multiple of four, and the indices of k picks.
+KVSIEVE_HOST_DEVICE constexpr int candidate_list_bytes(int capacity, int k) {
+  return 8 * capacity + 2 * round_up(k, 8);
+}
+
+// Every method is called by the whole team.
+template <ListMemory kMemory>
+class CandidateList {
+  using Select = TeamSelect<std::conditional_t<kMemory == ListMemory::kShared, std::uint32_t, std::uint64_t>>;
+
+ public:
+  static constexpr int kMaxCapacity = Select::kMaxSize;
+
+  // `memory` has candidate_list_bytes() and is aligned to 16.
+  __device__ CandidateList(SelectStorage& storage, void* memory, int capacity)
+      : storage_(storage), entries_(Candidates::at(memory, capacity)), capacity_(capacity) {}
+
+  __device__ int capacity() const { return capacity_; }
+  __device__ const Candidates& entries() const { return entries_; }
+  __device__ std::uint16_t* picks() const { return reinterpret_cast<std::uint16_t*>(entries_.tags + capacity_); }
+
+  // Picks the k best of the first `size` entries, which hold no NaN. Syncs before and after.
+  __device__ Selection pick_best(int size, int k) const { return select(&storage_, entries_.scores, size, k, picks()); }
+
+  // Picks every entry that has a key, whatever its score, and returns their number. Syncs before and after.
+  __device__ int pick_all(int size) const {
+    int count = 0;
+#pragma unroll 1
+    for (int first = 0; first < size; first += Team::kThreads) {
+      Team::sync();  // the entries are written, and the last scan is read
+      const int index = first + Team::thread();
+      const bool has_key = index < size && entries_.tags[index] >= 0;
+      const Team::Scan scan = Team::exclusive_sum(storage_.scan, has_key);
+      if (has_key) picks()[count + scan.before] = static_cast<std::uint16_t>(index);
+      count += scan.total;
+    }
+    Team::sync();  // the picks are written
+    return count;
+  }
+
+  // Calls visit(i, scores, tags) for picks i .. i + 3, for each multiple of four below `size`. Those from `count` on
+  // are placeholders. With kInPlace, `visit` may write these entries.
+  template <bool kInPlace = false, class Visit>
+  __device__ void for_four_picks(int count, int size, Visit visit) const {
+#pragma unroll 1
+    for (int first = 0; first < size; first += 4 * Team::kThreads) {
+      const int i = first + 4 * Team::thread();
+      float4 scores{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+      int4 tags{-1, -1, -1, -1};
+      if (i < count) {
+        const ushort4 indices = *reinterpret_cast<const ushort4*>(picks() + i);
+        entries_.get(indices.x, scores.x, tags.x);
+        if (i + 1 < count) entries_.get(indices.y, scores.y, tags.y);
+        if (i + 2 < count) entries_.get(indices.z, scores.z, tags.z);
+        if (i + 3 < count) entries_.get(indices.w, scores.w, tags.w);
+      }
+      // Pick i never lies before entry i, so only this batch can still need the entries that it overwrites.
+      if (kInPlace) Team::sync();
+      if (i < size) visit(i, scores, tags);
+    }
+  }
+
+  // Moves `count` picks to the front and pads them to a multiple of four entries, at least `size`. Later entries may be
+  // written at once.
+  __device__ void keep_picks(int count, int size) const {
+    for_four_picks<true>(count, size, [&](int i, float4 scores, int4 tags) { entries_.set_four(i, scores, tags); });
+  }
+
+  // Starts to copy `count` words from global memory into the list, kWords at a time, with both sides aligned to that.
+  // Use ptx::commit_copies and ptx::wait_copies to end it.
+  template <int kWords>
+  __device__ static void start_loading(void* target, const void* source, int count) {
+    using Chunk = std::conditional_t<kWords == 4, int4, int>;
+#pragma unroll 1
+    for (int i = Team::thread(); i * kWords < count; i += Team::kThreads) {
+      if constexpr (kMemory == ListMemory::kShared) {
+        ptx::copy_async<sizeof(Chunk)>(static_cast<Chunk*>(target) + i, static_cast<const Chunk*>(source) + i);
+      } else {
+        static_cast<Chunk*>(target)[i] = static_cast<const Chunk*>(source)[i];
+      }
+    }
+  }
+
+ private:
+  // One copy of the code for all callers: the last selection of a call then finds it in the instruction cache.
+  __device__ __noinline__ static Selection select(SelectStorage* storage, float* scores, int size, int k,
+                                                  std::uint16_t* picks) {
+    __builtin_assume(__isShared(storage));
+    __builtin_assume(kMemory == ListMemory::kShared ? __isShared(scores) : __isGlobal(scores));
+    __builtin_assume(kMemory == ListMemory::kShared ? __isShared(picks) : __isGlobal(picks));
+    Team::sync();  // the entries are written
+    if ((size & 3) != 0) {
+      if (Team::thread() < (-size & 3)) scores[size + Team::thread()] = -INFINITY;
+      Team::sync();  // so is the padding, which a copy in flight could have overwritten before
+    }
+    return Select(*storage, scores, size).pick(k, picks);
+  }
+
+  SelectStorage& storage_;
+  Candidates entries_;
+  int capacity_;
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,230 @@
+// Exact top-k of a list of scores, by one team.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/portability.h"
+#include "common/team.cuh"
+#include "select/score_bins.cuh"
+
+namespace kvsieve::gpu {
+
+struct Selection {
+  int count;        // k, or fewer if the list has fewer scores above -inf
+  float threshold;  // no pick scores lower and nothing else scores higher; -inf if everything above -inf is picked
+};
+
+struct SelectStorage {
+  static constexpr int kMaxFinalists = 64;
+
+  // A bin, how many scores it holds, and how many of them are picks.
+  struct Boundary {
+    int bin;
+    int size;
+    int wanted;
+  };
+
+  alignas(16) int histogram[kNumBins];  // zero between selections
+  alignas(16) float finalists[kMaxFinalists];
+  int2 warp_ranges[Team::kWarps];
+  Team::ScanStorage scan;
+  Boundary boundary;
+  int num_finalists;
+  float threshold;
+  int wanted_ties;
+
+  // Before the first selection.
+  __device__ void init() { own_bins() = {0, 0}; }
+
+  __device__ int2& own_bins() {
+    static_assert(kNumBins == 2 * Team::kThreads);
+    return reinterpret_cast<int2*>(histogram)[Team::thread()];
+  }
+};
+
+// Each thread owns a run of neighbouring scores, with one bit for each in a Mask. A histogram splits the scores into
+// those that are surely picked, those in the boundary bin and the rest. The boundary bin is split again until it is
+// small enough to rank directly, or all its scores are equal. One prefix sum then puts the picks in list order.
+template <class Mask>
+class TeamSelect {
+ public:
+  static constexpr int kMaxSize = (8 * sizeof(Mask) - 4) * Team::kThreads;
+
+  // `scores` is aligned to 16 bytes, holds no NaN and is padded with -inf to a multiple of four; 0 < size <= kMaxSize.
+  __device__ TeamSelect(SelectStorage& storage, const float* scores, int size)
+      : storage_(storage), scores_(scores), size_(size) {
+    // An odd number of 16-byte groups for each thread keeps their loads in different banks.
+    const int groups_each = static_cast<int>(ceil_div<unsigned>(num_groups(), Team::kThreads)) | 1;
+    first_group_ = Team::thread() * groups_each;
+    own_groups_ = lesser(num_groups() - first_group_, groups_each);
+  }
+
+  // Writes the indices of the k best scores to `picks`, ascending, and syncs. Equal scores go to the lower index.
+  __device__ Selection pick(int k, std::uint16_t* picks) {
+    wanted_ = lesser(k, size_);
+    int undecided = narrow(LinearBins(reinterpret_cast<const float2*>(scores_)[Warp::lane() * size_ >> 6]));
+    float threshold;
+    while (true) {
+      if (undecided <= SelectStorage::kMaxFinalists) {
+        threshold = rank_finalists(undecided);
+        break;
+      }
+      const int2 range = undecided_range();
+      if (range.x == range.y) {
+        threshold = score_of_order(range.x);
+        break;
+      }
+      undecided = narrow(OrderBins(range.x, range.y));
+    }
+    if (threshold == -INFINITY) wanted_ = 0;
+    return {write_picks(picks), threshold};
+  }
+
+ private:
+  __device__ static int count_bits(Mask mask) { return sizeof(Mask) == 8 ? __popcll(mask) : __popc(mask); }
+  __device__ static int top_bit(Mask mask) { return sizeof(Mask) == 8 ? 63 - __clzll(mask) : 31 - __clz(mask); }
+
+  __device__ int num_groups() const { return (size_ + 3) >> 2; }
+
+  // Calls visit(bit, score) for this thread's scores, from the last to the first.
+  template <class Visit>
+  __device__ void for_each_score(Visit visit) const {
+#pragma unroll 1
+    for (int i = own_groups_ - 1; i >= 0; --i) {
+      const float4 four = reinterpret_cast<const float4*>(scores_)[first_group_ + i];
+      visit(4 * i + 3, four.w);
+      visit(4 * i + 2, four.z);
+      visit(4 * i + 1, four.y);
+      visit(4 * i, four.x);
+    }
+  }
+
+  __device__ static Mask append_sign(Mask mask, int value) {
+    return sizeof(Mask) == 8 ? mask << 1 | (value < 0) : __funnelshift_l(value, static_cast<unsigned>(mask), 1);
+  }
+
+  // Calls visit(bit) for each set bit, from the top.
+  template <class Visit>
+  __device__ static void for_each_bit(Mask mask, Visit visit) {
+    while (mask != 0) {
+      const int bit = top_bit(mask);
+      mask ^= Mask{1} << bit;
+      visit(bit);
+    }
+  }
+
+  // `bins` holds the undecided scores and no others. Leaves only the boundary bin undecided and returns its size.
+  template <class Bins>
+  __device__ int narrow(const Bins& bins) {
+    for_each_score([&](int, float score) { bins.count(storage_.histogram, score); });
+    const SelectStorage::Boundary boundary = find_boundary();
+    wanted_ = boundary.wanted;
+
+    Mask through_boundary = 0;
+    picked_ = 0;
+    for_each_score([&](int, float score) {
+      picked_ = append_sign(picked_, bins.before(score, boundary.bin));
+      through_boundary = append_sign(through_boundary, bins.before(score, boundary.bin + 1));
+    });
+    undecided_ = through_boundary ^ picked_;
+    return boundary.size;
+  }
+
+  // Finds the bin that holds the last wanted score, and clears the histogram.
+  __device__ SelectStorage::Boundary find_boundary() {
+    Team::sync();  // the histogram is complete
+    const int2 sizes = storage_.own_bins();
+    storage_.own_bins() = {0, 0};
+    const int wanted = wanted_ - Team::exclusive_sum(storage_.scan, sizes.x + sizes.y).before;
+    if (wanted > 0 && wanted <= sizes.x + sizes.y) {
+      const bool second = wanted > sizes.x;
+      storage_.boundary = {2 * Team::thread() + second, second ? sizes.y : sizes.x, second ? wanted - sizes.x : wanted};
+      storage_.num_finalists = 0;
+    }
+    Team::sync();  // the boundary is written
+    return storage_.boundary;
+  }
+
+  // The lowest and highest score_order among the team's undecided scores.
+  __device__ int2 undecided_range() {
+    float low = INFINITY;
+    float high = -INFINITY;
+    for_each_score([&](int bit, float score) {
+      if (undecided_ >> bit & 1U) {
+        low = fminf(low, score);
+        high = fmaxf(high, score);
+      }
+    });
+    const auto widest = [](int2 range) {
+      return int2{__reduce_min_sync(Warp::kAll, range.x), __reduce_max_sync(Warp::kAll, range.y)};
+    };
+    const int2 warp_range = widest({score_order(low), score_order(high)});
+    if (Warp::lane() == 0) storage_.warp_ranges[Warp::index()] = warp_range;
+    Team::sync();  // every warp's range is written
+    return widest(storage_.warp_ranges[Warp::lane() % Team::kWarps]);
+  }
+
+  // Ranks the few undecided scores against each other. Returns the threshold and leaves only its ties undecided.
+  __device__ float rank_finalists(int count) {
+    const float* own_scores = scores_ + 4 * first_group_;
+    for_each_bit(undecided_,
+                 [&](int bit) { storage_.finalists[atomicAdd(&storage_.num_finalists, 1)] = own_scores[bit]; });
+    Team::sync();  // the finalists are gathered
+
+    static_assert(SelectStorage::kMaxFinalists == 2 * Warp::kThreads);
+    const auto rival = [&](int i) { return i < count ? storage_.finalists[i] : NAN; };  // NaN compares false
+    const float rivals[2] = {rival(Warp::lane()), rival(Warp::lane() + Warp::kThreads)};
+#pragma unroll 1
+    for (int finalist = Warp::index(); finalist < count; finalist += Team::kWarps) {
+      const float score = storage_.finalists[finalist];
+      const int better = Warp::sum((rivals[0] > score) + (rivals[1] > score));
+      const int as_good = Warp::sum((rivals[0] >= score) + (rivals[1] >= score));
+      if (better < wanted_ && wanted_ <= as_good) {  // equal finalists write the same values
+        storage_.threshold = score;
+        storage_.wanted_ties = wanted_ - better;
+      }
+    }
+    Team::sync();  // the threshold is written
+
+    const float threshold = storage_.threshold;
+    wanted_ = storage_.wanted_ties;
+    for_each_bit(undecided_, [&](int bit) {
+      if (own_scores[bit] > threshold) picked_ |= Mask{1} << bit;
+      if (own_scores[bit] != threshold) undecided_ ^= Mask{1} << bit;
+    });
+    return threshold;
+  }
+
+  // The undecided scores are all equal, so the first `wanted_` of them are picks. Returns the number of picks.
+  __device__ int write_picks(std::uint16_t* picks) {
+    static_assert(kMaxSize < 1 << 15, "two counts share one prefix sum");
+    const Team::Scan scan = Team::exclusive_sum(storage_.scan, count_bits(picked_) | count_bits(undecided_) << 16);
+    const int ties_before = scan.before >> 16;
+    Mask ties = ties_before < wanted_ ? undecided_ : 0;
+    while (ties != 0 && ties_before + count_bits(ties) > wanted_) ties ^= Mask{1} << top_bit(ties);
+
+    std::uint16_t* next = picks + (scan.before & 0xffff) + lesser(ties_before, wanted_);
+    int index = 4 * first_group_;
+#pragma unroll 1
+    for (Mask own = picked_ | ties; own != 0; own >>= 4, index += 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (own >> i & 1U) *next++ = static_cast<std::uint16_t>(index + i);
+      }
+    }
+    Team::sync();  // the picks are written
+    return (scan.total & 0xffff) + wanted_;
+  }
+
+  SelectStorage& storage_;
+  const float* scores_;
+  int size_;
+  int first_group_;
+  int own_groups_;
+  Mask picked_ = 0;
+  Mask undecided_ = 0;
+  int wanted_ = 0;  // picks still to come from the undecided scores, over the whole team
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,67 @@
+// What the CUDA tests share.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <numeric>
+#include <vector>
+
+#include "common/cuda_device.h"
+
+namespace kvsieve::gpu {
+
+// Skips the test on a machine without a supported GPU.
+class CudaTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) GTEST_SKIP() << "no CUDA device";
+    if (current_device_facts().compute_capability < 80) GTEST_SKIP() << "needs compute capability 8.0";
+  }
+};
+
+template <class T>
+class DeviceArray {
+ public:
+  explicit DeviceArray(const std::vector<T>& values) : size_(values.size()) {
+    check(cudaMalloc(&data_, bytes()), "cudaMalloc");
+    check(cudaMemcpy(data_, values.data(), bytes(), cudaMemcpyDefault), "copying to the device");
+    check(cudaDeviceSynchronize(), "copying to the device");
+  }
+  explicit DeviceArray(std::size_t size) : DeviceArray(std::vector<T>(size)) {}
+  ~DeviceArray() { cudaFree(data_); }
+  DeviceArray(const DeviceArray&) = delete;
+  DeviceArray& operator=(const DeviceArray&) = delete;
+
+  T* data() const { return data_; }
+  std::size_t bytes() const { return size_ * sizeof(T); }
+
+  // Waits for all work on the device first.
+  std::vector<T> to_host() const {
+    std::vector<T> values(size_);
+    check(cudaDeviceSynchronize(), "running the kernels");
+    check(cudaMemcpy(values.data(), data_, bytes(), cudaMemcpyDefault), "copying to the host");
+    return values;
+  }
+
+ private:
+  T* data_ = nullptr;
+  std::size_t size_;
+};
+
+// The indices of the k best scores above -inf, ascending.
+inline std::vector<int> best_by_sorting(const std::vector<float>& scores, int k) {
+  std::vector<int> indices(scores.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  std::erase_if(indices, [&](int i) { return !(scores[i] > -INFINITY); });
+  std::stable_sort(indices.begin(), indices.end(), [&](int a, int b) { return scores[a] > scores[b]; });
+  indices.resize(std::min<std::size_t>(k, indices.size()));
+  std::sort(indices.begin(), indices.end());
+  return indices;
+}
+
+}  // namespace kvsieve::gpu
