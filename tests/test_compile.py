@@ -1,0 +1,97 @@
+"""Contract point 8: the calls are registered ops that trace under torch.compile(fullgraph=True)."""
+
+import pytest
+import torch
+
+import kvsieve
+from checks import assert_same, assert_same_picks, expected_picks, poisoned, poisoned_picks, run_scores
+from inputs import HEAD_DIM, make_batch
+from kvsieve import reference
+
+pytestmark = pytest.mark.slow
+
+K = 64
+LENGTHS = [3000, 10, 200]
+
+
+def compiled(function, compiler="aot_eager", **keywords):
+    torch.compiler.reset()
+    return torch.compile(function, backend=compiler, fullgraph=True, **keywords)
+
+
+def test_results_that_the_calls_allocate(backend):
+    def both(batch):
+        return batch.call(kvsieve.index_topk, K, max_seq_len=100), batch.call(kvsieve.index_scores)
+
+    batch = make_batch(backend.device, LENGTHS, rows_per_request=[2, 1])
+    slots, scores = compiled(both)(batch)
+    assert_same(slots, expected_picks(batch, K).slots, "slots", batch)
+    assert_same(scores, run_scores(batch), "index_scores", batch)
+
+
+def test_outputs_and_a_workspace_that_the_caller_passes(backend):
+    def pick(batch, outputs, workspace):
+        batch.call(kvsieve.index_topk, K, **outputs, workspace=workspace)
+
+    pick = compiled(pick)
+    for seed in range(2):
+        batch = make_batch(backend.device, LENGTHS, seed=seed)
+        picks = poisoned_picks(batch, K)
+        pick(batch, picks.as_outputs(), backend.workspace)
+        assert_same_picks(picks, expected_picks(batch, K), batch)
+
+
+def test_one_graph_serves_every_batch_size_and_table_width(backend):
+    def both(batch):
+        return batch.call(kvsieve.index_topk, K), batch.call(kvsieve.index_scores)
+
+    both = compiled(both, dynamic=True)
+    for stance, lengths in [("default", LENGTHS), ("fail_on_recompile", [500, 70, 0, 900, 1])]:
+        batch = make_batch(backend.device, lengths, heads=24)
+        with torch.compiler.set_stance(stance):
+            slots, scores = both(batch)
+        assert_same(slots, expected_picks(batch, K).slots, "slots", batch)
+        assert_same(scores, run_scores(batch), "index_scores", batch)
+
+
+def test_a_cache_and_a_workspace_made_inside_the_graph(backend):
+    def make(keys, slots):
+        cache = kvsieve.new_cache(2, 16, device=keys.device)
+        kvsieve.store_keys(cache, keys, slots)
+        return cache, kvsieve.new_workspace(keys.device)
+
+    keys, slots = torch.ones(3, HEAD_DIM, device=backend.device), torch.arange(15, 18, device=backend.device)
+    cache, workspace = compiled(make)(keys, slots)
+    expected = reference.new_cache(2, 16, device=backend.device)
+    reference.store_keys(expected, keys, slots)
+    assert torch.equal(cache, expected) and torch.equal(workspace, backend.workspace)
+
+
+def test_inductor_keeps_a_store_before_the_call_that_reads_it(backend):
+    def step(batch, keys, slots):
+        kvsieve.store_keys(batch.cache, keys, slots)
+        return batch.call(kvsieve.index_topk, K)
+
+    batch = make_batch(backend.device, LENGTHS)
+    keys, slots = torch.zeros(3000, HEAD_DIM, device=backend.device), batch.slots()[0].contiguous()
+    got = compiled(step, "inductor")(batch, keys, slots)
+    assert_same(got[:1], slots[None, :K], "the slots of a row whose keys are now all equal")
+    assert_same(got, expected_picks(batch, K).slots, "slots", batch)
+
+
+@pytest.mark.parametrize("op", ["index_topk", "index_scores", "store_keys", "new_cache", "new_workspace"])
+def test_opcheck(backend, monkeypatch, op):
+    # The schema check compares each input before and after with allclose, which PyTorch lacks for float8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.float(), b.float(), **keywords))
+    batch = make_batch(backend.device, LENGTHS, heads=8)
+    inputs = (*vars(batch).values(), None)
+    arguments = {
+        "index_topk": (*inputs, K, *poisoned_picks(batch, K), None),
+        "index_scores": (*inputs, True, poisoned(backend.device, 3, batch.table_keys), None),
+        "store_keys": (batch.cache, torch.ones(2, HEAD_DIM, device=backend.device), batch.ints([3, 70]), False),
+        "new_cache": (3, 16, backend.device),
+        "new_workspace": (backend.device,),
+    }
+    results = torch.library.opcheck(getattr(torch.ops.kvsieve, op).default, arguments[op])
+    assert set(results.values()) == {"SUCCESS"}

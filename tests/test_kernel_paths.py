@@ -1,0 +1,53 @@
+"""One small batch for each path through the GPU kernels. With a few others they make up `-m sanitizer`."""
+
+import pytest
+
+import kvsieve
+from checks import assert_same, check_picks
+from inputs import MAX_K, make_batch
+from patterns import pattern_scores
+
+pytestmark = [pytest.mark.sanitizer, pytest.mark.gpu]
+
+
+@pytest.mark.parametrize("heads", [24, 64, 100])
+@pytest.mark.parametrize(("page_size", "offset_bytes"), [(1, 0), (16, 0), (64, 0), (64, 4), (256, 0)])
+def test_each_loader_and_head_count(backend, page_size, offset_bytes, heads):
+    batch = make_batch(backend.device, [1001, 0, 100, 333], heads=heads, page_size=page_size)
+    check_picks(backend, batch.with_cache_at(offset_bytes, 0), 101)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "n", "k"),
+    [
+        ("normal", 2048, 2048),
+        ("normal", 6000, 2048),
+        ("normal", 40_000, 2048),
+        ("normal", 40_000, MAX_K),
+        ("clustered_5", 40_000, 2048),
+        ("rising", 40_000, MAX_K),
+        ("all_equal", 40_000, 2048),
+        ("nested_crowds", 40_000, 2048),
+        ("some_not_finite", 40_000, 1),
+        ("few_pickable", 40_000, 2048),
+    ],
+)
+def test_each_way_to_merge_a_rows_pieces(backend, pattern, n, k):
+    check_picks(backend, make_batch(backend.device, scores=[pattern_scores(pattern, backend.device, n, k)]), k)
+
+
+@pytest.mark.parametrize(("pattern", "k"), [("noisy_rising", 2048), ("few_values", MAX_K)])
+def test_buffers_that_fill(backend, pattern, k):
+    scores = [pattern_scores(pattern, backend.device, 30_000, k)]
+    check_picks(backend, make_batch(backend.device, [30_000] * 100, scores=scores, rows_per_request=[100]), k)
+
+
+def test_more_rows_than_one_launch_takes(backend):
+    check_picks(backend, make_batch(backend.device, [0, 3, 8, 70] * 1030, heads=8, shared_pages=50), 8)
+
+
+def test_the_read_floor_skips_bad_page_ids_and_writes_nothing(backend):
+    batch = make_batch(backend.device, [20_000])
+    before = batch.cache.clone()
+    kvsieve._ops.read_pages(batch.cache, batch.ints([-1, *range(len(batch.cache) + 1), 2**31 - 1]))
+    assert_same(batch.cache.flatten(1), before.flatten(1), "the cache's bytes, a page to a row")
