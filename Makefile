@@ -1,0 +1,101 @@
+# The everyday commands. Each sets up whatever it needs; docs/development.md has the variables.
+
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvsieve
+VENV ?= $(CACHE)/venv
+PYTHON := $(abspath $(VENV))/bin/python
+TORCH := torch==2.11.0
+KVSIEVE_CUDA ?= AUTO
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+BUILD := build/cmake
+LIBRARY := libkvsieve_ffi.so
+
+PYTHON_PATH := $(or $(shell command -v $(PYTHON)),$(PYTHON))
+export PATH := $(abspath $(dir $(PYTHON_PATH))):$(PATH)
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# With paths relative to the checkout, ccache hits across checkouts.
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+
+# `env` searches the PATH above, which make's own search for a command may not.
+CMAKE := env cmake
+CPP_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: help demo bench test test-cpp test-example test-python sanitize lint tidy tidy-files format wheel clean
+.PHONY: environment library configure-tests
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: library ## Run the main job on the best device here and check it
+	$(PYTHON) -m kvsieve demo $(ARGS)
+
+bench: library ## Time the benchmark suites (ARGS="--help")
+	$(PYTHON) -m kvsieve bench $(ARGS)
+
+test: test-cpp test-example test-python lint ## Run all the tests and linters
+
+test-cpp: configure-tests ## Run the C++ unit tests
+	$(CMAKE) --build $(BUILD)
+	env ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+test-example: library ## Install the CMake package, then build and run the example against it
+	$(CMAKE) --install $(BUILD) --prefix $(CURDIR)/build/install >/dev/null
+	$(CMAKE) -S examples -B build/examples -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH=$(CURDIR)/build/install
+	$(CMAKE) --build build/examples
+	build/examples/pick_keys
+
+test-python: library ## Run pytest (ARGS="-k hopper")
+	$(PYTHON) -m pytest -q $(ARGS)
+
+# Without PyTorch's caching, each tensor is an allocation of its own, whose ends memcheck knows.
+sanitize: library ## Run every GPU kernel path under compute-sanitizer memcheck
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name kns=kvsieve \
+	  $(PYTHON) -m pytest -q -m sanitizer -k 'hopper or portable' $(ARGS)
+
+lint: environment tidy ## Run ruff, mypy, clang-format and clang-tidy
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	@echo clang-format --dry-run; clang-format --dry-run --Werror $(CPP_FILES)
+
+format: environment ## Format all Python and C++ files
+	$(PYTHON) -m ruff check --select I --fix .
+	$(PYTHON) -m ruff format .
+	@echo clang-format -i; clang-format -i $(CPP_FILES)
+
+wheel: environment ## Build a wheel into dist/
+	$(PYTHON) -m pip wheel --no-deps --no-build-isolation --wheel-dir dist .
+
+clean: ## Remove what was built in this checkout
+	rm -rf build dist python/kvsieve/$(LIBRARY) .mypy_cache .pytest_cache .ruff_cache
+	find python tests -name __pycache__ -prune -exec rm -rf {} +
+
+environment:
+ifneq ($(origin PYTHON),command line)
+	@tools/make_venv.sh $(VENV) $(TORCH)
+endif
+
+# `install` replaces the file, so a running process keeps the library that it loaded.
+library: environment
+	$(CMAKE) -S . -B $(BUILD) -G Ninja -DKVSIEVE_PYTHON=ON -DKVSIEVE_CUDA=$(KVSIEVE_CUDA) \
+	  -DPython_EXECUTABLE=$(PYTHON_PATH) $(CMAKE_ARGS)
+	$(CMAKE) --build $(BUILD) --target kvsieve_ffi
+	@cmp -s $(BUILD)/$(LIBRARY) python/kvsieve/$(LIBRARY) || install $(BUILD)/$(LIBRARY) python/kvsieve/
+
+configure-tests: library
+	@tools/provide_googletest.sh $(CACHE)/googletest
+	$(CMAKE) -S . -B $(BUILD) --log-level=WARNING -DKVSIEVE_TESTS=ON -DCMAKE_PREFIX_PATH=$(CACHE)/googletest
+
+# clang-tidy reads the example and each .cpp file that this build compiles, again only when it or a header changes.
+TIDY_FILES := $(wildcard examples/*.cpp) \
+  $(shell sed -n 's|.*"file": "$(CURDIR)/\(.*\.cpp\)".*|\1|p' $(BUILD)/compile_commands.json 2>/dev/null)
+
+tidy: configure-tests
+	@$(MAKE) --no-print-directory --keep-going --output-sync -j$(JOBS) tidy-files
+
+tidy-files: $(TIDY_FILES:%=build/tidy/%.passed)
+
+build/tidy/%.passed: % $(filter %.h,$(CPP_FILES)) .clang-tidy
+	@echo clang-tidy $<; clang-tidy --quiet -p $(BUILD) $<
+	@mkdir -p $(@D) && touch $@
