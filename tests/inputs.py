@@ -177,13 +177,15 @@ def make_batch(
     if scores is None:
         vectors = normal_vectors(device)
 
-        def draw(*shape):
-            chosen = torch.randint(len(vectors), (math.prod(shape),), **on_device)
-            return vectors.index_select(0, chosen).view(*shape, HEAD_DIM)
+        def draw(choices, *shape):
+            chosen = torch.randint(len(choices), (math.prod(shape),), **on_device)
+            return choices.index_select(0, chosen).view(*shape, HEAD_DIM)
 
-        values.copy_(draw(num_pages, page_size))
+        # Independent keys and queries: a key that equals a query would score eleven standard deviations.
+        key_vectors, query_vectors = vectors.chunk(2)
+        values.copy_(draw(key_vectors, num_pages, page_size))
         scales.copy_((0.75 + 0.5 * torch.rand(num_pages, page_size, **on_device)) / 100)
-        q = draw(len(lengths), heads)
+        q = draw(query_vectors, len(lengths), heads)
         weights = torch.randn(len(lengths), heads, **on_device) / 100
     else:
         values[:, :, 0] = E4M3_ONE

@@ -7,6 +7,24 @@
 
 namespace kvsieve {
 
+// An element as it was loaded. Nothing waits for the load until below() or clamped() is called, so several can overlap.
+struct RawIndex {
+  std::int32_t low = 0;
+  std::int32_t high = 0;  // 0 for int32
+  bool is_int64 = false;
+
+  // Whether it is in 0 .. limit - 1.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool below(int limit) const {
+    return high == 0 && static_cast<std::uint32_t>(low) < static_cast<std::uint32_t>(limit);
+  }
+
+  // The nearest value in 0 .. most.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int clamped(int most) const {
+    const int outside = (is_int64 ? high : low) < 0 ? 0 : most;
+    return below(most) ? low : outside;
+  }
+};
+
 struct IndexArray {
   const void* data = nullptr;  // null for an optional argument that is left out
   std::int64_t stride = 1;     // in elements
@@ -17,7 +35,18 @@ struct IndexArray {
                     : static_cast<const std::int32_t*>(data)[i * stride];
   }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE const void* address(std::int64_t i) const { return shifted(i * stride).data; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex raw(int i) const {
+    RawIndex element{0, 0, is_int64};
+#ifdef __CUDA_ARCH__
+    const auto* words = static_cast<const std::int32_t*>(data) + static_cast<unsigned>(i) * (stride << is_int64);
+    element.low = words[0];
+    if (is_int64) element.high = words[1];
+#else
+    element.low = static_cast<std::int32_t>((*this)[i]);
+    if (is_int64) element.high = static_cast<std::int32_t>((*this)[i] >> 32);
+#endif
+    return element;
+  }
 
   // The same array, starting `elements` further on in memory.
   [[nodiscard]] KVSIEVE_HOST_DEVICE IndexArray shifted(std::int64_t elements) const {

@@ -54,10 +54,6 @@ __device__ __forceinline__ float relu(float value) {
   return result;
 }
 
-__device__ __forceinline__ void prefetch_to_l1(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(global) : "memory");
-}
-
 __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

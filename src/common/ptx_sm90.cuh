@@ -42,6 +42,11 @@ class MemoryBarrier {
   std::uint64_t state_;
 };
 
+// Makes this thread's MemoryBarrier::init calls visible to the copy engine, once the block has synced.
+__device__ __forceinline__ void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // Orders ordinary accesses to shared memory with those of the copy engine and the tensor cores.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -26,7 +26,7 @@ __device__ void read_share(Ring& ring, const PagedCache& cache, const std::int32
   const int in_flight = lesser(kMaxInFlight, kRingBytes / page_bytes);
   const int lane = Warp::lane();
   if (lane < in_flight) ring.landed[lane].init(1);
-  ptx::fence_async_proxy();  // the copy engine sees the barriers initialised
+  ptx::fence_barrier_init();
   __syncwarp();
   ptx::wait_for_earlier_kernels();
 

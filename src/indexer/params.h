@@ -10,16 +10,24 @@
 
 namespace kvsieve {
 
+KVSIEVE_HOST_DEVICE RawIndex no_page() { return {.low = -1}; }
+
+KVSIEVE_HOST_DEVICE int slot_on(RawIndex page, const PagedCache& cache, int position) {
+  return page.below(cache.num_pages) ? (page.low << cache.page_shift) + cache.offset_of(position) : -1;
+}
+
 // One row's line of the block table.
 struct TableLine {
   IndexArray pages;  // null for a line outside the table, whose keys are all unseen
 
-  // The slot of a position below the row's length, or -1 if its page id is outside the cache.
+  // The page id of a position that the table can hold.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex page(const PagedCache& cache, int position) const {
+    return pages.data != nullptr ? pages.raw(cache.page_of(position)) : no_page();
+  }
+
+  // The slot of such a position, or -1 if its page id is outside the cache.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int slot(const PagedCache& cache, int position) const {
-    if (pages.data == nullptr) return -1;
-    const std::int64_t page = pages[cache.page_of(position)];
-    if (page < 0 || page >= cache.num_pages) return -1;
-    return (static_cast<int>(page) << cache.page_shift) + cache.offset_of(position);
+    return slot_on(page(cache, position), cache, position);
   }
 };
 
@@ -27,10 +35,6 @@ struct RowRange {
   int begin = 0;
   int end = 0;
 };
-
-KVSIEVE_HOST_DEVICE int clamp_index(std::int64_t value, int most) {
-  return static_cast<int>(lesser<std::int64_t>(greater<std::int64_t>(value, 0), most));
-}
 
 struct IndexerParams {
   int num_rows = 0;
@@ -64,17 +68,20 @@ struct IndexerParams {
   // The rows that q_indptr gives to a request.
   [[nodiscard]] KVSIEVE_HOST_DEVICE RowRange live_rows() const {
     if (q_indptr.data == nullptr) return {0, num_rows};
-    return {clamp_index(q_indptr[0], num_rows), clamp_index(q_indptr[num_requests], num_rows)};
+    return {q_indptr.raw(0).clamped(num_rows), q_indptr.raw(num_requests).clamped(num_rows)};
   }
 
-  // The number of positions in a row; 0 outside `live`, which is live_rows() or a part of it.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row, RowRange live) const {
-    return clamp_index(row >= live.begin && row < live.end ? seq_lens[row] : 0, max_length);
+  // A row's entry of seq_lens; 0 outside `live`, which is live_rows() or a part of it.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex raw_length(int row, RowRange live) const {
+    return row >= live.begin && row < live.end ? seq_lens.raw(row) : RawIndex{0, 0, seq_lens.is_int64};
   }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const { return length(row, live_rows()); }
+  // The number of positions in a row.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const {
+    return raw_length(row, live_rows()).clamped(max_length);
+  }
 
-  // The request of a row whose length is above 0. Stays in range whatever q_indptr holds.
+  // The request of a live row. Stays in range whatever q_indptr holds.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const {
     if (q_indptr.data == nullptr) return row;
     int low = 0;
@@ -90,7 +97,7 @@ struct IndexerParams {
     return low;
   }
 
-  // The table line of a row whose length is above 0.
+  // The table line of a live row.
   [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const {
     const int owner = request(row);
     const std::int64_t line = table_rows.data != nullptr ? table_rows[owner] : owner;

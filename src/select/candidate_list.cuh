@@ -107,23 +107,27 @@ class CandidateList {
     }
   }
 
-  // Moves `count` picks to the front and pads them to a multiple of four entries, at least `size`. Later entries may be
-  // written at once.
+  // Moves `count` picks to the front and pads them to `size` entries, rounded up to four. Later entries may be written
+  // at once.
   __device__ void keep_picks(int count, int size) const {
     for_four_picks<true>(count, size, [&](int i, float4 scores, int4 tags) { entries_.set_four(i, scores, tags); });
   }
 
-  // Starts to copy `count` words from global memory into the list, kWords at a time, with both sides aligned to that.
-  // Use ptx::commit_copies and ptx::wait_copies to end it.
-  template <int kWords>
-  __device__ static void start_loading(void* target, const void* source, int count) {
-    using Chunk = std::conditional_t<kWords == 4, int4, int>;
-#pragma unroll 1
-    for (int i = Team::thread(); i * kWords < count; i += Team::kThreads) {
+  // The same, into other memory.
+  __device__ void store_picks(const Candidates& target, int count, int size) const {
+    for_four_picks(count, size, [&](int i, float4 scores, int4 tags) { target.set_four(i, scores, tags); });
+  }
+
+  // Threads 0 .. kThreads - 1 start to copy `count` elements from global memory into the list. Use ptx::commit_copies
+  // and ptx::wait_copies to end it.
+  template <int kThreads, class T>
+  __device__ static void start_loading(T* __restrict__ target, const T* __restrict__ source, int count, int thread) {
+#pragma unroll(kMemory == ListMemory::kShared ? 1 : 4)
+    for (int i = thread; i < count; i += kThreads) {
       if constexpr (kMemory == ListMemory::kShared) {
-        ptx::copy_async<sizeof(Chunk)>(static_cast<Chunk*>(target) + i, static_cast<const Chunk*>(source) + i);
+        ptx::copy_async<sizeof(T)>(target + i, source + i);
       } else {
-        static_cast<Chunk*>(target)[i] = static_cast<const Chunk*>(source)[i];
+        target[i] = source[i];
       }
     }
   }

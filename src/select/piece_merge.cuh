@@ -19,19 +19,16 @@
 namespace kvsieve::gpu {
 
 struct MergeStorage {
-  static constexpr int kMaxSplices = 32;
-
-  // A piece whose shortlist, at old_begin .. old_end of the list, gives way to all its candidates.
-  struct Splice {
-    int piece;
-    int old_begin;
-    int old_end;
-    int new_begin;
-    int new_end;
+  // Where a piece's candidates come from when the list is built anew, and where they go.
+  struct alignas(16) Move {
+    int source;  // among the stored picks, or kWholePiece
+    int target;
+    int size;
   };
+  static constexpr int kWholePiece = -1;
 
-  alignas(16) float cutoffs[kMaxBlocks];
-  Splice splices[kMaxSplices];
+  alignas(16) int priorities[kMaxBlocks];
+  Move moves[kMaxBlocks];
   Team::ScanStorage scan;
 };
 
@@ -54,8 +51,7 @@ class PieceMerge {
     }
     if (offered < size) {
       const Selection best = list_.pick_best(size, offered);
-      list_.for_four_picks(best.count, offered,
-                           [&](int i, float4 scores, int4 tags) { shortlist.set_four(i, scores, tags); });
+      list_.store_picks(shortlist, best.count, offered);
       if (Team::thread() == 0) *exchange_.cutoff(row_, piece) = best.threshold;
     }
 
@@ -92,30 +88,26 @@ class PieceMerge {
       if (!Team::sync_any(cutoff > -INFINITY && cutoff >= best.threshold)) return best.count;
 
       const int shortlisted = end - begin;
-      if (has_piece) {
-        begin = picks_before(begin, best.count);
-        end = picks_before(end, best.count);
-      }
+      if (has_piece) count_picks_before(begin, end, best.count);
       if (end - begin < shortlisted) cutoff = -INFINITY;
-      if (piece < kMaxBlocks) storage_.cutoffs[piece] = cutoff;
+      const int priority = cutoff > -INFINITY ? priority_of(piece, cutoff) : INT32_MIN;
+      if (piece < kMaxBlocks) storage_.priorities[piece] = priority;
       if (!Team::sync_any(cutoff > -INFINITY)) return best.count;
 
-      list_.keep_picks(best.count, best.count);
-      const bool reopen = cutoff > -INFINITY && pieces_ahead(piece, cutoff) < max_splices();
+      // The picks wait in global memory while the list is built anew.
+      list_.store_picks(exchange_.shortlists(row_), best.count, best.count);
+      const bool reopen =
+          cutoff > -INFINITY && (pieces_ahead(priority) + 1) * row_.largest_size() <= list_.capacity() - k_;
       const int new_size = reopen ? row_.size(piece) : end - begin;
-      const Team::Scan scan = Team::exclusive_sum(storage_.scan, new_size | (reopen ? 1 << 16 : 0));
-      const int new_begin = scan.before & 0xffff;
-      if (reopen) {
-        storage_.splices[scan.before >> 16] = {piece, begin, end, new_begin, new_begin + new_size};
-        cutoff = -INFINITY;
-      }
-      begin = new_begin;
-      end = new_begin + new_size;
-      size = scan.total & 0xffff;
+      const Team::Scan scan = Team::exclusive_sum(storage_.scan, new_size);
+      if (has_piece) storage_.moves[piece] = {reopen ? MergeStorage::kWholePiece : begin, scan.before, new_size};
+      if (reopen) cutoff = -INFINITY;
+      begin = scan.before;
+      end = begin + new_size;
+      size = scan.total;
 
-      Team::sync();  // the splices are written
-      make_room(scan.total >> 16, best.count);
-      load_pieces(scan.total >> 16);
+      Team::sync();  // the picks are stored, and the moves written
+      load_moves();
     }
   }
 
@@ -132,68 +124,60 @@ class PieceMerge {
   // Two groups of copies: the scores, then the tags.
   __device__ void start_gathering() const {
     const Candidates shortlists = exchange_.shortlists(row_);
-    List::template start_loading<4>(list_.entries().scores, shortlists.scores, row_.total_offered());
-    ptx::commit_copies();
-    List::template start_loading<4>(list_.entries().tags, shortlists.tags, row_.total_offered());
-    ptx::commit_copies();
+    const auto load = [&](void* target, const void* source) {
+      List::template start_loading<Team::kThreads>(static_cast<int4*>(target), static_cast<const int4*>(source),
+                                                   row_.total_offered() >> 2, Team::thread());
+      ptx::commit_copies();
+    };
+    load(list_.entries().scores, shortlists.scores);
+    load(list_.entries().tags, shortlists.tags);
   }
 
-  __device__ int picks_before(int index, int num_picks) const {
-    return count_leading(num_picks, [&](int i) { return list_.picks()[i] < index; });
-  }
-
-  // How many of 0 .. size - 1 pass a test that holds for a leading run of them.
-  template <class Test>
-  __device__ static int count_leading(int size, Test test) {
-    int count = 0;
+  // Replaces two indices into the list by the number of picks before each.
+  __device__ void count_picks_before(int& first, int& second, int num_picks) const {
+    const auto search = [&](int& count, int step, int index) {
+      const int last = lesser(count + step, num_picks) - 1;
+      if (list_.picks()[last] < index) count = last + 1;
+    };
+    int counts[2] = {0, 0};
 #pragma unroll 1
-    for (int step = size > 0 ? 1 << (31 - __clz(size)) : 0; step > 0; step >>= 1) {
-      if (count + step <= size && test(count + step - 1)) count += step;
+    for (int step = num_picks > 0 ? 1 << (31 - __clz(num_picks)) : 0; step > 0; step >>= 1) {
+      search(counts[0], step, first);
+      search(counts[1], step, second);
     }
-    return count;
+    first = counts[0];
+    second = counts[1];
   }
 
   // Pieces are reopened best cutoff first, which raises the threshold soonest and so rules out most of the others.
-  __device__ int pieces_ahead(int piece, float cutoff) const {
+  // The order only affects the time, so the cutoff's last bits can give way to the piece.
+  __device__ static int priority_of(int piece, float cutoff) {
+    static_assert(kMaxBlocks <= 256);
+    return (score_order(cutoff) | 255) - piece;
+  }
+
+  __device__ int pieces_ahead(int priority) const {
     int ahead = 0;
 #pragma unroll 2
     for (int first = 0; first < row_.count(); first += 4) {
-      const float4 loaded = reinterpret_cast<const float4*>(storage_.cutoffs)[first / 4];
-      const float others[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) ahead += first + i < piece ? others[i] >= cutoff : others[i] > cutoff;
+      const int4 others = *reinterpret_cast<const int4*>(storage_.priorities + first);
+      ahead += (others.x > priority) + (others.y > priority) + (others.z > priority) + (others.w > priority);
     }
     return ahead;
   }
 
-  __device__ int max_splices() const {
-    return lesser((list_.capacity() - k_) / row_.largest_size(), MergeStorage::kMaxSplices);
-  }
-
-  // Moves the entries of the other pieces to their new places. Entries only move up, so it works from the end.
-  __device__ void make_room(int num_splices, int size) const {
-    const Candidates& entries = list_.entries();
+  // A warp loads one piece at a time.
+  __device__ void load_moves() const {
+    const Candidates stored = exchange_.shortlists(row_);
 #pragma unroll 1
-    for (int end = size; end > 0; end -= Team::kThreads) {
-      const int index = end - 1 - Team::thread();
-      const int passed = count_leading(num_splices, [&](int i) { return storage_.splices[i].old_begin <= index; });
-      const MergeStorage::Splice& last = storage_.splices[greater(passed - 1, 0)];
-      const bool moves = passed > 0 && index >= last.old_end;
-      const float score = moves ? entries.scores[index] : 0.0F;
-      const int tag = moves ? entries.tags[index] : 0;
-      Team::sync();  // this batch is read before any of it is overwritten
-      if (moves) entries.set(index + last.new_end - last.old_end, score, tag);
-    }
-  }
-
-  __device__ void load_pieces(int num_splices) const {
-#pragma unroll 1
-    for (int i = 0; i < num_splices; ++i) {
-      const MergeStorage::Splice splice = storage_.splices[i];
-      const Candidates source = exchange_.whole_piece(row_, splice.piece);
-      const Candidates target = list_.entries().from(splice.new_begin);
-      List::template start_loading<1>(target.scores, source.scores, splice.new_end - splice.new_begin);
-      List::template start_loading<1>(target.tags, source.tags, splice.new_end - splice.new_begin);
+    for (int piece = Warp::index(); piece < row_.count(); piece += Team::kWarps) {
+      const MergeStorage::Move move = storage_.moves[piece];
+      if (move.size == 0) continue;
+      const Candidates source =
+          move.source == MergeStorage::kWholePiece ? exchange_.whole_piece(row_, piece) : stored.from(move.source);
+      const Candidates target = list_.entries().from(move.target);
+      List::template start_loading<Warp::kThreads>(target.scores, source.scores, move.size, Warp::lane());
+      List::template start_loading<Warp::kThreads>(target.tags, source.tags, move.size, Warp::lane());
     }
     ptx::commit_copies();
     ptx::wait_copies<0>();

@@ -54,8 +54,8 @@ class LinearBins {
 
  private:
   // Thresholds often lie above the best of a small sample, so most of the spare bins go there.
-  static constexpr float kShareAbove = 0.375F;
-  static constexpr float kSampleShare = 0.5F;
+  static constexpr float kShareAbove = 0.1875F;
+  static constexpr float kSampleShare = 0.75F;
 
   __device__ float fraction(float score) const { return __saturatef(fmaf(high_ - score, scale_, kShareAbove)); }
 

@@ -16,7 +16,7 @@ struct Selection {
 };
 
 struct SelectStorage {
-  static constexpr int kMaxFinalists = 64;
+  static constexpr int kMaxFinalists = 192;
 
   // A bin, how many scores it holds, and how many of them are picks.
   struct Boundary {
@@ -26,7 +26,7 @@ struct SelectStorage {
   };
 
   alignas(16) int histogram[kNumBins];  // zero between selections
-  alignas(16) float finalists[kMaxFinalists];
+  alignas(16) float finalists[kMaxFinalists + 4];
   int2 warp_ranges[Team::kWarps];
   Team::ScanStorage scan;
   Boundary boundary;
@@ -170,19 +170,25 @@ class TeamSelect {
     const float* own_scores = scores_ + 4 * first_group_;
     for_each_bit(undecided_,
                  [&](int bit) { storage_.finalists[atomicAdd(&storage_.num_finalists, 1)] = own_scores[bit]; });
-    Team::sync();  // the finalists are gathered
+    if (Team::thread() < 4) storage_.finalists[count + Team::thread()] = NAN;  // compares false
+    Team::sync();                                                              // the finalists are gathered
 
-    static_assert(SelectStorage::kMaxFinalists == 2 * Warp::kThreads);
-    const auto rival = [&](int i) { return i < count ? storage_.finalists[i] : NAN; };  // NaN compares false
-    const float rivals[2] = {rival(Warp::lane()), rival(Warp::lane() + Warp::kThreads)};
-#pragma unroll 1
-    for (int finalist = Warp::index(); finalist < count; finalist += Team::kWarps) {
-      const float score = storage_.finalists[finalist];
-      const int better = Warp::sum((rivals[0] > score) + (rivals[1] > score));
-      const int as_good = Warp::sum((rivals[0] >= score) + (rivals[1] >= score));
-      if (better < wanted_ && wanted_ <= as_good) {  // equal finalists write the same values
+    if (Team::thread() < count) {
+      const float score = storage_.finalists[Team::thread()];
+      float better = 0.0F;  // counting in floats takes fewer instructions
+      float as_good = 0.0F;
+#pragma unroll 2
+      for (int i = 0; i < count; i += 4) {
+        const float4 rivals = *reinterpret_cast<const float4*>(storage_.finalists + i);
+        for (const float rival : {rivals.x, rivals.y, rivals.z, rivals.w}) {
+          better += rival > score ? 1.0F : 0.0F;
+          as_good += rival >= score ? 1.0F : 0.0F;
+        }
+      }
+      const auto wanted = static_cast<float>(wanted_);
+      if (better < wanted && wanted <= as_good) {  // equal finalists write the same values
         storage_.threshold = score;
-        storage_.wanted_ties = wanted_ - better;
+        storage_.wanted_ties = static_cast<int>(wanted - better);
       }
     }
     Team::sync();  // the threshold is written

@@ -19,6 +19,11 @@ using Pattern = std::function<float(int position, std::mt19937& random)>;
 
 float normal(std::mt19937& random) { return std::normal_distribution<float>()(random); }
 
+float any_but_nan(std::mt19937& random) {
+  const auto score = std::bit_cast<float>(std::uint32_t(random()));
+  return std::isnan(score) ? -INFINITY : score;
+}
+
 const std::pair<std::string, Pattern> kPatterns[] = {
     {"normal", [](int, auto& random) { return normal(random); }},
     {"equal", [](int, auto&) { return 3.0F; }},
@@ -26,7 +31,7 @@ const std::pair<std::string, Pattern> kPatterns[] = {
     {"signed zeros", [](int, auto& random) { return random() % 2 ? 0.0F : -0.0F; }},
     {"last bits", [](int, auto& random) { return std::bit_cast<float>(std::uint32_t(0x3f800000 + random() % 7)); }},
     {"subnormal", [](int, auto& random) { return std::bit_cast<float>(std::uint32_t(random() % 3000)); }},
-    {"any bits", [](int, auto& random) { return std::fmax(std::bit_cast<float>(std::uint32_t(random())), -INFINITY); }},
+    {"any bits", [](int, auto& random) { return any_but_nan(random); }},
     {"few pickable", [](int, auto& random) { return random() % 50 ? -INFINITY : normal(random); }},
     {"infinities", [](int, auto& random) { return random() % 3 ? std::copysign(INFINITY, normal(random)) : 1.0F; }},
     {"outliers", [](int, auto& random) { return normal(random) * (random() % 20 ? 1e-20F : 1e37F); }},

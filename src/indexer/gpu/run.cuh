@@ -20,7 +20,7 @@ namespace kvsieve::gpu {
 inline int blocks_for(const IndexerParams& indexer, const LaunchRows& rows, std::int64_t unscored_width, int num_sms) {
   constexpr std::int64_t kOutputsPerBlock = 512;
   const std::int64_t num_rows = rows.end - rows.begin;
-  const std::int64_t scoring = num_rows * ceil_div(sequence_tiles(rows, indexer.expected_length), kMinShareTiles);
+  const std::int64_t scoring = num_rows * scored_tiles(rows, indexer.expected_length);
   const std::int64_t unscored = num_rows * ceil_div(unscored_width, kOutputsPerBlock);
   return static_cast<int>(std::clamp<std::int64_t>(scoring + unscored, 1, max_blocks(num_sms)));
 }

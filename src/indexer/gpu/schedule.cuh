@@ -11,11 +11,14 @@
 
 namespace kvsieve::gpu {
 
-// A warp keeps one sum in each lane for a window of 32 rows. This also keeps tile counts within an int.
-inline constexpr int kMaxLaunchRows = Warp::kThreads * Warp::kThreads;
+// Bounds the time that a warp takes to add up the lengths, and keeps tile counts within an int.
+inline constexpr int kMaxLaunchRows = 1024;
 
-// Empty tiles after each row stand for its fixed cost, so that no block gets very many tiny rows.
-inline constexpr int kRowGapTiles = 2;
+// Empty tiles after each row stand for the time that it takes to finish one. A small share has no stream of keys to
+// hide that time behind, so there the gap is wide enough to keep most blocks to one row.
+KVSIEVE_HOST_DEVICE int row_gap_tiles(int total_tiles, int num_blocks) {
+  return total_tiles > 64 * num_blocks ? 8 : lesser(2 + (total_tiles >> 6), 24);
+}
 
 // Smaller shares would only add pieces to merge.
 inline constexpr int kMinShareTiles = 2;
@@ -39,14 +42,15 @@ struct RowSpan {
   int end_tile;
 
   __device__ bool empty() const { return begin_tile >= end_tile; }
+  __device__ int end_position() const { return lesser(length, end_tile * kTileKeys); }
   __device__ bool is_whole_row() const { return begin_tile == 0 && end_tile == tiles_of(length); }
 };
 
-KVSIEVE_HOST_DEVICE int sequence_tiles(const LaunchRows& rows, int length) {
-  return length > rows.max_unscored_length ? tiles_of(length) + kRowGapTiles : 0;
+KVSIEVE_HOST_DEVICE int scored_tiles(const LaunchRows& rows, int length) {
+  return length > rows.max_unscored_length ? tiles_of(length) : 0;
 }
 
-// Yields the block's spans in order. Used by one whole warp, whose lanes hold a window of rows.
+// Yields the block's spans in order. Used by one whole warp, whose lanes hold a window of 32 rows.
 class Share {
  public:
   __device__ Share(const IndexerParams& params, const LaunchRows& rows) : params_(params), rows_(rows) {}
@@ -55,90 +59,76 @@ class Share {
     live_ = params_.live_rows();
     live_.end = lesser(live_.end, rows_.end);
 
-    int total;
-    int window_tiles = 0;
-    const bool one_window = rows_.end - rows_.begin <= Warp::kThreads;
-    if (one_window) {
-      length_ = window_length(0);
-      total = Warp::sum(sequence_tiles(rows_, length_));
-    } else {
-      window_tiles = sum_windows();
-      total = Warp::sum(window_tiles);
+    // Each lane adds up a run of rows.
+    const int run = (rows_.end - rows_.begin + Warp::kThreads - 1) >> 5;
+    const int first = rows_.begin + Warp::lane() * run;
+    length_ = length_of(first);
+    int tiles = scored_tiles(rows_, length_);
+    int scored_rows = tiles > 0;
+#pragma unroll 1
+    for (int i = 1; i < run; ++i) {
+      const int more = scored_tiles(rows_, length_of(first + i));
+      tiles += more;
+      scored_rows += more > 0;
     }
-    if (total == 0) return;
+    const int total_tiles = Warp::sum(tiles);
+    if (total_tiles == 0) return;
 
+    gap_ = row_gap_tiles(total_tiles, static_cast<int>(gridDim.x));
+    const int own = tiles + gap_ * scored_rows;
+    const int total = Warp::sum(own) - gap_;
+    through_ = Warp::inclusive_sum(own);
     tiles_ = greater(static_cast<int>(ceil_div(static_cast<unsigned>(total), gridDim.x)), kMinShareTiles);
     next_ = static_cast<int>(blockIdx.x) * tiles_;
     end_ = lesser(next_ + tiles_, total);
-    if (one_window || next_ >= end_) return;
+    window_row_ = rows_.begin;
+    if (run == 1 || next_ >= end_) return;
 
-    const int through = Warp::inclusive_sum(window_tiles);
-    window_ = Warp::first(through > next_);
-    window_start_ = Warp::from_lane(through - window_tiles, window_);
-    length_ = window_length(window_);
+    const int lane = Warp::first(through_ > next_);
+    move_window(rows_.begin + lane * run, Warp::from_lane(through_ - own, lane));
   }
 
   // An empty span ends the share.
   __device__ RowSpan next() {
     RowSpan span{};
     while (next_ < end_) {
-      const int tiles = sequence_tiles(rows_, length_);
-      const int through = window_start_ + Warp::inclusive_sum(tiles);
-      const int lane = Warp::first(tiles > 0 && through - kRowGapTiles > next_);
+      const int tiles = scored_tiles(rows_, length_);
+      const int lane = Warp::first(tiles > 0 && through_ - gap_ > next_);
       if (lane >= 0) {
-        span.row = rows_.begin + window_ * Warp::kThreads + lane;
+        span.row = window_row_ + lane;
         span.length = Warp::from_lane(length_, lane);
-        span.row_start = Warp::from_lane(through - tiles, lane);
+        span.row_start = Warp::from_lane(through_ - gap_ - tiles, lane);
         span.share_tiles = tiles_;
         span.begin_tile = greater(next_ - span.row_start, 0);
         span.end_tile = lesser(end_ - span.row_start, tiles_of(span.length));
-        next_ = span.row_start + tiles_of(span.length) + kRowGapTiles;
+        next_ = span.row_start + tiles_of(span.length) + gap_;
         break;
       }
-      window_start_ = Warp::from_lane(through, Warp::kThreads - 1);
-      next_ = greater(next_, window_start_);
-      length_ = window_length(++window_);
+      move_window(window_row_ + Warp::kThreads, Warp::from_lane(through_, Warp::kThreads - 1));
     }
     return span;
   }
 
  private:
-  __device__ int window_length(int window) const {
-    return params_.length(rows_.begin + window * Warp::kThreads + Warp::lane(), live_);
-  }
+  __device__ int length_of(int row) const { return params_.raw_length(row, live_).clamped(params_.max_length); }
 
-  // Lane w gets the tiles of window w.
-  __device__ int sum_windows() const {
-    constexpr int kBatch = 4;
-
-    // Asks for every window's lengths at once, so that the loop waits for memory only once.
-    const int first_row = rows_.begin + Warp::lane() * Warp::kThreads;
-    if (first_row < rows_.end) ptx::prefetch_to_l1(params_.seq_lens.address(first_row));
-
-    int own = 0;
-#pragma unroll 1
-    for (int window = 0; rows_.begin + window * Warp::kThreads < rows_.end; window += kBatch) {
-      int lengths[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) lengths[i] = window_length(window + i);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int sum = Warp::sum(sequence_tiles(rows_, lengths[i]));
-        if (window + i == Warp::lane()) own = sum;
-      }
-    }
-    return own;
+  __device__ void move_window(int first_row, int first_tile) {
+    window_row_ = first_row;
+    length_ = length_of(first_row + Warp::lane());
+    const int tiles = scored_tiles(rows_, length_);
+    through_ = first_tile + Warp::inclusive_sum(tiles > 0 ? tiles + gap_ : 0);
   }
 
   const IndexerParams& params_;
   const LaunchRows& rows_;
   RowRange live_;
+  int gap_ = 0;
   int tiles_ = 0;
   int next_ = 0;  // the rest of the share, in the sequence
   int end_ = 0;
-  int window_ = 0;
-  int window_start_ = 0;
-  int length_ = 0;  // of this lane's row in the window
+  int window_row_ = 0;
+  int length_ = 0;   // of this lane's row in the window
+  int through_ = 0;  // where its gap ends in the sequence
 };
 
 // Spreads work that needs no scoring over all team warps of the grid: calls visit(row, begin, end) in whole warps, for
@@ -150,9 +140,6 @@ class RowParts {
     while (num_rows << (shift_ + 1) <= num_blocks * Team::kWarps && std::int64_t{kGrain} << shift_ < width) ++shift_;
     part_width_ = round_up<std::int64_t>(ceil_div(width, std::int64_t{1} << shift_), kGrain);
   }
-
-  // The row that this warp visits first; it may be past the last.
-  __device__ int first_row(const LaunchRows& rows) const { return rows.begin + (first_part() >> shift_); }
 
   template <class Visit>
   __device__ void for_each(const LaunchRows& rows, Visit visit) const {

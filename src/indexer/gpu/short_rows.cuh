@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "common/ptx.cuh"
 #include "common/team.cuh"
 #include "indexer/gpu/outputs.cuh"
 #include "indexer/params.h"
@@ -26,25 +25,24 @@ __device__ inline void write_packed_row(const IndexerParams& params, const TopkP
   for (int i = count + Warp::lane(); i < topk.k; i += Warp::kThreads) write_pick(topk, row, i, -1, -1, -INFINITY);
 }
 
-// Asks for the start of a row's table line, so that it need not wait for the row's length to arrive.
-__device__ __forceinline__ void prefetch_table_line(const IndexerParams& params, int row) {
-  const bool line_is_row = params.q_indptr.data == nullptr && params.table_rows.data == nullptr;
-  if (line_is_row && Warp::lane() << params.cache.page_shift < params.max_length) {
-    ptx::prefetch_to_l1(params.table.shifted(row * params.table_line_stride).address(Warp::lane()));
-  }
-}
-
-// A warp writes entries begin .. end of a row. A row whose scores are asked for only comes here if it is empty.
-__device__ inline void write_short_row(const IndexerParams& params, const TopkParams& topk, int row, int length,
+// A warp writes entries begin .. end of a row, if it is no longer than `max_length`. A row whose scores are asked for
+// only counts as short if it is empty.
+__device__ inline void write_short_row(const IndexerParams& params, const TopkParams& topk, int row, int max_length,
                                        int begin, int end) {
   const PagedCache& cache = params.cache;
-  const TableLine line = length > 0 ? params.table_line(row) : TableLine{};
+  const RowRange live = params.live_rows();
+  const RawIndex raw_length = params.raw_length(row, live);
+  const TableLine line = row >= live.begin && row < live.end ? params.table_line(row) : TableLine{};
 
-  bool holes = false;
+  // The first page ids are read along with the length, not after it.
+  int checked = Warp::lane() << cache.page_shift;
+  const RawIndex first_page = checked < params.max_length ? line.page(cache, checked) : no_page();
+  const int length = raw_length.clamped(params.max_length);
+  if (length > max_length) return;
+
+  bool holes = checked < length && !first_page.below(cache.num_pages);
 #pragma unroll 1
-  for (int page = Warp::lane(); page << cache.page_shift < length; page += Warp::kThreads) {
-    holes |= line.slot(cache, page << cache.page_shift) < 0;
-  }
+  while ((checked += Warp::kThreads << cache.page_shift) < length) holes |= line.slot(cache, checked) < 0;
   if (__any_sync(Warp::kAll, holes)) {
     if (begin == 0) write_packed_row(params, topk, row, length, line);
     return;

@@ -47,9 +47,7 @@ class TopkSink {
   __device__ void init() { storage_.select.init(); }
 
   __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
-    prefetch_table_line(params_, row);
-    const int length = params_.length(row);
-    if (length <= rows.max_unscored_length) write_short_row(params_, sink_.topk, row, length, begin, end);
+    write_short_row(params_, sink_.topk, row, rows.max_unscored_length, begin, end);
   }
 
   template <class Scorer>

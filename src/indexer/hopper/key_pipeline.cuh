@@ -56,14 +56,18 @@ class KeyPipeline {
   __device__ KeyPipeline(Storage& storage, const IndexerParams& params, const KeySource& source)
       : storage_(storage), params_(params), source_(source) {}
 
-  // By the loading warp. The block must sync before it uses the ring.
+  // By all threads. The block must sync before it uses the ring.
   __device__ void init() {
-    if (Warp::lane() == 0 && !copies_words()) ptx::prefetch_tensor_map(&source_.values);
-    if (Warp::lane() < kStages) {
-      storage_.filled[Warp::lane()].init(copies_words() ? Warp::kThreads : kTileKeys >> source_.box_shift);
-      storage_.drained[Warp::lane()].init(kWarpsPerTile);
+    // A warp initialises barriers one after another, so each takes only one stage's.
+    static_assert(kStages <= gpu::Team::kWarps);
+    if (Warp::lane() != 0) return;
+    if (Warp::index() < kStages) {
+      storage_.filled[Warp::index()].init(copies_words() ? Warp::kThreads : kTileKeys >> source_.box_shift);
+      storage_.drained[Warp::index()].init(kWarpsPerTile);
+      ptx::fence_barrier_init();
+    } else if (Warp::index() == gpu::Team::kWarps && !copies_words()) {
+      ptx::prefetch_tensor_map(&source_.values);
     }
-    ptx::fence_async_proxy();  // the copy engine sees the barriers initialised
   }
 
   // By the loading warp.
@@ -103,11 +107,11 @@ class KeyPipeline {
  private:
   __device__ bool copies_words() const { return source_.box_shift == 0; }
 
-  __device__ int slot_in(const RowSpan& span, const TableLine& line, int position) const {
-    return position < lesser(span.length, span.end_tile * kTileKeys) ? line.slot(params_.cache, position) : -1;
+  __device__ RawIndex page_at(const RowSpan& span, const TableLine& line, int position) const {
+    return position < span.end_position() ? line.page(params_.cache, position) : no_page();
   }
 
-  // Each lane looks one box up, and copies it when its tile's turn comes.
+  // Each lane looks one box up, a batch ahead, and copies it when its tile's turn comes.
   __device__ void fill_by_boxes(const RowSpan& span, const TableLine& line, Cursor& cursor) {
     const PagedCache& cache = params_.cache;
     const std::uint64_t policy = ptx::evict_first_policy();
@@ -116,9 +120,13 @@ class KeyPipeline {
     const int own_tile = Warp::lane() * box_keys / kTileKeys;
     const int own_key = Warp::lane() * box_keys % kTileKeys;
 
+    int position = (span.begin_tile + own_tile) * kTileKeys + own_key;
+    RawIndex page = page_at(span, line, position);
 #pragma unroll 1
     for (int first = span.begin_tile; first < span.end_tile; first += batch_tiles) {
-      const int slot = slot_in(span, line, (first + own_tile) * kTileKeys + own_key);
+      const int slot = slot_on(page, cache, position);
+      position += batch_tiles * kTileKeys;
+      page = page_at(span, line, position);
       const float* scales = cache.scale(slot);
 #pragma unroll 1
       for (int tile = 0; tile < lesser(batch_tiles, span.end_tile - first); ++tile, cursor.advance(1)) {
@@ -138,21 +146,22 @@ class KeyPipeline {
     }
   }
 
-  // Each lane looks two keys up, a tile ahead, and the warp copies one key's 32 words at a time.
+  // Each lane looks one key up, a batch ahead, and the warp copies one key's 32 words at a time.
   __device__ void fill_by_words(const RowSpan& span, const TableLine& line, Cursor& cursor) {
-    const auto slots_of = [&](int tile) {
-      const int position = tile * kTileKeys + Warp::lane();
-      return int2{slot_in(span, line, position), slot_in(span, line, position + Warp::kThreads)};
-    };
-    int2 next = slots_of(span.begin_tile);
+    int position = span.begin_tile * kTileKeys + Warp::lane();
+    RawIndex page = page_at(span, line, position);
 #pragma unroll 1
     for (int tile = span.begin_tile; tile < span.end_tile; ++tile, cursor.advance(1)) {
       storage_.drained[cursor.stage].wait(cursor.parity ^ 1);
-      copy_words(cursor.stage, 0, next.x);
-      copy_words(cursor.stage, Warp::kThreads, next.y);
+#pragma unroll 1
+      for (int first_key = 0; first_key < kTileKeys; first_key += Warp::kThreads) {
+        const int slot = slot_on(page, params_.cache, position);
+        position += Warp::kThreads;
+        page = page_at(span, line, position);
+        copy_words(cursor.stage, first_key, slot);
+      }
       storage_.filled[cursor.stage].track_copies();
       storage_.filled[cursor.stage].arrive();
-      next = slots_of(tile + 1);
     }
     // A thread must not exit with copies in flight.
     ptx::commit_copies();

@@ -43,7 +43,7 @@ class Scorer {
   }
 
   __device__ void init() {
-    if (Team::thread() >= Team::kThreads) keys_.init();
+    keys_.init();
     __syncthreads();  // the ring's barriers are initialised
   }
 

@@ -67,13 +67,15 @@ class Scorer {
   __device__ void score(const RowSpan& span, int begin_tile, int end_tile, Take take) const {
     const PagedCache& cache = params_.cache;
     const TableLine line = params_.table_line(span.row);
-    const int span_end = lesser(span.length, span.end_tile * gpu::kTileKeys);
-    const auto slot_at = [&](int position) { return position < span_end ? line.slot(cache, position) : -1; };
+    const auto page_at = [&](int position) {
+      return position < span.end_position() ? line.page(cache, position) : no_page();
+    };
 
     // A lane answers for the key whose sum it ends with. Four neighbouring lanes load their four keys together.
     const int own_key = Warp::lane() / 4 + Warp::lane() % 4 * 8;
     int position = begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads + own_key;
-    int slot = slot_at(position);
+    RawIndex next_page = page_at(position + Team::kThreads);
+    int slot = slot_on(page_at(position), cache, position);
 #pragma unroll 1
     for (; position < end_tile * gpu::kTileKeys; position += Team::kThreads) {
       std::uint32_t words[4][kSteps];
@@ -82,7 +84,8 @@ class Scorer {
       const float scale = slot >= 0 ? *cache.scale(slot) : 0.0F;
 
       // The next keys travel to L2 while these are scored.
-      const int next_slot = slot_at(position + Team::kThreads);
+      const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
+      next_page = page_at(position + 2 * Team::kThreads);
       if (next_slot >= 0) {
         ptx::prefetch_to_l2(cache.values(next_slot));
         ptx::prefetch_to_l2(cache.scale(next_slot));
