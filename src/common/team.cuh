@@ -19,10 +19,11 @@ struct Warp {
 
   __device__ static int sum(int value) { return __reduce_add_sync(kAll, value); }
 
-  __device__ static int inclusive_sum(int value) {
+  template <class T>
+  __device__ static T inclusive_sum(T value) {
 #pragma unroll
     for (int distance = 1; distance < kThreads; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAll, value, distance);
+      const T earlier = __shfl_up_sync(kAll, value, distance);
       if (lane() >= distance) value += earlier;
     }
     return value;

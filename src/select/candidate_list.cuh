@@ -50,7 +50,7 @@ KVSIEVE_HOST_DEVICE constexpr int candidate_list_bytes(int capacity, int k) {
   return 8 * capacity + 2 * round_up(k, 8);
 }
 
-// Every method is called by the whole team.
+// Methods are called by the whole team unless they say otherwise.
 template <ListMemory kMemory>
 class CandidateList {
   using Select = TeamSelect<std::conditional_t<kMemory == ListMemory::kShared, std::uint32_t, std::uint64_t>>;
@@ -118,18 +118,22 @@ class CandidateList {
     for_four_picks(count, size, [&](int i, float4 scores, int4 tags) { target.set_four(i, scores, tags); });
   }
 
-  // Threads 0 .. kThreads - 1 start to copy `count` elements from global memory into the list. Use ptx::commit_copies
-  // and ptx::wait_copies to end it.
+  // One thread starts to copy an element from global memory into the list. ptx::commit_copies and wait_copies end it.
+  template <class T>
+  __device__ static void start_loading(T* target, const T* source) {
+    if constexpr (kMemory == ListMemory::kShared) {
+      ptx::copy_async<sizeof(T)>(target, source);
+    } else {
+      *target = *source;
+    }
+  }
+
+  // The same for `count` elements, by threads 0 .. kThreads - 1.
   template <int kThreads, class T>
   __device__ static void start_loading(T* __restrict__ target, const T* __restrict__ source, int count, int thread) {
-#pragma unroll(kMemory == ListMemory::kShared ? 1 : 4)
-    for (int i = thread; i < count; i += kThreads) {
-      if constexpr (kMemory == ListMemory::kShared) {
-        ptx::copy_async<sizeof(T)>(target + i, source + i);
-      } else {
-        target[i] = source[i];
-      }
-    }
+    constexpr int kUnroll = kMemory == ListMemory::kShared ? 1 : 4;  // plain loads must overlap by hand
+#pragma unroll kUnroll
+    for (int i = thread; i < count; i += kThreads) start_loading(target + i, source + i);
   }
 
  private:

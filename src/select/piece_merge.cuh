@@ -3,7 +3,7 @@
 // Each block publishes a shortlist of its piece's best candidates, and the whole piece behind it. The last to arrive
 // selects among the shortlists. A piece that lost even one shortlisted candidate has nothing better to give, so when
 // picks are spread over the row that one selection is the answer. Otherwise the most promising of the pieces whose
-// shortlists were all picked are read whole, and the selection is repeated.
+// shortlists were all picked are reopened, and the selection is repeated.
 #pragma once
 
 #include <cmath>
@@ -15,6 +15,7 @@
 #include "select/candidate_list.cuh"
 #include "select/exchange.cuh"
 #include "select/row_pieces.cuh"
+#include "select/warp_filter.cuh"
 
 namespace kvsieve::gpu {
 
@@ -28,6 +29,7 @@ struct MergeStorage {
   static constexpr int kWholePiece = -1;
 
   alignas(16) int priorities[kMaxBlocks];
+  alignas(16) int reopened_sizes[kMaxBlocks];
   Move moves[kMaxBlocks];
   Team::ScanStorage scan;
 };
@@ -90,15 +92,19 @@ class PieceMerge {
       const int shortlisted = end - begin;
       if (has_piece) count_picks_before(begin, end, best.count);
       if (end - begin < shortlisted) cutoff = -INFINITY;
-      const int priority = cutoff > -INFINITY ? priority_of(piece, cutoff) : INT32_MIN;
-      if (piece < kMaxBlocks) storage_.priorities[piece] = priority;
+      const int priority = cutoff > -INFINITY ? priority_of(piece, cutoff) : kClosed;
+      if (piece < kMaxBlocks) {
+        storage_.priorities[piece] = priority;
+        storage_.reopened_sizes[piece] = row_.size(piece);
+      }
       if (!Team::sync_any(cutoff > -INFINITY)) return best.count;
 
       // The picks wait in global memory while the list is built anew.
       list_.store_picks(exchange_.shortlists(row_), best.count, best.count);
-      const bool reopen =
-          cutoff > -INFINITY && (pieces_ahead(priority) + 1) * row_.largest_size() <= list_.capacity() - k_;
-      const int new_size = reopen ? row_.size(piece) : end - begin;
+      const float bound = best.count == k_ ? best.threshold : -INFINITY;
+      if (row_.largest_size() > kMaxUnfilteredSize) count_reopened(bound);
+      const bool reopen = cutoff > -INFINITY && size_through(priority) <= list_.capacity() - k_;
+      const int new_size = reopen ? storage_.reopened_sizes[piece] : end - begin;
       const Team::Scan scan = Team::exclusive_sum(storage_.scan, new_size);
       if (has_piece) storage_.moves[piece] = {reopen ? MergeStorage::kWholePiece : begin, scan.before, new_size};
       if (reopen) cutoff = -INFINITY;
@@ -107,11 +113,16 @@ class PieceMerge {
       size = scan.total;
 
       Team::sync();  // the picks are stored, and the moves written
-      load_moves();
+      load_moves(bound);
     }
   }
 
  private:
+  static constexpr int kClosed = INT32_MIN;  // the priority of a piece that has nothing more to give
+
+  // Larger pieces bring only their candidates that reach the threshold, so that more of them fit in a round.
+  static constexpr int kMaxUnfilteredSize = 512;
+
   __device__ void store(Candidates target, int size) const {
     const Candidates& entries = list_.entries();
 #pragma unroll 1
@@ -156,26 +167,45 @@ class PieceMerge {
     return (score_order(cutoff) | 255) - piece;
   }
 
-  __device__ int pieces_ahead(int priority) const {
-    int ahead = 0;
+  __device__ WarpFilter filter(int piece, float bound) const {
+    return {exchange_.whole_piece(row_, piece), row_.size(piece), bound};
+  }
+
+  __device__ void count_reopened(float bound) const {
+#pragma unroll 1
+    for (int piece = Warp::index(); piece < row_.count(); piece += Team::kWarps) {
+      if (storage_.priorities[piece] != kClosed) storage_.reopened_sizes[piece] = filter(piece, bound).count();
+    }
+    Team::sync();  // the sizes are written
+  }
+
+  // The room that it takes to reopen all pieces down to this priority.
+  __device__ int size_through(int priority) const {
+    int size = 0;
 #pragma unroll 2
     for (int first = 0; first < row_.count(); first += 4) {
       const int4 others = *reinterpret_cast<const int4*>(storage_.priorities + first);
-      ahead += (others.x > priority) + (others.y > priority) + (others.z > priority) + (others.w > priority);
+      const int4 sizes = *reinterpret_cast<const int4*>(storage_.reopened_sizes + first);
+      size += (others.x >= priority ? sizes.x : 0) + (others.y >= priority ? sizes.y : 0) +
+              (others.z >= priority ? sizes.z : 0) + (others.w >= priority ? sizes.w : 0);
     }
-    return ahead;
+    return size;
   }
 
   // A warp loads one piece at a time.
-  __device__ void load_moves() const {
+  __device__ void load_moves(float bound) const {
     const Candidates stored = exchange_.shortlists(row_);
 #pragma unroll 1
     for (int piece = Warp::index(); piece < row_.count(); piece += Team::kWarps) {
       const MergeStorage::Move move = storage_.moves[piece];
       if (move.size == 0) continue;
-      const Candidates source =
-          move.source == MergeStorage::kWholePiece ? exchange_.whole_piece(row_, piece) : stored.from(move.source);
       const Candidates target = list_.entries().from(move.target);
+      const bool reopens = move.source == MergeStorage::kWholePiece;
+      if (reopens && move.size < row_.size(piece)) {
+        filter(piece, bound).template start_loading<List>(target);
+        continue;
+      }
+      const Candidates source = reopens ? exchange_.whole_piece(row_, piece) : stored.from(move.source);
       List::template start_loading<Warp::kThreads>(target.scores, source.scores, move.size, Warp::lane());
       List::template start_loading<Warp::kThreads>(target.tags, source.tags, move.size, Warp::lane());
     }

@@ -48,6 +48,7 @@ def _clustered(draw: Draw) -> Tensor:
 
 PATTERNS: dict[str, Callable[[Draw], Tensor]] = {
     "last-bits": lambda draw: 1.0 + (draw.uniform * 255).ceil() * _LAST_BIT,
+    "last-4-bits": lambda draw: 1.0 + (draw.uniform * 15).ceil() * _LAST_BIT,
     "equal": lambda draw: torch.full_like(draw.normal, 1.0 + _LAST_BIT),
     "mostly-zero": _mostly_zero,
     "huge": lambda draw: 1e5 + 1e6 * draw.normal.abs(),
@@ -60,5 +61,6 @@ PATTERNS: dict[str, Callable[[Draw], Tensor]] = {
     "rising": lambda draw: 1.0 + draw.position,
     "falling": lambda draw: draw.length - draw.position,
     "clustered": _clustered,
+    "40-clusters": lambda draw: draw.normal + 16.0 * (draw.position % (draw.length // 40) < 64),
     "recency": lambda draw: draw.normal + 4.0 * draw.position / draw.length,
 }
