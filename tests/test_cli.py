@@ -249,6 +249,7 @@ def kth(scores):
 
 WHAT_MAKES_IT_HARD = {
     "last-bits": lambda scores: scores.max() - scores.min() < 2**-15 and len(scores.unique()) == 255,
+    "last-4-bits": lambda scores: scores.max() - scores.min() < 2**-19 and len(scores.unique()) == 15,
     "equal": lambda scores: len(scores.unique()) == 1,
     "mostly-zero": lambda scores: 0.98 < (scores == 0).float().mean() < 1 and kth(scores) == 0,
     "huge": lambda scores: scores.min() > 65504,
@@ -261,6 +262,7 @@ WHAT_MAKES_IT_HARD = {
     "rising": lambda scores: (scores.diff() > 0).all(),
     "falling": lambda scores: (scores.diff() < 0).all(),
     "clustered": lambda scores: ((scores >= kth(scores)).nonzero().flatten().diff() == 1).all(),
+    "40-clusters": lambda scores: ((scores > 8).nonzero().flatten().diff() > 1).sum() in (39, 40),
     "recency": lambda scores: scores[-1000:].mean() > scores[:1000].mean() + 2 and (scores.diff() < 0).any(),
 }
 

@@ -35,6 +35,15 @@ def test_the_error_is_that_of_the_hardware(backend, heads):
     assert in_norm < limit and of_largest < 2 * limit, f"{in_norm:.2e} in norm, {of_largest:.2e} of the largest score"
 
 
+def test_a_key_that_lines_up_with_the_query_is_scored_within_a_share_of_its_score(backend):
+    """All 128 products have one sign, so what Hopper's tensor cores cut from each no longer cancels."""
+    batch = make_batch(backend.device, [1] * 500, heads=1)
+    batch.key_values[batch.block_table[:, 0].long(), 0] = batch.q.view(torch.uint8)[:, 0]
+    expected = batch.call(reference.index_scores)[:, 0]
+    error = (run_scores(batch)[:, 0] / expected - 1).abs().max().item()
+    assert error < (3e-3 if backend.name == "hopper" else 3e-6)
+
+
 def test_picks_differ_from_the_reference_only_at_the_threshold(backend):
     batch = make_batch(backend.device, [20_000])
     ours, theirs = batch.call(kvsieve.index_topk, 2048), batch.call(reference.index_topk, 2048)
