@@ -44,6 +44,9 @@ class Exchange {
     return Candidates::at(memory_ + piece_offset(piece_index(row, piece)), piece_capacity_);
   }
 
+  // How many entries after a row's first piece this one starts.
+  __device__ int piece_distance(int piece) const { return greater(2 * piece - 1, 0) * 2 * piece_capacity_; }
+
  private:
   static constexpr int kHeaderBytes = kCounterBytes + 2 * kMaxBlocks * sizeof(float);
 

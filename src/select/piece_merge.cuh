@@ -12,25 +12,29 @@
 #include "common/portability.h"
 #include "common/ptx.cuh"
 #include "common/team.cuh"
+#include "kvsieve/limits.h"
 #include "select/candidate_list.cuh"
 #include "select/exchange.cuh"
 #include "select/row_pieces.cuh"
-#include "select/warp_filter.cuh"
+#include "select/score_filter.cuh"
 
 namespace kvsieve::gpu {
 
 struct MergeStorage {
-  // Where a piece's candidates come from when the list is built anew, and where they go.
+  // Where a piece's picks go when the list is built anew.
   struct alignas(16) Move {
-    int source;  // among the stored picks, or kWholePiece
+    int source;  // among the picks
     int target;
-    int size;
+    int size;  // 0 if the piece is reopened
   };
-  static constexpr int kWholePiece = -1;
-
-  alignas(16) int priorities[kMaxBlocks];
-  alignas(16) int reopened_sizes[kMaxBlocks];
   Move moves[kMaxBlocks];
+
+  // The pieces that may have better candidates, in position order.
+  int open_pieces[kMaxBlocks];
+  alignas(16) int priorities[kMaxBlocks];
+  alignas(16) int open_sizes[kMaxBlocks];  // their candidates that reach the threshold; 0 past the last piece
+  int moved_before[kMaxBlocks];            // the picks that move to before them, or -1 if they wait for a later round
+
   Team::ScanStorage scan;
 };
 
@@ -92,36 +96,46 @@ class PieceMerge {
       const int shortlisted = end - begin;
       if (has_piece) count_picks_before(begin, end, best.count);
       if (end - begin < shortlisted) cutoff = -INFINITY;
-      const int priority = cutoff > -INFINITY ? priority_of(piece, cutoff) : kClosed;
-      if (piece < kMaxBlocks) {
-        storage_.priorities[piece] = priority;
-        storage_.reopened_sizes[piece] = row_.size(piece);
-      }
-      if (!Team::sync_any(cutoff > -INFINITY)) return best.count;
+      const bool is_open = cutoff > -INFINITY;
+      const Team::Scan open = Team::exclusive_sum(storage_.scan, is_open);
+      if (open.total == 0) return best.count;
 
+      const int priority = priority_of(piece, cutoff);
+      if (is_open) {
+        storage_.open_pieces[open.before] = piece;
+        storage_.priorities[open.before] = priority;
+      }
+      if (piece < kMaxBlocks) storage_.open_sizes[piece] = 0;
       // The picks wait in global memory while the list is built anew.
       list_.store_picks(exchange_.shortlists(row_), best.count, best.count);
-      const float bound = best.count == k_ ? best.threshold : -INFINITY;
-      if (row_.largest_size() > kMaxUnfilteredSize) count_reopened(bound);
-      const bool reopen = cutoff > -INFINITY && size_through(priority) <= list_.capacity() - k_;
-      const int new_size = reopen ? storage_.reopened_sizes[piece] : end - begin;
-      const Team::Scan scan = Team::exclusive_sum(storage_.scan, new_size);
-      if (has_piece) storage_.moves[piece] = {reopen ? MergeStorage::kWholePiece : begin, scan.before, new_size};
-      if (reopen) cutoff = -INFINITY;
-      begin = scan.before;
-      end = begin + new_size;
-      size = scan.total;
+      std::uint32_t masks[kMaxFilterPasses];
+      filter_open_pieces(open.total, best.count == k_ ? best.threshold : -INFINITY, masks);
 
-      Team::sync();  // the picks are stored, and the moves written
-      load_moves(bound);
+      const bool reopen = is_open && size_through(priority, open.total) <= room();
+      const int moved = reopen ? 0 : end - begin;
+      const int added = reopen ? storage_.open_sizes[open.before] : 0;
+      const Team::Scan scan = Team::exclusive_sum(storage_.scan, moved | added << 16);
+      const int target = (scan.before & 0xffff) + (scan.before >> 16);
+      if (has_piece) storage_.moves[piece] = {begin, target, moved};
+      if (is_open) storage_.moved_before[open.before] = reopen ? scan.before & 0xffff : -1;
+      if (reopen) cutoff = -INFINITY;
+      begin = target;
+      end = begin + moved + added;
+      size = (scan.total & 0xffff) + (scan.total >> 16);
+
+      name_sources(open.total, masks);
+      load_sources(size);
     }
   }
 
  private:
-  static constexpr int kClosed = INT32_MIN;  // the priority of a piece that has nothing more to give
+  static constexpr int kMaxFilterPasses =
+      ceil_div(kMaxBlocks * ceil_div(max_piece_size(kMaxK), ScoreFilter::kRunScores), ScoreFilter::kTeamRuns);
 
-  // Larger pieces bring only their candidates that reach the threshold, so that more of them fit in a round.
-  static constexpr int kMaxUnfilteredSize = 512;
+  // After a trend or a run of ties, the best few pieces rule out the rest, and more would only slow the selection.
+  static constexpr int kRoundSize = 6144;
+
+  __device__ int room() const { return lesser(list_.capacity() - k_, greater(kRoundSize, max_piece_size(k_))); }
 
   __device__ void store(Candidates target, int size) const {
     const Candidates& entries = list_.entries();
@@ -167,47 +181,94 @@ class PieceMerge {
     return (score_order(cutoff) | 255) - piece;
   }
 
-  __device__ WarpFilter filter(int piece, float bound) const {
-    return {exchange_.whole_piece(row_, piece), row_.size(piece), bound};
+  // A run of an open piece's candidates. Past the last piece it is empty.
+  struct Run {
+    int rank;   // among the open pieces
+    int first;  // counted from the start of the row's first piece
+    int size;
+  };
+
+  __device__ int runs_per_piece() const { return ceil_div<unsigned>(row_.largest_size(), ScoreFilter::kRunScores); }
+  __device__ int num_passes(int num_open) const {
+    return ceil_div<unsigned>(num_open * runs_per_piece(), ScoreFilter::kTeamRuns);
   }
 
-  __device__ void count_reopened(float bound) const {
+  __device__ Run run_of(int pass, int num_open) const {
+    const unsigned index = pass * ScoreFilter::kTeamRuns + ScoreFilter::run();
+    const int rank = static_cast<int>(index / runs_per_piece());
+    if (rank >= num_open) return {0, 0, 0};
+    const int piece = storage_.open_pieces[rank];
+    const int skipped = static_cast<int>(index % runs_per_piece()) * ScoreFilter::kRunScores;
+    return {rank, exchange_.piece_distance(piece) + skipped, row_.size(piece) - skipped};
+  }
+
+  // Marks and counts the candidates that reach the bound.
+  __device__ void filter_open_pieces(int num_open, float bound, std::uint32_t* masks) const {
+    Team::sync();  // the open pieces are listed
 #pragma unroll 1
-    for (int piece = Warp::index(); piece < row_.count(); piece += Team::kWarps) {
-      if (storage_.priorities[piece] != kClosed) storage_.reopened_sizes[piece] = filter(piece, bound).count();
+    for (int pass = 0; pass < num_passes(num_open); ++pass) {
+      const Run run = run_of(pass, num_open);
+      masks[pass] = ScoreFilter::passing(exchange_.whole_piece(row_, 0).scores + run.first, run.size, bound);
+      int count = __popc(masks[pass]);
+#pragma unroll
+      for (int distance = 1; distance < ScoreFilter::kLanes; distance *= 2) {
+        count += __shfl_xor_sync(Warp::kAll, count, distance);
+      }
+      if (ScoreFilter::lane() == 0) atomicAdd(storage_.open_sizes + run.rank, count);
     }
-    Team::sync();  // the sizes are written
+    Team::sync();  // the sizes are complete, and the picks stored
   }
 
   // The room that it takes to reopen all pieces down to this priority.
-  __device__ int size_through(int priority) const {
+  __device__ int size_through(int priority, int num_open) const {
     int size = 0;
 #pragma unroll 2
-    for (int first = 0; first < row_.count(); first += 4) {
+    for (int first = 0; first < num_open; first += 4) {
       const int4 others = *reinterpret_cast<const int4*>(storage_.priorities + first);
-      const int4 sizes = *reinterpret_cast<const int4*>(storage_.reopened_sizes + first);
+      const int4 sizes = *reinterpret_cast<const int4*>(storage_.open_sizes + first);
       size += (others.x >= priority ? sizes.x : 0) + (others.y >= priority ? sizes.y : 0) +
               (others.z >= priority ? sizes.z : 0) + (others.w >= priority ? sizes.w : 0);
     }
     return size;
   }
 
-  // A warp loads one piece at a time.
-  __device__ void load_moves(float bound) const {
-    const Candidates stored = exchange_.shortlists(row_);
+  // Sets each tag of the new list to where its candidate is: an index as in Run, or the complement of one into the
+  // picks.
+  __device__ void name_sources(int num_open, const std::uint32_t* masks) const {
+    int* sources = list_.entries().tags;
+    int added = 0;
 #pragma unroll 1
-    for (int piece = Warp::index(); piece < row_.count(); piece += Team::kWarps) {
+    for (int pass = 0; pass < num_passes(num_open); ++pass) {
+      Team::sync();  // the moves are written, and the last scan is read
+      const Run run = run_of(pass, num_open);
+      const int moved = storage_.moved_before[run.rank];
+      const std::uint32_t mask = moved >= 0 ? masks[pass] : 0;
+      const Team::Scan scan = Team::exclusive_sum(storage_.scan, __popc(mask));
+      ScoreFilter::write_indices(mask, run.first + ScoreFilter::kOwnScores * ScoreFilter::lane(),
+                                 sources + moved + added + scan.before);
+      added += scan.total;
+    }
+#pragma unroll 1
+    for (int piece = ScoreFilter::run(); piece < row_.count(); piece += ScoreFilter::kTeamRuns) {
       const MergeStorage::Move move = storage_.moves[piece];
-      if (move.size == 0) continue;
-      const Candidates target = list_.entries().from(move.target);
-      const bool reopens = move.source == MergeStorage::kWholePiece;
-      if (reopens && move.size < row_.size(piece)) {
-        filter(piece, bound).template start_loading<List>(target);
-        continue;
+#pragma unroll 2
+      for (int i = ScoreFilter::lane(); i < move.size; i += ScoreFilter::kLanes) {
+        sources[move.target + i] = ~(move.source + i);
       }
-      const Candidates source = reopens ? exchange_.whole_piece(row_, piece) : stored.from(move.source);
-      List::template start_loading<Warp::kThreads>(target.scores, source.scores, move.size, Warp::lane());
-      List::template start_loading<Warp::kThreads>(target.tags, source.tags, move.size, Warp::lane());
+    }
+  }
+
+  __device__ void load_sources(int size) const {
+    const Candidates& entries = list_.entries();
+    const Candidates pieces = exchange_.whole_piece(row_, 0);
+    const Candidates picks = exchange_.shortlists(row_);
+    Team::sync();  // the sources are named
+#pragma unroll 2
+    for (int i = Team::thread(); i < size; i += Team::kThreads) {
+      const int index = entries.tags[i];
+      const Candidates source = index >= 0 ? pieces.from(index) : picks.from(~index);
+      List::start_loading(entries.scores + i, source.scores);
+      List::start_loading(entries.tags + i, source.tags);
     }
     ptx::commit_copies();
     ptx::wait_copies<0>();
