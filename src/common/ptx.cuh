@@ -40,6 +40,17 @@ __device__ __forceinline__ bool named_barrier_or(bool value) {
   return result != 0;
 }
 
+// A named barrier that also tells how many threads passed true.
+template <int kId, int kThreads>
+__device__ __forceinline__ int named_barrier_count(bool value) {
+  int count;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.popc.u32 %0, %2, %3, p; }"
+               : "=r"(count)
+               : "r"(static_cast<int>(value)), "n"(kId), "n"(kThreads)
+               : "memory");
+  return count;
+}
+
 // Counts 0, 1, .. last, 0 and returns the value before, with release and acquire ordering across the device.
 __device__ __forceinline__ std::uint32_t increment_wrapping(std::uint32_t* counter, std::uint32_t last) {
   std::uint32_t before;

@@ -50,6 +50,7 @@ struct Team {
   __device__ static bool is_last_warp() { return Warp::index() == kWarps - 1; }
   __device__ static void sync() { ptx::named_barrier<1, kThreads>(); }
   __device__ static bool sync_any(bool value) { return ptx::named_barrier_or<1, kThreads>(value); }
+  __device__ static int sync_count(bool value) { return ptx::named_barrier_count<1, kThreads>(value); }
 
   // Syncs once. The team must sync again before it reuses `storage`.
   __device__ static Scan exclusive_sum(ScanStorage& storage, int value) {

@@ -12,7 +12,6 @@
 #include "common/portability.h"
 #include "common/ptx.cuh"
 #include "common/team.cuh"
-#include "kvsieve/limits.h"
 #include "select/candidate_list.cuh"
 #include "select/exchange.cuh"
 #include "select/row_pieces.cuh"
@@ -21,21 +20,18 @@
 namespace kvsieve::gpu {
 
 struct MergeStorage {
-  // Where a piece's picks go when the list is built anew.
+  // Where a piece's candidates go when the list is built anew: the one at `source` goes to `target`.
   struct alignas(16) Move {
-    int source;  // among the picks
+    int source;  // among the picks, or among the staged candidates if the piece is reopened
     int target;
-    int size;  // 0 if the piece is reopened
+    int picks;  // how many of them move
   };
   Move moves[kMaxBlocks];
 
-  // The pieces that may have better candidates, in position order.
-  int open_pieces[kMaxBlocks];
   alignas(16) int priorities[kMaxBlocks];
-  alignas(16) int open_sizes[kMaxBlocks];  // their candidates that reach the threshold; 0 past the last piece
-  int moved_before[kMaxBlocks];            // the picks that move to before them, or -1 if they wait for a later round
-
-  Team::ScanStorage scan;
+  int open_pieces[kMaxBlocks];     // those that may have better candidates, most promising first
+  int staged_through[kMaxBlocks];  // in that order: where their staged candidates end
+  Team::ScanStorage scans[2];
 };
 
 // Every method is called by the whole team. The list holds at least k + max_piece_size(k) entries, and all shortlists.
@@ -97,41 +93,35 @@ class PieceMerge {
       if (has_piece) count_picks_before(begin, end, best.count);
       if (end - begin < shortlisted) cutoff = -INFINITY;
       const bool is_open = cutoff > -INFINITY;
-      const Team::Scan open = Team::exclusive_sum(storage_.scan, is_open);
-      if (open.total == 0) return best.count;
-
-      const int priority = priority_of(piece, cutoff);
-      if (is_open) {
-        storage_.open_pieces[open.before] = piece;
-        storage_.priorities[open.before] = priority;
+      if (piece < kMaxBlocks) {
+        storage_.priorities[piece] = is_open ? priority_of(piece, cutoff) : INT32_MIN;
+        storage_.staged_through[piece] = INT32_MAX;
       }
-      if (piece < kMaxBlocks) storage_.open_sizes[piece] = 0;
+      const int num_open = Team::sync_count(is_open);
+      if (num_open == 0) return best.count;
+
+      const int rank = is_open ? rank_of(priority_of(piece, cutoff)) : 0;
+      if (is_open) storage_.open_pieces[rank] = piece;
       // The picks wait in global memory while the list is built anew.
       list_.store_picks(exchange_.shortlists(row_), best.count, best.count);
-      std::uint32_t masks[kMaxFilterPasses];
-      filter_open_pieces(open.total, best.count == k_ ? best.threshold : -INFINITY, masks);
+      const int staged = stage(num_open, best.count == k_ ? best.threshold : -INFINITY);
 
-      const bool reopen = is_open && size_through(priority, open.total) <= room();
-      const int moved = reopen ? 0 : end - begin;
-      const int added = reopen ? storage_.open_sizes[open.before] : 0;
-      const Team::Scan scan = Team::exclusive_sum(storage_.scan, moved | added << 16);
-      const int target = (scan.before & 0xffff) + (scan.before >> 16);
-      if (has_piece) storage_.moves[piece] = {begin, target, moved};
-      if (is_open) storage_.moved_before[open.before] = reopen ? scan.before & 0xffff : -1;
+      const bool reopen = is_open && storage_.staged_through[rank] <= room();
+      const int source = reopen ? (rank > 0 ? storage_.staged_through[rank - 1] : 0) : begin;
+      const int new_size = (reopen ? storage_.staged_through[rank] : end) - source;
+      const Team::Scan scan = Team::exclusive_sum(storage_.scans[0], new_size);
+      if (has_piece) storage_.moves[piece] = {source, scan.before, reopen ? 0 : new_size};
       if (reopen) cutoff = -INFINITY;
-      begin = target;
-      end = begin + moved + added;
-      size = (scan.total & 0xffff) + (scan.total >> 16);
+      begin = scan.before;
+      end = begin + new_size;
+      size = scan.total;
 
-      name_sources(open.total, masks);
+      name_sources(staged);
       load_sources(size);
     }
   }
 
  private:
-  static constexpr int kMaxFilterPasses =
-      ceil_div(kMaxBlocks * ceil_div(max_piece_size(kMaxK), ScoreFilter::kRunScores), ScoreFilter::kTeamRuns);
-
   // After a trend or a run of ties, the best few pieces rule out the rest, and more would only slow the selection.
   static constexpr int kRoundSize = 6144;
 
@@ -181,94 +171,107 @@ class PieceMerge {
     return (score_order(cutoff) | 255) - piece;
   }
 
-  // A run of an open piece's candidates. Past the last piece it is empty.
-  struct Run {
-    int rank;   // among the open pieces
-    int first;  // counted from the start of the row's first piece
-    int size;
-  };
-
-  __device__ int runs_per_piece() const { return ceil_div<unsigned>(row_.largest_size(), ScoreFilter::kRunScores); }
-  __device__ int num_passes(int num_open) const {
-    return ceil_div<unsigned>(num_open * runs_per_piece(), ScoreFilter::kTeamRuns);
-  }
-
-  __device__ Run run_of(int pass, int num_open) const {
-    const unsigned index = pass * ScoreFilter::kTeamRuns + ScoreFilter::run();
-    const int rank = static_cast<int>(index / runs_per_piece());
-    if (rank >= num_open) return {0, 0, 0};
-    const int piece = storage_.open_pieces[rank];
-    const int skipped = static_cast<int>(index % runs_per_piece()) * ScoreFilter::kRunScores;
-    return {rank, exchange_.piece_distance(piece) + skipped, row_.size(piece) - skipped};
-  }
-
-  // Marks and counts the candidates that reach the bound.
-  __device__ void filter_open_pieces(int num_open, float bound, std::uint32_t* masks) const {
-    Team::sync();  // the open pieces are listed
-#pragma unroll 1
-    for (int pass = 0; pass < num_passes(num_open); ++pass) {
-      const Run run = run_of(pass, num_open);
-      masks[pass] = ScoreFilter::passing(exchange_.whole_piece(row_, 0).scores + run.first, run.size, bound);
-      int count = __popc(masks[pass]);
-#pragma unroll
-      for (int distance = 1; distance < ScoreFilter::kLanes; distance *= 2) {
-        count += __shfl_xor_sync(Warp::kAll, count, distance);
-      }
-      if (ScoreFilter::lane() == 0) atomicAdd(storage_.open_sizes + run.rank, count);
-    }
-    Team::sync();  // the sizes are complete, and the picks stored
-  }
-
-  // The room that it takes to reopen all pieces down to this priority.
-  __device__ int size_through(int priority, int num_open) const {
-    int size = 0;
-#pragma unroll 2
-    for (int first = 0; first < num_open; first += 4) {
+  __device__ int rank_of(int priority) const {
+    int rank = 0;
+#pragma unroll 4
+    for (int first = 0; first < row_.count(); first += 4) {
       const int4 others = *reinterpret_cast<const int4*>(storage_.priorities + first);
-      const int4 sizes = *reinterpret_cast<const int4*>(storage_.open_sizes + first);
-      size += (others.x >= priority ? sizes.x : 0) + (others.y >= priority ? sizes.y : 0) +
-              (others.z >= priority ? sizes.z : 0) + (others.w >= priority ? sizes.w : 0);
+      rank += (others.x > priority) + (others.y > priority) + (others.z > priority) + (others.w > priority);
     }
-    return size;
+    return rank;
   }
 
-  // Sets each tag of the new list to where its candidate is: an index as in Run, or the complement of one into the
-  // picks.
-  __device__ void name_sources(int num_open, const std::uint32_t* masks) const {
-    int* sources = list_.entries().tags;
-    int added = 0;
+  // A candidate in a whole piece is named by piece << kPieceShift | index, and a stored pick by ~index.
+  static constexpr int kPieceShift = 16;
+
+  __device__ int* staged_names() const { return reinterpret_cast<int*>(list_.entries().scores); }
+
+  // Names the open pieces' candidates that reach the bound, until there is no more room. Returns their number.
+  __device__ int stage(int num_open, float bound) const {
+    const unsigned runs_each = ceil_div<unsigned>(row_.largest_size(), ScoreFilter::kRunScores);
+    ScoreFilter filter;
+    int next_name = 0;
+    const auto load = [&](unsigned run) {
+      const int rank = static_cast<int>(run / runs_each);
+      const int piece = rank < num_open ? storage_.open_pieces[rank] : 0;
+      const int skipped = static_cast<int>(run % runs_each) * ScoreFilter::kRunScores;
+      filter.load(exchange_.whole_piece(row_, piece).scores + skipped,
+                  rank < num_open ? row_.size(piece) - skipped : 0);
+      next_name = (piece << kPieceShift) + skipped + ScoreFilter::kOwnScores * ScoreFilter::lane();
+    };
+
+    Team::sync();  // the open pieces are listed, and the picks stored
+    int total = 0;
+    int staged = 0;
+    load(ScoreFilter::run());
 #pragma unroll 1
-    for (int pass = 0; pass < num_passes(num_open); ++pass) {
-      Team::sync();  // the moves are written, and the last scan is read
-      const Run run = run_of(pass, num_open);
-      const int moved = storage_.moved_before[run.rank];
-      const std::uint32_t mask = moved >= 0 ? masks[pass] : 0;
-      const Team::Scan scan = Team::exclusive_sum(storage_.scan, __popc(mask));
-      ScoreFilter::write_indices(mask, run.first + ScoreFilter::kOwnScores * ScoreFilter::lane(),
-                                 sources + moved + added + scan.before);
-      added += scan.total;
+    for (unsigned pass = 0; pass * ScoreFilter::kTeamRuns < num_open * runs_each && total <= room(); ++pass) {
+      const unsigned run = pass * ScoreFilter::kTeamRuns + ScoreFilter::run();
+      const std::uint32_t mask = filter.passing(bound);
+      const int name = next_name;
+      load(run + ScoreFilter::kTeamRuns);
+
+      const Team::Scan scan = Team::exclusive_sum(storage_.scans[pass % 2], __popc(mask));
+      const int before = total + scan.before;
+      const int through = before + __popc(mask);
+      const bool fits = through <= room();
+      ScoreFilter::write_indices(fits ? mask : 0, name, staged_names() + before);
+      const int rank = static_cast<int>(run / runs_each);
+      if (run % runs_each == runs_each - 1 && ScoreFilter::lane() == ScoreFilter::kLanes - 1 && rank < num_open) {
+        storage_.staged_through[rank] = through;
+      }
+      total += scan.total;
+    }
+    Team::sync();  // the names and their ends are written
+                   // Only whole pieces count.
+#pragma unroll 1
+    for (int rank = Warp::lane(); rank < num_open; rank += Warp::kThreads) {
+      if (storage_.staged_through[rank] <= room()) staged = storage_.staged_through[rank];
+    }
+    return __reduce_max_sync(Warp::kAll, staged);
+  }
+
+  // Sets each tag of the new list to the name of its candidate.
+  __device__ void name_sources(int staged) const {
+    int* __restrict__ names = list_.entries().tags;
+    Team::sync();  // the moves are written
+#pragma unroll 4
+    for (int i = Team::thread(); i < staged; i += Team::kThreads) {
+      const int name = staged_names()[i];
+      const MergeStorage::Move& move = storage_.moves[name >> kPieceShift];
+      names[i - move.source + move.target] = name;
     }
 #pragma unroll 1
     for (int piece = ScoreFilter::run(); piece < row_.count(); piece += ScoreFilter::kTeamRuns) {
       const MergeStorage::Move move = storage_.moves[piece];
 #pragma unroll 2
-      for (int i = ScoreFilter::lane(); i < move.size; i += ScoreFilter::kLanes) {
-        sources[move.target + i] = ~(move.source + i);
+      for (int i = ScoreFilter::lane(); i < move.picks; i += ScoreFilter::kLanes) {
+        names[move.target + i] = ~(move.source + i);
       }
     }
   }
 
   __device__ void load_sources(int size) const {
+    constexpr int kBatch = 4;
     const Candidates& entries = list_.entries();
     const Candidates pieces = exchange_.whole_piece(row_, 0);
     const Candidates picks = exchange_.shortlists(row_);
     Team::sync();  // the sources are named
-#pragma unroll 2
-    for (int i = Team::thread(); i < size; i += Team::kThreads) {
-      const int index = entries.tags[i];
-      const Candidates source = index >= 0 ? pieces.from(index) : picks.from(~index);
-      List::start_loading(entries.scores + i, source.scores);
-      List::start_loading(entries.tags + i, source.tags);
+#pragma unroll 1
+    for (int first = Team::thread(); first < size; first += kBatch * Team::kThreads) {
+      int names[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j)
+        names[j] = first + j * Team::kThreads < size ? entries.tags[first + j * Team::kThreads] : 0;
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const int i = first + j * Team::kThreads;
+        if (i >= size) break;
+        const int in_pieces = exchange_.piece_distance(names[j] >> kPieceShift) + (names[j] & ((1 << kPieceShift) - 1));
+        const Candidates source = names[j] >= 0 ? pieces.from(in_pieces) : picks.from(~names[j]);
+        List::start_loading(entries.scores + i, source.scores);
+        List::start_loading(entries.tags + i, source.tags);
+      }
     }
     ptx::commit_copies();
     ptx::wait_copies<0>();

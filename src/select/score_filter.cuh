@@ -20,34 +20,46 @@ class ScoreFilter {
   __device__ static int run() { return Team::thread() / kLanes; }
   __device__ static int lane() { return Team::thread() % kLanes; }
 
-  // By whole warps. Only the first `size` scores of the run count, which may be none. They are read in aligned groups
-  // of four. NaN reaches no bound.
-  __device__ static std::uint32_t passing(const float* run_scores, int size, float bound) {
-    float4 scores[kLanes] = {};
+  // Starts to read a run. Only its first `size` scores count, which may be none; they are read in aligned fours.
+  __device__ void load(const float* run_scores, int size) {
+    size_ = size;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       const int index = i * kOwnScores + 4 * lane();
-      if (index < size) scores[i] = *reinterpret_cast<const float4*>(run_scores + index);
+      if (index < size) scores_[i] = *reinterpret_cast<const float4*>(run_scores + index);
     }
+  }
+
+  // By whole warps. NaN reaches no bound.
+  __device__ std::uint32_t passing(float bound) const {
     std::uint32_t nibbles = 0;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      mark(nibbles, 1U << 4 * i, scores[i].x, bound);
-      mark(nibbles, 2U << 4 * i, scores[i].y, bound);
-      mark(nibbles, 4U << 4 * i, scores[i].z, bound);
-      mark(nibbles, 8U << 4 * i, scores[i].w, bound);
+      mark(nibbles, 1U << 4 * i, scores_[i].x, bound);
+      mark(nibbles, 2U << 4 * i, scores_[i].y, bound);
+      mark(nibbles, 4U << 4 * i, scores_[i].z, bound);
+      mark(nibbles, 8U << 4 * i, scores_[i].w, bound);
     }
-    return transpose(nibbles) & __funnelshift_lc(~0U, 0U, greater(size - kOwnScores * lane(), 0));
+    return transpose(nibbles) & __funnelshift_lc(~0U, 0U, greater(size_ - kOwnScores * lane(), 0));
   }
 
-  // Writes first_index + b for each set bit b, ascending.
+  // By whole warps. Writes first_index + b for each set bit b, ascending.
   __device__ static void write_indices(std::uint32_t mask, int first_index, int* target) {
-    // Each lane starts at another bit, so that full masks write to different banks.
-    for (std::uint32_t rest = __funnelshift_r(mask, mask, Warp::lane()); rest != 0;) {
-      const int top = 31 - __clz(static_cast<int>(rest));
-      rest ^= 1U << top;
-      const int bit = (top + Warp::lane()) & 31;
-      target[__popc(mask & ((1U << bit) - 1))] = first_index + bit;
+    constexpr int kMaxSparseBits = 10;
+    if (__any_sync(Warp::kAll, __popc(mask) > kMaxSparseBits)) {
+      // Each lane starts at another bit, so that full masks write to different banks.
+#pragma unroll 8
+      for (int i = 0; i < kOwnScores; ++i) {
+        const int bit = i ^ Warp::lane();
+        const std::uint32_t through = mask << (31 - bit);
+        if (static_cast<int>(through) < 0) target[__popc(through) - 1] = first_index + bit;
+      }
+      return;
+    }
+    for (int* next = target + __popc(mask); mask != 0;) {
+      const int bit = 31 - __clz(static_cast<int>(mask));
+      mask ^= 1U << bit;
+      *--next = first_index + bit;
     }
   }
 
@@ -68,6 +80,9 @@ class ScoreFilter {
     const std::uint32_t kept = odd ? 0xf0f0f0f0U : 0x0f0f0f0fU;
     return (word & kept) | (__funnelshift_l(other, other, odd ? 28 : 4) & ~kept);
   }
+
+  float4 scores_[kLanes] = {};
+  int size_ = 0;
 };
 
 }  // namespace kvsieve::gpu
