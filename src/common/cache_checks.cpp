@@ -32,10 +32,13 @@ PagedCache check_cache(Argument cache) {
 
   const std::int64_t page_bytes = page_size * kFp8KeyBytes;
   cache.contiguous_from(1).disjoint("pages", page_bytes).aligned(alignof(float), 1);
-  return {.data = static_cast<std::uint8_t*>(cache.tensor().data),
+  auto* data = static_cast<std::uint8_t*>(cache.tensor().data);
+  return {.data = data,
           .page_stride_bytes = cache.stride(0, page_bytes),
           .num_pages = static_cast<int>(cache.size(0)),
-          .page_shift = std::countr_zero(static_cast<unsigned>(page_size))};
+          .page_shift = std::countr_zero(static_cast<unsigned>(page_size)),
+          .scales = data != nullptr ? data + page_size * kHeadDim : nullptr,
+          .scales_stride_bytes = cache.stride(0, page_bytes)};
 }
 
 std::array<std::int64_t, 4> cache_shape(std::int64_t num_pages, std::int64_t page_size) {

@@ -16,13 +16,15 @@ KVSIEVE_HOST_DEVICE int slot_on(RawIndex page, const PagedCache& cache, int posi
   return page.below(cache.num_pages) ? (page.low << cache.page_shift) + cache.offset_of(position) : -1;
 }
 
-// One row's line of the block table.
+// One row's line of the block table, or its run of flat keys. The keys of a default line are all unseen.
 struct TableLine {
-  IndexArray pages;  // null for a line outside the table, whose keys are all unseen
+  IndexArray pages;
+  int first_key = -1;  // without `pages`: the flat key at position 0
 
   // The page id of a position that the table can hold.
   [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex page(const PagedCache& cache, int position) const {
-    return pages.data != nullptr ? pages.raw(cache.page_of(position)) : no_page();
+    if (pages.data != nullptr) return pages.raw(cache.page_of(position));
+    return first_key >= 0 ? RawIndex{.low = first_key + position} : no_page();
   }
 
   // The slot of such a position, or -1 if its page id is outside the cache.
@@ -40,10 +42,15 @@ struct IndexerParams {
   int num_rows = 0;
   int num_heads = 0;
 
-  // E4M3 [rows, heads, kHeadDim]. On CUDA the pointer and both strides are multiples of 16.
+  // [rows, heads, value_bytes(cache.format)]. On CUDA the pointer and both strides are multiples of 16.
   const std::uint8_t* q = nullptr;
   std::int64_t q_row_stride_bytes = 0;
   std::int64_t q_head_stride_bytes = 0;
+
+  // For FP4, [rows, heads]: four UE8M0 bytes each; strides in elements.
+  const std::uint32_t* q_scales = nullptr;
+  std::int64_t q_scales_row_stride = 0;
+  std::int64_t q_scales_head_stride = 0;
 
   // [rows, heads] in float32, float16 or bfloat16; strides in elements.
   const void* weights = nullptr;
@@ -53,7 +60,8 @@ struct IndexerParams {
 
   PagedCache cache;
 
-  IndexArray seq_lens;
+  IndexArray seq_lens;      // for flat keys, the rows' ends
+  IndexArray starts;        // given for flat keys alone, which have no table, q_indptr or table_rows
   int max_length = 0;       // lengths are clamped to this: what the table, the row limit and the output can hold
   int expected_length = 0;  // at most max_length; sizes the launch and never changes a result
 
@@ -65,15 +73,22 @@ struct IndexerParams {
   IndexArray q_indptr;    // optional, [num_requests + 1]
   IndexArray table_rows;  // optional, [num_requests]
 
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_flat() const { return starts.data != nullptr; }
+
+  // The flat key at a row's position 0. Starts and ends are clamped to the keys.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int start(int row) const { return starts.raw(row).clamped(cache.num_pages); }
+
   // The rows that q_indptr gives to a request.
   [[nodiscard]] KVSIEVE_HOST_DEVICE RowRange live_rows() const {
     if (q_indptr.data == nullptr) return {0, num_rows};
     return {q_indptr.raw(0).clamped(num_rows), q_indptr.raw(num_requests).clamped(num_rows)};
   }
 
-  // A row's entry of seq_lens; 0 outside `live`, which is live_rows() or a part of it.
+  // A row's length, not yet clamped to max_length; 0 outside `live`, which is live_rows() or a part of it.
   [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex raw_length(int row, RowRange live) const {
-    return row >= live.begin && row < live.end ? seq_lens.raw(row) : RawIndex{0, 0, seq_lens.is_int64};
+    if (row < live.begin || row >= live.end) return {0, 0, seq_lens.is_int64};
+    if (is_flat()) return {.low = seq_lens.raw(row).clamped(cache.num_pages) - start(row)};
+    return seq_lens.raw(row);
   }
 
   // The number of positions in a row.
@@ -99,7 +114,10 @@ struct IndexerParams {
 
   // The table line of a live row.
   [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const {
-    const int owner = request(row);
+    return is_flat() ? TableLine{{}, start(row)} : request_line(request(row));
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine request_line(int owner) const {
     const std::int64_t line = table_rows.data != nullptr ? table_rows[owner] : owner;
     if (line < 0 || line >= num_table_lines) return {};
     return {table.shifted(line * table_line_stride)};
@@ -120,12 +138,26 @@ struct TopkParams {
   OutputRows<std::int32_t> slots;
   OutputRows<std::int32_t> positions;  // optional
   OutputRows<float> scores;            // optional
+  IndexArray offsets;                  // optional, for flat keys
+
+  // What `slots` gets for a pick. For flat keys that is its position plus the row's offset, modulo 2^32.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int result(const IndexerParams& params, int row, int slot, int position) const {
+    if (!params.is_flat() || slot < 0) return slot;
+    const int offset = offsets.data != nullptr ? offsets.raw(row).low : 0;
+    return static_cast<int>(static_cast<std::uint32_t>(position) + static_cast<std::uint32_t>(offset));
+  }
 };
 
 struct ScoresParams {
   OutputRows<float> scores;
   std::int64_t width = 0;  // at least IndexerParams::max_length
-  bool clean = true;       // write -inf from a row's length to the width
+  bool clean = true;       // write -inf to the columns that hold no position of the row
+  bool own_columns = false;  // flat keys only: key j goes to column j, and the width is the number of keys
+
+  // The column of a row's position 0.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int first_column(const IndexerParams& params, int row) const {
+    return own_columns ? params.start(row) : 0;
+  }
 };
 
 }  // namespace kvsieve
