@@ -86,7 +86,7 @@ def _contenders(text: str) -> list[str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="kvsieve", description="Exact top-k over a paged FP8 key cache.")
+    parser = argparse.ArgumentParser(prog="kvsieve", description="Exact top-k over a paged, quantised key cache.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="name the version, device, back end and installed peers")
     demo = commands.add_parser("demo", help="run, check and time index_topk on a real batch")
@@ -112,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add("suites", nargs="*", type=_suite, metavar="SUITE", help="the suites to run (default: all)")
     add("--filter", action="append", default=[], metavar="GLOB", help="only cases named like 8x32K or 'mooncake*'")
     add("--contenders", type=_contenders, metavar="LIST", help="only these, such as 'floor,kvsieve*' (default: all)")
+    add("--no-peers", action="store_true", help="leave out the contenders that need another package")
     add("--quick", action="store_true", help="only a few cases of each suite")
     add("--json", type=_writable, metavar="FILE", help="save the results, after every case")
     add("--markdown", type=_writable, metavar="FILE", help="save the tables as Markdown")
@@ -159,6 +160,11 @@ def _save(report: Report, options: argparse.Namespace) -> None:
         save_plot(report, options.plot)
 
 
+def _wanted(options: argparse.Namespace) -> list[str]:
+    names = options.contenders or CONTENDERS
+    return [name for name in names if not (options.no_peers and CONTENDERS[name].peer_modules)]
+
+
 def _loaded(options: argparse.Namespace) -> Report:
     if options.filter or options.quick or options.device:
         raise UsageError("--from runs nothing, so it takes no --filter, --quick or --device")
@@ -167,8 +173,9 @@ def _loaded(options: argparse.Namespace) -> Report:
     if missing := [name for name in options.suites if name not in sections]:
         raise UsageError(f"the saved results hold {', '.join(sections)}, not {', '.join(missing)}")
     report.sections = [sections[name] for name in dict.fromkeys(options.suites or sections)]
+    wanted = _wanted(options)
     for section in report.sections:
-        section.contenders = [name for name in section.contenders if name in (options.contenders or section.contenders)]
+        section.contenders = [name for name in section.contenders if name in wanted]
     return report
 
 
@@ -180,7 +187,7 @@ def _measured(options: argparse.Namespace, console: Console) -> Report:
             raise UsageError(f"--filter {glob!r} matches no case; these suites have names like {examples}")
     selection = [(suite, runner.select_cases(suite, options.filter, options.quick)) for suite in suites]
     device = options.device or machine.best_device()
-    report, jobs = runner.plan([pair for pair in selection if pair[1]], options.contenders or CONTENDERS, device)
+    report, jobs = runner.plan([pair for pair in selection if pair[1]], _wanted(options), device)
     if not jobs:
         raise UsageError(f"nothing to run on {device}: {'; '.join(report.notes)}")
 

@@ -1,12 +1,16 @@
 """What one line of a benchmark table measures."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Literal, NamedTuple
 
 PAGE_SIZE = 64
 HEAD_DIM = 128
-PAGE_BYTES = PAGE_SIZE * (HEAD_DIM + 4)
+KEY_BYTES = {"fp8": HEAD_DIM + 4, "fp4": HEAD_DIM // 2 + 4}
+MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
+BASELINE = "baseline"
 
 Metric = Literal["time", "host", "scratch"]
 
@@ -15,35 +19,73 @@ def pages_of(length: int) -> int:
     return -(-length // PAGE_SIZE)
 
 
+class Target(NamedTuple):
+    """The time to stay under: `factor` times that of `of`, a contender or BASELINE, plus `extra` microseconds."""
+
+    factor: float = 0.0
+    extra: float = 0.0
+    of: str = "floor"
+
+
 @dataclass(frozen=True)
 class Case:
-    """A batch of decode rows, and the conditions that it runs under."""
+    """A batch of rows, and the conditions that it runs under."""
 
     shape: str
     seq_lens: tuple[int, ...]
+    request_rows: tuple[int, ...] | None = None  # each request's rows, its longest last; None: no q_indptr
     heads: int = 64
     k: int = 2048
+    format: str = "fp8"
     pattern: str = NORMAL  # or a key of patterns.PATTERNS
-    shared_pages: bool = False  # every row reads the same pages, so that a huge batch fits in memory
+    shared_pages: bool = False  # every request reads the same pages, so that a huge batch fits in memory
     device_type: Literal["cuda", "cpu"] | None = None  # None: the device that the run is on
     backend: str | None = None  # a value of KVSIEVE_BACKEND
-    target: tuple[float, float] | None = None  # (a, b): the time to stay under is a * floor + b microseconds
+    baseline: str | None = None  # an earlier case of the suite that this one is compared with
+    target: Target | None = None
     quick: bool = False  # part of a quick run
 
     @property
     def name(self) -> str:
         return self.shape if self.pattern == NORMAL else f"{self.shape}/{self.pattern}"
 
+    @cached_property
+    def requests(self) -> list[range]:
+        """Each request's rows."""
+        bounds = accumulate(self.request_rows or (1,) * len(self.seq_lens), initial=0)
+        return [range(first, end) for first, end in pairwise(bounds)]
+
+    @property
+    def request_lens(self) -> list[int]:
+        return [self.seq_lens[rows[-1]] for rows in self.requests]
+
+    @property
+    def has_prefill(self) -> bool:
+        return any(len(rows) > MAX_DECODE_ROWS for rows in self.requests)
+
+    @property
+    def is_one_prompt(self) -> bool:
+        return self.has_prefill and len(self.requests) == 1
+
     @property
     def num_keys(self) -> int:
+        """Visible pairs of a row and a key."""
         return sum(self.seq_lens)
+
+    @property
+    def flop(self) -> int:
+        return 2 * self.num_keys * self.heads * HEAD_DIM
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_SIZE * KEY_BYTES[self.format]
 
     @property
     def num_pages(self) -> int:
         """Distinct pages that the batch holds."""
-        return (max if self.shared_pages else sum)(pages_of(length) for length in self.seq_lens)
+        return (max if self.shared_pages else sum)(pages_of(length) for length in self.request_lens)
 
     @property
     def num_scored_pages(self) -> int:
-        """Pages that have to be read: those of rows longer than k."""
-        return sum(pages_of(length) for length in self.seq_lens if length > self.k)
+        """Pages that have to be read: those of requests longer than k."""
+        return sum(pages_of(length) for length in self.request_lens if length > self.k)

@@ -1,6 +1,7 @@
 """Judges the result of a timed call. Everything runs on the batch's device, and on its last layer."""
 
 import math
+import random
 from functools import cached_property
 
 import torch
@@ -14,17 +15,19 @@ from .inputs import Batch
 TOLERANCE = 2e-3  # of a row's largest score; FP8 tensor cores add with fewer bits than float32
 _SAMPLE_PAGES = 64
 _KEYS_PER_SORT = 1 << 25
+_MAX_FULLY_CHECKED_ROWS = 512
+_SAMPLE_ROWS = 64
 
 
 class WrongResultError(Exception):
     """A call ran, and its result is not what it should be."""
 
 
-def _require(good: Tensor, complaint: str) -> None:
-    """Raises for the first row of `good` [rows, ...] that is not all true."""
+def _require(good: Tensor, rows: Tensor, complaint: str) -> None:
+    """Raises for the first of `rows` whose line of `good` is not all true."""
     if not good.all():
-        row = int((~good).reshape(len(good), -1).any(dim=1).nonzero()[0])
-        raise WrongResultError(f"row {row} {complaint}")
+        first = (~good).reshape(len(good), -1).any(dim=1).nonzero()[0]
+        raise WrongResultError(f"row {int(rows[first])} {complaint}")
 
 
 def _slack(scores: Tensor) -> Tensor:
@@ -37,33 +40,21 @@ def check_scorer(batch: Batch) -> None:
     rows, cache = slice(row, row + 1), batch.layers[-1]
     first_page = max(pages_of(batch.longest) - _SAMPLE_PAGES, 0)
     first = first_page * PAGE_SIZE
+    table = batch.table[batch.request_of_row[rows], first_page:]
     expected = reference.index_scores(
-        batch.q[rows], cache, batch.weights[rows], batch.seq_lens[rows] - first, batch.table[rows, first_page:]
+        batch.queries(rows), cache, batch.weights[rows], batch.seq_lens[rows] - first, table
     )
     error = (batch.scores(cache, rows)[:, first:] - expected)[:, : batch.longest - first].abs()
     if not (error <= _slack(expected)).all():
         raise WrongResultError(f"index_scores differs from the reference in row {row}")
 
 
-def check_near_picks(batch: Batch, slots: Tensor, scores: Tensor) -> None:
-    """Requires k distinct keys a row, in any order, none of which is clearly worse than the k-th best of `scores`."""
-    k = batch.case.k
-    picked = slots >= 0
-    _require(picked.sum(dim=1) == batch.seq_lens.clamp(max=k), "has the wrong number of picks")
-
-    columns = torch.zeros(batch.layer_pages, dtype=torch.int64, device=batch.device)
-    columns[batch.table[batch.in_use].long()] = batch.in_use.nonzero()[:, 1]
-    pages = (slots.long() // PAGE_SIZE).clamp(0, batch.layer_pages - 1)
-    positions = columns[pages] * PAGE_SIZE + slots % PAGE_SIZE
-    seen = (batch.slots(positions) == slots) & (positions < batch.seq_lens[:, None])
-    _require(seen | ~picked, "picks a key that it does not see")
-
-    ordered = slots.sort(dim=1).values
-    _require((ordered[:, 1:] != ordered[:, :-1]) | (ordered[:, 1:] < 0), "picks a key twice")
-
-    threshold = scores.topk(min(k, scores.shape[1]), dim=1, sorted=False).values.amin(dim=1, keepdim=True)
-    good_enough = scores.gather(1, positions) >= threshold - _slack(scores)
-    _require(good_enough | ~picked, "picks a key that is not among the best k")
+def _checked_rows(batch: Batch) -> Tensor:
+    """Every row, or of a large batch each request's first and last and a random sample."""
+    if batch.rows <= _MAX_FULLY_CHECKED_ROWS:
+        return torch.arange(batch.rows, device=batch.device)
+    edges = {row for rows in batch.case.requests for row in (rows[0], rows[-1])}
+    return batch.ints(sorted(edges.union(random.Random(0).sample(range(batch.rows), _SAMPLE_ROWS))))
 
 
 class Checker:
@@ -71,33 +62,68 @@ class Checker:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
+        self._rows = _checked_rows(batch)
 
     def exact_picks(self, slots: Tensor) -> None:
-        _require(slots == self._picks, "is not the top k of index_scores")
+        _require(slots >= -1, torch.arange(len(slots), device=slots.device), "is not all written")
+        _require(slots[self._rows] == self._picks, self._rows, "is not the top k of index_scores")
 
-    def near_picks(self, slots: Tensor) -> None:
-        check_near_picks(self._batch, slots, self._scores)
+    def exact_positions(self, positions: Tensor) -> None:
+        """The same for a flat call on one prompt."""
+        table = self._batch.table[0]
+        inside = (positions >= 0) & (positions < len(table) * PAGE_SIZE)
+        slots = table[positions * inside // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        self.exact_picks(torch.where(inside, slots, positions))
+
+    def near_picks(self, slots: Tensor, scores: Tensor | None = None) -> None:
+        """Requires k distinct keys a row, in any order, none of which is clearly worse than the k-th best.
+
+        `scores`, if given, are trusted in place of the back end's.
+        """
+        batch, rows, k = self._batch, self._rows, self._batch.case.k
+        slots, lengths = slots[rows], batch.seq_lens[rows]
+        scores = self._scores if scores is None else scores[rows]
+        picked = slots >= 0
+        _require(picked.sum(dim=1) == lengths.clamp(max=k), rows, "has the wrong number of picks")
+
+        columns = torch.zeros(batch.layer_pages, dtype=torch.int64, device=batch.device)
+        columns[batch.table[batch.in_use].long()] = batch.in_use.nonzero()[:, 1]
+        pages = (slots.long() // PAGE_SIZE).clamp(0, batch.layer_pages - 1)
+        positions = columns[pages] * PAGE_SIZE + slots % PAGE_SIZE
+        seen = (batch.slots(positions, rows) == slots) & (positions < lengths[:, None])
+        _require(seen | ~picked, rows, "picks a key that it does not see")
+
+        ordered = slots.sort(dim=1).values
+        _require((ordered[:, 1:] != ordered[:, :-1]) | (ordered[:, 1:] < 0), rows, "picks a key twice")
+
+        threshold = scores.topk(min(k, scores.shape[1]), dim=1, sorted=False).values.amin(dim=1, keepdim=True)
+        good_enough = scores.gather(1, positions) >= threshold - _slack(scores)
+        _require(good_enough | ~picked, rows, "picks a key that is not among the best k")
+
+    def exact_scores(self, scores: Tensor) -> None:
+        self._require_where_seen(scores[self._rows] == self._scores)
 
     def near_scores(self, scores: Tensor) -> None:
-        close = (scores - self._scores).abs() <= _slack(self._scores)
-        _require(close | (self._scores == -math.inf), "has scores that differ from index_scores")
+        self._require_where_seen((scores[self._rows] - self._scores).abs() <= _slack(self._scores))
+
+    def _require_where_seen(self, good: Tensor) -> None:
+        _require(good | (self._scores == -math.inf), self._rows, "has scores that differ from index_scores")
 
     @cached_property
     def _scores(self) -> Tensor:
-        return self._batch.scores(self._batch.layers[-1])
+        return self._batch.scores(self._batch.layers[-1], self._rows)
 
     @cached_property
     def _picks(self) -> Tensor:
         batch, k = self._batch, self._batch.case.k
         width = batch.table.shape[1] * PAGE_SIZE
-        picks = torch.full((batch.rows, k), -1, dtype=torch.int32, device=batch.device)
+        picks = torch.full((len(self._rows), k), -1, dtype=torch.int32, device=batch.device)
         step = max(_KEYS_PER_SORT // width, 1)
-        for first in range(0, batch.rows, step):
-            rows = slice(first, first + step)
+        for rows, part in zip(self._rows.split(step), picks.split(step), strict=True):
             # NaN is never picked, and adding zero turns -0.0 into 0.0.
             scores = batch.scores(batch.layers[-1], rows).nan_to_num(-math.inf, math.inf, -math.inf) + 0.0
-            best, positions = (part[:, :k] for part in scores.sort(dim=1, descending=True, stable=True))
+            best, positions = (half[:, :k] for half in scores.sort(dim=1, descending=True, stable=True))
             positions = positions.masked_fill(best == -math.inf, width).sort(dim=1).values
             slots = batch.slots(positions.clamp(max=width - 1), rows)
-            picks[rows, : positions.shape[1]] = slots.masked_fill(positions == width, -1)
+            part[:, : positions.shape[1]] = slots.masked_fill(positions == width, -1)
         return picks

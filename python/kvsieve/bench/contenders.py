@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ import kvsieve
 from kvsieve import _ops
 
 from . import peers
-from .case import PAGE_SIZE
+from .case import MAX_DECODE_ROWS, PAGE_SIZE
 from .check import Checker
 from .inputs import Batch, split_pages
 from .peers import Call
@@ -33,7 +34,7 @@ class Contender:
 def _floor(batch: Batch) -> dict[str, Call]:
     if batch.case.num_scored_pages == 0:
         return {}
-    page_ids = batch.table[batch.in_use & (batch.seq_lens > batch.case.k)[:, None]]
+    page_ids = batch.table[batch.in_use & (batch.request_lens > batch.case.k)[:, None]]
     nothing = page_ids.new_empty(0)
 
     def read(layer: Tensor) -> Tensor:
@@ -48,24 +49,82 @@ def _workspace(device: torch.device) -> Tensor:
     return kvsieve.new_workspace(device)
 
 
+def _buffers(batch: Batch, own: bool) -> tuple[Tensor | None, Tensor | None]:
+    """The arguments `out` and `workspace`."""
+    return (batch.new_picks(), _workspace(batch.device)) if own else (None, None)
+
+
 def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool) -> dict[str, Call]:
-    q, weights, seq_lens, k = batch.q, batch.weights, batch.seq_lens, batch.case.k
+    q, weights, seq_lens, q_indptr, k = batch.q, batch.weights, batch.seq_lens, batch.q_indptr, batch.case.k
     table, hint = (batch.wide_table, None) if wide else (batch.table, batch.longest)
-    out = torch.empty(batch.rows, k, dtype=torch.int32, device=batch.device) if own_buffers else None
-    workspace = _workspace(batch.device) if own_buffers else None
+    out, workspace = _buffers(batch, own_buffers)
     return {
         "": lambda layer: kvsieve.index_topk(
-            q, layer, weights, seq_lens, table, k, max_seq_len=hint, out=out, workspace=workspace
+            q, layer, weights, seq_lens, table, k, q_indptr=q_indptr, max_seq_len=hint, out=out, workspace=workspace
         )
     }
 
 
+def _flat(batch: Batch, *, own_buffers: bool) -> dict[str, Call]:
+    if not batch.case.is_one_prompt:
+        return {}
+    keys, starts = batch.flat_keys(), torch.zeros_like(batch.seq_lens)
+    out, workspace = _buffers(batch, own_buffers)
+    top_k = partial(kvsieve.index_topk_flat, max_seq_len=batch.longest, out=out, workspace=workspace)
+    return {"": lambda layer: top_k(batch.q, *keys[layer], batch.weights, starts, batch.seq_lens, batch.case.k)}
+
+
+def _part(batch: Batch, requests: list[range], first_request: int, out: Tensor) -> Call:
+    """The call that these neighbouring requests would get as a batch of their own."""
+    rows = slice(requests[0].start, requests[-1].stop)
+    q, weights, seq_lens = batch.queries(rows), batch.weights[rows], batch.seq_lens[rows]
+    table = batch.table[first_request : first_request + len(requests)]
+    bounds = [0, *(request.stop - rows.start for request in requests)]
+    top_k = partial(
+        kvsieve.index_topk,
+        q_indptr=batch.ints(bounds) if len(seq_lens) > len(requests) else None,
+        max_seq_len=max(batch.case.seq_lens[rows]),
+        out=out[rows],
+        workspace=_workspace(batch.device),
+    )
+    return lambda layer: top_k(q, layer, weights, seq_lens, table, batch.case.k)
+
+
+def _apart(batch: Batch) -> dict[str, Call]:
+    out, requests = batch.new_picks(), batch.case.requests
+    runs = [list(run) for _, run in groupby(requests, key=lambda rows: len(rows) > MAX_DECODE_ROWS)]
+    parts = [_part(batch, run, requests.index(run[0]), out) for run in runs]
+
+    def call_each(layer: Tensor) -> Tensor:
+        for part in parts:
+            part(layer)
+        return out
+
+    return {"": call_each}
+
+
+def _scores(batch: Batch) -> dict[str, Call]:
+    score = partial(kvsieve.index_scores, q_indptr=batch.q_indptr, clean=False)
+    return {"": lambda layer: score(batch.q, layer, batch.weights, batch.seq_lens, batch.table)}
+
+
+def _flat_scores(batch: Batch) -> dict[str, Call]:
+    if not batch.case.is_one_prompt:
+        return {}
+    keys, starts = batch.flat_keys(), torch.zeros_like(batch.seq_lens)
+    score = partial(kvsieve.index_scores_flat, clean=False)
+    return {"": lambda layer: score(batch.q, *keys[layer], batch.weights, starts, batch.seq_lens)}
+
+
 def _torch(batch: Batch) -> dict[str, Call]:
     """Gathers, scores and selects in float32, as many rows at a time as keep the temporaries bounded."""
+    q = batch.q
+    if not isinstance(q, Tensor):
+        return {}  # PyTorch has no FP4 arithmetic
     width = batch.table.shape[1] * PAGE_SIZE
     step = max((1 << 21 if batch.device.type == "cuda" else 1 << 15) // width, 1)
     k = min(batch.case.k, width)
-    table = batch.table.long()
+    table = batch.table[batch.request_of_row].long()
     unseen = torch.arange(width, device=batch.device) >= batch.seq_lens[:, None]
     out = torch.empty(batch.rows, k, dtype=torch.int32, device=batch.device)
 
@@ -73,7 +132,7 @@ def _torch(batch: Batch) -> dict[str, Call]:
         for first in range(0, batch.rows, step):
             rows = slice(first, first + step)
             values, scales = split_pages(layer.index_select(0, table[rows].flatten()).unflatten(0, table[rows].shape))
-            logits = (values.float().flatten(1, 2) @ batch.q[rows].float().mT).relu_()
+            logits = (values.float().flatten(1, 2) @ q[rows].float().mT).relu_()
             scores = (logits @ batch.weights[rows, :, None]).squeeze(2) * scales.flatten(1)
             best, positions = scores.masked_fill_(unseen[rows], -math.inf).topk(k, dim=1, sorted=False)
             out[rows] = batch.slots(positions, rows).masked_fill_(best == -math.inf, -1)
@@ -86,6 +145,10 @@ def _variant(name: str, title: str, *, wide: bool, own_buffers: bool) -> Contend
     return Contender(name, title, partial(_kvsieve, wide=wide, own_buffers=own_buffers), Checker.exact_picks)
 
 
+def _flat_variant(name: str, title: str, *, own_buffers: bool) -> Contender:
+    return Contender(name, title, partial(_flat, own_buffers=own_buffers), Checker.exact_positions)
+
+
 CONTENDERS = {
     contender.name: contender
     for contender in (
@@ -94,6 +157,11 @@ CONTENDERS = {
         _variant("kvsieve-wide", "kvsieve, wide table", wide=True, own_buffers=True),
         _variant("kvsieve-default", "kvsieve, default scratch", wide=False, own_buffers=False),
         _variant("kvsieve-wide-default", "kvsieve, wide table, default scratch", wide=True, own_buffers=False),
+        _flat_variant("kvsieve-flat", "kvsieve, flat keys", own_buffers=True),
+        _flat_variant("kvsieve-flat-default", "kvsieve, flat keys, default scratch", own_buffers=False),
+        Contender("kvsieve-apart", "kvsieve, decode and prefill apart", _apart, Checker.exact_picks),
+        Contender("kvsieve-scores", "kvsieve, scores alone", _scores, Checker.exact_scores),
+        Contender("kvsieve-scores-flat", "kvsieve, scores alone, flat keys", _flat_scores, Checker.exact_scores),
         Contender("torch", "float32 PyTorch", _torch, Checker.near_picks, slow=True),
         Contender("deepgemm", "DeepGEMM, scores alone", peers.deepgemm, Checker.near_scores, ("deep_gemm",)),
         Contender(

@@ -10,33 +10,46 @@ from torch import Tensor
 
 import kvsieve
 
-from .case import HEAD_DIM, NORMAL, PAGE_BYTES, PAGE_SIZE, Case, pages_of
+from .case import HEAD_DIM, KEY_BYTES, NORMAL, PAGE_SIZE, Case, pages_of
 from .patterns import PATTERNS, Draw
 
 WIDE_TABLE_PAGES = 16384
 _L2_MULTIPLE = 4
 _LAYERS_WITHOUT_READS = 128
-_LARGEST_E4M3 = 448.0
+_REPLAY_FLOP = 4e12  # a few milliseconds
+
+Queries = Tensor | tuple[Tensor, Tensor]
+Rows = slice | Tensor
+ALL_ROWS = slice(None)
+
+
+def most_launches(case: Case) -> int:
+    """How many launches have enough arithmetic between them to fill a replay."""
+    return math.ceil(_REPLAY_FLOP / case.flop)
 
 
 def num_layers(case: Case, device: torch.device) -> int:
-    """How many disjoint page sets a case rotates over, so that on a GPU its reads add up to more than four times L2."""
+    """How many disjoint page sets a case rotates over, so that on a GPU every launch finds its keys cold.
+
+    Either their reads add up to more than four times L2, or each launch of a replay has a set of its own.
+    """
     if device.type != "cuda":
         return 1
     if case.num_scored_pages == 0:
         return _LAYERS_WITHOUT_READS  # a peer may still read these keys
     cold_bytes = _L2_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size
-    return int(cold_bytes // (min(case.num_scored_pages, case.num_pages) * PAGE_BYTES)) + 1
+    read_bytes = min(case.num_scored_pages, case.num_pages) * case.page_bytes
+    return min(int(cold_bytes // read_bytes) + 1, most_launches(case))
 
 
 def pool_pages(case: Case, device: torch.device) -> int:
     return case.num_pages * num_layers(case, device)
 
 
-def new_pool(num_pages: int, device: torch.device) -> Tensor:
-    """A cache full of quantised normal keys."""
-    pool = kvsieve.new_cache(num_pages, PAGE_SIZE, device=device)
-    generator = torch.Generator(device).manual_seed(0)
+def new_pool(num_pages: int, device: torch.device, format: str = "fp8", seed: int = 0) -> Tensor:
+    """A cache full of quantised normal vectors."""
+    pool = kvsieve.new_cache(num_pages, PAGE_SIZE, format=format, device=device)
+    generator = torch.Generator(device).manual_seed(seed)
     num_keys = num_pages * PAGE_SIZE
     chunk_keys = 1 << 20 if device.type == "cuda" else 1 << 14
     for first in range(0, num_keys, chunk_keys):
@@ -46,9 +59,23 @@ def new_pool(num_pages: int, device: torch.device) -> Tensor:
 
 
 def split_pages(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of the FP8 values [..., 64, 128] and float32 scales [..., 64] of pages [..., 64, 1, 132]."""
-    values, scales = pages.flatten(-3).split([PAGE_SIZE * HEAD_DIM, PAGE_SIZE * 4], dim=-1)
-    return values.view(torch.float8_e4m3fn).unflatten(-1, (PAGE_SIZE, HEAD_DIM)), scales.view(torch.float32)
+    """Views of the values [..., 64, 128 | 64] and scales [..., 64] of pages [..., 64, 1, 132 | 68]."""
+    key_bytes = pages.shape[-1]
+    value_type, scale_type = (
+        (torch.float8_e4m3fn, torch.float32) if key_bytes == KEY_BYTES["fp8"] else (torch.int8, torch.int32)
+    )
+    values, scales = pages.flatten(-3).split([PAGE_SIZE * (key_bytes - 4), PAGE_SIZE * 4], dim=-1)
+    return values.view(value_type).unflatten(-1, (PAGE_SIZE, -1)), scales.view(scale_type)
+
+
+def _flattened(pages: Tensor) -> tuple[Tensor, Tensor]:
+    """The values [N, 128 | 64] and scales [N] of pages, each in one array."""
+    values, scales = split_pages(pages)
+    return values.flatten(0, 1), scales.flatten()
+
+
+def _take(tensor: Tensor, rows: Rows) -> Tensor:
+    return tensor.view(torch.uint8)[rows].view(tensor.dtype)  # PyTorch indexes float8 on some devices only
 
 
 class Batch:
@@ -61,37 +88,57 @@ class Batch:
         self._generator = torch.Generator(self.device).manual_seed(1)
         self.rows = len(case.seq_lens)
         self.longest = max(case.seq_lens)
-        self.seq_lens = torch.tensor(case.seq_lens, dtype=torch.int32, device=self.device)
+        self.seq_lens = self.ints(list(case.seq_lens))
+        self.request_lens = self.ints(case.request_lens)
+        self.request_of_row = self.ints([request for request, rows in enumerate(case.requests) for _ in rows])
+        self.q_indptr = self.ints([0, *(rows.stop for rows in case.requests)]) if case.request_rows else None
+        self._last_rows = self.ints([rows[-1] for rows in case.requests])
 
         count = num_layers(case, self.device)
         self.layer_pages = len(pool) // count
         self.layers: tuple[Tensor, ...] = pool.split(self.layer_pages)[:count]
 
         width = pages_of(self.longest)
-        self.in_use = torch.arange(width, device=self.device) * PAGE_SIZE < self.seq_lens[:, None]  # [rows, width]
+        self.in_use = torch.arange(width, device=self.device) * PAGE_SIZE < self.request_lens[:, None]
         page_ids = torch.randperm(self.layer_pages, dtype=torch.int32, device=self.device, generator=self._generator)
-        self.table = torch.zeros(self.rows, width, dtype=torch.int32, device=self.device)
+        self.table = torch.zeros_like(self.in_use, dtype=torch.int32)  # [requests, width]
         if case.shared_pages:
             self.table[:] = page_ids[:width]
         else:
             self.table[self.in_use] = page_ids[: case.num_pages]
 
-        q = self._normal(self.rows, case.heads, HEAD_DIM)
-        q_scales = q.abs().amax(dim=2) / _LARGEST_E4M3
-        self.q = (q / q_scales[:, :, None]).to(torch.float8_e4m3fn)
-        self.weights = self._normal(self.rows, case.heads) * q_scales / math.sqrt(case.heads * HEAD_DIM)
+        self.q, self.weights = self._normal_queries()
+        if case.pattern != NORMAL:
+            # A key has one scale, which can dictate its score to all of a request's rows only if they ask the same.
+            sources = self._last_rows[self.request_of_row]
+            self.q, self.weights = self.queries(sources), self.weights[sources]
 
     @cached_property
     def wide_table(self) -> Tensor:
         """The table as an engine allocates it for a graph, far wider than the rows."""
         return torch.nn.functional.pad(self.table, (0, max(WIDE_TABLE_PAGES - self.table.shape[1], 0)))
 
-    def scores(self, cache: Tensor, rows: slice = slice(None)) -> Tensor:
-        """The back end's own scores [rows, table width * 64], -inf past a row's end."""
-        return kvsieve.index_scores(self.q[rows], cache, self.weights[rows], self.seq_lens[rows], self.table[rows])
+    def flat_keys(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
+        """For each layer, a copy of the first request's keys and scales as the flat calls take them."""
+        return {layer: _flattened(layer[self.table[0]]) for layer in self.layers}
 
-    def slots(self, positions: Tensor, rows: slice = slice(None)) -> Tensor:
-        return self.table[rows].gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
+    def ints(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def new_picks(self) -> Tensor:
+        return torch.empty(self.rows, self.case.k, dtype=torch.int32, device=self.device)
+
+    def queries(self, rows: Rows) -> Queries:
+        return _take(self.q, rows) if isinstance(self.q, Tensor) else (self.q[0][rows], self.q[1][rows])
+
+    def scores(self, cache: Tensor, rows: Rows = ALL_ROWS) -> Tensor:
+        """The back end's own scores [rows, table width * 64], -inf past a row's end, with each row as a request."""
+        table = self.table[self.request_of_row[rows]]
+        return kvsieve.index_scores(self.queries(rows), cache, self.weights[rows], self.seq_lens[rows], table)
+
+    def slots(self, positions: Tensor, rows: Rows = ALL_ROWS) -> Tensor:
+        pages = self.table[self.request_of_row[rows]].gather(1, positions // PAGE_SIZE)
+        return pages * PAGE_SIZE + positions % PAGE_SIZE
 
     @contextmanager
     def dictated_scores(self) -> Iterator[None]:
@@ -103,16 +150,13 @@ class Batch:
         count = len(self.layers)
         first_pages = torch.arange(count, dtype=torch.int32, device=self.device) * self.layer_pages
         table = (first_pages[:, None, None] + self.table).flatten(0, 1)
-        in_use = self.in_use.repeat(count, 1)
+        in_use, rows = self.in_use.repeat(count, 1), self._last_rows.repeat(count)
         pages = table[in_use].long()
         _, scales = split_pages(self._pool)
         saved = scales[pages]
         try:
             scales[pages] = 1.0
-            q = self.q.view(torch.uint8).repeat(count, 1, 1).view(self.q.dtype)
-            sums = kvsieve.index_scores(
-                q, self._pool, self.weights.repeat(count, 1), self.seq_lens.repeat(count), table
-            )
+            sums = kvsieve.index_scores(self.queries(rows), self._pool, self.weights[rows], self.seq_lens[rows], table)
             position = torch.arange(sums.shape[1], dtype=torch.float32, device=self.device).expand_as(sums)
             uniform = torch.rand(sums.shape, device=self.device, generator=self._generator)
             wanted = PATTERNS[self.case.pattern](Draw(position, self._normal(*sums.shape), uniform, self.case.k))
@@ -120,6 +164,15 @@ class Batch:
             yield
         finally:
             scales[pages] = saved
+
+    def _normal_queries(self) -> tuple[Queries, Tensor]:
+        """Queries, quantised as keys are, and their weights."""
+        shape = (self.rows, self.case.heads)
+        count = math.prod(shape)
+        vectors = new_pool(pages_of(count), self.device, self.case.format, seed=2)
+        values, scales = (part[:count].unflatten(0, shape) for part in _flattened(vectors))
+        weights = self._normal(*shape) / math.sqrt(self.case.heads * HEAD_DIM)
+        return (values, weights * scales) if self.case.format == "fp8" else ((values, scales), weights)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, generator=self._generator)

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .case import PAGE_BYTES
-from .inputs import Batch
+from .case import Case
+from .inputs import Batch, most_launches
 from .peers import Call
 
 _REPEATS = 5
+_LONG_CALL_REPEATS = 3
+_LONG_CALL_FLOP = 8e12  # about ten milliseconds
 _POISON = -2
 # A replay costs a few microseconds of its own, so it should hold about this many bytes of reads, or this many launches.
 _REPLAY_BYTES = 2 << 30
@@ -31,25 +33,37 @@ def launch_order(batch: Batch, slow: bool) -> Sequence[Tensor]:
     """The layer that each launch of a graph reads: whole rotations, so that every layer waits equally long."""
     if slow:
         return batch.layers[-_SLOW_LAUNCHES:]
-    launches = min(_REPLAY_BYTES // (max(batch.case.num_scored_pages, 1) * PAGE_BYTES) + 2, _ENOUGH_LAUNCHES)
+    case = batch.case
+    enough_reads = _REPLAY_BYTES // (max(case.num_scored_pages, 1) * case.page_bytes) + 2
+    launches = min(enough_reads, _ENOUGH_LAUNCHES, most_launches(case))
     return batch.layers * -(-launches // len(batch.layers))
+
+
+def num_replays(case: Case) -> int:
+    return _LONG_CALL_REPEATS if case.flop > _LONG_CALL_FLOP else _REPEATS
 
 
 class GraphTimer:
     """Times calls on the current CUDA stream, which must not be the default one, by replaying a graph of them."""
 
     def __init__(self, device: torch.device) -> None:
-        self._l2_filler = torch.ones(torch.cuda.get_device_properties(device).L2_cache_size, device=device)
+        properties = torch.cuda.get_device_properties(device)
+        self._l2_filler = torch.ones(properties.L2_cache_size, device=device)
+        self._most_reserved_bytes = properties.total_memory // 4
         # The newest graph is kept, so that the next one can take over its memory pool.
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, call: Call, layers: Sequence[Tensor]) -> Measurement:
+    def __call__(self, call: Call, layers: Sequence[Tensor], replays: int) -> Measurement:
         """The median time of a launch, in microseconds."""
         call(layers[-1])  # loads kernels, and lets a peer compile its own
+        if torch.cuda.memory_reserved() > self._most_reserved_bytes:
+            # Score matrices have piled up in the allocator's cache, which a capture can neither use nor free.
+            self._graph = None
+            torch.cuda.empty_cache()
         graph, result = self._capture(call, layers)
         graph.replay()
         result.fill_(_POISON)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
         for start, end in events:
             # Reading four times L2 evicts whatever earlier work left there, and leaves no dirty line behind.
             self._l2_filler.sum()

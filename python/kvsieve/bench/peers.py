@@ -35,19 +35,24 @@ def describe(module: str) -> str:
 
 
 def _deepgemm_scorer(batch: Batch) -> Call:
-    """The schedule is made here, outside the timed region, since an engine shares it between layers."""
+    """What an engine calls: the flat kernel on a prompt, and the paged one on decode rows.
+
+    The prompt's keys are gathered here, outside the timed region, and so is the paged kernel's schedule made.
+    """
     deep_gemm = importlib.import_module("deep_gemm")
-    q, lengths = batch.q.unsqueeze(1), batch.seq_lens.unsqueeze(1)
+    q, weights, seq_lens = batch.q, batch.weights, batch.seq_lens
+    if not isinstance(q, Tensor):
+        raise ValueError("the peers are timed on FP8 keys only")
+    if batch.case.is_one_prompt:
+        keys, starts = batch.flat_keys(), torch.zeros_like(seq_lens)
+        return lambda layer: deep_gemm.fp8_mqa_logits(q, keys[layer], weights, starts, seq_lens, clean_logits=False)
+
+    queries, lengths, table = q.unsqueeze(1), seq_lens.unsqueeze(1), batch.table[batch.request_of_row]
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
-    width = batch.table.shape[1] * PAGE_SIZE
-
-    def score(layer: Tensor) -> Tensor:
-        scores: Tensor = deep_gemm.fp8_paged_mqa_logits(
-            q, layer, batch.weights, lengths, batch.table, schedule, width, clean_logits=False
-        )
-        return scores
-
-    return score
+    width = table.shape[1] * PAGE_SIZE
+    return lambda layer: deep_gemm.fp8_paged_mqa_logits(
+        queries, layer, weights, lengths, table, schedule, width, clean_logits=False
+    )
 
 
 def deepgemm(batch: Batch) -> dict[str, Call]:
@@ -57,11 +62,12 @@ def deepgemm(batch: Batch) -> dict[str, Call]:
 def flashinfer(batch: Batch) -> dict[str, Call]:
     top_k = importlib.import_module("flashinfer").top_k_page_table_transform
     score = _deepgemm_scorer(batch)
-    out = torch.empty(batch.rows, batch.case.k, dtype=torch.int32, device=batch.device)
+    out = batch.new_picks()
+    lines = None if batch.q_indptr is None else batch.request_of_row
 
     def chain(algorithm: str, layer: Tensor) -> Tensor:
         with environment("FLASHINFER_TOPK_ALGO", algorithm):
-            top_k(score(layer), batch.table, batch.seq_lens, batch.case.k, page_size=PAGE_SIZE, out=out)
+            top_k(score(layer), batch.table, batch.seq_lens, batch.case.k, lines, page_size=PAGE_SIZE, out=out)
         return out
 
     return {algorithm: partial(chain, algorithm) for algorithm in ("filtered", "multi_cta")}

@@ -20,6 +20,11 @@ _STYLES: dict[str, dict[str, Any]] = {
     "kvsieve-wide": {"color": _BLUE, "marker": "o", "markersize": 10, "markerfacecolor": "none", "zorder": 4},
     "kvsieve-default": {"color": "#5bb8e8", "marker": "D", "markersize": 5},
     "kvsieve-wide-default": {"color": "#5bb8e8", "marker": "D", "markersize": 8, "markerfacecolor": "none"},
+    "kvsieve-flat": {"color": "#0b7285", "marker": "P", "markersize": 6.5},
+    "kvsieve-flat-default": {"color": "#3bc9db", "marker": "P", "markersize": 6.5},
+    "kvsieve-apart": {"color": _GREY, "marker": "o", "markersize": 10, "markerfacecolor": "none"},
+    "kvsieve-scores": {"color": _BLUE, "marker": "s", "markersize": 5},
+    "kvsieve-scores-flat": {"color": "#0b7285", "marker": "s", "markersize": 8, "markerfacecolor": "none"},
     "torch": {"color": "#9ca3af", "marker": "x", "markersize": 6},
     "deepgemm": {"color": "#e8a33d", "marker": "s", "markersize": 5, "markerfacecolor": "none"},
     "flashinfer": {"color": "#d9480f", "marker": "s", "markersize": 6},
@@ -125,5 +130,5 @@ def save_plot(report: Report, path: Path) -> None:
     shown = [name for name in report.titles if any(name in section.columns for section in sections)]
     handles = [Line2D([], [], label=report.titles[name], **_style(name)) for name in shown]
     picture.legend(handles=handles, loc="outside lower center", ncols=len(columns) * 2 + 1, frameon=False, fontsize=9)
-    picture.suptitle(f"kvsieve.index_topk on {report.machine['device']}", fontsize=14, fontweight="bold")
+    picture.suptitle(f"kvsieve on {report.machine['device']}", fontsize=14, fontweight="bold")
     picture.savefig(path, dpi=110, format="png")

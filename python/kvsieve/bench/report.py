@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .case import NORMAL, Metric
 
 _FORMAT = 1
+RIVALS = ("flashinfer", "sglang", "torch")  # contenders that do all of index_topk's job, the usual chain first
 
 
 def is_ours(contender: str) -> bool:
@@ -27,6 +29,8 @@ class Row:
     values: dict[str, float] = field(default_factory=dict)
     algorithms: dict[str, str] = field(default_factory=dict)  # the fastest, where a contender has several
     errors: dict[str, str] = field(default_factory=dict)
+    baseline: str | None = None  # the row that this one is compared with
+    flop: int | None = None  # of a case with prefill rows, where arithmetic is the bound
 
     def record(self, contender: str, algorithm: str, value: float) -> None:
         """Keeps the contender's best figure."""
@@ -34,6 +38,9 @@ class Row:
             self.values[contender] = round(value, 3)
             if algorithm:
                 self.algorithms[contender] = algorithm
+
+    def teraflops(self, contender: str) -> float | None:
+        return self.flop / self.values[contender] / 1e6 if self.flop and contender in self.values else None
 
     def ratio(self, numerator: str, denominator: str) -> float | None:
         if numerator in self.values and self.values.get(denominator):
@@ -50,6 +57,7 @@ class Section:
     metric: Metric
     contenders: list[str]
     rows: list[Row] = field(default_factory=list)
+    rivals: Sequence[str] = RIVALS
 
     @property
     def unit(self) -> str:
@@ -61,13 +69,23 @@ class Section:
         return [name for name in self.contenders if any(name in row.values or name in row.errors for row in self.rows)]
 
     @property
+    def subject(self) -> str:
+        """The contender that a case's ratios and rate are about: the first of ours."""
+        return next((name for name in self.contenders if is_ours(name)), "kvsieve")
+
+    @property
     def has_patterns(self) -> bool:
         return len({row.pattern for row in self.rows}) > 1
 
     def slowdowns(self, contender: str) -> dict[tuple[str, str], float]:
-        """Each (pattern, shape)'s time as a multiple of the time of normal scores on that shape."""
-        times = {(row.pattern, row.shape): row.values[contender] for row in self.rows if contender in row.values}
-        return {key: time / times[NORMAL, key[1]] for key, time in times.items() if (NORMAL, key[1]) in times}
+        """Each (pattern, shape)'s time as a multiple of that of normal scores on its baseline, or else on itself."""
+        rows = [row for row in self.rows if contender in row.values]
+        normal = {row.shape: row.values[contender] for row in rows if row.pattern == NORMAL}
+        return {
+            (row.pattern, row.shape): row.values[contender] / normal[row.baseline or row.shape]
+            for row in rows
+            if (row.baseline or row.shape) in normal
+        }
 
 
 @dataclass

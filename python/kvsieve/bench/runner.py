@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from . import machine, measure, peers
-from .case import NORMAL, PAGE_BYTES, Case, Metric
+from .case import BASELINE, Case, Metric, Target
 from .check import Checker, WrongResultError, check_scorer
 from .contenders import CONTENDERS, Contender
 from .environment import environment
@@ -28,10 +28,10 @@ class Job(NamedTuple):
 
 
 def select_cases(suite: Suite, filters: Sequence[str], quick: bool) -> list[Case]:
-    """The cases that match a filter, with the normal scores that any hard pattern among them is compared to."""
+    """The cases that match a filter, with the baselines and the normal scores that they are compared with."""
     cases = [case for case in suite.cases() if case.quick or not quick]
     matches = [case for case in cases if any(fnmatchcase(case.name, glob) for glob in filters or ["*"])]
-    names = {case.name for case in matches} | {case.shape for case in matches if case.pattern != NORMAL}
+    names = {name for case in matches for name in (case.name, case.shape, case.baseline)}
     return [case for case in cases if case.name in names]
 
 
@@ -40,7 +40,7 @@ def _reason_to_skip(case: Case, device: torch.device) -> str | None:
         if case.device_type == "cuda":
             return "GPU only"
         return "too large for a CPU" if case.num_keys > _MAX_CPU_KEYS else None
-    if pool_pages(case, device) * PAGE_BYTES > torch.cuda.mem_get_info(device)[0] // 2:
+    if pool_pages(case, device) * case.page_bytes > torch.cuda.mem_get_info(device)[0] // 2:
         return "more than half of the GPU's free memory"
     return None
 
@@ -59,7 +59,8 @@ def plan(
 
     jobs = []
     for suite, cases in selection:
-        section = Section(suite.name, suite.title, suite.metric, [name for name in suite.contenders if name in names])
+        chosen = [name for name in suite.contenders if name in names]
+        section = Section(suite.name, suite.title, suite.metric, chosen, rivals=suite.rivals)
         report.sections.append(section)
         skipped: Counter[str] = Counter()
         for case in cases:
@@ -77,11 +78,19 @@ def plan(
 
 
 class Bench:
-    """A device's pool of keys and its timer, made once for all the cases that run on it."""
+    """A device's timer and its pool of keys in each format, made once for all the cases that run on it."""
 
     def __init__(self, cases: Sequence[Case], device: torch.device) -> None:
-        self.pool = new_pool(max(pool_pages(case, device) for case in cases), device)
+        self._cases = cases
+        self._device = device
+        self._pools: dict[str, torch.Tensor] = {}
         self._graph_timer = measure.GraphTimer(device) if device.type == "cuda" else None
+
+    def batch(self, case: Case) -> Batch:
+        if case.format not in self._pools:
+            pages = max(pool_pages(other, self._device) for other in self._cases if other.format == case.format)
+            self._pools[case.format] = new_pool(pages, self._device, case.format)
+        return Batch(case, self._pools[case.format])
 
     def measure(self, metric: Metric, call: peers.Call, batch: Batch, slow: bool = False) -> measure.Measurement:
         if metric == "host":
@@ -90,7 +99,7 @@ class Bench:
             return measure.peak_scratch(call, batch.layers[-1])
         if self._graph_timer is None:
             return measure.cpu_time(call, batch.layers[-1])
-        return self._graph_timer(call, measure.launch_order(batch, slow))
+        return self._graph_timer(call, measure.launch_order(batch, slow), measure.num_replays(batch.case))
 
 
 @contextmanager
@@ -119,25 +128,46 @@ def run(report: Report, jobs: Sequence[Job], device: torch.device) -> Iterator[s
 
 def _run_job(job: Job, bench: Bench) -> None:
     case = job.case
-    row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys)
+    row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
+    if case.has_prefill and job.section.metric == "time":
+        row.flop = case.flop
     job.section.rows.append(row)
-    batch = Batch(case, bench.pool)
-    with _recording_errors(row, "kvsieve-scores", job.device):
+    with _recording_errors(row, "kvsieve-inputs", job.device):
+        _measure_contenders(job, bench, row)
+    if case.target is not None and job.device.type == "cuda":
+        row.target = _target_time(case.target, job.section, row)
+
+
+def _measure_contenders(job: Job, bench: Bench, row: Row) -> None:
+    batch = bench.batch(job.case)
+    with _recording_errors(row, "kvsieve-scorer", job.device):
         check_scorer(batch)
+    checker = Checker(batch)
+
+    def checked_figure(contender: Contender, call: peers.Call) -> float:
+        """The result, which may take gigabytes, does not outlive this call."""
+        value, result = bench.measure(job.section.metric, call, batch, contender.slow)
+        if contender.check is not None:
+            contender.check(checker, result)
+        return value
+
     with batch.dictated_scores():
-        checker = Checker(batch)
         for contender in job.contenders:
             with _recording_errors(row, contender.name, job.device):
                 for algorithm, call in contender.prepare(batch).items():
                     with _recording_errors(row, contender.name, job.device):
-                        value, result = bench.measure(job.section.metric, call, batch, contender.slow)
-                        if contender.check is not None:
-                            contender.check(checker, result)
-                        row.record(contender.name, algorithm, value)
-    if case.target is not None and job.device.type == "cuda":
-        factor, extra = case.target
-        if factor == 0 or "floor" in row.values:
-            row.target = factor * row.values.get("floor", 0.0) + extra
+                        row.record(contender.name, algorithm, checked_figure(contender, call))
+
+
+def _target_time(target: Target, section: Section, row: Row) -> float | None:
+    """None if the time that the target refers to was not measured."""
+    if target.factor == 0:
+        return target.extra
+    if target.of == BASELINE:
+        time = next((other.values.get(section.subject) for other in section.rows if other.name == row.baseline), None)
+    else:
+        time = row.values.get(target.of)
+    return None if time is None else target.factor * time + target.extra
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
-from .case import NORMAL, Case, Metric
+from .case import BASELINE, NORMAL, Case, Metric, Target
 from .patterns import PATTERNS
+from .report import RIVALS
 
 K = 1 << 10
 M = 1 << 20
@@ -21,17 +22,20 @@ class Suite:
     title: str
     metric: Metric
     contenders: tuple[str, ...]
+    rivals: tuple[str, ...]  # the contenders that ours are compared with
     cases: CaseSource
 
 
 SUITES: dict[str, Suite] = {}
 
 
-def suite(title: str, contenders: tuple[str, ...], metric: Metric = "time") -> Callable[[CaseSource], CaseSource]:
+def suite(
+    title: str, contenders: tuple[str, ...], metric: Metric = "time", rivals: tuple[str, ...] = RIVALS
+) -> Callable[[CaseSource], CaseSource]:
     """Registers a suite under the name of the function that yields its cases."""
 
     def register(cases: CaseSource) -> CaseSource:
-        SUITES[cases.__name__] = Suite(cases.__name__, title, metric, contenders, cases)
+        SUITES[cases.__name__] = Suite(cases.__name__, title, metric, contenders, rivals, cases)
         return cases
 
     return register
@@ -51,10 +55,40 @@ def mooncake() -> dict[int, Case]:
     }
 
 
+def _size(length: int) -> str:
+    return f"{length // M}M" if length % M == 0 else f"{length // K}K" if length % K == 0 else str(length)
+
+
 def uniform(rows: int, length: int, **conditions: Any) -> Case:
     """A batch of equally long rows, named like 8x32K."""
-    size = f"{length // M}M" if length % M == 0 else f"{length // K}K" if length % K == 0 else length
-    return Case(f"{rows}x{size}", (length,) * rows, **conditions)
+    return Case(f"{rows}x{_size(length)}", (length,) * rows, **conditions)
+
+
+def causal(rows: int, length: int, **conditions: Any) -> Case:
+    """The last rows of one causal prompt, named like 4096on32K."""
+    return Case(f"{rows}on{_size(length)}", tuple(range(length - rows + 1, length + 1)), (rows,), **conditions)
+
+
+def drafted(case: Case, rows: int) -> Case:
+    """A decode batch in which each request has this many causal rows, named like 64x32K-n4."""
+    seq_lens = tuple(length - back for length in case.seq_lens for back in reversed(range(rows)))
+    return replace(case, shape=f"{case.shape}-n{rows}", seq_lens=seq_lens, request_rows=(rows,) * len(case.seq_lens))
+
+
+def joined(*parts: Case, **conditions: Any) -> Case:
+    """The requests of several cases in one batch."""
+    seq_lens = tuple(length for part in parts for length in part.seq_lens)
+    request_rows = tuple(len(rows) for part in parts for rows in part.requests)
+    return Case("+".join(part.shape for part in parts), seq_lens, request_rows, **conditions)
+
+
+def with_both_k(*cases: Case) -> list[Case]:
+    """The cases, and then each with k = 512, named like 8x32K-k512."""
+    return [*cases, *(replace(case, shape=f"{case.shape}-k512", k=512, quick=False) for case in cases)]
+
+
+def at_rate(case: Case, teraflops: float) -> Target:
+    return Target(extra=case.flop / teraflops / 1e6)
 
 
 _EVERYONE = (
@@ -76,13 +110,13 @@ def decode() -> Iterator[Case]:
         for case in (real[64], uniform(1, 128 * K), uniform(64, 32 * K))
     ]
     for case in (*real.values(), *grid, uniform(1, M), *fewer_heads):
-        yield replace(case, target=(1.15 if case.num_keys > 4 * M else 1.10, 10.0))
+        yield replace(case, target=Target(1.15 if case.num_keys > 4 * M else 1.10, 10.0))
 
 
 @suite("Short rows: none above k", _EVERYONE)
 def short() -> Iterator[Case]:
     for rows in (1, 8, 64):
-        yield uniform(rows, 2 * K, target=(0.0, 2.5), quick=rows == 64)
+        yield uniform(rows, 2 * K, target=Target(extra=2.5), quick=rows == 64)
 
 
 @suite("FlashInfer-Bench's indexer batches", _EVERYONE)
@@ -100,7 +134,7 @@ def hard() -> Iterator[Case]:
 
 @suite("The portable back end, forced", ("floor", "kvsieve", "kvsieve-wide", "torch"))
 def portable() -> Iterator[Case]:
-    tuned = uniform(64, 32 * K, target=(2.5, 0.0), quick=True)
+    tuned = uniform(64, 32 * K, target=Target(2.5), quick=True)
     for case in (uniform(1, 32 * K), uniform(8, 32 * K), tuned, replace(mooncake()[64], quick=False)):
         yield replace(case, device_type="cuda", backend="portable")
 
@@ -121,3 +155,66 @@ def scratch() -> Iterator[Case]:
     yield uniform(1, 4 * K, device_type="cuda", quick=True)
     yield replace(mooncake()[64], device_type="cuda")
     yield uniform(256, M, device_type="cuda", shared_pages=True)
+
+
+@suite("Causal prefill", ("kvsieve", "kvsieve-default", "kvsieve-flat", "deepgemm", "flashinfer"))
+def prefill() -> Iterator[Case]:
+    for case in with_both_k(*(causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K, M))):
+        target = at_rate(case, 950) if case.request_lens == [128 * K] else Target(1.0, of="flashinfer")
+        yield replace(case, target=target)
+
+
+@suite("Prefill on scores that follow position, against normal scores", ("kvsieve",))
+def prefill_hard() -> Iterator[Case]:
+    for case in with_both_k(causal(4 * K, 32 * K, quick=True), causal(4 * K, 128 * K)):
+        for pattern in (NORMAL, "rising", "falling", "recency"):
+            yield replace(case, pattern=pattern)
+
+
+@suite("Speculative decode against one row a request", ("floor", "kvsieve"))
+def speculative() -> Iterator[Case]:
+    targets = {2: Target(1.15, of=BASELINE), 4: Target(1.9, of=BASELINE)}
+    for plain in with_both_k(uniform(64, 32 * K, quick=True)):
+        yield plain
+        for rows in (2, 3, 4, 6, 8):
+            quick = plain.quick and rows in targets
+            yield replace(drafted(plain, rows), baseline=plain.name, target=targets.get(rows), quick=quick)
+
+
+@suite("Mixed batches against their parts called apart", ("kvsieve", "kvsieve-apart"), rivals=("kvsieve-apart",))
+def mixed() -> Iterator[Case]:
+    for case in with_both_k(
+        joined(uniform(8, 128 * K), causal(128, 8 * K)),
+        joined(uniform(64, 32 * K), causal(512, 32 * K), quick=True),
+        joined(drafted(uniform(64, 32 * K), 4), causal(K, 8 * K)),
+        joined(mooncake()[64], causal(2 * K, 32 * K), causal(2 * K, 4 * K)),
+    ):
+        yield replace(case, target=Target(1.0, of="kvsieve-apart"))
+
+
+@suite("FP4 against FP8", ("kvsieve",))
+def fp4() -> Iterator[Case]:
+    for fp8 in with_both_k(uniform(64, 128 * K, quick=True), causal(4 * K, 32 * K)):
+        yield fp8
+        target = None if fp8.has_prefill else Target(1 / 1.2, of=BASELINE)
+        yield replace(fp8, shape=f"{fp8.shape}-fp4", format="fp4", baseline=fp8.name, target=target)
+
+
+@suite("Scores alone", ("kvsieve-scores", "kvsieve-scores-flat", "deepgemm"), rivals=("deepgemm",))
+def scores() -> Iterator[Case]:
+    rows = (uniform(1, 128 * K), uniform(8, 32 * K), uniform(64, 32 * K), uniform(64, 128 * K), mooncake()[64])
+    prompts = (causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K))
+    for case in (*rows, *prompts):
+        yield replace(case, target=Target(1 / 0.95, of="deepgemm"))
+
+
+@suite("Prefill on the portable back end, forced", ("kvsieve", "kvsieve-flat"))
+def prefill_portable() -> Iterator[Case]:
+    for case in with_both_k(causal(4 * K, 32 * K, quick=True), causal(4 * K, 128 * K)):
+        yield replace(case, device_type="cuda", backend="portable", target=at_rate(case, 250))
+
+
+@suite("Peak scratch memory in prefill", ("kvsieve-default", "kvsieve-flat-default"), metric="scratch")
+def prefill_scratch() -> Iterator[Case]:
+    yield causal(4 * K, 32 * K, device_type="cuda", quick=True)
+    yield causal(16 * K, M, device_type="cuda")

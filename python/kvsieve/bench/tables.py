@@ -10,8 +10,6 @@ from rich.table import Table
 
 from .report import Report, Row, Section, is_ours
 
-_RIVALS = ("flashinfer", "sglang", "torch")  # contenders that do the whole job, the usual chain first
-
 
 class _Grid(NamedTuple):
     title: str
@@ -24,6 +22,10 @@ def figure(value: float) -> str:
     return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
+def _optional(value: float | None) -> str:
+    return "" if value is None else figure(value)
+
+
 def _times(ratio: float | None) -> str:
     return "" if ratio is None else f"{figure(ratio)}x"
 
@@ -33,13 +35,16 @@ def _cell(row: Row, contender: str) -> str:
 
 
 def _case_grid(section: Section) -> _Grid:
-    rows = section.rows
+    rows, subject = section.rows, section.subject
+    slowdowns = section.slowdowns(subject)
     columns = {"case": [row.name for row in rows]}
     columns |= {name.removeprefix("kvsieve-"): [_cell(row, name) for row in rows] for name in section.columns}
-    columns["target"] = ["" if row.target is None else figure(row.target) for row in rows]
-    columns["/ floor"] = [_times(row.ratio("kvsieve", "floor")) for row in rows]
-    for rival in [name for name in _RIVALS if name in section.columns][:1]:
-        columns[f"vs {rival}"] = [_times(row.ratio(rival, "kvsieve")) for row in rows]
+    columns["target"] = [_optional(row.target) for row in rows]
+    columns["TFLOP/s"] = [_optional(row.teraflops(subject)) for row in rows]
+    columns["/ floor"] = [_times(row.ratio(subject, "floor")) for row in rows]
+    columns["/ baseline"] = [_times(slowdowns.get((row.pattern, row.shape))) if row.baseline else "" for row in rows]
+    for rival in [name for name in section.rivals if name in section.columns][:1]:
+        columns[f"vs {rival}"] = [_times(row.ratio(rival, subject)) for row in rows]
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     lines = [list(line) for line in zip(*columns.values(), strict=True)]
     return _Grid(f"{section.title} ({section.unit})", list(columns), lines)
@@ -75,10 +80,10 @@ def _summary(section: Section, name: str) -> dict[str, str]:
     cells["mean"] = figure(fmean(row.values[name] for row in rows))
     if name != "floor":
         cells["/ floor"] = _spread({row.name: row.ratio(name, "floor") for row in rows}, higher_is_worse=True)
-    if is_ours(name):
+    if is_ours(name) and name not in section.rivals:
         met = [row.values[name] <= row.target for row in rows if row.target is not None]
         cells["within target"] = f"{sum(met)} of {len(met)}" if met else ""
-        for rival in _RIVALS:
+        for rival in section.rivals:
             cells[f"vs {rival}"] = _spread({row.name: row.ratio(rival, name) for row in rows}, higher_is_worse=False)
     return cells
 
