@@ -1,12 +1,15 @@
-// The indexer: scores the keys that each query row sees in a paged FP8 cache, and keeps the best.
+// The indexer: scores the keys that each query row sees in a paged cache or a flat array, and keeps the best.
 //
 //   score[t, s] = scale[s] * sum over h of weights[t, h] * relu(q[t, h, :] . key[s, :])
+//
+// FP4 scales apply inside the dot product instead.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 
+#include "kvsieve/cache.h"
 #include "kvsieve/context.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/tensor.h"
@@ -15,8 +18,8 @@ namespace kvsieve {
 
 // All on one device. Lengths, tables and indices are int32 or int64.
 struct IndexerInputs {
-  Tensor q{};            // E4M3 [rows, heads, 128]
-  Tensor cache{};        // see kvsieve/cache.h
+  Tensor q{};            // E4M3 or e4m3fnuz [rows, heads, 128]; for FP4, int8 or uint8 [rows, heads, 64]
+  Tensor cache{};        // in the format of q; see kvsieve/cache.h
   Tensor weights{};      // float32, float16 or bfloat16 [rows, heads]
   Tensor seq_lens{};     // [rows]: the number of keys that each row sees
   Tensor block_table{};  // [requests, pages]: page ids
@@ -27,6 +30,9 @@ struct IndexerInputs {
   Tensor table_rows{};
   // For index_topk a hint that sizes the launch and never changes a result. For index_scores the output's width.
   std::optional<std::int64_t> max_seq_len{};
+
+  Tensor q_scales{};  // given for FP4 alone: int32 [rows, heads], four UE8M0 bytes each
+  CacheLayout layout = CacheLayout::kPlain;
 };
 
 // Each is [rows, k]: a row's picks in ascending position, packed at the front.
@@ -39,11 +45,40 @@ struct TopkOutputs {
 // Picks each row's k best keys, exactly. Equal scores go to the lower position. On CUDA it needs a workspace.
 void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& outputs, const Context& context = {});
 
-// The workspace that index_topk needs for any k up to this one, whatever the batch; 0 on the CPU.
+// The workspace that index_topk and index_topk_flat need for any k up to this one, whatever the batch; 0 on the CPU.
 std::size_t index_topk_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
 // Writes every score to `out`, float32 [rows, max_seq_len or else pages * page_size]. Keys that a row does not see are
 // -inf, or undefined without `clean`.
 void index_scores(const IndexerInputs& inputs, const Tensor& out, bool clean = true, const Context& context = {});
+
+// Keys in one array, of which each row sees a run. Members that IndexerInputs has too are the same.
+struct FlatIndexerInputs {
+  Tensor q{};
+  Tensor keys{};    // in the dtype of q, [n, 128]; for FP4, int8 or uint8 [n, 64]
+  Tensor scales{};  // float32 [n]; for FP4, int32 [n]
+  Tensor weights{};
+  Tensor starts{};  // [rows]: row t sees keys starts[t] .. ends[t], and its positions count from starts[t]
+  Tensor ends{};    // [rows]
+
+  Tensor offsets{};  // optional, [rows]: index_topk_flat adds them to its picks
+  std::optional<std::int64_t> max_seq_len{};
+  Tensor q_scales{};
+};
+
+// Each is [rows, k]: a row's picks in ascending position, packed at the front.
+struct FlatTopkOutputs {
+  Tensor out{};         // int32 positions, plus the row's offset; then -1
+  Tensor out_scores{};  // optional, float32; then -inf
+};
+
+// index_topk on flat keys.
+void index_topk_flat(const FlatIndexerInputs& inputs, std::int64_t k, const FlatTopkOutputs& outputs,
+                     const Context& context = {});
+
+// index_scores on flat keys. `out` is float32 [rows, n], with each key in its own column. With max_seq_len it is
+// [rows, max_seq_len], with column 0 at the row's start.
+void index_scores_flat(const FlatIndexerInputs& inputs, const Tensor& out, bool clean = true,
+                       const Context& context = {});
 
 }  // namespace kvsieve

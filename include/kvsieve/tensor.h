@@ -14,6 +14,7 @@ enum class DType : std::uint8_t {
   kInt32,
   kInt64,
   kFloat8E4M3,
+  kFloat8E4M3Fnuz,
   kFloat16,
   kBFloat16,
   kFloat32,
@@ -23,7 +24,6 @@ enum class DType : std::uint8_t {
   kUInt16,
   kUInt32,
   kUInt64,
-  kFloat8E4M3Fnuz,
   kFloat8E5M2,
   kFloat64,
 };

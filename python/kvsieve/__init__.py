@@ -1,8 +1,8 @@
 """kvsieve picks the keys that a sparse-attention model will read: the exact top k of each row, in one call."""
 
 from kvsieve import reference
-from kvsieve._cache import new_cache, store_keys
-from kvsieve._indexer import index_scores, index_topk, new_workspace
+from kvsieve._cache import gather_keys, new_cache, store_keys
+from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
 from kvsieve._info import BuildInfo, backend, build_info
 from kvsieve._library import VERSION
 
@@ -12,8 +12,11 @@ __all__ = [
     "BuildInfo",
     "backend",
     "build_info",
+    "gather_keys",
     "index_scores",
+    "index_scores_flat",
     "index_topk",
+    "index_topk_flat",
     "new_cache",
     "new_workspace",
     "reference",

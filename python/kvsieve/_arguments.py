@@ -52,6 +52,20 @@ def as_int(call: str, name: str, value: Any) -> int:
     return number  # type: ignore[no-any-return]
 
 
+def as_pair(call: str, name: str, value: tuple[Any, ...]) -> tuple[Any, Any]:
+    if len(value) != 2:
+        raise TypeError(f"{call}: {name} is a tuple of {len(value)}, expected the pair (values, scales)")
+    return value
+
+
+def is_preshuffled(call: str, layout: object) -> bool:
+    if layout == "plain":
+        return False
+    if layout != "preshuffled":
+        raise ValueError(f"{call}: layout is {layout!r}, expected 'plain' or 'preshuffled'")
+    return True
+
+
 def as_device(call: str, device: DeviceLike) -> torch.device:
     """None means PyTorch's default device."""
     resolved = torch.empty(0).device if device is None else torch.device(device)

@@ -8,18 +8,25 @@ import torch
 from torch import Tensor
 
 from kvsieve import _ops
-from kvsieve._arguments import DeviceLike, as_device, as_int, check_tensors, is_plain_eager
-from kvsieve._library import KEY_BYTES, MAX_K
+from kvsieve._arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, is_plain_eager, is_preshuffled
+from kvsieve._cache import key_bytes_of
+from kvsieve._library import MAX_K
+
+Query = Tensor | tuple[Tensor, Tensor | None]
 
 _NAMES = (
     *("q", "cache", "weights", "seq_lens", "block_table"),
-    *("q_indptr", "table_rows", "out", "workspace", "out_positions", "out_scores"),
+    *("q_scales", "q_indptr", "table_rows", "out", "workspace", "out_positions", "out_scores"),
+)
+_FLAT_NAMES = (
+    *("q", "keys", "scales", "weights", "starts", "ends"),
+    *("q_scales", "out", "workspace", "offsets", "out_scores"),
 )
 _OPTIONAL_INT = (int, type(None))
 
 
 def index_topk(
-    q: Tensor,
+    q: Query,
     cache: Tensor,
     weights: Tensor,
     seq_lens: Tensor,
@@ -29,6 +36,7 @@ def index_topk(
     q_indptr: Tensor | None = None,
     table_rows: Tensor | None = None,
     max_seq_len: int | None = None,
+    layout: str = "plain",
     out: Tensor | None = None,
     out_positions: Tensor | None = None,
     out_scores: Tensor | None = None,
@@ -41,8 +49,9 @@ def index_topk(
     The choice is exact, and equal scores go to the lower position. A row of at most k keys gets them all.
 
     Args:
-        q: float8_e4m3fn [T, H, 128], with 1 to 128 heads.
-        cache: uint8 or int8 [pages, page_size, 1, 132], as `new_cache` makes it.
+        q: float8_e4m3fn or float8_e4m3fnuz [T, H, 128], with 1 to 128 heads. For FP4, whose scales apply inside the dot
+            product, the pair (int8 or uint8 [T, H, 64], int32 [T, H]).
+        cache: uint8 or int8 [pages, page_size, 1, 132 or 68], as `new_cache` makes it, in the format of q.
         weights: float32, float16 or bfloat16 [T, H], with the query's scale folded in.
         seq_lens: int32 or int64 [T], the number of keys that each row sees.
         block_table: int32 or int64 [B, P], each request's page ids.
@@ -50,6 +59,7 @@ def index_topk(
         q_indptr: [B + 1]; request b owns rows q_indptr[b] .. q_indptr[b + 1]. By default each row is a request.
         table_rows: [B]; request b uses block_table[table_rows[b]].
         max_seq_len: a hint that sizes the launch and never changes the result.
+        layout: "plain", or "preshuffled" for AITER's pages.
         out: int32 [T, k], to receive the result.
         out_positions: int32 [T, k], to receive each pick's position in its request, then -1.
         out_scores: float32 [T, k], to receive each pick's score, then -inf.
@@ -58,8 +68,10 @@ def index_topk(
     Returns:
         int32 [T, k] slots, page * page_size + offset, in ascending position and then -1.
     """
+    q, q_scales = as_pair("index_topk", "q", q) if isinstance(q, tuple) else (q, None)
+    preshuffled = is_preshuffled("index_topk", layout)
     inputs = (q, cache, weights, seq_lens, block_table)
-    options = (q_indptr, table_rows, out, workspace, out_positions, out_scores)
+    options = (q_scales, q_indptr, table_rows, out, workspace, out_positions, out_scores)
     if is_plain_eager(inputs, options) and type(k) is int and type(max_seq_len) in _OPTIONAL_INT:
         run = _ops.index_topk
     else:
@@ -69,7 +81,7 @@ def index_topk(
     try:
         if out is None:
             out = q.new_empty(_num_rows(q), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
-        run(*inputs, q_indptr, table_rows, max_seq_len, k, out, out_positions, out_scores, workspace)
+        run(*inputs, q_indptr, table_rows, max_seq_len, k, out, out_positions, out_scores, workspace, q_scales, preshuffled)
     except Exception:
         _check_kinds("index_topk", inputs, options, max_seq_len)
         as_int("index_topk", "k", k)
@@ -78,7 +90,7 @@ def index_topk(
 
 
 def index_scores(
-    q: Tensor,
+    q: Query,
     cache: Tensor,
     weights: Tensor,
     seq_lens: Tensor,
@@ -87,6 +99,7 @@ def index_scores(
     q_indptr: Tensor | None = None,
     table_rows: Tensor | None = None,
     max_seq_len: int | None = None,
+    layout: str = "plain",
     clean: bool = True,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
@@ -102,8 +115,10 @@ def index_scores(
     Returns:
         float32 [T, width], by position.
     """
+    q, q_scales = as_pair("index_scores", "q", q) if isinstance(q, tuple) else (q, None)
+    preshuffled = is_preshuffled("index_scores", layout)
     inputs = (q, cache, weights, seq_lens, block_table)
-    options = (q_indptr, table_rows, out, workspace)
+    options = (q_scales, q_indptr, table_rows, out, workspace)
     if is_plain_eager(inputs, options) and type(max_seq_len) in _OPTIONAL_INT:
         run = _ops.index_scores
     else:
@@ -113,9 +128,96 @@ def index_scores(
         if out is None:
             width = _table_capacity(cache, block_table) if max_seq_len is None else max(max_seq_len, 0)
             out = q.new_empty(_num_rows(q), width, dtype=torch.float32)
-        run(*inputs, q_indptr, table_rows, max_seq_len, bool(clean), out, workspace)
+        run(*inputs, q_indptr, table_rows, max_seq_len, bool(clean), out, workspace, q_scales, preshuffled)
     except Exception:
         _check_kinds("index_scores", inputs, options, max_seq_len)
+        raise
+    return out
+
+
+def index_topk_flat(
+    q: Query,
+    keys: Tensor,
+    scales: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    k: int,
+    *,
+    offsets: Tensor | None = None,
+    max_seq_len: int | None = None,
+    out: Tensor | None = None,
+    out_scores: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """`index_topk` on keys in one array, of which row t sees starts[t] .. ends[t]. Other arguments mean the same.
+
+    Args:
+        keys: [N, 128] in the dtype of q; for FP4, int8 or uint8 [N, 64].
+        scales: float32 [N]; for FP4, int32 [N].
+        starts: int32 or int64 [T]. Neighbouring rows with the same start share the reads of their keys.
+        ends: int32 or int64 [T].
+        offsets: int32 or int64 [T], added to each row's picks. Pass `starts` to get indices into `keys`.
+
+    Returns:
+        int32 [T, k] positions, counted from starts[t], plus offsets[t], in ascending order and then -1.
+    """
+    q, q_scales = as_pair("index_topk_flat", "q", q) if isinstance(q, tuple) else (q, None)
+    inputs = (q, keys, scales, weights, starts, ends)
+    options = (q_scales, out, workspace, offsets, out_scores)
+    if is_plain_eager(inputs, options) and type(k) is int and type(max_seq_len) in _OPTIONAL_INT:
+        run = _ops.index_topk_flat
+    else:
+        max_seq_len = _check_kinds("index_topk_flat", inputs, options, max_seq_len)
+        k = as_int("index_topk_flat", "k", k)
+        run = torch.ops.kvsieve.index_topk_flat.default
+    try:
+        if out is None:
+            out = q.new_empty(_num_rows(q), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
+        run(*inputs, max_seq_len, q_scales, offsets, k, out, out_scores, workspace)
+    except Exception:
+        _check_kinds("index_topk_flat", inputs, options, max_seq_len)
+        as_int("index_topk_flat", "k", k)
+        raise
+    return out
+
+
+def index_scores_flat(
+    q: Query,
+    keys: Tensor,
+    scales: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    max_seq_len: int | None = None,
+    clean: bool = True,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Returns the scores that `index_topk_flat` picks from, bit for bit. Other arguments are as in `index_scores`.
+
+    Args:
+        max_seq_len: the result's width, with column 0 at each row's start. Longer rows are cut to it.
+
+    Returns:
+        float32 [T, N] with each key in its own column, or [T, max_seq_len] by position.
+    """
+    q, q_scales = as_pair("index_scores_flat", "q", q) if isinstance(q, tuple) else (q, None)
+    inputs = (q, keys, scales, weights, starts, ends)
+    options = (q_scales, out, workspace)
+    if is_plain_eager(inputs, options) and type(max_seq_len) in _OPTIONAL_INT:
+        run = _ops.index_scores_flat
+    else:
+        max_seq_len = _check_kinds("index_scores_flat", inputs, options, max_seq_len)
+        run = torch.ops.kvsieve.index_scores_flat.default
+    try:
+        if out is None:
+            width = _num_keys(keys) if max_seq_len is None else max(max_seq_len, 0)
+            out = q.new_empty(_num_rows(q), width, dtype=torch.float32)
+        run(*inputs, max_seq_len, q_scales, bool(clean), out, workspace)
+    except Exception:
+        _check_kinds("index_scores_flat", inputs, options, max_seq_len)
         raise
     return out
 
@@ -132,7 +234,7 @@ def new_workspace(device: DeviceLike = None) -> Tensor:
 
 def _check_kinds(call: str, inputs: tuple[object, ...], options: tuple[object, ...], max_seq_len: object) -> int | None:
     """Returns max_seq_len as an int."""
-    check_tensors(call, _NAMES, inputs, options)
+    check_tensors(call, _FLAT_NAMES if call.endswith("_flat") else _NAMES, inputs, options)
     return None if max_seq_len is None else as_int(call, "max_seq_len", max_seq_len)
 
 
@@ -145,8 +247,13 @@ def _num_rows(q: Tensor) -> int:
     return shape[0] if len(shape) == 3 else 0
 
 
+def _num_keys(keys: Tensor) -> int:
+    shape = keys.shape
+    return shape[0] if len(shape) == 2 else 0
+
+
 def _table_capacity(cache: Tensor, block_table: Tensor) -> int:
     if cache.ndim < 2 or block_table.ndim != 2:
         return 0
-    page_size = cache.shape[1] // KEY_BYTES if cache.ndim == 2 else cache.shape[1]
+    page_size = cache.shape[1] // key_bytes_of(cache) if cache.ndim == 2 else cache.shape[1]
     return block_table.shape[1] * page_size

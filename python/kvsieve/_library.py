@@ -20,4 +20,5 @@ def _find() -> Path:
 LIBRARY = tvm_ffi.load_module(str(_find()))
 VERSION = str(LIBRARY.version())
 MAX_K: int = LIBRARY.max_k()
-KEY_BYTES: int = LIBRARY.key_bytes()
+FP8_KEY_BYTES: int = LIBRARY.fp8_key_bytes()
+FP4_KEY_BYTES: int = LIBRARY.fp4_key_bytes()

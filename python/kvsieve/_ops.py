@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from kvsieve._arguments import check_tensors, device_index
-from kvsieve._library import KEY_BYTES, LIBRARY, MAX_K
+from kvsieve._library import FP4_KEY_BYTES, FP8_KEY_BYTES, LIBRARY, MAX_K
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -20,9 +20,17 @@ _INDEXER_INPUTS = (
     "Tensor q, Tensor cache, Tensor weights, Tensor seq_lens, Tensor block_table, Tensor? q_indptr, "
     "Tensor? table_rows, SymInt? max_seq_len"
 )
+_FORMAT = "Tensor? q_scales=None, bool preshuffled=False"
+_FLAT_INPUTS = (
+    "Tensor q, Tensor keys, Tensor scales, Tensor weights, Tensor starts, Tensor ends, SymInt? max_seq_len, "
+    "Tensor? q_scales"
+)
 
 _index_topk = LIBRARY.index_topk
 _index_scores = LIBRARY.index_scores
+_index_topk_flat = LIBRARY.index_topk_flat
+_index_scores_flat = LIBRARY.index_scores_flat
+_gather_keys = LIBRARY.gather_keys
 _store_keys = LIBRARY.store_keys
 _workspace_bytes: Callable[[int, int], int] = functools.cache(lambda index, k: LIBRARY.workspace_bytes(index, k))
 
@@ -39,9 +47,14 @@ def _op(schema: str, fake: Callable[..., Any] = lambda *arguments: None) -> Call
     return register
 
 
+def _new_scratch(q: Tensor, k: int) -> Tensor | None:
+    # The allocator hands this memory on only to later work on the same stream.
+    return q.new_empty(_workspace_bytes(q.get_device(), k), dtype=torch.uint8) if q.is_cuda else None
+
+
 @_op(
     f"({_INDEXER_INPUTS}, SymInt k, Tensor(a!) out, Tensor(b!)? out_positions, Tensor(c!)? out_scores, "
-    "Tensor(d!)? workspace) -> ()"
+    f"Tensor(d!)? workspace, {_FORMAT}) -> ()"
 )
 def index_topk(
     q: Tensor,
@@ -57,35 +70,92 @@ def index_topk(
     out_positions: Tensor | None,
     out_scores: Tensor | None,
     workspace: Tensor | None,
+    q_scales: Tensor | None = None,
+    preshuffled: bool = False,
 ) -> None:
     is_clean = workspace is not None
-    if not is_clean and q.is_cuda:
-        # The allocator hands this memory on only to later work on the same stream.
-        workspace = q.new_empty(_workspace_bytes(q.get_device(), k), dtype=torch.uint8)
     _index_topk(
-        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len,
-        k, out, out_positions, out_scores, workspace, get_num_threads(), is_clean,
+        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, q_scales, preshuffled,
+        k, out, out_positions, out_scores, workspace if is_clean else _new_scratch(q, k), get_num_threads(), is_clean,
     )  # fmt: skip
 
 
-@_op(f"({_INDEXER_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace) -> ()")
-def index_scores(*arguments: Tensor | int | None) -> None:
-    _index_scores(*arguments, get_num_threads())
+@_op(f"({_INDEXER_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace, {_FORMAT}) -> ()")
+def index_scores(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    q_indptr: Tensor | None,
+    table_rows: Tensor | None,
+    max_seq_len: int | None,
+    clean: bool,
+    out: Tensor,
+    workspace: Tensor | None,
+    q_scales: Tensor | None = None,
+    preshuffled: bool = False,
+) -> None:
+    _index_scores(
+        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, q_scales, preshuffled,
+        clean, out, workspace, get_num_threads(),
+    )  # fmt: skip
 
 
-@_op("(Tensor(a!) cache, Tensor keys, Tensor slots, bool power_of_two_scales) -> ()")
-def store_keys(cache: Tensor, keys: Tensor, slots: Tensor, power_of_two_scales: bool) -> None:
-    _store_keys(cache, keys, slots, power_of_two_scales, get_num_threads())
+@_op(
+    f"({_FLAT_INPUTS}, Tensor? offsets, SymInt k, Tensor(a!) out, Tensor(b!)? out_scores, Tensor(c!)? workspace) -> ()"
+)
+def index_topk_flat(
+    q: Tensor,
+    keys: Tensor,
+    scales: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    max_seq_len: int | None,
+    q_scales: Tensor | None,
+    offsets: Tensor | None,
+    k: int,
+    out: Tensor,
+    out_scores: Tensor | None,
+    workspace: Tensor | None,
+) -> None:
+    is_clean = workspace is not None
+    _index_topk_flat(
+        q, keys, scales, weights, starts, ends, max_seq_len, q_scales, offsets,
+        k, out, out_scores, workspace if is_clean else _new_scratch(q, k), get_num_threads(), is_clean,
+    )  # fmt: skip
 
 
-def _empty_cache(num_pages: int, page_size: int, device: torch.device) -> Tensor:
-    return torch.empty((num_pages, page_size, 1, KEY_BYTES), dtype=torch.uint8, device=device)
+@_op(f"({_FLAT_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace) -> ()")
+def index_scores_flat(*arguments: Tensor | int | None) -> None:
+    _index_scores_flat(*arguments, get_num_threads())
 
 
-@_op("(SymInt num_pages, SymInt page_size, Device device) -> Tensor", fake=_empty_cache)
-def new_cache(num_pages: int, page_size: int, device: torch.device) -> Tensor:
+@_op(
+    "(Tensor cache, Tensor block_table, Tensor key_indptr, Tensor? table_rows, bool preshuffled, Tensor(a!) keys, "
+    "Tensor(b!) scales) -> ()"
+)
+def gather_keys(*arguments: Tensor | bool | None) -> None:
+    _gather_keys(*arguments, get_num_threads())
+
+
+@_op("(Tensor(a!) cache, Tensor keys, Tensor slots, bool power_of_two_scales, bool preshuffled=False) -> ()")
+def store_keys(
+    cache: Tensor, keys: Tensor, slots: Tensor, power_of_two_scales: bool, preshuffled: bool = False
+) -> None:
+    _store_keys(cache, keys, slots, power_of_two_scales, preshuffled, get_num_threads())
+
+
+def _empty_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
+    key_bytes = FP4_KEY_BYTES if fp4 else FP8_KEY_BYTES
+    return torch.empty((num_pages, page_size, 1, key_bytes), dtype=torch.uint8, device=device)
+
+
+@_op("(SymInt num_pages, SymInt page_size, Device device, bool fp4=False) -> Tensor", fake=_empty_cache)
+def new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
     LIBRARY.check_cache_size(num_pages, page_size)
-    return _empty_cache(num_pages, page_size, device).zero_()
+    return _empty_cache(num_pages, page_size, device, fp4).zero_()
 
 
 def _empty_workspace(device: torch.device) -> Tensor:

@@ -7,6 +7,10 @@
 namespace kvsieve::ffi {
 namespace {
 
+CacheLayout layout(Arguments& arguments) {
+  return arguments.integer() != 0 ? CacheLayout::kPreshuffled : CacheLayout::kPlain;
+}
+
 IndexerInputs indexer_inputs(Arguments& arguments) {
   return {.q = arguments.tensor(),
           .cache = arguments.tensor(),
@@ -15,7 +19,20 @@ IndexerInputs indexer_inputs(Arguments& arguments) {
           .block_table = arguments.tensor(),
           .q_indptr = arguments.tensor(),
           .table_rows = arguments.tensor(),
-          .max_seq_len = arguments.optional_integer()};
+          .max_seq_len = arguments.optional_integer(),
+          .q_scales = arguments.tensor(),
+          .layout = layout(arguments)};
+}
+
+FlatIndexerInputs flat_indexer_inputs(Arguments& arguments) {
+  return {.q = arguments.tensor(),
+          .keys = arguments.tensor(),
+          .scales = arguments.tensor(),
+          .weights = arguments.tensor(),
+          .starts = arguments.tensor(),
+          .ends = arguments.tensor(),
+          .max_seq_len = arguments.optional_integer(),
+          .q_scales = arguments.tensor()};
 }
 
 // C++ callers pass a workspace as a pointer and a size, so the checks that only a tensor needs are here.
@@ -49,12 +66,44 @@ TVMFFIAny index_scores(Arguments& arguments) {
   return none();
 }
 
+TVMFFIAny index_topk_flat(Arguments& arguments) {
+  FlatIndexerInputs inputs = flat_indexer_inputs(arguments);
+  inputs.offsets = arguments.tensor();
+  const std::int64_t k = arguments.integer();
+  const FlatTopkOutputs outputs{arguments.tensor(), arguments.tensor()};
+  Context context = context_with_workspace(arguments, inputs.q);
+  context.workspace_is_clean = arguments.integer() != 0;
+  kvsieve::index_topk_flat(inputs, k, outputs, context);
+  return none();
+}
+
+TVMFFIAny index_scores_flat(Arguments& arguments) {
+  const FlatIndexerInputs inputs = flat_indexer_inputs(arguments);
+  const bool clean = arguments.integer() != 0;
+  const Tensor out = arguments.tensor();
+  kvsieve::index_scores_flat(inputs, out, clean, context_with_workspace(arguments, inputs.q));
+  return none();
+}
+
+TVMFFIAny gather_keys(Arguments& arguments) {
+  const GatherInputs inputs{.cache = arguments.tensor(),
+                            .block_table = arguments.tensor(),
+                            .key_indptr = arguments.tensor(),
+                            .table_rows = arguments.tensor(),
+                            .layout = layout(arguments)};
+  const Tensor keys = arguments.tensor();
+  const Tensor scales = arguments.tensor();
+  kvsieve::gather_keys(inputs, keys, scales, arguments.context(inputs.cache.device));
+  return none();
+}
+
 TVMFFIAny store_keys(Arguments& arguments) {
   const Tensor cache = arguments.tensor();
   const Tensor keys = arguments.tensor();
   const Tensor slots = arguments.tensor();
   const ScaleRounding rounding = arguments.integer() != 0 ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone;
-  kvsieve::store_keys(cache, keys, slots, rounding, arguments.context(cache.device));
+  const CacheLayout cache_layout = layout(arguments);
+  kvsieve::store_keys(cache, keys, slots, rounding, arguments.context(cache.device), cache_layout);
   return none();
 }
 
@@ -81,13 +130,17 @@ TVMFFIAny version(Arguments& /*arguments*/) { return to_any(build_info().version
 TVMFFIAny cuda_version(Arguments& /*arguments*/) { return to_any(build_info().cuda_version); }
 TVMFFIAny cpu_simd(Arguments& /*arguments*/) { return to_any(cpu_simd_name()); }
 TVMFFIAny max_k(Arguments& /*arguments*/) { return to_any(kMaxK); }
-TVMFFIAny key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
+TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
+TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(kFp4KeyBytes); }
 
 }  // namespace
 }  // namespace kvsieve::ffi
 
 KVSIEVE_FFI_EXPORT(index_topk)
 KVSIEVE_FFI_EXPORT(index_scores)
+KVSIEVE_FFI_EXPORT(index_topk_flat)
+KVSIEVE_FFI_EXPORT(index_scores_flat)
+KVSIEVE_FFI_EXPORT(gather_keys)
 KVSIEVE_FFI_EXPORT(store_keys)
 KVSIEVE_FFI_EXPORT(read_pages)
 KVSIEVE_FFI_EXPORT(check_cache_size)
@@ -97,4 +150,5 @@ KVSIEVE_FFI_EXPORT(version)
 KVSIEVE_FFI_EXPORT(cuda_version)
 KVSIEVE_FFI_EXPORT(cpu_simd)
 KVSIEVE_FFI_EXPORT(max_k)
-KVSIEVE_FFI_EXPORT(key_bytes)
+KVSIEVE_FFI_EXPORT(fp8_key_bytes)
+KVSIEVE_FFI_EXPORT(fp4_key_bytes)

@@ -1,12 +1,19 @@
-// The one reading of a cache argument.
+// The one reading of the arguments that hold keys.
 #pragma once
 
 #include "common/checks.h"
 #include "common/paged_cache.h"
+#include "kvsieve/cache.h"
 
 namespace kvsieve {
 
-// Accepts the shapes that kvsieve/cache.h lists.
-PagedCache check_cache(Argument cache);
+// Accepts the shapes that kvsieve/cache.h lists. The format is kFp8 or kFp4: no shape tells e4m3fnuz.
+PagedCache check_cache(Argument cache, CacheLayout layout = CacheLayout::kPlain);
+
+// Checks the dtype of queries or flat keys in a format.
+Argument& check_value_dtype(Argument& values, KeyFormat format);
+
+// Flat keys, as pages of one key.
+PagedCache check_flat_keys(Argument keys, Argument scales, KeyFormat format);
 
 }  // namespace kvsieve

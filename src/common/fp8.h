@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <limits>
@@ -16,6 +17,20 @@ constexpr float e4m3_to_float(std::uint8_t byte) {
   if (code < 8) magnitude = static_cast<float>(code) * 0x1p-9F;
   if (code == 0x7F) magnitude = std::numeric_limits<float>::quiet_NaN();
   return (byte & 0x80U) != 0 ? -magnitude : magnitude;
+}
+
+// AMD's variant: the same bits mean half as much, 0x7F and 0xFF are +-240, and 0x80 is the only NaN.
+constexpr float e4m3fnuz_to_float(std::uint8_t byte) {
+  if (byte == 0x80) return std::numeric_limits<float>::quiet_NaN();
+  if ((byte & 0x7FU) == 0x7F) return byte == 0x7F ? 240.0F : -240.0F;
+  return e4m3_to_float(byte) / 2;
+}
+
+// What every byte of an 8-bit format means.
+constexpr std::array<float, 256> byte_values(float (*to_float)(std::uint8_t)) {
+  std::array<float, 256> values{};
+  for (std::size_t byte = 0; byte < values.size(); ++byte) values[byte] = to_float(static_cast<std::uint8_t>(byte));
+  return values;
 }
 
 // Rounds to nearest, ties to even. Values past +-448, infinities included, saturate; NaN stays NaN.

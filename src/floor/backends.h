@@ -8,6 +8,10 @@
 
 namespace kvsieve {
 
+KVSIEVE_HOST_DEVICE int bytes_per_page(const PagedCache& cache) {
+  return cache.page_size() * (value_bytes(cache.format) + kScaleBytes);
+}
+
 namespace cpu {
 void read_pages(const PagedCache& cache, const std::int32_t* page_ids, int count, const Context& context);
 }  // namespace cpu

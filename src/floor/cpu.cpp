@@ -23,7 +23,7 @@ unsigned touch_lines(const std::uint8_t* data, int num_bytes) {
 }  // namespace
 
 void read_pages(const PagedCache& cache, const std::int32_t* page_ids, int count, const Context& context) {
-  const int page_bytes = cache.page_size() * kFp8KeyBytes;
+  const int page_bytes = bytes_per_page(cache);
   const std::int64_t pages_per_task = ceil_div(kBytesPerTask, page_bytes);
   std::atomic<unsigned> total = 0;  // keeps the loads from being optimised away
   parallel_for(ceil_div<std::int64_t>(count, pages_per_task), context.num_threads, [&](std::int64_t task) {

@@ -11,19 +11,24 @@
 namespace kvsieve::gpu {
 namespace {
 
-constexpr int kMaxInFlight = 11;
-constexpr int kRingBytes = kMaxInFlight * 64 * kFp8KeyBytes;
+constexpr int kRingBytes = 11 * 64 * kFp8KeyBytes;
+constexpr int kMaxInFlight = kRingBytes / (64 * kFp4KeyBytes);
 
 struct Ring {
   alignas(128) std::uint8_t bytes[kRingBytes];
   ptx::MemoryBarrier landed[kMaxInFlight];
 };
 
+// As many bytes are in flight with FP4 pages as with FP8 ones.
+KVSIEVE_HOST_DEVICE int pages_in_flight(const PagedCache& cache) {
+  return lesser(kMaxInFlight, kRingBytes / bytes_per_page(cache));
+}
+
 #if __CUDA_ARCH__ >= 900
 // One warp. Each lane keeps one bulk copy in flight, and has the next page id ready for when it lands.
 __device__ void read_share(Ring& ring, const PagedCache& cache, const std::int32_t* page_ids, int begin, int end) {
-  const int page_bytes = cache.page_size() * kFp8KeyBytes;
-  const int in_flight = lesser(kMaxInFlight, kRingBytes / page_bytes);
+  const int page_bytes = bytes_per_page(cache);
+  const int in_flight = pages_in_flight(cache);
   const int lane = Warp::lane();
   if (lane < in_flight) ring.landed[lane].init(1);
   ptx::fence_barrier_init();
@@ -52,9 +57,8 @@ __device__ void read_share(Ring& ring, const PagedCache& cache, const std::int32
 #else
 // Each warp copies one page at a time.
 __device__ void read_share(Ring& ring, const PagedCache& cache, const std::int32_t* page_ids, int begin, int end) {
-  const int page_bytes = cache.page_size() * kFp8KeyBytes;
-  const int in_flight = lesser(kMaxInFlight, kRingBytes / page_bytes);
-  if (Warp::index() >= in_flight) return;
+  const int page_bytes = bytes_per_page(cache);
+  const int in_flight = pages_in_flight(cache);
   for (int i = begin + Warp::index(); i < end; i += in_flight) {
     const int page = page_ids[i];
     ptx::wait_copies<0>();
@@ -79,7 +83,7 @@ __global__ void read_pages_kernel(PagedCache cache, const std::int32_t* page_ids
 void read_pages(const PagedCache& cache, const std::int32_t* page_ids, int count, const Context& context) {
   const DeviceFacts& device = current_device_facts();
   const int share = std::max(ceil_div(count, device.num_sms), 1);
-  const int warps = device.compute_capability >= 90 ? 1 : kMaxInFlight;
+  const int warps = device.compute_capability >= 90 ? 1 : pages_in_flight(cache);
   const LaunchShape shape{std::max(ceil_div(count, share), 1), warps * Warp::kThreads, sizeof(Ring)};
   launch_dependent<read_pages_kernel, sizeof(Ring)>(device, shape, context.stream, cache, page_ids, count, share);
 }

@@ -2,19 +2,31 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <type_traits>
 
 #include "common/cache_checks.h"
 #include "common/checks.h"
 #include "common/value_checks.h"
+#include "indexer/paging_checks.h"
 
 namespace kvsieve {
 namespace {
 
 constexpr int kCudaQueryAlignment = 16;
 
-void check_query(Argument& q, IndexerParams& params) {
-  q.dtype({DType::kFloat8E4M3}).shape({"rows", "heads", kHeadDim});
+KeyFormat query_format(const Argument& q, const Tensor& q_scales) {
+  if (q_scales.given()) return KeyFormat::kFp4;
+  const DType dtype = q.tensor().dtype;
+  if (dtype == DType::kFloat8E4M3) return KeyFormat::kFp8;
+  if (dtype == DType::kFloat8E4M3Fnuz) return KeyFormat::kFp8Fnuz;
+  fail<TypeError>(q.call(), "q has dtype ", name(dtype), ", expected ", name(DType::kFloat8E4M3), " or ",
+                  name(DType::kFloat8E4M3Fnuz), ", or FP4 values together with their scales");
+}
+
+KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params) {
+  const KeyFormat format = query_format(q, q_scales);
+  check_value_dtype(q, format).shape({"rows", "heads", value_bytes(format)});
   if (q.size(0) > kMaxRows) q.fail_shape("at most ", kMaxRows, " rows");
   if (q.size(1) < 1 || q.size(1) > kMaxHeads) q.fail_shape("1 to ", kMaxHeads, " heads");
   q.contiguous_from(2);
@@ -23,8 +35,16 @@ void check_query(Argument& q, IndexerParams& params) {
   params.num_rows = static_cast<int>(q.size(0));
   params.num_heads = static_cast<int>(q.size(1));
   params.q = static_cast<const std::uint8_t*>(q.tensor().data);
-  params.q_head_stride_bytes = q.stride(1, kHeadDim);
+  params.q_head_stride_bytes = q.stride(1, value_bytes(format));
   params.q_row_stride_bytes = q.stride(0, params.num_heads * params.q_head_stride_bytes);
+  if (format == KeyFormat::kFp4) {
+    const Argument scales =
+        q.sibling("q_scales", q_scales).dtype({DType::kInt32}).shape_or_column({q.size(0), q.size(1)}, &q);
+    params.q_scales = static_cast<const std::uint32_t*>(q_scales.data);
+    params.q_scales_row_stride = scales.stride(0, params.num_heads);
+    params.q_scales_head_stride = scales.stride(1, 1);
+  }
+  return format;
 }
 
 void check_weights(const Argument& q, const Tensor& tensor, IndexerParams& params) {
@@ -35,32 +55,29 @@ void check_weights(const Argument& q, const Tensor& tensor, IndexerParams& param
   params.weights_head_stride = weights.stride(1, 1);
 }
 
-// Rows belong to requests (q_indptr), and requests to lines of the table (table_rows).
-void check_paging(const Argument& q, const IndexerInputs& inputs, IndexerParams& params) {
-  Argument counter = q;  // the argument that says how many requests there are
-  params.num_requests = params.num_rows;
-  if (inputs.q_indptr.given()) {
-    counter = q.sibling("q_indptr", inputs.q_indptr).indices().shape({"requests + 1"});
-    if (counter.size(0) < 1 || counter.size(0) > kMaxRows) counter.fail_shape("1 to ", kMaxRows, " elements");
-    params.num_requests = static_cast<int>(counter.size(0) - 1);
-    params.q_indptr = counter.index_array();
+PagedCache check_cache_format(const Argument& cache, CacheLayout layout, KeyFormat format) {
+  PagedCache pages = check_cache(cache, layout);
+  if (value_bytes(pages.format) != value_bytes(format)) {
+    cache.fail_shape("keys of ", value_bytes(format) + kScaleBytes, " bytes to match q, which is ",
+                     format == KeyFormat::kFp4 ? "FP4" : "FP8");
   }
-
-  Argument table = q.sibling("block_table", inputs.block_table).indices().shape({"requests", "pages"});
-  if (inputs.table_rows.given()) {
-    params.table_rows =
-        q.sibling("table_rows", inputs.table_rows).indices().shape({params.num_requests}, &counter).index_array();
-  } else {
-    table.shape({params.num_requests, table.size(1)}, &counter);
-  }
-  if (table.size(1) > kMaxSlots) table.fail_shape("at most ", kMaxSlots, " pages a line");
-  params.table = table.index_array(1);
-  params.table_line_stride = table.stride(0);
-  params.num_table_lines = table.size(0);
+  pages.format = format;
+  return pages;
 }
 
-std::int64_t table_capacity(const IndexerInputs& inputs, const PagedCache& cache) {
-  return inputs.block_table.shape[1] * cache.page_size();
+IndexArray check_one_per_row(const Argument& q, const char* name, const Tensor& tensor) {
+  return q.sibling(name, tensor).indices().shape_or_column({q.size(0)}, &q).index_array();
+}
+
+// Follows the setting of max_length.
+void check_max_seq_len(const char* call, std::optional<std::int64_t> max_seq_len, IndexerParams& params) {
+  const std::int64_t hint = max_seq_len.value_or(kMaxRowLength);
+  if (hint < 0) fail(call, "max_seq_len is ", hint, ", expected 0 or more");
+  params.expected_length = static_cast<int>(std::min<std::int64_t>(hint, params.max_length));
+}
+
+Paging paging_of(const IndexerInputs& inputs) {
+  return {"q_indptr", inputs.q_indptr, inputs.block_table, inputs.table_rows};
 }
 
 // `why` says where the width comes from.
@@ -87,60 +104,7 @@ bool overlap(const OutputRows<A>& a, const OutputRows<B>& b, std::int64_t rows, 
   return (row < rows && column < k) || (row + 1 < rows && a.row_stride - column < k);
 }
 
-void check_q_indptr_values(const char* call, const IndexerParams& params) {
-  std::int64_t previous = 0;
-  for (int i = 0; i <= params.num_requests; ++i) {
-    const std::int64_t row = params.q_indptr[i];
-    if (row < previous || row > params.num_rows) {
-      fail(call, "q_indptr[", i, "] is row ", row, ", expected ", previous, " to ", params.num_rows,
-           " so that it never falls and stays within q");
-    }
-    previous = row;
-  }
-}
-
-void check_row_values(const char* call, const IndexerParams& params, int row) {
-  const std::int64_t length = params.seq_lens[row];
-  if (length < 0 || length > params.max_length) {
-    fail(call, "row ", row, ": seq_lens[", row, "] is ", length, ", expected 0 to ", params.max_length);
-  }
-  if (length == 0) return;
-
-  const int request = params.request(row);
-  const std::int64_t line = params.table_rows.data != nullptr ? params.table_rows[request] : request;
-  if (line < 0 || line >= params.num_table_lines) {
-    fail(call, "row ", row, ": table_rows[", request, "] is ", line, ", expected one of block_table's ",
-         params.num_table_lines, " lines");
-  }
-  const IndexArray pages = params.table_line(row).pages;
-  for (int i = 0; i <= params.cache.page_of(static_cast<int>(length) - 1); ++i) {
-    if (pages[i] < 0 || pages[i] >= params.cache.num_pages) {
-      fail(call, "row ", row, ": block_table[", line, ", ", i, "] is ", pages[i], ", expected one of the cache's ",
-           params.cache.num_pages, " pages");
-    }
-  }
-}
-
-}  // namespace
-
-IndexerParams check_inputs(const char* call, const IndexerInputs& inputs) {
-  IndexerParams params;
-  Argument q(call, "q", inputs.q);
-  check_query(q, params);
-  params.cache = check_cache(q.sibling("cache", inputs.cache));
-  check_weights(q, inputs.weights, params);
-  params.seq_lens = q.sibling("seq_lens", inputs.seq_lens).indices().shape_or_column({q.size(0)}, &q).index_array();
-  check_paging(q, inputs, params);
-
-  const std::int64_t hint = inputs.max_seq_len.value_or(kMaxRowLength);
-  if (hint < 0) fail(call, "max_seq_len is ", hint, ", expected 0 or more");
-  params.max_length = static_cast<int>(std::min<std::int64_t>(table_capacity(inputs, params.cache), kMaxRowLength));
-  params.expected_length = static_cast<int>(std::min<std::int64_t>(hint, params.max_length));
-  return params;
-}
-
-TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int k, const TopkOutputs& outputs) {
-  const Argument q(call, "q", inputs.q);
+TopkParams check_picks(const Argument& q, int k, const TopkOutputs& outputs) {
   TopkParams topk;
   topk.k = k;
   topk.slots = check_output<std::int32_t>(q, "out", outputs.out, k, "k");
@@ -150,7 +114,7 @@ TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int
   if (outputs.out_scores.given()) topk.scores = check_output<float>(q, "out_scores", outputs.out_scores, k, "k");
 
   const auto check_apart = [&](const auto& a, const auto& b, const char* names) {
-    if (overlap(a, b, q.size(0), k)) fail(call, names, " overlap, expected separate memory");
+    if (overlap(a, b, q.size(0), k)) fail(q.call(), names, " overlap, expected separate memory");
   };
   check_apart(topk.slots, topk.positions, "out and out_positions");
   check_apart(topk.slots, topk.scores, "out and out_scores");
@@ -158,29 +122,102 @@ TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int
   return topk;
 }
 
+// The output is `full_width` wide, for the reason `why`, unless there is a max_seq_len.
+ScoresParams check_scores(const Argument& q, const Tensor& out, bool clean, std::optional<std::int64_t> max_seq_len,
+                          std::int64_t full_width, const char* why, IndexerParams& params) {
+  const std::int64_t width = max_seq_len.value_or(full_width);
+  params.max_length = params.expected_length;
+  return {.scores = check_output<float>(q, "out", out, width, max_seq_len ? "max_seq_len" : why),
+          .width = width,
+          .clean = clean};
+}
+
+// Returns a row's element of the argument `name` if it lies in low .. high.
+int check_row_value(const char* call, const char* name, const IndexArray& values, int row, std::int64_t low,
+                    std::int64_t high) {
+  const std::int64_t value = values[row];
+  if (value < low || value > high) {
+    fail(call, "row ", row, ": ", name, "[", row, "] is ", value, ", expected ", low, " to ", high);
+  }
+  return static_cast<int>(value);
+}
+
+}  // namespace
+
+IndexerParams check_inputs(const char* call, const IndexerInputs& inputs) {
+  IndexerParams params;
+  Argument q(call, "q", inputs.q);
+  const KeyFormat format = check_query(q, inputs.q_scales, params);
+  params.cache = check_cache_format(q.sibling("cache", inputs.cache), inputs.layout, format);
+  check_weights(q, inputs.weights, params);
+  params.seq_lens = check_one_per_row(q, "seq_lens", inputs.seq_lens);
+  check_paging(q, paging_of(inputs), params);
+  check_max_seq_len(call, inputs.max_seq_len, params);
+  return params;
+}
+
+IndexerParams check_inputs(const char* call, const FlatIndexerInputs& inputs) {
+  IndexerParams params;
+  Argument q(call, "q", inputs.q);
+  const KeyFormat format = check_query(q, inputs.q_scales, params);
+  const Argument keys = q.sibling("keys", inputs.keys);
+  params.cache = check_flat_keys(keys, q.sibling("scales", inputs.scales), format);
+  check_weights(q, inputs.weights, params);
+  params.starts = check_one_per_row(q, "starts", inputs.starts);
+  params.seq_lens = check_one_per_row(q, "ends", inputs.ends);
+  params.num_requests = params.num_rows;
+  params.max_length = std::min(params.cache.num_pages, kMaxRowLength);
+  check_max_seq_len(call, inputs.max_seq_len, params);
+  return params;
+}
+
+TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int k, const TopkOutputs& outputs) {
+  return check_picks(Argument(call, "q", inputs.q), k, outputs);
+}
+
+TopkParams check_topk_outputs(const char* call, const FlatIndexerInputs& inputs, int k,
+                              const FlatTopkOutputs& outputs) {
+  const Argument q(call, "q", inputs.q);
+  TopkParams topk = check_picks(q, k, {.out = outputs.out, .out_scores = outputs.out_scores});
+  if (inputs.offsets.given()) topk.offsets = check_one_per_row(q, "offsets", inputs.offsets);
+  return topk;
+}
+
 ScoresParams check_scores_output(const char* call, const IndexerInputs& inputs, const Tensor& out, bool clean,
                                  IndexerParams& params) {
-  const std::int64_t width = inputs.max_seq_len.value_or(table_capacity(inputs, params.cache));
-  const char* const why = inputs.max_seq_len ? "max_seq_len" : "the keys that a line of block_table holds";
-  params.max_length = params.expected_length;
-  return {check_output<float>(Argument(call, "q", inputs.q), "out", out, width, why), width, clean};
+  return check_scores(Argument(call, "q", inputs.q), out, clean, inputs.max_seq_len,
+                      inputs.block_table.shape[1] * params.cache.page_size(),
+                      "the keys that a line of block_table holds", params);
+}
+
+ScoresParams check_scores_output(const char* call, const FlatIndexerInputs& inputs, const Tensor& out, bool clean,
+                                 IndexerParams& params) {
+  ScoresParams scores = check_scores(Argument(call, "q", inputs.q), out, clean, inputs.max_seq_len,
+                                     params.cache.num_pages, "of keys", params);
+  scores.own_columns = !inputs.max_seq_len;
+  return scores;
 }
 
 void check_values(const char* call, const IndexerInputs& inputs, IndexerParams params, const Context& context) {
   HostMirror host(context);
   params.seq_lens.data = host.data(inputs.seq_lens);
-  params.table.data = host.data(inputs.block_table);
-  params.q_indptr.data = host.data(inputs.q_indptr);
-  params.table_rows.data = host.data(inputs.table_rows);
-
-  int first_row = 0;
-  int end_row = params.num_rows;
-  if (inputs.q_indptr.given()) {
-    check_q_indptr_values(call, params);
-    first_row = static_cast<int>(params.q_indptr[0]);
-    end_row = static_cast<int>(params.q_indptr[params.num_requests]);
+  mirror_paging(call, paging_of(inputs), host, params);
+  const RowRange live = params.live_rows();
+  for (int row = live.begin; row < live.end; ++row) {
+    const int length = check_row_value(call, "seq_lens", params.seq_lens, row, 0, params.max_length);
+    check_pages(call, params, params.request(row), length, "row", row);
   }
-  for (int row = first_row; row < end_row; ++row) check_row_values(call, params, row);
+}
+
+void check_values(const char* call, const FlatIndexerInputs& inputs, IndexerParams params, const Context& context) {
+  HostMirror host(context);
+  params.starts.data = host.data(inputs.starts);
+  params.seq_lens.data = host.data(inputs.ends);
+  const std::int64_t num_keys = params.cache.num_pages;
+  for (int row = 0; row < params.num_rows; ++row) {
+    const std::int64_t start = check_row_value(call, "starts", params.starts, row, 0, num_keys);
+    check_row_value(call, "ends", params.seq_lens, row, start, std::min(start + params.max_length, num_keys));
+  }
 }
 
 }  // namespace kvsieve

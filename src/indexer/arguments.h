@@ -10,13 +10,20 @@
 namespace kvsieve {
 
 IndexerParams check_inputs(const char* call, const IndexerInputs& inputs);
+IndexerParams check_inputs(const char* call, const FlatIndexerInputs& inputs);
 
-// These two follow check_inputs. The second also clamps the lengths in `params` to the output's width.
+// The rest follow check_inputs.
 TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int k, const TopkOutputs& outputs);
+TopkParams check_topk_outputs(const char* call, const FlatIndexerInputs& inputs, int k, const FlatTopkOutputs& outputs);
+
+// Also clamps the lengths in `params` to the output's width.
 ScoresParams check_scores_output(const char* call, const IndexerInputs& inputs, const Tensor& out, bool clean,
+                                 IndexerParams& params);
+ScoresParams check_scores_output(const char* call, const FlatIndexerInputs& inputs, const Tensor& out, bool clean,
                                  IndexerParams& params);
 
 // Throws for the first value that the back ends would clamp or skip. Waits for the stream.
 void check_values(const char* call, const IndexerInputs& inputs, IndexerParams params, const Context& context);
+void check_values(const char* call, const FlatIndexerInputs& inputs, IndexerParams params, const Context& context);
 
 }  // namespace kvsieve

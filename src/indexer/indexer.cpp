@@ -11,11 +11,9 @@
 namespace kvsieve {
 namespace {
 
-constexpr const char* kTopk = "index_topk";
-constexpr const char* kScores = "index_scores";
 constexpr int kWorkspaceAlignment = 16;
 
-int check_k(std::int64_t k) { return check_range(kTopk, "k", k, 1, kMaxK); }
+int check_k(const char* call, std::int64_t k) { return check_range(call, "k", k, 1, kMaxK); }
 
 std::size_t workspace_bytes(Backend backend, Device device, int k) {
   if constexpr (kWithCuda) {
@@ -24,31 +22,26 @@ std::size_t workspace_bytes(Backend backend, Device device, int k) {
   return 0;
 }
 
-void check_workspace(const Context& context, std::size_t needed_bytes, int k) {
+void check_workspace(const char* call, const Context& context, std::size_t needed_bytes, int k) {
   if (needed_bytes == 0) return;
   const std::size_t bytes = context.workspace != nullptr ? context.workspace_bytes : 0;
   if (bytes < needed_bytes) {
-    fail(kTopk, "workspace has ", bytes, " bytes, expected at least ", needed_bytes, " for k = ", k);
+    fail(call, "workspace has ", bytes, " bytes, expected at least ", needed_bytes, " for k = ", k);
   }
   const Tensor memory = contiguous(context.workspace, DType::kUInt8, {static_cast<std::int64_t>(bytes)});
-  Argument(kTopk, "workspace", memory).aligned(kWorkspaceAlignment, 0);
+  Argument(call, "workspace", memory).aligned(kWorkspaceAlignment, 0);
 }
 
-}  // namespace
-
-std::size_t index_topk_workspace_bytes(Device device, std::int64_t k) {
-  return workspace_bytes(choose_backend(kTopk, device), device, check_k(k));
-}
-
-void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& outputs, const Context& context) {
-  const IndexerParams params = check_inputs(kTopk, inputs);
-  const TopkParams topk = check_topk_outputs(kTopk, inputs, check_k(k), outputs);
+template <class Inputs, class Outputs>
+void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outputs& outputs, const Context& context) {
+  const IndexerParams params = check_inputs(call, inputs);
+  const TopkParams topk = check_topk_outputs(call, inputs, check_k(call, k), outputs);
   const Device device = inputs.q.device;
-  const Backend backend = choose_backend(kTopk, device);
-  check_workspace(context, workspace_bytes(backend, device, topk.k), topk.k);
+  const Backend backend = choose_backend(call, device);
+  check_workspace(call, context, workspace_bytes(backend, device, topk.k), topk.k);
 
   const DeviceGuard guard(device);
-  if (should_check_values(kTopk, device, context)) check_values(kTopk, inputs, params, context);
+  if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0) return;
   if constexpr (kWithCuda) {
     if (backend == Backend::kHopper) return hopper::index_topk(params, topk, context);
@@ -57,20 +50,44 @@ void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& 
   cpu::index_topk(params, topk, context);
 }
 
-void index_scores(const IndexerInputs& inputs, const Tensor& out, bool clean, const Context& context) {
-  IndexerParams params = check_inputs(kScores, inputs);
-  const ScoresParams scores = check_scores_output(kScores, inputs, out, clean, params);
+template <class Inputs>
+void run_scores(const char* call, const Inputs& inputs, const Tensor& out, bool clean, const Context& context) {
+  IndexerParams params = check_inputs(call, inputs);
+  const ScoresParams scores = check_scores_output(call, inputs, out, clean, params);
   const Device device = inputs.q.device;
-  const Backend backend = choose_backend(kScores, device);
+  const Backend backend = choose_backend(call, device);
 
   const DeviceGuard guard(device);
-  if (should_check_values(kScores, device, context)) check_values(kScores, inputs, params, context);
+  if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0 || scores.width == 0) return;
   if constexpr (kWithCuda) {
     if (backend == Backend::kHopper) return hopper::index_scores(params, scores, context);
     if (backend == Backend::kPortable) return portable::index_scores(params, scores, context);
   }
   cpu::index_scores(params, scores, context);
+}
+
+}  // namespace
+
+std::size_t index_topk_workspace_bytes(Device device, std::int64_t k) {
+  return workspace_bytes(choose_backend("index_topk", device), device, check_k("index_topk", k));
+}
+
+void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& outputs, const Context& context) {
+  run_topk("index_topk", inputs, k, outputs, context);
+}
+
+void index_topk_flat(const FlatIndexerInputs& inputs, std::int64_t k, const FlatTopkOutputs& outputs,
+                     const Context& context) {
+  run_topk("index_topk_flat", inputs, k, outputs, context);
+}
+
+void index_scores(const IndexerInputs& inputs, const Tensor& out, bool clean, const Context& context) {
+  run_scores("index_scores", inputs, out, clean, context);
+}
+
+void index_scores_flat(const FlatIndexerInputs& inputs, const Tensor& out, bool clean, const Context& context) {
+  run_scores("index_scores_flat", inputs, out, clean, context);
 }
 
 }  // namespace kvsieve

@@ -1,4 +1,5 @@
-// The back ends of store_keys. Arguments are checked, there is at least one key, and on CUDA the device is current.
+// The back ends of store_keys and gather_keys. Arguments are checked, there is at least one key, and on CUDA the device
+// is current.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +7,7 @@
 #include "common/index_array.h"
 #include "common/paged_cache.h"
 #include "common/portability.h"
+#include "indexer/params.h"
 #include "kvsieve/cache.h"
 #include "kvsieve/context.h"
 #include "kvsieve/tensor.h"
@@ -32,11 +34,31 @@ struct StoreParams {
   }
 };
 
+// The scale of a flat key that holds no key of the cache. It is NaN as a float32 and as UE8M0 bytes.
+inline constexpr std::uint32_t kNoKeyScale = 0xFFFFFFFFU;
+
+struct GatherParams {
+  IndexerParams source;  // a batch without queries: its rows are the flat keys, and its q_indptr is key_indptr
+  PagedCache flat;
+
+  // The slot that a flat key comes from, or -1 if there is none.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int slot(int key) const {
+    const RowRange live = source.live_rows();
+    if (key < live.begin || key >= live.end) return -1;
+    const int request = source.request(key);
+    const std::int64_t first_key = source.q_indptr[request];  // at most `key`
+    if (first_key <= key - source.max_length) return -1;
+    return source.request_line(request).slot(source.cache, static_cast<int>(key - first_key));
+  }
+};
+
 namespace cpu {
+void gather_keys(const GatherParams& params, const Context& context);
 void store_keys(const StoreParams& params, const Context& context);
 }  // namespace cpu
 
 namespace gpu {
+void gather_keys(const GatherParams& params, const Context& context);
 void store_keys(const StoreParams& params, const Context& context);
 }  // namespace gpu
 

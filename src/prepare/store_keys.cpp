@@ -12,9 +12,10 @@ namespace {
 
 constexpr const char* kCall = "store_keys";
 
-StoreParams check_arguments(const Tensor& cache, const Tensor& keys, const Tensor& slots, ScaleRounding rounding) {
+StoreParams check_arguments(const Tensor& cache, const Tensor& keys, const Tensor& slots, ScaleRounding rounding,
+                            CacheLayout layout) {
   const Argument pool(kCall, "cache", cache);
-  const PagedCache pages = check_cache(pool);
+  const PagedCache pages = check_cache(pool, layout);
   const Argument values = pool.sibling("keys", keys).floats().shape({"n", kHeadDim});
   if (values.size(0) > kMaxRows) values.fail_shape("at most ", kMaxRows, " keys");
   return {.cache = pages,
@@ -41,8 +42,8 @@ void check_slots(StoreParams params, const Tensor& slots, const Context& context
 }  // namespace
 
 void store_keys(const Tensor& cache, const Tensor& keys, const Tensor& slots, ScaleRounding rounding,
-                const Context& context) {
-  const StoreParams params = check_arguments(cache, keys, slots, rounding);
+                const Context& context, CacheLayout layout) {
+  const StoreParams params = check_arguments(cache, keys, slots, rounding, layout);
   const Backend backend = choose_backend(kCall, cache.device);
 
   const DeviceGuard guard(cache.device);

@@ -15,6 +15,35 @@ constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 constexpr int kKeysPerBlock = 8;
 constexpr int kValuesPerLane = kHeadDim / kLanes;
 
+// In both, `amax_bits` is that of the lane's own values.
+__device__ void store_fp8(const StoreParams& params, int slot, int lane, const float (&values)[kValuesPerLane],
+                          std::uint32_t amax_bits) {
+  constexpr int kLanesPerChunk = kChunkBytes / kValuesPerLane;
+  const float scale = key_scale(__reduce_max_sync(kAllLanes, amax_bits), params.rounding);
+  std::uint32_t bytes = 0;
+#pragma unroll
+  for (int i = 0; i < kValuesPerLane; ++i) {
+    bytes |= std::uint32_t{__nv_cvt_float_to_fp8(values[i] / scale, __NV_SATFINITE, __NV_E4M3)} << (8 * i);
+  }
+  std::uint8_t* const chunk = params.cache.values(slot) + lane / kLanesPerChunk * params.cache.chunk_stride();
+  reinterpret_cast<std::uint32_t*>(chunk)[lane % kLanesPerChunk] = bytes;
+  if (lane == 0) *params.cache.scale(slot) = scale;
+}
+
+__device__ void store_fp4(const PagedCache& cache, int slot, int lane, const float (&values)[kValuesPerLane],
+                          std::uint32_t amax_bits) {
+  constexpr int kLanesPerGroup = kFp4GroupValues / kValuesPerLane;
+#pragma unroll
+  for (int distance = 1; distance < kLanesPerGroup; distance *= 2) {
+    amax_bits = greater(amax_bits, __shfl_xor_sync(kAllLanes, amax_bits, distance));
+  }
+  const GroupScale scale(amax_bits);
+  reinterpret_cast<uchar2*>(cache.values(slot))[lane] = {scale.encode(values[0], values[1]),
+                                                         scale.encode(values[2], values[3])};
+  if (lane % kLanesPerGroup == 0)
+    reinterpret_cast<std::uint8_t*>(cache.scale(slot))[lane / kLanesPerGroup] = scale.byte();
+}
+
 template <class Value>
 __global__ void __launch_bounds__(kKeysPerBlock* kLanes) store_keys_kernel(const StoreParams params) {
   // A warp's lanes share their key and slot, so they leave together.
@@ -33,14 +62,8 @@ __global__ void __launch_bounds__(kKeysPerBlock* kLanes) store_keys_kernel(const
     amax_bits = greater(amax_bits, magnitude_bits(values[i]));
   }
 
-  const float scale = key_scale(__reduce_max_sync(kAllLanes, amax_bits), params.rounding);
-  std::uint32_t bytes = 0;
-#pragma unroll
-  for (int i = 0; i < kValuesPerLane; ++i) {
-    bytes |= std::uint32_t{__nv_cvt_float_to_fp8(values[i] / scale, __NV_SATFINITE, __NV_E4M3)} << (8 * i);
-  }
-  reinterpret_cast<std::uint32_t*>(params.cache.values(slot))[lane] = bytes;
-  if (lane == 0) *params.cache.scale(slot) = scale;
+  if (params.cache.format == KeyFormat::kFp4) return store_fp4(params.cache, slot, lane, values, amax_bits);
+  store_fp8(params, slot, lane, values, amax_bits);
 }
 
 }  // namespace

@@ -34,7 +34,12 @@ struct Batch {
     params.q_head_stride_bytes = kHeadDim;
     params.weights = weights.data();
     params.weights_head_stride = 1;
-    params.cache = {pages.data(), kFp8KeyBytes << page_shift, static_cast<int>(table.size()), page_shift};
+    params.cache = {pages.data(),
+                    kFp8KeyBytes << page_shift,
+                    static_cast<int>(table.size()),
+                    page_shift,
+                    pages.data() + (kHeadDim << page_shift),
+                    kFp8KeyBytes << page_shift};
     params.seq_lens.data = lengths.data();
     params.max_length = width;
     params.table.data = table.data();

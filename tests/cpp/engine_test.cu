@@ -28,8 +28,12 @@ struct Problem {
 
   Problem() {
     std::mt19937 random(2);
-    const PagedCache pages{cache.data(), kPageSize * kFp8KeyBytes,         kPages,
-                           6,            cache.data() + kPageSize * kHeadDim, kPageSize * kFp8KeyBytes};
+    const PagedCache pages{cache.data(),
+                           kPageSize * kFp8KeyBytes,
+                           kPages,
+                           6,
+                           cache.data() + kPageSize * kHeadDim,
+                           kPageSize * kFp8KeyBytes};
     for (int slot = 0; slot < kLength; ++slot) {
       scores.push_back(std::normal_distribution<float>()(random));
       *pages.values(slot) = kOne;

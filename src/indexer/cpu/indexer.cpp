@@ -68,7 +68,7 @@ void write_row(const IndexerParams& params, const TopkParams& topk, int row, int
     const int position = position_of(i);
     const int slot = line.slot(cache, position);
     if (slot < 0) continue;
-    slots[size] = slot;
+    slots[size] = topk.result(params, row, slot, position);
     if (positions != nullptr) positions[size] = position;
     if (scores != nullptr) scores[size] = candidate_scores[i];
     ++size;
@@ -119,14 +119,17 @@ void index_scores(const IndexerParams& params, const ScoresParams& scores, const
 
   parallel_for(std::ssize(schedule.pieces), schedule.num_threads, [&](std::int64_t task) {
     const Piece& piece = schedule.pieces[task];
-    float* row_scores = scores.scores.row(piece.row);
-    score_piece(level, params, piece, row_scores);
+    float* columns = scores.scores.row(piece.row);
+    const int first_column = scores.first_column(params, piece.row);
+    score_piece(level, params, piece, columns + first_column);
     if (!scores.clean) return;
-    // Each piece also fills its share of what lies past the row's end.
-    float* padding = row_scores + lengths[piece.row];
-    const std::int64_t size = scores.width - lengths[piece.row];
-    std::fill(padding + size * piece.index / piece.num_in_row, padding + size * (piece.index + 1) / piece.num_in_row,
-              kNoScore);
+    // Each piece also fills its share of what lies before the row's start and past its end.
+    const auto fill_share = [&](std::int64_t begin, std::int64_t end) {
+      const auto cut = [&](int index) { return columns + begin + (end - begin) * index / piece.num_in_row; };
+      std::fill(cut(piece.index), cut(piece.index + 1), kNoScore);
+    };
+    fill_share(0, first_column);
+    fill_share(first_column + lengths[piece.row], scores.width);
   });
 }
 

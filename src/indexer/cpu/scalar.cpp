@@ -5,12 +5,7 @@
 namespace kvsieve::cpu {
 namespace {
 
-constexpr auto kE4m3Values = [] {
-  std::array<float, 256> values{};
-  for (std::size_t byte = 0; byte < values.size(); ++byte)
-    values[byte] = e4m3_to_float(static_cast<std::uint8_t>(byte));
-  return values;
-}();
+constexpr auto kE4m3Values = byte_values(e4m3_to_float);
 
 struct Scalar {
   using Vector [[gnu::vector_size(16)]] = float;

@@ -6,7 +6,7 @@
 //   Vector                      float lanes, with the compiler's vector operators
 //   kKeysAtOnce                 the keys whose sums for two vectors of heads fit the registers; divides kTileKeys
 //   kWords, kDecodedScale       decode() turns kHeadDim values into kWords 32-bit words, scaled by kDecodedScale
-//   decode(bytes, words)        exact, NaN kept; the order of the values is the level's own
+//   decode(bytes, words)        from E4M3, exact, NaN kept; the order of the values is the level's own
 //   dot(sums, query, word)      adds, in each lane, the product of that head's word and one word of a key
 //   sum_lanes(vector)           in a fixed order
 #pragma once
@@ -18,7 +18,8 @@
 #include <limits>
 #include <span>
 
-#include "common/fp8.h"
+#include "indexer/cpu/decoder.h"
+#include "indexer/cpu/query.h"
 #include "indexer/cpu/row_scorer.h"
 #include "kvsieve/limits.h"
 
@@ -28,15 +29,19 @@ template <class Level>
 class TiledScorer final : public RowScorer {
  public:
   KVSIEVE_TARGET TiledScorer(const IndexerParams& params, int row)
-      : cache_(params.cache),
+      : source_(params, row),
+        is_extreme_(source_.is_extreme()),
+        cache_(params.cache),
         line_(params.table_line(row)),
         length_(params.length(row)),
         num_vectors_(ceil_div(params.num_heads, kLanes)) {
     // Lanes past the last head get a zero query and a zero weight.
     for (int head = 0; head < num_vectors_ * kLanes; ++head) {
+      alignas(64) float words[kWords] = {};
       const bool real = head < params.num_heads;
-      const std::int64_t offset = row * params.q_row_stride_bytes + head * params.q_head_stride_bytes;
-      set_head(head, real ? params.q + offset : kZeros.data(), real ? weight(params, row, head) : 0.0F);
+      if (real) decode_head(head, words);
+      for (int word = 0; word < kWords; ++word) query_[head / kLanes][word][head % kLanes] = words[word];
+      weights_[head / kLanes][head % kLanes] = real ? source_.weight(head) : 0.0F;
     }
   }
 
@@ -58,7 +63,7 @@ class TiledScorer final : public RowScorer {
   static constexpr int kWords = Level::kWords;
   static constexpr int kMaxVectors = kMaxHeads / kLanes;
   static constexpr float kUnseenScale = -std::numeric_limits<float>::infinity();
-  alignas(64) static constexpr std::array<std::uint8_t, kHeadDim> kZeros{};
+  alignas(64) static constexpr std::array<std::uint8_t, 16 * kHeadDim> kZeros{};  // as far as a preshuffled key reaches
 
   using TileScores = std::array<float, round_up(kTileKeys, kLanes)>;
 
@@ -68,22 +73,13 @@ class TiledScorer final : public RowScorer {
     std::array<const float*, kTileKeys> scales;
   };
 
-  static float weight(const IndexerParams& params, int row, int head) {
-    const std::int64_t index = row * params.weights_row_stride + head * params.weights_head_stride;
-    if (params.weights_dtype == DType::kFloat32) return static_cast<const float*>(params.weights)[index];
-    const std::uint16_t bits = static_cast<const std::uint16_t*>(params.weights)[index];
-    return params.weights_dtype == DType::kFloat16 ? half_to_float(bits) : bfloat16_to_float(bits);
-  }
-
-  KVSIEVE_TARGET void set_head(int head, const std::uint8_t* values, float head_weight) {
-    alignas(64) float words[kWords];
-    Level::decode(values, words);
-    if constexpr (Level::kDecodedScale != 1.0F) {
+  KVSIEVE_TARGET void decode_head(int head, float* words) const {
+    const KeyFormat format = cache_.format;
+    Decoder<Level>::decode(format, source_.values(head), kChunkBytes, source_.group_scales(head), words);
+    if (const float scale = Decoder<Level>::scale_of(format); scale != 1.0F) {
       // The query undoes both its own scale and the keys'. They are powers of two, so this is exact.
-      for (float& word : words) word *= 1.0F / (Level::kDecodedScale * Level::kDecodedScale);
+      for (int word = 0; word < kWords; ++word) words[word] *= 1.0F / (scale * scale);
     }
-    for (int word = 0; word < kWords; ++word) query_[head / kLanes][word][head % kLanes] = words[word];
-    weights_[head / kLanes][head % kLanes] = head_weight;
   }
 
   KVSIEVE_TARGET static Vector load(const float* lanes) {
@@ -104,7 +100,7 @@ class TiledScorer final : public RowScorer {
 
   KVSIEVE_TARGET TileScores score_tile(const Tile& tile, const Tile& next) {
     for (int key = 0; key < kTileKeys; ++key) {
-      Level::decode(tile.values[key], keys_[key]);
+      Decoder<Level>::decode(cache_.format, tile.values[key], cache_.chunk_stride(), tile.scales[key], keys_[key]);
       __builtin_prefetch(next.values[key]);
       __builtin_prefetch(next.values[key] + kHeadDim / 2);
       __builtin_prefetch(next.scales[key]);
@@ -125,14 +121,23 @@ class TiledScorer final : public RowScorer {
     TileScores scores{};
     TileScores scales{};
     for (int key = 0; key < kTileKeys; ++key) {
-      scores[key] = tile.values[key] == kZeros.data() ? 1.0F : Level::sum_lanes(totals[key]);
-      scales[key] = *tile.scales[key];
+      const bool seen = tile.values[key] != kZeros.data();
+      scores[key] = seen ? Level::sum_lanes(totals[key]) : 1.0F;
+      scales[key] = seen && cache_.format == KeyFormat::kFp4 ? 1.0F : *tile.scales[key];  // FP4's are in the sums
     }
     for (std::size_t key = 0; key < scores.size(); key += kLanes) {
       const Vector product = load(&scores[key]) * load(&scales[key]);
       std::memcpy(&scores[key], &product, sizeof(product));
     }
+    if (cache_.format == KeyFormat::kFp4) rescore_extremes(tile, scores);
     return scores;
+  }
+
+  void rescore_extremes(const Tile& tile, TileScores& scores) const {
+    for (int key = 0; key < kTileKeys; ++key) {
+      if (tile.values[key] == kZeros.data() || !(is_extreme_ || has_extreme_scales(tile.scales[key]))) continue;
+      scores[key] = source_.score_in_float64(tile.values[key], tile.scales[key]);
+    }
   }
 
   // Adds weight * relu(query . key) to `totals`, for kVectors vectors of heads and Level::kKeysAtOnce keys.
@@ -158,6 +163,8 @@ class TiledScorer final : public RowScorer {
     }
   }
 
+  Query source_;
+  bool is_extreme_;
   PagedCache cache_;
   TableLine line_;
   int length_;

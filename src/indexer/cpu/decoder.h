@@ -1,0 +1,73 @@
+// Turns a key or a query head of any format and layout into a SIMD level's words. Part of tiled_scorer.h, which says
+// what a level supplies.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "common/fp4.h"
+#include "common/fp8.h"
+#include "common/paged_cache.h"
+
+namespace kvsieve::cpu {
+
+template <class Level>
+class Decoder {
+ public:
+  // The factor in the words that decode() writes.
+  static float scale_of(KeyFormat format) { return format == KeyFormat::kFp8 ? Level::kDecodedScale : 1.0F; }
+
+  // The chunks of `values` lie `chunk_stride` apart. Only FP4 reads `group_scales`, and multiplies them in.
+  KVSIEVE_TARGET static void decode(KeyFormat format, const std::uint8_t* values, int chunk_stride,
+                                    const void* group_scales, float* words) {
+    alignas(64) std::uint8_t adjacent[kHeadDim];
+    if (chunk_stride != kChunkBytes) {
+      for (std::ptrdiff_t chunk = 0; chunk < kHeadDim / kChunkBytes; ++chunk) {
+        std::memcpy(adjacent + chunk * kChunkBytes, values + chunk * chunk_stride, kChunkBytes);
+      }
+      values = adjacent;
+    }
+    if (format == KeyFormat::kFp8) return Level::decode(values, words);
+
+    alignas(64) float floats[kHeadDim];
+    if (format == KeyFormat::kFp4) {
+      decode_fp4(values, static_cast<const std::uint8_t*>(group_scales), floats);
+    } else {
+      for (int i = 0; i < kHeadDim; ++i) floats[i] = kFnuzValues[values[i]];
+    }
+    pack(floats, words);
+  }
+
+ private:
+  static constexpr int kHalf = kHeadDim / 2;
+  static constexpr int kGroupBytes = kFp4GroupValues / 2;
+  static constexpr auto kFnuzValues = byte_values(e4m3fnuz_to_float);
+
+  // Even values go to the first half and odd ones to the second, so that no lanes are interleaved.
+  KVSIEVE_TARGET static void decode_fp4(const std::uint8_t* values, const std::uint8_t* group_scales, float* floats) {
+    std::uint32_t pairs[kHalf];
+    for (int i = 0; i < kHalf; ++i) pairs[i] = values[i];
+    for (int group = 0; group < kScaleBytes; ++group) {
+      const float scale = ue8m0_to_float(group_scales[group]);
+#pragma GCC unroll 1  // GCC vectorises the loop, but not its unrolled body
+      for (int i = group * kGroupBytes; i < (group + 1) * kGroupBytes; ++i) {
+        floats[i] = scale * e2m1_to_float(pairs[i]);
+        floats[kHalf + i] = scale * e2m1_to_float(pairs[i] >> 4);
+      }
+    }
+  }
+
+  // A word is one float32, or two bfloat16 values, which have bits enough for every format.
+  KVSIEVE_TARGET static void pack(const float* floats, float* words) {
+    for (int i = 0; i < Level::kWords; ++i) {
+      auto word = std::bit_cast<std::uint32_t>(floats[i]);
+      if constexpr (Level::kWords == kHalf)
+        word = word >> 16 | (std::bit_cast<std::uint32_t>(floats[kHalf + i]) & ~0xFFFFU);
+      words[i] = std::bit_cast<float>(word);
+    }
+  }
+};
+
+}  // namespace kvsieve::cpu
