@@ -10,7 +10,6 @@ HEAD_DIM = 128
 KEY_BYTES = {"fp8": HEAD_DIM + 4, "fp4": HEAD_DIM // 2 + 4}
 MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
-BASELINE = "baseline"
 
 Metric = Literal["time", "host", "scratch"]
 
@@ -20,11 +19,10 @@ def pages_of(length: int) -> int:
 
 
 class Target(NamedTuple):
-    """The time to stay under: `factor` times that of `of`, a contender or BASELINE, plus `extra` microseconds."""
+    """The time to stay under: `factor` times the read floor, plus `extra` microseconds."""
 
     factor: float = 0.0
     extra: float = 0.0
-    of: str = "floor"
 
 
 @dataclass(frozen=True)

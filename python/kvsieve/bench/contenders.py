@@ -32,7 +32,7 @@ class Contender:
 
 
 def _floor(batch: Batch) -> dict[str, Call]:
-    if batch.case.num_scored_pages == 0:
+    if batch.case.num_scored_pages == 0 or batch.case.has_prefill:
         return {}
     page_ids = batch.table[batch.in_use & (batch.request_lens > batch.case.k)[:, None]]
     nothing = page_ids.new_empty(0)

@@ -14,7 +14,7 @@ from .peers import Call
 
 _REPEATS = 5
 _LONG_CALL_REPEATS = 3
-_LONG_CALL_FLOP = 8e12  # about ten milliseconds
+_LONG_CALL_FLOP = 3e13  # tens of milliseconds
 _POISON = -2
 # A replay costs a few microseconds of its own, so it should hold about this many bytes of reads, or this many launches.
 _REPLAY_BYTES = 2 << 30

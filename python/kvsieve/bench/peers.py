@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -10,11 +11,14 @@ from torch import Tensor
 
 from .case import PAGE_SIZE
 from .environment import environment
-from .inputs import Batch
+from .inputs import ALL_ROWS, Batch
 
 PACKAGES = {"deep_gemm": "sgl-deep-gemm", "flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel"}
 
 Call = Callable[[Tensor], Tensor]
+
+_MAX_CHUNK_SCORES = 1 << 30  # 4 GiB: at 1M keys that is still several waves of blocks
+_MAX_NEXT_N = 2  # of DeepGEMM's paged kernel on Hopper
 
 
 @cache
@@ -34,10 +38,10 @@ def describe(module: str) -> str:
     return import_problem(module) or str(getattr(importlib.import_module(module), "__version__", "unknown version"))
 
 
-def _deepgemm_scorer(batch: Batch) -> Call:
-    """What an engine calls: the flat kernel on a prompt, and the paged one on decode rows.
+def _deepgemm_scorer(batch: Batch) -> Callable[..., Tensor]:
+    """What an engine calls: the paged kernel on decode rows, and on a prompt the flat one, for all or some rows.
 
-    The prompt's keys are gathered here, outside the timed region, and so is the paged kernel's schedule made.
+    Gathering the prompt's keys and making the paged kernel's schedule happen here, outside the timed region.
     """
     deep_gemm = importlib.import_module("deep_gemm")
     q, weights, seq_lens = batch.q, batch.weights, batch.seq_lens
@@ -45,14 +49,24 @@ def _deepgemm_scorer(batch: Batch) -> Call:
         raise ValueError("the peers are timed on FP8 keys only")
     if batch.case.is_one_prompt:
         keys, starts = batch.flat_keys(), torch.zeros_like(seq_lens)
-        return lambda layer: deep_gemm.fp8_mqa_logits(q, keys[layer], weights, starts, seq_lens, clean_logits=False)
+        return lambda layer, rows=ALL_ROWS: deep_gemm.fp8_mqa_logits(
+            q[rows], keys[layer], weights[rows], starts[rows], seq_lens[rows], clean_logits=False
+        )
 
-    queries, lengths, table = q.unsqueeze(1), seq_lens.unsqueeze(1), batch.table[batch.request_of_row]
+    next_n = math.gcd(_MAX_NEXT_N, *map(len, batch.case.requests))
+    queries, lengths = q.unflatten(0, (-1, next_n)), seq_lens.view(-1, next_n)
+    table = batch.table[batch.request_of_row[::next_n]]
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
     width = table.shape[1] * PAGE_SIZE
-    return lambda layer: deep_gemm.fp8_paged_mqa_logits(
+    return lambda layer, rows=ALL_ROWS: deep_gemm.fp8_paged_mqa_logits(
         queries, layer, weights, lengths, table, schedule, width, clean_logits=False
     )
+
+
+def _chunks(batch: Batch) -> list[slice]:
+    """The rows that are scored and selected together. Engines cut a prompt up to bound its score matrix."""
+    step = max(_MAX_CHUNK_SCORES // batch.longest, 1) if batch.case.is_one_prompt else batch.rows
+    return [slice(first, first + step) for first in range(0, batch.rows, step)]
 
 
 def deepgemm(batch: Batch) -> dict[str, Call]:
@@ -60,14 +74,15 @@ def deepgemm(batch: Batch) -> dict[str, Call]:
 
 
 def flashinfer(batch: Batch) -> dict[str, Call]:
-    top_k = importlib.import_module("flashinfer").top_k_page_table_transform
+    top_k = partial(importlib.import_module("flashinfer").top_k_page_table_transform, page_size=PAGE_SIZE)
     score = _deepgemm_scorer(batch)
     out = batch.new_picks()
-    lines = None if batch.q_indptr is None else batch.request_of_row
 
     def chain(algorithm: str, layer: Tensor) -> Tensor:
         with environment("FLASHINFER_TOPK_ALGO", algorithm):
-            top_k(score(layer), batch.table, batch.seq_lens, batch.case.k, lines, page_size=PAGE_SIZE, out=out)
+            for rows in _chunks(batch):
+                lines = None if batch.q_indptr is None else batch.request_of_row[rows]
+                top_k(score(layer, rows), batch.table, batch.seq_lens[rows], batch.case.k, lines, out=out[rows])
         return out
 
     return {algorithm: partial(chain, algorithm) for algorithm in ("filtered", "multi_cta")}

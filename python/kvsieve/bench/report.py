@@ -5,10 +5,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from .case import NORMAL, Metric
 
 _FORMAT = 1
+BASELINE = "baseline"
 RIVALS = ("flashinfer", "sglang", "torch")  # contenders that do all of index_topk's job, the usual chain first
 
 
@@ -48,6 +50,26 @@ class Row:
         return None
 
 
+@dataclass(frozen=True)
+class Goal:
+    """A figure that the worst of some cases must reach, and a better one to aim for."""
+
+    title: str
+    quantity: Literal["speedup", "slowdown", "TFLOP/s", "MiB"]
+    must: float
+    aim: float | None = None
+    against: str = BASELINE  # what a speedup or a slowdown compares with: a contender, or each case's baseline
+    cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
+    mean: bool = False  # judge the cases' geometric mean, not the worst
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.quantity in ("speedup", "TFLOP/s")
+
+    def reaches(self, figure: float, bound: float | None) -> bool:
+        return bound is not None and (figure >= bound if self.higher_is_better else figure <= bound)
+
+
 @dataclass
 class Section:
     """A suite's results."""
@@ -58,6 +80,7 @@ class Section:
     contenders: list[str]
     rows: list[Row] = field(default_factory=list)
     rivals: Sequence[str] = RIVALS
+    goals: list[Goal] = field(default_factory=list)
 
     @property
     def unit(self) -> str:
@@ -87,6 +110,26 @@ class Section:
             if (row.baseline or row.shape) in normal
         }
 
+    def figures(self, goal: Goal, contender: str) -> dict[str, float]:
+        """The goal's quantity on each of its cases for which everything that it needs was measured."""
+        slowdowns = self.slowdowns(contender)
+
+        def figure(row: Row) -> float | None:
+            if goal.quantity == "MiB":
+                return row.values.get(contender)
+            if goal.quantity == "TFLOP/s":
+                return row.teraflops(contender)
+            own_baseline = goal.against == BASELINE
+            slowdown = slowdowns.get((row.pattern, row.shape)) if own_baseline else row.ratio(contender, goal.against)
+            return 1 / slowdown if slowdown and goal.quantity == "speedup" else slowdown
+
+        return {row.name: value for row in self.rows if row.name in goal.cases and (value := figure(row)) is not None}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Section":
+        rows, goals = [Row(**row) for row in fields["rows"]], [Goal(**goal) for goal in fields.get("goals", ())]
+        return Section(**{**fields, "rows": rows, "goals": goals})
+
 
 @dataclass
 class Report:
@@ -114,10 +157,7 @@ class Report:
             fields = json.loads(path.read_text())
             if fields.pop("format") != _FORMAT:
                 raise ValueError("unknown format")
-            sections = [
-                Section(**{**section, "rows": [Row(**row) for row in section["rows"]]})
-                for section in fields.pop("sections")
-            ]
+            sections = [Section.from_json(section) for section in fields.pop("sections")]
             return Report(**fields, sections=sections)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} was not written by this version of `kvsieve bench --json`") from error

@@ -1,20 +1,23 @@
 """Chooses the cases of a run, and measures them one by one into a report."""
 
+import multiprocessing
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import torch
 
 from . import machine, measure, peers
-from .case import BASELINE, Case, Metric, Target
+from .case import Case, Metric
 from .check import Checker, WrongResultError, check_scorer
 from .contenders import CONTENDERS, Contender
 from .environment import environment
 from .inputs import Batch, new_pool, pool_pages
-from .report import Report, Row, Section
+from .report import Goal, Report, Row, Section, is_ours
 from .suites import Suite
 
 _MAX_CPU_KEYS = 1 << 19  # larger cases would take minutes
@@ -24,7 +27,16 @@ class Job(NamedTuple):
     section: Section
     case: Case
     device: torch.device
-    contenders: list[Contender]
+    contenders: list[str]
+
+
+class _Outcome(NamedTuple):
+    row: Row
+    faulted: str | None  # the contender after which the device was unusable
+
+
+class _DeviceLostError(Exception):
+    """A kernel faulted, which no later call in the process survives. The argument names the contender."""
 
 
 def select_cases(suite: Suite, filters: Sequence[str], quick: bool) -> list[Case]:
@@ -33,6 +45,15 @@ def select_cases(suite: Suite, filters: Sequence[str], quick: bool) -> list[Case
     matches = [case for case in cases if any(fnmatchcase(case.name, glob) for glob in filters or ["*"])]
     names = {name for case in matches for name in (case.name, case.shape, case.baseline)}
     return [case for case in cases if case.name in names]
+
+
+def _goals(suite: Suite) -> list[Goal]:
+    """The suite's goals, each with its cases by name."""
+    names = [case.name for case in suite.cases()]
+    return [
+        replace(goal, cases=[name for name in names if any(fnmatchcase(name, glob) for glob in goal.cases)])
+        for goal in suite.goals
+    ]
 
 
 def _reason_to_skip(case: Case, device: torch.device) -> str | None:
@@ -60,12 +81,12 @@ def plan(
     jobs = []
     for suite, cases in selection:
         chosen = [name for name in suite.contenders if name in names]
-        section = Section(suite.name, suite.title, suite.metric, chosen, rivals=suite.rivals)
+        section = Section(suite.name, suite.title, suite.metric, chosen, rivals=suite.rivals, goals=_goals(suite))
         report.sections.append(section)
         skipped: Counter[str] = Counter()
         for case in cases:
             where = torch.device("cpu") if case.device_type == "cpu" else device
-            contenders = [CONTENDERS[name] for name in section.contenders if can_run(CONTENDERS[name], where)]
+            contenders = [name for name in section.contenders if can_run(CONTENDERS[name], where)]
             reason = _reason_to_skip(case, where) if contenders else "none of the chosen contenders can run"
             if reason:
                 skipped[reason] += 1
@@ -113,29 +134,82 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 
 def run(report: Report, jobs: Sequence[Job], device: torch.device) -> Iterator[str]:
-    """Fills the report. Yields each job's name before it starts, when the report is fit to be saved."""
+    """Fills the report. Yields each job's name before it starts, when the report is fit to be saved.
+
+    After a fault on the device the run goes on in a new process.
+    """
+    outcomes = _outcomes(jobs, device)
+    try:
+        while jobs:
+            job, *jobs = jobs
+            report.stopped_at = f"{job.section.name} {job.case.name}"
+            yield report.stopped_at
+            row, faulted = next(outcomes)
+            job.section.rows.append(row)
+            if faulted is not None:
+                with suppress(RuntimeError):
+                    outcomes.close()
+                jobs, left_out = _jobs_after_fault(jobs, job.section, faulted)
+                report.notes.append(f"{report.stopped_at}: the device faulted, so {left_out} was left out")
+                outcomes = _outcomes_of_new_process(jobs, device)
+        report.stopped_at = None
+    finally:
+        outcomes.close()
+
+
+def _jobs_after_fault(jobs: Sequence[Job], section: Section, faulted: str) -> tuple[list[Job], str]:
+    """The jobs without those likely to fault again, as each new process costs seconds; and what was left out."""
+    if is_ours(faulted):
+        return [job for job in jobs if job.section is not section], "the rest of the suite"
+    others = (job._replace(contenders=[name for name in job.contenders if name != faulted]) for job in jobs)
+    return [job for job in others if job.contenders], f"every later figure of {faulted}"
+
+
+def _outcomes(jobs: Sequence[Job], device: torch.device) -> Generator[_Outcome, None, None]:
     benches: dict[torch.device, Bench] = {}
     with side_stream(device):
         for job in jobs:
-            report.stopped_at = f"{job.section.name} {job.case.name}"
-            yield report.stopped_at
             if job.device not in benches:
                 benches[job.device] = Bench([other.case for other in jobs if other.device == job.device], job.device)
             with environment("KVSIEVE_BACKEND", job.case.backend):
-                _run_job(job, benches[job.device])
-    report.stopped_at = None
+                outcome = _run_job(job, benches[job.device])
+            yield outcome
 
 
-def _run_job(job: Job, bench: Bench) -> None:
+def _outcomes_of_new_process(jobs: Sequence[Job], device: torch.device) -> Generator[_Outcome, None, None]:
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_send_outcomes, args=(jobs, device, sender))
+    process.start()
+    sender.close()  # so that recv raises if the process dies
+    try:
+        for _ in jobs:
+            yield receiver.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection) -> None:
+    for outcome in _outcomes(jobs, device):
+        sender.send(outcome)
+        if outcome.faulted is not None:
+            return
+
+
+def _run_job(job: Job, bench: Bench) -> _Outcome:
     case = job.case
     row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
     if case.has_prefill and job.section.metric == "time":
         row.flop = case.flop
-    job.section.rows.append(row)
-    with _recording_errors(row, "kvsieve-inputs", job.device):
-        _measure_contenders(job, bench, row)
-    if case.target is not None and job.device.type == "cuda":
-        row.target = _target_time(case.target, job.section, row)
+    try:
+        with _recording_errors(row, "kvsieve-inputs", job.device):
+            _measure_contenders(job, bench, row)
+    except _DeviceLostError as error:
+        return _Outcome(row, str(error))
+    if case.target is not None and job.device.type == "cuda" and (case.target.factor == 0 or "floor" in row.values):
+        row.target = case.target.factor * row.values.get("floor", 0.0) + case.target.extra
+    return _Outcome(row, None)
 
 
 def _measure_contenders(job: Job, bench: Bench, row: Row) -> None:
@@ -152,22 +226,20 @@ def _measure_contenders(job: Job, bench: Bench, row: Row) -> None:
         return value
 
     with batch.dictated_scores():
-        for contender in job.contenders:
+        for contender in (CONTENDERS[name] for name in job.contenders):
             with _recording_errors(row, contender.name, job.device):
                 for algorithm, call in contender.prepare(batch).items():
                     with _recording_errors(row, contender.name, job.device):
                         row.record(contender.name, algorithm, checked_figure(contender, call))
 
 
-def _target_time(target: Target, section: Section, row: Row) -> float | None:
-    """None if the time that the target refers to was not measured."""
-    if target.factor == 0:
-        return target.extra
-    if target.of == BASELINE:
-        time = next((other.values.get(section.subject) for other in section.rows if other.name == row.baseline), None)
-    else:
-        time = row.values.get(target.of)
-    return None if time is None else target.factor * time + target.extra
+def _is_usable(device: torch.device) -> bool:
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 @contextmanager
@@ -175,9 +247,11 @@ def _recording_errors(row: Row, name: str, device: torch.device) -> Iterator[Non
     """Notes a failure in the row and carries on, unless it has left the device unusable."""
     try:
         yield
+    except _DeviceLostError:
+        raise
     except Exception as error:
         kind = "wrong result" if isinstance(error, WrongResultError) else type(error).__name__
         first_line = str(error).strip().partition("\n")[0]
         row.errors.setdefault(name, f"{kind}: {first_line}")
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # raises after a fault, which no later call would survive
+        if not _is_usable(device):
+            raise _DeviceLostError(name) from error

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
-from .case import BASELINE, NORMAL, Case, Metric, Target
+from .case import NORMAL, Case, Metric, Target
 from .patterns import PATTERNS
-from .report import RIVALS
+from .report import RIVALS, Goal
 
 K = 1 << 10
 M = 1 << 20
@@ -23,6 +23,7 @@ class Suite:
     metric: Metric
     contenders: tuple[str, ...]
     rivals: tuple[str, ...]  # the contenders that ours are compared with
+    goals: tuple[Goal, ...]
     cases: CaseSource
 
 
@@ -30,12 +31,12 @@ SUITES: dict[str, Suite] = {}
 
 
 def suite(
-    title: str, contenders: tuple[str, ...], metric: Metric = "time", rivals: tuple[str, ...] = RIVALS
+    title: str, contenders: tuple[str, ...], *goals: Goal, metric: Metric = "time", rivals: tuple[str, ...] = RIVALS
 ) -> Callable[[CaseSource], CaseSource]:
     """Registers a suite under the name of the function that yields its cases."""
 
     def register(cases: CaseSource) -> CaseSource:
-        SUITES[cases.__name__] = Suite(cases.__name__, title, metric, contenders, rivals, cases)
+        SUITES[cases.__name__] = Suite(cases.__name__, title, metric, contenders, rivals, goals, cases)
         return cases
 
     return register
@@ -85,10 +86,6 @@ def joined(*parts: Case, **conditions: Any) -> Case:
 def with_both_k(*cases: Case) -> list[Case]:
     """The cases, and then each with k = 512, named like 8x32K-k512."""
     return [*cases, *(replace(case, shape=f"{case.shape}-k512", k=512, quick=False) for case in cases)]
-
-
-def at_rate(case: Case, teraflops: float) -> Target:
-    return Target(extra=case.flop / teraflops / 1e6)
 
 
 _EVERYONE = (
@@ -157,64 +154,98 @@ def scratch() -> Iterator[Case]:
     yield uniform(256, M, device_type="cuda", shared_pages=True)
 
 
-@suite("Causal prefill", ("kvsieve", "kvsieve-default", "kvsieve-flat", "deepgemm", "flashinfer"))
+@suite(
+    "Causal prefill",
+    ("kvsieve", "kvsieve-default", "kvsieve-flat", "flashinfer"),
+    Goal("prefill, k = 2,048: mean speed against the chain", "speedup", 1.15, 1.5, "flashinfer", ["*[KM]"], mean=True),
+    Goal("prefill, k = 512: mean speed against the chain", "speedup", 1.15, 1.5, "flashinfer", ["*-k512"], mean=True),
+    Goal("prefill: speed against the chain on every shape", "speedup", 1.0, against="flashinfer"),
+    Goal("prefill on 128K keys: TFLOP/s", "TFLOP/s", 950, 1200, cases=["*on128K*"]),
+)
 def prefill() -> Iterator[Case]:
-    for case in with_both_k(*(causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K, M))):
-        target = at_rate(case, 950) if case.request_lens == [128 * K] else Target(1.0, of="flashinfer")
-        yield replace(case, target=target)
+    yield from with_both_k(*(causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K, M)))
 
 
-@suite("Prefill on scores that follow position, against normal scores", ("kvsieve",))
+@suite(
+    "Prefill on scores that follow position, against normal scores",
+    ("kvsieve",),
+    Goal("rising or falling scores: time against normal ones", "slowdown", 1.5, 1.1, cases=["*/*"]),
+)
 def prefill_hard() -> Iterator[Case]:
-    for case in with_both_k(causal(4 * K, 32 * K, quick=True), causal(4 * K, 128 * K)):
+    for case in with_both_k(*(causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K))):
         for pattern in (NORMAL, "rising", "falling", "recency"):
             yield replace(case, pattern=pattern)
 
 
-@suite("Speculative decode against one row a request", ("floor", "kvsieve"))
+@suite(
+    "Speculative decode against one row a request",
+    ("floor", "kvsieve"),
+    Goal("2 rows a request: time against 1", "slowdown", 1.15, 1.05, cases=["*-n2"]),
+    Goal("4 rows a request: time against 1", "slowdown", 1.9, 1.4, cases=["*-n4"]),
+)
 def speculative() -> Iterator[Case]:
-    targets = {2: Target(1.15, of=BASELINE), 4: Target(1.9, of=BASELINE)}
     for plain in with_both_k(uniform(64, 32 * K, quick=True)):
         yield plain
         for rows in (2, 3, 4, 6, 8):
-            quick = plain.quick and rows in targets
-            yield replace(drafted(plain, rows), baseline=plain.name, target=targets.get(rows), quick=quick)
+            yield replace(drafted(plain, rows), baseline=plain.name, quick=plain.quick and rows in (2, 4))
 
 
-@suite("Mixed batches against their parts called apart", ("kvsieve", "kvsieve-apart"), rivals=("kvsieve-apart",))
+@suite(
+    "Mixed batches against their parts called apart",
+    ("kvsieve", "kvsieve-apart"),
+    Goal("mixed batches: speed against their parts", "speedup", 1.0, against="kvsieve-apart"),
+    rivals=("kvsieve-apart",),
+)
 def mixed() -> Iterator[Case]:
-    for case in with_both_k(
+    yield from with_both_k(
         joined(uniform(8, 128 * K), causal(128, 8 * K)),
         joined(uniform(64, 32 * K), causal(512, 32 * K), quick=True),
         joined(drafted(uniform(64, 32 * K), 4), causal(K, 8 * K)),
         joined(mooncake()[64], causal(2 * K, 32 * K), causal(2 * K, 4 * K)),
-    ):
-        yield replace(case, target=Target(1.0, of="kvsieve-apart"))
+    )
 
 
-@suite("FP4 against FP8", ("kvsieve",))
+@suite(
+    "FP4 against FP8",
+    ("floor", "kvsieve"),
+    Goal("FP4 decode: speed against FP8", "speedup", 1.2, 1.7, cases=["64x128K*-fp4"]),
+)
 def fp4() -> Iterator[Case]:
     for fp8 in with_both_k(uniform(64, 128 * K, quick=True), causal(4 * K, 32 * K)):
         yield fp8
-        target = None if fp8.has_prefill else Target(1 / 1.2, of=BASELINE)
-        yield replace(fp8, shape=f"{fp8.shape}-fp4", format="fp4", baseline=fp8.name, target=target)
+        yield replace(fp8, shape=f"{fp8.shape}-fp4", format="fp4", baseline=fp8.name)
 
 
-@suite("Scores alone", ("kvsieve-scores", "kvsieve-scores-flat", "deepgemm"), rivals=("deepgemm",))
+@suite(
+    "Scores alone",
+    ("kvsieve-scores", "kvsieve-scores-flat", "deepgemm"),
+    Goal("decode scores: speed against DeepGEMM", "speedup", 0.95, 1.15, "deepgemm", ["*x*", "mooncake*"]),
+    Goal("prefill scores: speed against DeepGEMM", "speedup", 0.95, 1.15, "deepgemm", ["*[0-9]on*"]),
+    rivals=("deepgemm",),
+)
 def scores() -> Iterator[Case]:
-    rows = (uniform(1, 128 * K), uniform(8, 32 * K), uniform(64, 32 * K), uniform(64, 128 * K), mooncake()[64])
-    prompts = (causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K))
-    for case in (*rows, *prompts):
-        yield replace(case, target=Target(1 / 0.95, of="deepgemm"))
+    yield from (uniform(1, 128 * K), uniform(8, 32 * K), uniform(64, 32 * K), uniform(64, 128 * K), mooncake()[64])
+    yield drafted(uniform(64, 32 * K), 2)
+    yield from (causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K))
+    yield causal(K, M)
 
 
-@suite("Prefill on the portable back end, forced", ("kvsieve", "kvsieve-flat"))
+@suite(
+    "Prefill on the portable back end, forced",
+    ("kvsieve", "kvsieve-flat"),
+    Goal("portable prefill: TFLOP/s", "TFLOP/s", 250, 450),
+)
 def prefill_portable() -> Iterator[Case]:
     for case in with_both_k(causal(4 * K, 32 * K, quick=True), causal(4 * K, 128 * K)):
-        yield replace(case, device_type="cuda", backend="portable", target=at_rate(case, 250))
+        yield replace(case, device_type="cuda", backend="portable")
 
 
-@suite("Peak scratch memory in prefill", ("kvsieve-default", "kvsieve-flat-default"), metric="scratch")
+@suite(
+    "Peak scratch memory in prefill",
+    ("kvsieve-default", "kvsieve-flat-default"),
+    Goal("prefill: MiB of scratch memory", "MiB", 256),
+    metric="scratch",
+)
 def prefill_scratch() -> Iterator[Case]:
     yield causal(4 * K, 32 * K, device_type="cuda", quick=True)
     yield causal(16 * K, M, device_type="cuda")

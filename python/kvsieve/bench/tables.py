@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .report import Report, Row, Section, is_ours
+from .report import Goal, Report, Row, Section, is_ours
 
 
 class _Grid(NamedTuple):
@@ -95,6 +95,36 @@ def _summary_grid(section: Section) -> _Grid:
     return _Grid(f"Summary of {section.name} (ratios are geometric means)", header, lines)
 
 
+def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None:
+    figures = section.figures(goal, contender)
+    failed = any(contender in row.errors for row in section.rows if row.name in goal.cases)
+    if not figures and not failed:
+        return None
+    show = _times if goal.quantity in ("speedup", "slowdown") else _optional
+    measured, worst, verdict = None, "", "FAILED"
+    if figures:
+        worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)
+        measured = geometric_mean(figures.values()) if goal.mean else figures[worst]
+        if not failed:
+            verdict = (
+                "aim" if goal.reaches(measured, goal.aim) else "met" if goal.reaches(measured, goal.must) else "MISSED"
+            )
+    counted = f"{len(figures)} of {len(goal.cases)}"
+    return [goal.title, contender, counted, worst, show(measured), show(goal.must), show(goal.aim), verdict]
+
+
+def _goal_grid(report: Report) -> _Grid:
+    lines = [
+        line
+        for section in report.sections
+        for goal in section.goals
+        for contender in section.columns
+        if is_ours(contender) and contender not in section.rivals and (line := _goal_line(section, goal, contender))
+    ]
+    header = ["goal", "contender", "cases", "worst case", "measured", "must", "aim", "verdict"]
+    return _Grid("Goals, as set for an H100", header, lines)
+
+
 def _grids(report: Report) -> Iterator[_Grid]:
     for section in report.sections:
         if not section.columns:
@@ -105,6 +135,8 @@ def _grids(report: Report) -> Iterator[_Grid]:
             yield _case_grid(section)
         if section.metric == "time" and len(section.rows) > 1:
             yield _summary_grid(section)
+    if (goals := _goal_grid(report)).lines:
+        yield goals
 
 
 def _notes(report: Report) -> list[str]:
