@@ -13,16 +13,25 @@ import torch
 
 import kvsieve
 from kvsieve import cli
-from kvsieve.bench import inputs, machine, measure, peers, runner
-from kvsieve.bench.case import PAGE_BYTES, Case
+from kvsieve.bench import check, inputs, machine, measure, peers, runner
+from kvsieve.bench.case import Case
 from kvsieve.bench.check import Checker, WrongResultError, check_scorer
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.patterns import PATTERNS
 from kvsieve.bench.report import Report, Row, Section
-from kvsieve.bench.suites import SUITES
+from kvsieve.bench.suites import SUITES, causal, drafted, joined, uniform
+from kvsieve.compat import deep_gemm
 
 CPU = torch.device("cpu")
 RAGGED = Case("ragged", (1000, 70, 256, 3001), k=256)
+PROMPT = causal(40, 1000, k=64)
+SMALL_CASES = [
+    PROMPT,
+    dataclasses.replace(PROMPT, shape="fp4", format="fp4"),
+    dataclasses.replace(PROMPT, pattern="rising"),
+    drafted(uniform(3, 700, k=64), 2),
+    joined(uniform(2, 900), drafted(uniform(2, 300), 4), causal(20, 500), causal(30, 30), k=64),
+]
 SMALL_RUN = ("bench", "decode", "--device", "cpu", "--filter", "1x4K", "--filter", "mooncake-b1")
 
 
@@ -87,7 +96,7 @@ def test_bench_saves_figures_that_can_be_shown_again(command, tmp_path):
     rows = report["sections"][0]["rows"]
     assert [row["name"] for row in rows] == ["mooncake-b1", "1x4K"]
     for row in rows:
-        assert set(row["values"]) == {name for name, contender in CONTENDERS.items() if not contender.peer_modules}
+        assert set(row["values"]) == {name for name in SUITES["decode"].contenders if not CONTENDERS[name].peer_modules}
         assert min(row["values"].values()) > 0 and not row["errors"]
 
     again = command("bench", "--from", saved, "--markdown", second)
@@ -115,6 +124,108 @@ def test_every_measurement_works_on_a_gpu(command, tmp_path):
     report = Report.load(saved)
     assert done.code == 0 and not report.failures()
     assert all(section.rows and all(row.values for row in section.rows) for section in report.sections)
+
+
+@pytest.mark.skipif(machine.cuda_problem() is not None, reason="needs a GPU")
+def test_the_prefill_suites_work_on_a_gpu(command, tmp_path):
+    suites = [name for name, suite in SUITES.items() if suite.goals]
+    done = command("bench", *suites, "--quick", "--no-peers", "--json", tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    assert done.code == 0 and not report.failures()
+    assert all(section.rows and all(row.values for row in section.rows) for section in report.sections)
+
+
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
+def test_every_contender_passes_its_check_on_rows_that_share_keys(command, monkeypatch, tmp_path, case):
+    monkeypatch.setattr(inputs, "num_layers", lambda case, device: 2)
+    everyone = dataclasses.replace(SUITES["prefill"], contenders=tuple(CONTENDERS), cases=lambda: iter([case]))
+    monkeypatch.setitem(SUITES, "prefill", everyone)
+    done = command("bench", "prefill", "--device", "cpu", "--no-peers", "--json", tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    (row,) = report.sections[0].rows
+    assert done.code == 0 and not row.errors and "deep_gemm" not in report.machine
+    assert {"kvsieve", "kvsieve-apart", "kvsieve-scores"} <= set(row.values)
+    assert ("kvsieve-flat" in row.values) == ("kvsieve-scores-flat" in row.values) == case.is_one_prompt
+
+
+@pytest.mark.parametrize(("case", "chunks"), [(PROMPT, [16, 16, 8]), (SMALL_CASES[3], [6]), (RAGGED, [4])])
+def test_the_chain_of_peers_cuts_a_prompt_into_chunks(monkeypatch, case, chunks):
+    def top_k(scores, table, lengths, k, row_to_batch, *, page_size, out):
+        seen.append(len(scores))
+        scores = scores.masked_fill(torch.arange(scores.shape[1]) >= lengths[:, None], -math.inf)
+        best, positions = scores.topk(k)
+        pages = (table if row_to_batch is None else table[row_to_batch]).gather(1, positions // page_size)
+        out.copy_((pages * page_size + positions % page_size).masked_fill(best == -math.inf, -1))
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(top_k_page_table_transform=top_k))
+    monkeypatch.setattr(peers, "_MAX_CHUNK_SCORES", 16 * 1000)
+    batch, seen = batch_of(case), []
+    Checker(batch).near_picks(peers.flashinfer(batch)["filtered"](batch.layers[-1]))
+    Checker(batch).near_scores(result_of("deepgemm", batch))
+    assert seen == chunks
+
+
+def test_a_large_batch_is_checked_on_a_sample_and_for_unwritten_rows(monkeypatch):
+    monkeypatch.setattr(check, "_MAX_FULLY_CHECKED_ROWS", 8)
+    monkeypatch.setattr(check, "_SAMPLE_ROWS", 4)
+    batch = batch_of(PROMPT)
+    checker, positions = Checker(batch), result_of("kvsieve-flat", batch)
+    checker.exact_positions(positions)
+    for row, value in [(0, 5000), (39, -1), *((row, -2) for row in range(40))]:
+        with pytest.raises(WrongResultError, match=f"row {row} "):
+            checker.exact_positions(positions.index_fill(0, torch.tensor(row), value))
+
+
+@pytest.mark.parametrize(
+    ("suite", "times", "verdicts"),
+    [
+        (
+            "prefill",
+            {"4096on8K": {"kvsieve": 100, "flashinfer": 90}, "4096on128K": {"kvsieve": 1e4, "flashinfer": 4e4}},
+            [
+                "2 of 4 | 4096on8K | 1.90x | 1.15x | 1.50x | aim",
+                "2 of 8 | 4096on8K | 0.90x | 1.00x |  | MISSED",
+                "1 of 2 | 4096on128K | 866 | 950 | 1,200 | MISSED",
+            ],
+        ),
+        (
+            "prefill_hard",
+            {"4096on8K": {"kvsieve": 10}, "4096on8K/rising": {"kvsieve": 14}, "4096on8K/falling": {"kvsieve": 9}},
+            ["2 of 18 | 4096on8K/rising | 1.40x | 1.50x | 1.10x | met"],
+        ),
+        (
+            "speculative",
+            {"64x32K": {"kvsieve": 100}, "64x32K-n2": {"kvsieve": 104}, "64x32K-n4": {}},
+            ["1 of 2 | 64x32K-n2 | 1.04x | 1.15x | 1.05x | aim", "0 of 2 |  |  | 1.90x | 1.40x | FAILED"],
+        ),
+        (
+            "fp4",
+            {"64x128K": {"kvsieve": 150}, "64x128K-fp4": {"kvsieve": 100}},
+            ["1 of 2 | 64x128K-fp4 | 1.50x | 1.20x | 1.70x | met"],
+        ),
+        ("prefill_scratch", {"16384on1M": {"kvsieve-default": 300}}, ["1 of 2 | 16384on1M | 300 | 256 |  | MISSED"]),
+    ],
+)
+def test_goals_are_judged_on_the_cases_that_were_run(command, tmp_path, suite, times, verdicts):
+    report, _ = runner.plan([(SUITES[suite], [])], CONTENDERS, CPU)
+    for case in SUITES[suite].cases():
+        if (values := times.get(case.name)) is not None:
+            figures = {"values": values, "errors": {} if values else {"kvsieve": "wrong result"}, "flop": case.flop}
+            report.sections[0].rows.append(
+                Row(case.name, case.shape, case.pattern, 1, 1, baseline=case.baseline, **figures)
+            )
+    report.save(tmp_path / "run.json")
+    assert command("bench", "--from", tmp_path / "run.json", "--markdown", tmp_path / "run.md").code == 0
+    lines = (tmp_path / "run.md").read_text().partition("**Goals")[2].splitlines()[4:]
+    assert [line.split(" | ", 2)[2].removesuffix(" |") for line in lines if " | " in line] == verdicts
+
+
+def test_results_saved_without_goals_can_be_shown(command, tmp_path):
+    row = {"name": "a", "shape": "a", "pattern": "normal", "num_rows": 1, "num_keys": 1, "values": {"kvsieve": 12.5}}
+    section = {"name": "decode", "title": "Decode", "metric": "time", "contenders": ["kvsieve"], "rows": [row]}
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "machine": {}, "titles": {}, "sections": [section]}))
+    assert "12.5" in command("bench", "--from", tmp_path / "run.json").out
 
 
 def test_summaries_give_the_geometric_mean_and_the_worst_case(command, tmp_path):
@@ -169,6 +280,23 @@ def test_a_wrong_result_gets_no_figure_and_fails_the_run(command, monkeypatch, t
     assert not any(row.values for row in Report.load(tmp_path / "run.json").sections[0].rows)
 
 
+@pytest.mark.parametrize(
+    ("culprit", "code", "measured"),
+    [
+        ("torch", 0, [[["kvsieve"], ["kvsieve"]], [["kvsieve"]]]),
+        ("kvsieve", 1, [[[]], [["kvsieve", "torch"]]]),
+    ],
+)
+def test_after_a_fault_the_run_goes_on_in_a_new_process(command, monkeypatch, tmp_path, culprit, code, measured):
+    replace_call(monkeypatch, culprit, lambda batch: 1 / 0)
+    monkeypatch.setattr(runner, "_is_usable", lambda device: False)
+    arguments = ("bench", "decode", "short", *SMALL_RUN[2:], "--filter", "1x2K", "--contenders", "kvsieve,torch")
+    done = command(*arguments, "--json", tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    assert done.code == code and "the device faulted" in done.out and report.stopped_at is None
+    assert [[list(row.values) for row in section.rows] for section in report.sections] == measured
+
+
 def test_a_run_that_is_cut_short_keeps_its_figures(command, monkeypatch, tmp_path):
     def interrupt_second_case(batch):
         if batch.case.name == "1x4K":
@@ -188,6 +316,9 @@ def test_a_suite_has_distinct_names_known_contenders_and_quick_cases(name):
     assert len({case.name for case in cases}) == len(cases)
     assert set(SUITES[name].contenders) <= set(CONTENDERS)
     assert any(case.quick for case in cases)
+    names = [case.name for case in cases]
+    assert all(case.baseline in (None, *names[:index]) for index, case in enumerate(cases))
+    assert all(goal.cases for goal in runner.plan([(SUITES[name], [])], [], CPU)[0].sections[0].goals)
 
 
 @pytest.mark.parametrize("case", [*SUITES["decode"].cases()][::4], ids=lambda case: case.name)
@@ -195,7 +326,7 @@ def test_a_gpu_reads_four_times_its_l2_before_any_page_again(monkeypatch, case):
     l2_bytes = 50 << 20
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=l2_bytes))
     count = inputs.num_layers(case, torch.device("cuda"))
-    assert count * case.num_scored_pages * PAGE_BYTES > 4 * l2_bytes
+    assert count * case.num_scored_pages * case.page_bytes > 4 * l2_bytes
     order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
     assert len(order) > 1 and order == tuple(range(count)) * (len(order) // count)
 
@@ -226,9 +357,9 @@ def test_the_checks_catch_one_wrong_pick(spoil):
     checker.exact_picks(slots)
     checker.near_picks(slots.flip(1))
     slots[3, 0] = spoil(slots, worst)
-    for check in (checker.exact_picks, checker.near_picks):
+    for judge in (checker.exact_picks, checker.near_picks):
         with pytest.raises(WrongResultError, match="row 3"):
-            check(slots)
+            judge(slots)
 
 
 def test_the_checks_catch_wrong_scores(monkeypatch):
