@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import kvsieve
+from inputs import group_scales
 from kvsieve import reference
 
 POISON = -77777
@@ -44,7 +45,7 @@ def poisoned_picks(batch, k, *, positions=True, scores=True):
     shape = (len(batch.q), k)
     return Picks(
         poisoned(batch.device, *shape, dtype=torch.int32),
-        poisoned(batch.device, *shape, dtype=torch.int32) if positions else None,
+        poisoned(batch.device, *shape, dtype=torch.int32) if positions and not batch.is_flat else None,
         poisoned(batch.device, *shape) if scores else None,
     )
 
@@ -64,7 +65,7 @@ def run_scores(batch, width=None, **keywords):
 
 
 def expected_picks(batch, k):
-    """Contract points 1 to 3, as a stable sort of the back end's own scores."""
+    """Contract points 1 to 3, as a stable sort of the back end's own scores. Flat calls return positions as slots."""
     slots = batch.slots()
     longest = slots.shape[1]
     if longest == 0:
@@ -79,7 +80,7 @@ def expected_picks(batch, k):
     positions = torch.nn.functional.pad(positions, (0, k - positions.shape[1]), value=longest)
     padding, readable = positions == longest, positions.clamp(max=longest - 1)
     return Picks(
-        slots.gather(1, readable).masked_fill(padding, -1),
+        (readable.int() if batch.is_flat else slots.gather(1, readable)).masked_fill(padding, -1),
         positions.masked_fill(padding, -1).int(),
         scores.gather(1, readable).masked_fill(padding, -math.inf),
     )
@@ -115,6 +116,14 @@ def assert_same(got, expected, what, batch=None):
     assert not wrong.any(), f"{what}: {describe(wrong, got, expected, batch)}"
 
 
+def assert_same_bits(got, expected, batch, what="index_scores"):
+    """Scores are equal, in the sign of a zero too."""
+    __tracebackhide__ = True
+    assert_same(got, expected, what, batch)
+    signs = [(scores.signbit() & ~scores.isnan()).int() for scores in (got, expected)]
+    assert_same(*signs, f"{what}, the signs", batch)
+
+
 def assert_unwritten(tensor, what):
     __tracebackhide__ = True
     written = (tensor != POISON).nonzero()
@@ -141,6 +150,8 @@ def assert_same_picks(got, expected, batch=None, what="index_topk"):
     """Compares the outputs that `got` has."""
     __tracebackhide__ = True
     what = f"{what}, k={expected.slots.shape[1]}"
+    if batch is not None and batch.is_flat:
+        got = got._replace(positions=got.slots)
     if got.positions is not None:
         wrong = got.positions != expected.positions
         assert not wrong.any(), (
@@ -167,21 +178,53 @@ def check_picks(backend, batch, k, *, expected=None, what="", **keywords):
     return expected
 
 
+def fp4_squares(values, scales):
+    """The sum of squares of each group [..., 4], in float64, from an FP4 vector's bytes. A NaN scale counts as 0."""
+    squares = torch.tensor([0, 0.25, 1, 2.25, 4, 9, 16, 36] * 2, device=values.device)
+    sums = (squares[values.int() % 16] + squares[values.int() // 16]).unflatten(-1, (4, 16)).sum(dim=-1)
+    exponents = group_scales(scales.contiguous()).double()
+    return sums * (4 ** (exponents - 127)).masked_fill(exponents == 255, 0)
+
+
+def typical_sums(batch, width):
+    """The root mean square of the weighted sums: [rows, 1], or for FP4, whose keys differ in size, [rows, width]."""
+    weights = batch.weights.reshape(batch.q.shape[:2])
+    if not batch.is_fp4:
+        return (batch.q.float().norm(dim=2) * weights.float()).norm(dim=1, keepdim=True)
+    q_squares = fp4_squares(batch.q.view(torch.uint8), batch.q_scales.reshape(weights.shape))
+    row_squares = (q_squares * weights.double()[:, :, None] ** 2).sum(dim=1)
+    slots, inverse = batch.slots()[:, :width].clamp(min=0).unique(return_inverse=True)
+    sums = (fp4_squares(*batch.keys_in(slots))[inverse] * row_squares[:, None]).sum(dim=2)
+    return torch.nn.functional.pad((sums / 32).sqrt(), (0, width - sums.shape[1]))
+
+
+def check_own_columns(batch, by_position):
+    """Without max_seq_len, index_scores_flat has the same scores, each in the column of its key."""
+    __tracebackhide__ = True
+    slots = batch.slots().long()
+    expected = torch.full((len(slots), len(batch.keys) + 1), -math.inf, device=batch.device)
+    expected.scatter_(1, slots.masked_fill(slots < 0, len(batch.keys)), by_position[:, : slots.shape[1]])
+    assert_same_bits(run_scores(batch), expected[:, :-1], batch, "index_scores_flat by key")
+
+
 def check_scores(backend, batch, width=None, what="index_scores"):
     """Compares index_scores on normal keys with the float64 reference: within a tolerance, or the same if not finite.
 
     The yardstick is the size that a row's sums tend to have. A score itself will not do, as it can cancel to nothing.
     """
     __tracebackhide__ = True
+    if batch.is_flat and width is None:
+        got = check_scores(backend, batch, int(batch.lengths().max()), what)
+        check_own_columns(batch, got)
+        return got
     got = run_scores(batch, width)
     expected = batch.call(reference.index_scores, max_seq_len=width)
-    head_sizes = batch.q.float().norm(dim=2) * batch.weights.reshape(batch.q.shape[:2]).float()
     tolerance = HOPPER_TOLERANCE if backend.name == "hopper" else FLOAT32_TOLERANCE
-    allowed = tolerance * head_sizes.norm(dim=1, keepdim=True)
+    allowed = tolerance * typical_sums(batch, got.shape[1])
     wrong = differs(got, expected) & ~((got - expected).abs() <= allowed)
     assert not wrong.any(), (
         f"{what}: {describe(wrong, got, expected, batch)}\n"
-        f"  allowed error there: {allowed[wrong.any(dim=1)][0].item():.3g}"
+        f"  allowed error there: {allowed.expand_as(wrong)[wrong][0].item():.3g}"
     )
     return got
 
@@ -191,3 +234,25 @@ def check_batch(backend, batch, k, what=""):
     __tracebackhide__ = True
     check_scores(backend, batch, what=f"{what} index_scores".lstrip())
     return check_picks(backend, batch, k, what=what)
+
+
+def check_forms(backend, batch, k, *, flat=True, what="", **keywords):
+    """Contract point 4 for a batch with a q_indptr: as prefill and on flat keys it scores and picks as in decode."""
+    __tracebackhide__ = True
+    decode = batch.in_form("decode")
+    width = int(decode.lengths().max())
+    scores, expected = run_scores(decode, width), expected_picks(decode, k)
+    assert_same_bits(run_scores(batch, width), scores, batch, f"{what} index_scores against decode".lstrip())
+    check_picks(backend, batch, k, expected=expected, what=what, **keywords)
+    if flat:
+        batch = batch.flat()
+        assert_same_bits(run_scores(batch, width), scores, batch, f"{what} index_scores_flat against decode".lstrip())
+        check_picks(backend, batch, k, expected=expected._replace(slots=expected.positions), what=what, **keywords)
+    return expected
+
+
+def check_prefill(backend, batch, k, *, flat=True, what=""):
+    """The scores against the reference, then check_forms."""
+    __tracebackhide__ = True
+    check_scores(backend, batch, what=f"{what} index_scores".lstrip())
+    return check_forms(backend, batch, k, flat=flat, what=what)

@@ -7,18 +7,64 @@ import math
 
 import torch
 
+import kvsieve
+from kvsieve import reference
+
 HEAD_DIM = 128
 KEY_BYTES = HEAD_DIM + 4
+FP4_KEY_BYTES = HEAD_DIM // 2 + 4
 E4M3_ONE = 0x38
 E4M3_NAN = 0x7F
+FNUZ_ONE = 0x40
+FNUZ_NAN = 0x80
+UE8M0_ONE = 127
+UE8M0_NAN = 255
+FORMATS = ("fp8", "fp4", "fnuz", "preshuffled", "fnuz_preshuffled")
+FORMS = ("decode", "prefill", "flat")
 PAGE_SIZES = (1, 16, 32, 64, 128, 256)
 HEAD_COUNTS = (8, 24, 32, 64, 100, 128)
 MAX_K = 8192
 MAX_ROW_KEYS = 1 << 24
 
 
+class Queries:
+    """What paged and flat batches share."""
+
+    replace = dataclasses.replace
+
+    @property
+    def device(self):
+        return self.q.device
+
+    @property
+    def is_fp4(self):
+        return self.q_scales is not None
+
+    @property
+    def query(self):
+        """The `q` argument."""
+        return (self.q, self.q_scales) if self.is_fp4 else self.q
+
+    def tensors(self):
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+
+    def arguments(self):
+        """The inputs of a call, by name."""
+        return {name: value for name, value in vars(self).items() if name != "q_scales"} | {"q": self.query}
+
+    def ints(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def query_rows(self, rows):
+        return {
+            "q": self.q.view(torch.uint8)[rows].view(self.q.dtype),
+            "q_scales": self.q_scales[rows] if self.is_fp4 else None,
+            "weights": self.weights[rows],
+        }
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Batch:
+class Batch(Queries):
     q: torch.Tensor
     cache: torch.Tensor
     weights: torch.Tensor
@@ -26,28 +72,31 @@ class Batch:
     block_table: torch.Tensor
     q_indptr: torch.Tensor | None = None
     table_rows: torch.Tensor | None = None
+    q_scales: torch.Tensor | None = None
+    layout: str = "plain"
 
-    replace = dataclasses.replace
+    is_flat = False
 
     def __repr__(self):
         return (
             f"Batch(rows={len(self.q)}, heads={self.q.shape[1]}, page_size={self.page_size}, pages={len(self.cache)}, "
             f"table={list(self.block_table.shape)}, q_indptr={self.q_indptr is not None}, "
-            f"table_rows={self.table_rows is not None})"
+            f"table_rows={self.table_rows is not None}, dtype={self.q.dtype}, layout={self.layout})"
         )
 
     def call(self, function, *args, **keywords):
         """Calls index_topk or index_scores, of kvsieve or of the reference, on this batch."""
-        tensors = (self.q, self.cache, self.weights, self.seq_lens, self.block_table)
-        return function(*tensors, *args, q_indptr=self.q_indptr, table_rows=self.table_rows, **keywords)
+        tensors = (self.query, self.cache, self.weights, self.seq_lens, self.block_table)
+        paging = {"q_indptr": self.q_indptr, "table_rows": self.table_rows, "layout": self.layout}
+        return function(*tensors, *args, **paging, **keywords)
 
     @property
-    def device(self):
-        return self.q.device
+    def key_bytes(self):
+        return FP4_KEY_BYTES if self.is_fp4 else KEY_BYTES
 
     @property
     def page_size(self):
-        return math.prod(self.cache.shape[1:]) // KEY_BYTES
+        return math.prod(self.cache.shape[1:]) // self.key_bytes
 
     @property
     def table_keys(self):
@@ -55,16 +104,23 @@ class Batch:
 
     @property
     def key_values(self):
-        """A uint8 view [pages, page_size, 128] of the cache."""
+        """A uint8 view [pages, page_size, 128 or 64] of a plain cache."""
+        assert self.layout == "plain"
         return split_cache(self.cache)[0]
 
     @property
     def key_scales(self):
-        """A float32 view [pages, page_size] of the cache."""
+        """A view [pages, page_size] of the cache: float32, or int32 for FP4."""
         return split_cache(self.cache)[1]
 
-    def ints(self, values, dtype=torch.int32):
-        return torch.tensor(values, dtype=dtype, device=self.device)
+    def keys_in(self, slots):
+        """Copies of the values' bytes and of the scales in these slots, in either layout."""
+        values = split_cache(self.cache)[0]
+        if self.layout == "preshuffled":
+            values = values.unflatten(1, (-1, 16)).flatten(2).unflatten(2, (8, 16, 16)).transpose(2, 3)
+            values = values.reshape(len(self.cache), self.page_size, HEAD_DIM)
+        where = (slots.long() // self.page_size, slots.long() % self.page_size)
+        return values[where], self.key_scales[where]
 
     def with_lengths(self, lengths, dtype=torch.int32):
         return self.replace(seq_lens=self.ints(lengths, dtype))
@@ -96,8 +152,7 @@ class Batch:
     def rows(self, rows):
         """Some of the rows, as a batch without q_indptr."""
         return self.replace(
-            q=self.q.view(torch.uint8)[rows].view(self.q.dtype),
-            weights=self.weights[rows],
+            **self.query_rows(rows),
             seq_lens=self.lengths()[rows].int(),
             q_indptr=None,
             table_rows=self.lines()[rows].int(),
@@ -105,18 +160,120 @@ class Batch:
 
     def with_cache_at(self, offset_bytes, padding_bytes):
         """The same keys in a cache that starts into its allocation and has NaN bytes between its pages."""
-        num_pages, stride = len(self.cache), self.page_size * KEY_BYTES + padding_bytes
+        num_pages, stride = len(self.cache), self.page_size * self.key_bytes + padding_bytes
         pool = torch.full((offset_bytes + num_pages * stride,), 0xFF, dtype=torch.uint8, device=self.device)
-        cache = pool.as_strided(self.cache.shape, (stride, KEY_BYTES, KEY_BYTES, 1), offset_bytes)
+        cache = pool.as_strided(self.cache.shape, (stride, self.key_bytes, self.key_bytes, 1), offset_bytes)
         return self.replace(cache=cache.copy_(self.cache))
+
+    def preshuffled(self):
+        """The same keys in AITER's pages, where each 16 keys are interleaved in runs of 16 bytes."""
+        cache = self.cache.clone()
+        blocks = self.key_values.reshape(len(cache), self.page_size // 16, 16, 8, 16).transpose(2, 3)
+        split_cache(cache)[0].copy_(blocks.reshape(self.key_values.shape))
+        return self.replace(cache=cache, layout="preshuffled")
+
+    def flat(self, gap=3):
+        """The same rows on flat keys, with `gap` NaN keys before each line's. Pages that rows see must be valid."""
+        lines, lengths = self.lines().clamp(min=0), self.lengths()
+        spans = gap + lengths.new_zeros(len(self.block_table)).scatter_reduce(0, lines, lengths, "amax")
+        firsts = spans.cumsum(0) - spans + gap
+        owners = torch.repeat_interleave(spans)
+        positions = torch.arange(len(owners), device=self.device) - firsts[owners]
+        pages = self.block_table[owners, positions.clamp(min=0) // self.page_size].long() * (positions >= 0)
+        values, scales = self.keys_in(pages * self.page_size + positions % self.page_size)
+        scales.view(torch.int32).masked_fill_(positions < 0, -1)
+        starts, ends = firsts[lines].int(), (firsts[lines] + lengths).int()
+        return FlatBatch(self.q, values.view(self.q.dtype), scales, self.weights, starts, ends, q_scales=self.q_scales)
+
+    def in_form(self, form):
+        """A batch with a q_indptr, in one of FORMS."""
+        if form == "flat":
+            return self.flat()
+        return self.rows(slice(None)) if form == "decode" else self
+
+
+FLAT_CALLS = {
+    kvsieve.index_topk: kvsieve.index_topk_flat,
+    kvsieve.index_scores: kvsieve.index_scores_flat,
+    reference.index_topk: reference.index_topk_flat,
+    reference.index_scores: reference.index_scores_flat,
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class FlatBatch(Queries):
+    """Stands in for a Batch in every check. A key's slot is its index."""
+
+    q: torch.Tensor
+    keys: torch.Tensor
+    scales: torch.Tensor
+    weights: torch.Tensor
+    starts: torch.Tensor
+    ends: torch.Tensor
+    q_scales: torch.Tensor | None = None
+
+    is_flat = True
+
+    def __repr__(self):
+        return f"FlatBatch(rows={len(self.q)}, heads={self.q.shape[1]}, keys={len(self.keys)}, dtype={self.q.dtype})"
+
+    def call(self, function, *args, out_positions=None, **keywords):
+        """Calls the flat twin of index_topk or index_scores, of kvsieve or of the reference, on this batch."""
+        assert out_positions is None
+        tensors = (self.query, self.keys, self.scales, self.weights, self.starts, self.ends)
+        return FLAT_CALLS[function](*tensors, *args, **keywords)
+
+    @property
+    def table_keys(self):
+        return len(self.keys)
+
+    def with_bounds(self, starts, ends, dtype=torch.int32):
+        return self.replace(starts=self.ints(starts, dtype), ends=self.ints(ends, dtype))
+
+    def first_keys(self):
+        """Each row's start, clamped."""
+        return self.starts.flatten().long().clamp(0, len(self.keys))
+
+    def lengths(self):
+        return (self.ends.flatten().long().clamp(0, len(self.keys)) - self.first_keys()).clamp(0, MAX_ROW_KEYS)
+
+    def slots(self):
+        lengths = self.lengths()
+        positions = torch.arange(int(lengths.max()), device=self.device)
+        return (self.first_keys()[:, None] + positions).masked_fill(positions >= lengths[:, None], -1).int()
+
+    def keys_in(self, slots):
+        return self.keys.view(torch.uint8)[slots.long()], self.scales.flatten()[slots.long()]
+
+    def rows(self, rows):
+        return self.replace(**self.query_rows(rows), starts=self.starts[rows], ends=self.ends[rows])
+
+    def with_keys_at(self, offset_bytes, padding_bytes):
+        """The same keys in an array that starts into its allocation and has bytes of 0xFF between them."""
+        stride = self.keys.shape[1] + padding_bytes
+        pool = torch.full((offset_bytes + len(self.keys) * stride,), 0xFF, dtype=torch.uint8, device=self.device)
+        keys = pool.as_strided(self.keys.shape, (stride, 1), offset_bytes).copy_(self.keys.view(torch.uint8))
+        return self.replace(keys=keys.view(self.keys.dtype))
 
 
 def split_cache(cache):
     num_pages, page_bytes = len(cache), math.prod(cache.shape[1:])
-    page_size = page_bytes // KEY_BYTES
+    is_fp4 = page_bytes % FP4_KEY_BYTES == 0
+    value_bytes = HEAD_DIM // 2 if is_fp4 else HEAD_DIM
+    page_size = page_bytes // (value_bytes + 4)
     pages = cache.view(torch.uint8).view(num_pages, page_bytes)
-    values = pages[:, : page_size * HEAD_DIM].unflatten(1, (page_size, HEAD_DIM))
-    return values, pages.view(torch.float32)[:, page_size * HEAD_DIM // 4 :]
+    values = pages[:, : page_size * value_bytes].unflatten(1, (page_size, value_bytes))
+    return values, pages.view(torch.int32 if is_fp4 else torch.float32)[:, page_size * value_bytes // 4 :]
+
+
+def group_scales(scales):
+    """A uint8 view [..., 4] of FP4 scales."""
+    return scales[..., None].view(torch.uint8)
+
+
+def causal(num_rows, last_length):
+    """The lengths of a prompt's last rows."""
+    return [max(length, 0) for length in range(last_length - num_rows + 1, last_length + 1)]
 
 
 def seeded(device, seed=0):
@@ -130,6 +287,13 @@ def normal_vectors(device):
     return vectors.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
+@functools.cache
+def normal_fnuz_vectors(device):
+    """The same as e4m3fnuz, at half the size. Two in five hold +-240, whose bytes are NaN in E4M3."""
+    vectors = normal_vectors(device)
+    return torch.where(vectors & 0x7F >= 0x79, vectors | 0x7F, vectors).masked_fill(vectors == FNUZ_NAN, 0)
+
+
 def make_batch(
     device,
     lengths=None,
@@ -137,6 +301,7 @@ def make_batch(
     scores=None,
     heads=None,
     page_size=64,
+    format="fp8",
     rows_per_request=None,
     table_width=None,
     shared_pages=None,
@@ -148,6 +313,7 @@ def make_batch(
     scores: one float32 tensor for each request, which its rows then score exactly: every dot product is 1 and the
         key's scale is the score. Keys past its end score +inf, so that reading one changes the picks. `lengths`
         defaults to the whole of each tensor.
+    format: one of FORMATS. FP4 values are uniform over the codes, with scales one power apart; it takes no `scores`.
     rows_per_request: makes a q_indptr. Rows that are left over are padding.
     shared_pages: draws every table entry from a cache of this many pages, which keeps long rows cheap.
     """
@@ -172,10 +338,20 @@ def make_batch(
         used = torch.arange(width, device=device) < torch.tensor(request_pages, device=device)[:, None]
         table = torch.zeros(used.shape, dtype=torch.int32, device=device).masked_scatter_(used, page_ids)
 
-    cache = torch.zeros(num_pages, page_size, 1, KEY_BYTES, dtype=torch.uint8, device=device)
+    key_bytes = FP4_KEY_BYTES if format == "fp4" else KEY_BYTES
+    cache = torch.zeros(num_pages, page_size, 1, key_bytes, dtype=torch.uint8, device=device)
     values, scales = split_cache(cache)
-    if scores is None:
-        vectors = normal_vectors(device)
+    is_fnuz, q_scales = format.startswith("fnuz"), None
+    if format == "fp4":
+        assert scores is None
+        random_bytes = functools.partial(torch.randint, dtype=torch.uint8, **on_device)
+        values.copy_(random_bytes(256, values.shape))
+        group_scales(scales).copy_(random_bytes(UE8M0_ONE - 2, UE8M0_ONE, (*scales.shape, 4)))
+        q = random_bytes(256, (len(lengths), heads, HEAD_DIM // 2))
+        q_scales = random_bytes(UE8M0_ONE - 2, UE8M0_ONE, (len(lengths), heads, 4)).view(torch.int32)[:, :, 0]
+        weights = torch.randn(len(lengths), heads, **on_device)
+    elif scores is None:
+        vectors, deviation = (normal_fnuz_vectors(device), 50) if is_fnuz else (normal_vectors(device), 100)
 
         def draw(choices, *shape):
             chosen = torch.randint(len(choices), (math.prod(shape),), **on_device)
@@ -184,23 +360,32 @@ def make_batch(
         # Independent keys and queries: a key that equals a query would score eleven standard deviations.
         key_vectors, query_vectors = vectors.chunk(2)
         values.copy_(draw(key_vectors, num_pages, page_size))
-        scales.copy_((0.75 + 0.5 * torch.rand(num_pages, page_size, **on_device)) / 100)
+        scales.copy_((0.75 + 0.5 * torch.rand(num_pages, page_size, **on_device)) / deviation)
         q = draw(query_vectors, len(lengths), heads)
-        weights = torch.randn(len(lengths), heads, **on_device) / 100
+        weights = torch.randn(len(lengths), heads, **on_device) / deviation
     else:
-        values[:, :, 0] = E4M3_ONE
+        one = FNUZ_ONE if is_fnuz else E4M3_ONE
+        values[:, :, 0] = one
         scales[0] = math.inf
         padded = [torch.nn.functional.pad(row, (0, -len(row) % page_size), value=math.inf) for row in scores]
         scales[page_ids.long()] = torch.cat(padded).view(-1, page_size)
         q = torch.zeros(len(lengths), heads, HEAD_DIM, dtype=torch.uint8, device=device)
-        q[:, 0, 0] = E4M3_ONE
+        q[:, 0, 0] = one
         weights = torch.ones(len(lengths), heads, device=device)
 
-    return Batch(
-        q=q.view(torch.float8_e4m3fn),
+    batch = Batch(
+        q=q.view(torch.int8 if format == "fp4" else torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn),
+        q_scales=q_scales,
         cache=cache,
         weights=weights,
         seq_lens=torch.tensor(lengths, dtype=torch.int32, device=device),
         block_table=table,
         q_indptr=None if rows_per_request is None else torch.tensor(bounds, dtype=torch.int32, device=device),
     )
+    return batch.preshuffled() if format.endswith("preshuffled") else batch
+
+
+def make_prefill(device, *requests, **keywords):
+    """make_batch with a q_indptr, from a list of its rows' lengths for each request."""
+    lengths = [length for request in requests for length in request]
+    return make_batch(device, lengths, rows_per_request=[len(request) for request in requests], **keywords)

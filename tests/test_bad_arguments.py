@@ -97,7 +97,7 @@ BAD_KS = [
 def good_inputs(backend, with_table_rows):
     batch = make_batch(backend.device, [100, 5, 70], heads=8, rows_per_request=[1, 1, 1])
     batch = batch.replace(table_rows=batch.ints([0, 1, 2]) if with_table_rows else None)
-    return batch, {**vars(batch), "max_seq_len": None, "workspace": backend.workspace}
+    return batch, {**batch.arguments(), "max_seq_len": None, "workspace": backend.workspace}
 
 
 def check_refusal(function, arguments, outputs, name, spoil, error):

@@ -35,9 +35,8 @@ class Captured:
             batch.call(kvsieve.index_topk, k, **self.picks.as_outputs(), **keywords)
 
     def load(self, other):
-        for name, tensor in vars(other).items():
-            if tensor is not None:
-                getattr(self.batch, name).copy_(tensor)
+        for name, tensor in other.tensors().items():
+            getattr(self.batch, name).copy_(tensor)
 
     def check(self, what):
         __tracebackhide__ = True

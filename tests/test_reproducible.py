@@ -3,16 +3,11 @@
 import pytest
 import torch
 
-from checks import assert_same, assert_same_picks, run_scores, run_topk
+from checks import assert_same_bits, assert_same_picks, run_scores, run_topk
 from inputs import make_batch
 
 LENGTHS = [12_000, 300, 5000, 0, 2049, 9001]
 K = 2048
-
-
-def assert_same_bits(got, expected, batch):
-    __tracebackhide__ = True
-    assert_same(got.view(torch.int32), expected.view(torch.int32), "the bits of index_scores", batch)
 
 
 def test_every_run_is_the_same(backend):

@@ -127,5 +127,5 @@ def test_outputs_inside_larger_tensors_leave_the_rest_alone(backend, left, right
 def test_inputs_are_left_unchanged(backend):
     batch, untouched = plain_batch(backend), plain_batch(backend)
     check_picks(backend, batch, K)
-    for name, tensor in vars(batch).items():
+    for name, tensor in batch.tensors().items():
         assert torch.equal(tensor.view(torch.uint8), getattr(untouched, name).view(torch.uint8)), name
