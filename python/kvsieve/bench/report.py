@@ -2,12 +2,16 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from .case import NORMAL, Metric
 
 _FORMAT = 1
+BASELINE = "baseline"
+RIVALS = ("flashinfer", "sglang", "torch")  # contenders that do all of index_topk's job, the usual chain first
 
 
 def is_ours(contender: str) -> bool:
@@ -27,6 +31,8 @@ class Row:
     values: dict[str, float] = field(default_factory=dict)
     algorithms: dict[str, str] = field(default_factory=dict)  # the fastest, where a contender has several
     errors: dict[str, str] = field(default_factory=dict)
+    baseline: str | None = None  # the row that this one is compared with
+    flop: int | None = None  # of a case with prefill rows, where arithmetic is the bound
 
     def record(self, contender: str, algorithm: str, value: float) -> None:
         """Keeps the contender's best figure."""
@@ -35,10 +41,33 @@ class Row:
             if algorithm:
                 self.algorithms[contender] = algorithm
 
+    def teraflops(self, contender: str) -> float | None:
+        return self.flop / self.values[contender] / 1e6 if self.flop and contender in self.values else None
+
     def ratio(self, numerator: str, denominator: str) -> float | None:
         if numerator in self.values and self.values.get(denominator):
             return self.values[numerator] / self.values[denominator]
         return None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A figure that the worst of some cases must reach, and a better one to aim for."""
+
+    title: str
+    quantity: Literal["speedup", "slowdown", "TFLOP/s", "MiB"]
+    must: float
+    aim: float | None = None
+    against: str = BASELINE  # what a speedup or a slowdown compares with: a contender, or each case's baseline
+    cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
+    mean: bool = False  # judge the cases' geometric mean, not the worst
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.quantity in ("speedup", "TFLOP/s")
+
+    def reaches(self, figure: float, bound: float | None) -> bool:
+        return bound is not None and (figure >= bound if self.higher_is_better else figure <= bound)
 
 
 @dataclass
@@ -50,6 +79,8 @@ class Section:
     metric: Metric
     contenders: list[str]
     rows: list[Row] = field(default_factory=list)
+    rivals: Sequence[str] = RIVALS
+    goals: list[Goal] = field(default_factory=list)
 
     @property
     def unit(self) -> str:
@@ -61,13 +92,43 @@ class Section:
         return [name for name in self.contenders if any(name in row.values or name in row.errors for row in self.rows)]
 
     @property
+    def subject(self) -> str:
+        """The contender that a case's ratios and rate are about: the first of ours."""
+        return next((name for name in self.contenders if is_ours(name)), "kvsieve")
+
+    @property
     def has_patterns(self) -> bool:
         return len({row.pattern for row in self.rows}) > 1
 
     def slowdowns(self, contender: str) -> dict[tuple[str, str], float]:
-        """Each (pattern, shape)'s time as a multiple of the time of normal scores on that shape."""
-        times = {(row.pattern, row.shape): row.values[contender] for row in self.rows if contender in row.values}
-        return {key: time / times[NORMAL, key[1]] for key, time in times.items() if (NORMAL, key[1]) in times}
+        """Each (pattern, shape)'s time as a multiple of that of normal scores on its baseline, or else on itself."""
+        rows = [row for row in self.rows if contender in row.values]
+        normal = {row.shape: row.values[contender] for row in rows if row.pattern == NORMAL}
+        return {
+            (row.pattern, row.shape): row.values[contender] / normal[row.baseline or row.shape]
+            for row in rows
+            if (row.baseline or row.shape) in normal
+        }
+
+    def figures(self, goal: Goal, contender: str) -> dict[str, float]:
+        """The goal's quantity on each of its cases for which everything that it needs was measured."""
+        slowdowns = self.slowdowns(contender)
+
+        def figure(row: Row) -> float | None:
+            if goal.quantity == "MiB":
+                return row.values.get(contender)
+            if goal.quantity == "TFLOP/s":
+                return row.teraflops(contender)
+            own_baseline = goal.against == BASELINE
+            slowdown = slowdowns.get((row.pattern, row.shape)) if own_baseline else row.ratio(contender, goal.against)
+            return 1 / slowdown if slowdown and goal.quantity == "speedup" else slowdown
+
+        return {row.name: value for row in self.rows if row.name in goal.cases and (value := figure(row)) is not None}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Section":
+        rows, goals = [Row(**row) for row in fields["rows"]], [Goal(**goal) for goal in fields.get("goals", ())]
+        return Section(**{**fields, "rows": rows, "goals": goals})
 
 
 @dataclass
@@ -96,10 +157,7 @@ class Report:
             fields = json.loads(path.read_text())
             if fields.pop("format") != _FORMAT:
                 raise ValueError("unknown format")
-            sections = [
-                Section(**{**section, "rows": [Row(**row) for row in section["rows"]]})
-                for section in fields.pop("sections")
-            ]
+            sections = [Section.from_json(section) for section in fields.pop("sections")]
             return Report(**fields, sections=sections)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} was not written by this version of `kvsieve bench --json`") from error
