@@ -48,6 +48,9 @@ void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& 
 // The workspace that index_topk and index_topk_flat need for any k up to this one, whatever the batch; 0 on the CPU.
 std::size_t index_topk_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
+// The smaller workspace that is enough for index_topk without q_indptr.
+std::size_t decode_workspace_bytes(Device device, std::int64_t k = kMaxK);
+
 // Writes every score to `out`, float32 [rows, max_seq_len or else pages * page_size]. Keys that a row does not see are
 // -inf, or undefined without `clean`.
 void index_scores(const IndexerInputs& inputs, const Tensor& out, bool clean = true, const Context& context = {});

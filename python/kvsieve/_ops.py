@@ -32,7 +32,7 @@ _index_topk_flat = LIBRARY.index_topk_flat
 _index_scores_flat = LIBRARY.index_scores_flat
 _gather_keys = LIBRARY.gather_keys
 _store_keys = LIBRARY.store_keys
-_workspace_bytes: Callable[[int, int], int] = functools.cache(lambda index, k: LIBRARY.workspace_bytes(index, k))
+_workspace_bytes: Callable[[int, int, bool], int] = functools.cache(lambda *key: LIBRARY.workspace_bytes(*key))
 
 
 def _op(schema: str, fake: Callable[..., Any] = lambda *arguments: None) -> Callable[[_Function], _Function]:
@@ -47,9 +47,9 @@ def _op(schema: str, fake: Callable[..., Any] = lambda *arguments: None) -> Call
     return register
 
 
-def _new_scratch(q: Tensor, k: int) -> Tensor | None:
+def _new_scratch(q: Tensor, k: int, is_decode: bool) -> Tensor | None:
     # The allocator hands this memory on only to later work on the same stream.
-    return q.new_empty(_workspace_bytes(q.get_device(), k), dtype=torch.uint8) if q.is_cuda else None
+    return q.new_empty(_workspace_bytes(q.get_device(), k, is_decode), dtype=torch.uint8) if q.is_cuda else None
 
 
 @_op(
@@ -74,9 +74,10 @@ def index_topk(
     preshuffled: bool = False,
 ) -> None:
     is_clean = workspace is not None
+    scratch = workspace if is_clean else _new_scratch(q, k, q_indptr is None)
     _index_topk(
         q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, q_scales, preshuffled,
-        k, out, out_positions, out_scores, workspace if is_clean else _new_scratch(q, k), get_num_threads(), is_clean,
+        k, out, out_positions, out_scores, scratch, get_num_threads(), is_clean,
     )  # fmt: skip
 
 
@@ -121,9 +122,10 @@ def index_topk_flat(
     workspace: Tensor | None,
 ) -> None:
     is_clean = workspace is not None
+    scratch = workspace if is_clean else _new_scratch(q, k, False)
     _index_topk_flat(
         q, keys, scales, weights, starts, ends, max_seq_len, q_scales, offsets,
-        k, out, out_scores, workspace if is_clean else _new_scratch(q, k), get_num_threads(), is_clean,
+        k, out, out_scores, scratch, get_num_threads(), is_clean,
     )  # fmt: skip
 
 
@@ -159,7 +161,7 @@ def new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = 
 
 
 def _empty_workspace(device: torch.device) -> Tensor:
-    return torch.empty(_workspace_bytes(device_index(device), MAX_K), dtype=torch.uint8, device=device)
+    return torch.empty(_workspace_bytes(device_index(device), MAX_K, False), dtype=torch.uint8, device=device)
 
 
 @_op("(Device device) -> Tensor", fake=_empty_workspace)

@@ -122,7 +122,10 @@ TVMFFIAny check_cache_size(Arguments& arguments) {
 
 TVMFFIAny workspace_bytes(Arguments& arguments) {
   const Device device = arguments.device();
-  return to_any(static_cast<std::int64_t>(index_topk_workspace_bytes(device, arguments.integer())));
+  const std::int64_t k = arguments.integer();
+  const bool is_decode = arguments.integer() != 0;
+  const std::size_t bytes = is_decode ? decode_workspace_bytes(device, k) : index_topk_workspace_bytes(device, k);
+  return to_any(static_cast<std::int64_t>(bytes));
 }
 
 TVMFFIAny backend(Arguments& arguments) { return to_any(backend_name(arguments.device())); }

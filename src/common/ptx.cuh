@@ -65,6 +65,14 @@ __device__ __forceinline__ float relu(float value) {
   return result;
 }
 
+// Byte i of the result is the one that nibble i of `selector` names, or with the nibble's top bit that byte's sign in
+// every bit. __byte_perm would spend an instruction on masking the top bits.
+__device__ __forceinline__ std::uint32_t permute(std::uint32_t low, std::uint32_t high, std::uint32_t selector) {
+  std::uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

@@ -29,6 +29,12 @@ struct Warp {
     return value;
   }
 
+  // Lanes `distance` apart hold parts of two sums. The lower one gets the first sum, and the upper one the second.
+  __device__ static float fold(float first, float second, int distance) {
+    const bool is_upper = (lane() & distance) != 0;
+    return (is_upper ? second : first) + __shfl_xor_sync(kAll, is_upper ? first : second, distance);
+  }
+
   // The first lane that passes true, or -1.
   __device__ static int first(bool value) { return __ffs(static_cast<int>(__ballot_sync(kAll, value))) - 1; }
 };

@@ -24,8 +24,9 @@ void index_scores(const IndexerParams& params, const ScoresParams& scores, const
 }  // namespace portable
 
 namespace gpu {
-// The scratch memory that index_topk needs on either GPU back end. It rises with k and depends on no length.
-std::size_t index_topk_workspace_bytes(int k, int num_sms);
+// The scratch memory that index_topk needs on either GPU back end. It rises with k, is more if rows may
+// share keys, and depends on no length.
+std::size_t index_topk_workspace_bytes(int k, int num_sms, bool shares_keys);
 }  // namespace gpu
 
 }  // namespace kvsieve

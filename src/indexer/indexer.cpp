@@ -15,9 +15,9 @@ constexpr int kWorkspaceAlignment = 16;
 
 int check_k(const char* call, std::int64_t k) { return check_range(call, "k", k, 1, kMaxK); }
 
-std::size_t workspace_bytes(Backend backend, Device device, int k) {
+std::size_t workspace_bytes(Backend backend, Device device, int k, bool shares_keys) {
   if constexpr (kWithCuda) {
-    if (backend != Backend::kCpu) return gpu::index_topk_workspace_bytes(k, gpu::num_sms(device.index));
+    if (backend != Backend::kCpu) return gpu::index_topk_workspace_bytes(k, gpu::num_sms(device.index), shares_keys);
   }
   return 0;
 }
@@ -38,7 +38,7 @@ void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outp
   const TopkParams topk = check_topk_outputs(call, inputs, check_k(call, k), outputs);
   const Device device = inputs.q.device;
   const Backend backend = choose_backend(call, device);
-  check_workspace(call, context, workspace_bytes(backend, device, topk.k), topk.k);
+  check_workspace(call, context, workspace_bytes(backend, device, topk.k, params.shares_keys()), topk.k);
 
   const DeviceGuard guard(device);
   if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
@@ -70,7 +70,11 @@ void run_scores(const char* call, const Inputs& inputs, const Tensor& out, bool 
 }  // namespace
 
 std::size_t index_topk_workspace_bytes(Device device, std::int64_t k) {
-  return workspace_bytes(choose_backend("index_topk", device), device, check_k("index_topk", k));
+  return workspace_bytes(choose_backend("index_topk", device), device, check_k("index_topk", k), true);
+}
+
+std::size_t decode_workspace_bytes(Device device, std::int64_t k) {
+  return workspace_bytes(choose_backend("index_topk", device), device, check_k("index_topk", k), false);
 }
 
 void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& outputs, const Context& context) {

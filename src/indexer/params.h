@@ -75,6 +75,13 @@ struct IndexerParams {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_flat() const { return starts.data != nullptr; }
 
+  // Whether several rows may see the same keys, which is worth reading them once for all.
+  [[nodiscard]] bool shares_keys() const { return is_flat() || num_rows != num_requests; }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE const std::uint8_t* query(int row, int head) const {
+    return q + row * q_row_stride_bytes + head * q_head_stride_bytes;
+  }
+
   // The flat key at a row's position 0. Starts and ends are clamped to the keys.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int start(int row) const { return starts.raw(row).clamped(cache.num_pages); }
 
@@ -150,8 +157,8 @@ struct TopkParams {
 
 struct ScoresParams {
   OutputRows<float> scores;
-  std::int64_t width = 0;  // at least IndexerParams::max_length
-  bool clean = true;       // write -inf to the columns that hold no position of the row
+  std::int64_t width = 0;    // at least IndexerParams::max_length
+  bool clean = true;         // write -inf to the columns that hold no position of the row
   bool own_columns = false;  // flat keys only: key j goes to column j, and the width is the number of keys
 
   // The column of a row's position 0.

@@ -50,6 +50,12 @@ KVSIEVE_HOST_DEVICE constexpr int candidate_list_bytes(int capacity, int k) {
   return 8 * capacity + 2 * round_up(k, 8);
 }
 
+// The largest shared list that fits in this many bytes.
+KVSIEVE_HOST_DEVICE constexpr int shared_list_capacity(std::size_t bytes, int k) {
+  return lesser((static_cast<int>(bytes) - candidate_list_bytes(0, k)) / 8 / 4 * 4,
+                TeamSelect<std::uint32_t>::kMaxSize);
+}
+
 // Methods are called by the whole team unless they say otherwise.
 template <ListMemory kMemory>
 class CandidateList {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "common/team.cuh"
+#include "indexer/gpu/group_schedule.cuh"
 #include "indexer/gpu/schedule.cuh"
 #include "indexer/params.h"
 
@@ -23,14 +24,13 @@ class ScoresSink {
       : params_(params), sink_(sink) {}
 
   __device__ void init() {}
+  __device__ void start() const {}
 
   __device__ void write_unscored(const LaunchRows& /*rows*/, int row, std::int64_t begin, std::int64_t end) const {
     float* scores = sink_.scores.row(row);
-    const int length = params_.length(row);
-    const std::int64_t first = greater<std::int64_t>(begin, length / Warp::kThreads * Warp::kThreads);
-    for (std::int64_t position = first + Warp::lane(); position < end; position += Warp::kThreads) {
-      if (position >= length) scores[position] = -INFINITY;
-    }
+    const std::int64_t first = sink_.first_column(params_, row);
+    clean(scores, begin, lesser(end, first));
+    clean(scores, greater(begin, first + params_.length(row)), end);
   }
 
   template <class Scorer>
@@ -41,7 +41,20 @@ class ScoresSink {
     });
   }
 
+  template <class Scorer>
+  __device__ void consume(Scorer& scorer, const GroupSpan& span) const {
+    float* scores = sink_.scores.row(span.row) + sink_.first_column(params_, span.row);
+    scorer.score(span, span.begin_tile, span.end_tile, {scores, sink_.scores.row_stride});
+  }
+
  private:
+  // A warp's stores stay aligned to 128 bytes of the row.
+  __device__ static void clean(float* scores, std::int64_t begin, std::int64_t end) {
+    for (std::int64_t column = (begin & -Warp::kThreads) + Warp::lane(); column < end; column += Warp::kThreads) {
+      if (column >= begin) scores[column] = -INFINITY;
+    }
+  }
+
   const IndexerParams& params_;
   const Params& sink_;
 };

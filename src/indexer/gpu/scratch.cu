@@ -6,6 +6,7 @@
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "indexer/backends.h"
+#include "indexer/gpu/group_scratch.cuh"
 
 namespace kvsieve::gpu {
 namespace {
@@ -26,18 +27,18 @@ __global__ void clear_counters(std::uint32_t* counters) {
 
 }  // namespace
 
-std::size_t index_topk_workspace_bytes(int k, int num_sms) {
+std::size_t index_topk_workspace_bytes(int k, int num_sms, bool shares_keys) {
   const int blocks = max_blocks(num_sms);
   const std::size_t list_bytes = candidate_list_bytes(global_list_capacity(k, blocks), k);
-  return Exchange(nullptr, k, blocks).bytes() + blocks * list_bytes;
+  const std::size_t bytes = Exchange(nullptr, k, blocks).bytes() + blocks * list_bytes;
+  return shares_keys ? std::max(bytes, GroupScratch(nullptr, k, blocks).bytes()) : bytes;
 }
 
 TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_sms, std::size_t spare_shared_bytes) {
   const int blocks = max_blocks(num_sms);
   TopkSinkParams sink{topk, Exchange(workspace, topk.k, blocks)};
 
-  const int fitting = (static_cast<int>(spare_shared_bytes) - candidate_list_bytes(0, topk.k)) / 8 / 4 * 4;
-  sink.list_capacity = std::min(fitting, CandidateList<ListMemory::kShared>::kMaxCapacity);
+  sink.list_capacity = shared_list_capacity(spare_shared_bytes, topk.k);
   if (sink.list_capacity < min_list_capacity(topk.k, blocks)) {
     sink.list_capacity = global_list_capacity(topk.k, blocks);
     sink.global_lists = static_cast<std::byte*>(workspace) + sink.exchange.bytes();

@@ -18,11 +18,13 @@ __device__ inline void write_packed_row(const IndexerParams& params, const TopkP
     const int position = first + Warp::lane();
     const int slot = position < length ? line.slot(params.cache, position) : -1;
     const unsigned seen = __ballot_sync(Warp::kAll, slot >= 0);
-    if (slot >= 0) write_pick(topk, row, count + __popc(seen & ((1U << Warp::lane()) - 1)), slot, position, -INFINITY);
+    if (slot >= 0)
+      write_pick(params, topk, row, count + __popc(seen & ((1U << Warp::lane()) - 1)), slot, position, -INFINITY);
     count += __popc(seen);
   }
 #pragma unroll 1
-  for (int i = count + Warp::lane(); i < topk.k; i += Warp::kThreads) write_pick(topk, row, i, -1, -1, -INFINITY);
+  for (int i = count + Warp::lane(); i < topk.k; i += Warp::kThreads)
+    write_pick(params, topk, row, i, -1, -1, -INFINITY);
 }
 
 // A warp writes entries begin .. end of a row, if it is no longer than `max_length`. A row whose scores are asked for
@@ -62,7 +64,7 @@ __device__ inline void write_short_row(const IndexerParams& params, const TopkPa
 #pragma unroll 1
   for (int position = begin + Warp::lane(); position < end; position += Warp::kThreads) {
     const bool seen = position < length;
-    write_pick(topk, row, position, seen ? line.slot(cache, position) : -1, seen ? position : -1, -INFINITY);
+    write_pick(params, topk, row, position, seen ? line.slot(cache, position) : -1, seen ? position : -1, -INFINITY);
   }
 }
 

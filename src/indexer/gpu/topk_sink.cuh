@@ -69,7 +69,9 @@ class TopkSink {
     } else {
       count = is_cut ? merge.merge() : list_.pick_best(size, k).count;
     }
-    write_picks(span.row, count);
+    if (!tags_are_positions()) return write_picks(params_, sink_.topk, span.row, nullptr, list_, count);
+    const TableLine line = params_.table_line(span.row);
+    write_picks(params_, sink_.topk, span.row, &line, list_, count);
   }
 
  private:
@@ -105,24 +107,6 @@ class TopkSink {
       size = round_up(k, 4);
       list_.keep_picks(count, size);
       tile = stop;
-    }
-  }
-
-  __device__ void write_picks(int row, int count) const {
-    const TopkParams& topk = sink_.topk;
-    if (takes_four_slots(topk, row)) {
-      int* slots = topk.slots.row(row);
-      list_.for_four_picks(count, topk.k,
-                           [&](int i, float4, int4 tags) { *reinterpret_cast<int4*>(slots + i) = tags; });
-      return;
-    }
-    const TableLine line = params_.table_line(row);
-#pragma unroll 1
-    for (int i = Team::thread(); i < topk.k; i += Team::kThreads) {
-      float score = -INFINITY;
-      int tag = -1;
-      if (i < count) list_.entries().get(list_.picks()[i], score, tag);
-      write_pick(topk, row, i, tags_are_positions() && tag >= 0 ? line.slot(params_.cache, tag) : tag, tag, score);
     }
   }
 

@@ -1,38 +1,40 @@
-// A ring of key tiles in shared memory, filled by one warp and drained by the team's warpgroups.
+// A ring of key tiles in shared memory, filled by one warp and drained by warpgroups.
 #pragma once
-
-#include <cuda.h>
 
 #include <cstdint>
 
 #include "common/ptx_sm90.cuh"
 #include "common/team.cuh"
-#include "indexer/gpu/schedule.cuh"
+#include "indexer/hopper/key_source.cuh"
 #include "indexer/hopper/wgmma.cuh"
 #include "indexer/params.h"
+#include "select/row_pieces.cuh"
 
 namespace kvsieve::hopper {
 
 using gpu::kTileKeys;
-using gpu::RowSpan;
 using gpu::Warp;
 
-// A tile is loaded in boxes: runs of keys that share a page. Boxes of one key are copied word by word, which serves
-// small pages and caches that are not aligned for the copy engine.
-struct KeySource {
-  CUtensorMap values;
-  int box_shift;
+// Tiles of one table line.
+struct TileRun {
+  TableLine line;
+  int begin_tile;
+  int end_tile;
+  int end_position;  // nothing from here on is looked up
 };
 
-KeySource make_key_source(const PagedCache& cache);
-
+template <KeyFormat kFormat>
 class KeyPipeline {
+  static constexpr int kValueBytes = value_bytes(kFormat);
+  using Route = KeySource::Route;
+
  public:
-  static constexpr int kStages = 12;
-  static constexpr int kWarpsPerTile = 4;
+  // The same bytes are in flight for either format. One, three or four warpgroups can take the stages in turn, and each
+  // then sees every phase of its own.
+  static constexpr int kStages = 12 * kHeadDim / kValueBytes;
 
   struct Storage {
-    alignas(kOperandAlignment) std::uint8_t values[kStages][kTileKeys * kHeadDim];
+    alignas(kOperandAlignment) std::uint8_t values[kStages][kTileKeys * kValueBytes];  // swizzled unless FP4
     float scales[kStages][kTileKeys];
     int box_slots[kStages][kTileKeys];  // each box's first slot, or -1 if it is unseen and holds stale bytes
     ptx::MemoryBarrier filled[kStages];
@@ -44,6 +46,7 @@ class KeyPipeline {
     int stage = 0;
     int parity = 0;
 
+    // Up to kStages.
     __device__ void advance(int steps) {
       stage += steps;
       if (stage >= kStages) {
@@ -51,121 +54,159 @@ class KeyPipeline {
         parity ^= 1;
       }
     }
+
+    __device__ static Cursor after(unsigned tiles) {
+      return {static_cast<int>(tiles % kStages), static_cast<int>(tiles / kStages % 2)};
+    }
   };
 
   __device__ KeyPipeline(Storage& storage, const IndexerParams& params, const KeySource& source)
       : storage_(storage), params_(params), source_(source) {}
 
-  // By all threads. The block must sync before it uses the ring.
-  __device__ void init() {
-    // A warp initialises barriers one after another, so each takes only one stage's.
-    static_assert(kStages <= gpu::Team::kWarps);
+  // By all threads. The block must sync before it uses the ring. A stage is free again after this many releases.
+  __device__ void init(int releases) {
+    // A warp initialises barriers one after another, so they are spread over the warps.
     if (Warp::lane() != 0) return;
-    if (Warp::index() < kStages) {
-      storage_.filled[Warp::index()].init(copies_words() ? Warp::kThreads : kTileKeys >> source_.box_shift);
-      storage_.drained[Warp::index()].init(kWarpsPerTile);
-      ptx::fence_barrier_init();
-    } else if (Warp::index() == gpu::Team::kWarps && !copies_words()) {
-      ptx::prefetch_tensor_map(&source_.values);
+#pragma unroll
+    for (int first = 0; first < kStages; first += kInitWarps) {
+      if (Warp::index() >= kInitWarps) break;
+      const int arrivals = source_.route == Route::kPages ? kTileKeys >> source_.box_shift : Warp::kThreads;
+      storage_.filled[first + Warp::index()].init(arrivals);
+      storage_.drained[first + Warp::index()].init(releases);
     }
+    if (Warp::index() < kInitWarps) ptx::fence_barrier_init();
+    if (Warp::index() == kInitWarps && source_.route != Route::kWords) ptx::prefetch_tensor_map(&source_.values);
   }
 
   // By the loading warp.
-  __device__ void fill(gpu::Share& share) {
-    Cursor cursor;
-    while (true) {
-      const RowSpan span = share.next();
-      if (span.empty()) return;
-      const TableLine line = params_.table_line(span.row);
-      if (copies_words()) {
-        fill_by_words(span, line, cursor);
-      } else {
-        fill_by_boxes(span, line, cursor);
-      }
+  __device__ void fill(const TileRun& run, Cursor& cursor) {
+    if (source_.route == Route::kPages) return fill_from_pages(run, cursor);
+    if (source_.route == Route::kFlat) {
+      fill_from_flat(run, cursor);
+    } else {
+      fill_by_words(run, cursor);
     }
+    // A thread must not exit with copies in flight.
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
   }
 
   __device__ void wait_until_filled(Cursor cursor) const {
     storage_.filled[cursor.stage].wait(cursor.parity);
-    if (copies_words()) ptx::fence_async_proxy();  // ordinary copies wrote what the tensor cores read next
+    // Ordinary copies wrote what the tensor cores read next.
+    if (kFormat != KeyFormat::kFp4 && source_.route == Route::kWords) ptx::fence_async_proxy();
   }
 
-  __device__ const void* values(Cursor cursor) const { return storage_.values[cursor.stage]; }
+  __device__ const std::uint8_t* values(Cursor cursor) const { return storage_.values[cursor.stage]; }
   __device__ float scale(Cursor cursor, int key) const { return storage_.scales[cursor.stage][key]; }
 
+  // -1 for an unseen key.
   __device__ int slot(Cursor cursor, int key) const {
-    // -1 stays -1, and a box's first slot is a multiple of its size.
-    return storage_.box_slots[cursor.stage][key >> source_.box_shift] | (key & ((1 << source_.box_shift) - 1));
+    const int first = storage_.box_slots[cursor.stage][key >> source_.box_shift];
+    return first < 0 ? -1 : first + (key & ((1 << source_.box_shift) - 1));
   }
 
-  // By each warp of the warpgroup, when it has read all that it needs of the tile.
-  __device__ void release(Cursor cursor) const {
+  // By each warp that drains the tile, when it has read all that it needs.
+  __device__ void release(Cursor cursor, int count) const {
     __syncwarp();
-    if (Warp::lane() == 0) storage_.drained[cursor.stage].arrive();
+    if (Warp::lane() == 0) storage_.drained[cursor.stage].arrive(count);
   }
 
  private:
-  __device__ bool copies_words() const { return source_.box_shift == 0; }
+  static constexpr int kInitWarps = 12;
 
-  __device__ RawIndex page_at(const RowSpan& span, const TableLine& line, int position) const {
-    return position < span.end_position() ? line.page(params_.cache, position) : no_page();
+  __device__ RawIndex page_at(const TileRun& run, int position) const {
+    return position < run.end_position ? run.line.page(params_.cache, position) : no_page();
+  }
+
+  __device__ std::uint64_t cache_policy() const {
+    return source_.read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+  }
+
+  __device__ void wait_until_drained(Cursor cursor) const {
+    storage_.drained[cursor.stage].wait(cursor.parity ^ 1);
+    __syncwarp();  // every lane has seen this phase end before the next one can
   }
 
   // Each lane looks one box up, a batch ahead, and copies it when its tile's turn comes.
-  __device__ void fill_by_boxes(const RowSpan& span, const TableLine& line, Cursor& cursor) {
+  __device__ void fill_from_pages(const TileRun& run, Cursor& cursor) {
     const PagedCache& cache = params_.cache;
-    const std::uint64_t policy = ptx::evict_first_policy();
+    const std::uint64_t policy = cache_policy();
     const int box_keys = 1 << source_.box_shift;
     const int batch_tiles = Warp::kThreads * box_keys / kTileKeys;
     const int own_tile = Warp::lane() * box_keys / kTileKeys;
     const int own_key = Warp::lane() * box_keys % kTileKeys;
 
-    int position = (span.begin_tile + own_tile) * kTileKeys + own_key;
-    RawIndex page = page_at(span, line, position);
+    int position = (run.begin_tile + own_tile) * kTileKeys + own_key;
+    RawIndex page = page_at(run, position);
 #pragma unroll 1
-    for (int first = span.begin_tile; first < span.end_tile; first += batch_tiles) {
+    for (int first = run.begin_tile; first < run.end_tile; first += batch_tiles) {
       const int slot = slot_on(page, cache, position);
       position += batch_tiles * kTileKeys;
-      page = page_at(span, line, position);
+      page = page_at(run, position);
+      const std::uint8_t* values = cache.values(slot);
       const float* scales = cache.scale(slot);
 #pragma unroll 1
-      for (int tile = 0; tile < lesser(batch_tiles, span.end_tile - first); ++tile, cursor.advance(1)) {
-        storage_.drained[cursor.stage].wait(cursor.parity ^ 1);
-        __syncwarp();  // every lane has seen this phase end before the next one can
-        if (tile == own_tile) {
-          ptx::MemoryBarrier& filled = storage_.filled[cursor.stage];
-          storage_.box_slots[cursor.stage][own_key >> source_.box_shift] = slot;
-          filled.arrive_expecting(slot >= 0 ? box_keys * kFp8KeyBytes : 0);
-          if (slot >= 0) {
-            ptx::tensor_copy_3d(&storage_.values[cursor.stage][own_key * kHeadDim], &source_.values, 0,
-                                cache.offset_of(slot), cache.page_of(slot), filled, policy);
-            ptx::bulk_copy(&storage_.scales[cursor.stage][own_key], scales, box_keys * 4, filled, policy);
-          }
+      for (int tile = 0; tile < lesser(batch_tiles, run.end_tile - first); ++tile, cursor.advance(1)) {
+        wait_until_drained(cursor);
+        if (tile != own_tile) continue;
+        ptx::MemoryBarrier& filled = storage_.filled[cursor.stage];
+        storage_.box_slots[cursor.stage][own_key >> source_.box_shift] = slot;
+        filled.arrive_expecting(slot >= 0 ? box_keys * (kValueBytes + kScaleBytes) : 0);
+        if (slot < 0) continue;
+        void* target = &storage_.values[cursor.stage][own_key * kValueBytes];
+        if constexpr (kFormat == KeyFormat::kFp4) {
+          ptx::bulk_copy(target, values, box_keys * kValueBytes, filled, policy);
+        } else {
+          ptx::tensor_copy_3d(target, &source_.values, 0, cache.offset_of(slot), cache.page_of(slot), filled, policy);
         }
+        ptx::bulk_copy(&storage_.scales[cursor.stage][own_key], scales, box_keys * kScaleBytes, filled, policy);
       }
     }
   }
 
-  // Each lane looks one key up, a batch ahead, and the warp copies one key's 32 words at a time.
-  __device__ void fill_by_words(const RowSpan& span, const TableLine& line, Cursor& cursor) {
-    int position = span.begin_tile * kTileKeys + Warp::lane();
-    RawIndex page = page_at(span, line, position);
+  // The copy engine fills in zeros for keys past the last.
+  __device__ void fill_from_flat(const TileRun& run, Cursor& cursor) {
+    const std::uint64_t policy = cache_policy();
 #pragma unroll 1
-    for (int tile = span.begin_tile; tile < span.end_tile; ++tile, cursor.advance(1)) {
-      storage_.drained[cursor.stage].wait(cursor.parity ^ 1);
+    for (int tile = run.begin_tile; tile < run.end_tile; ++tile, cursor.advance(1)) {
+      const int first_slot = run.line.first_key + tile * kTileKeys;
+      ptx::MemoryBarrier& filled = storage_.filled[cursor.stage];
+      wait_until_drained(cursor);
+#pragma unroll
+      for (int half = 0; half < kTileKeys / Warp::kThreads; ++half) {
+        const int key = half * Warp::kThreads + Warp::lane();
+        if (tile * kTileKeys + key >= run.end_position) continue;
+        ptx::copy_async<4>(&storage_.scales[cursor.stage][key], params_.cache.scale(first_slot + key));
+      }
+      filled.track_copies();
+      if (Warp::lane() == 0) {
+        storage_.box_slots[cursor.stage][0] = first_slot;
+        filled.arrive_expecting(kTileKeys * kValueBytes);
+        ptx::tensor_copy_3d(storage_.values[cursor.stage], &source_.values, 0, 0, first_slot, filled, policy);
+      } else {
+        filled.arrive();
+      }
+    }
+  }
+
+  // Each lane looks one key up, a batch ahead, and the warp copies one key's words at a time.
+  __device__ void fill_by_words(const TileRun& run, Cursor& cursor) {
+    int position = run.begin_tile * kTileKeys + Warp::lane();
+    RawIndex page = page_at(run, position);
+#pragma unroll 1
+    for (int tile = run.begin_tile; tile < run.end_tile; ++tile, cursor.advance(1)) {
+      wait_until_drained(cursor);
 #pragma unroll 1
       for (int first_key = 0; first_key < kTileKeys; first_key += Warp::kThreads) {
         const int slot = slot_on(page, params_.cache, position);
         position += Warp::kThreads;
-        page = page_at(span, line, position);
+        page = page_at(run, position);
         copy_words(cursor.stage, first_key, slot);
       }
       storage_.filled[cursor.stage].track_copies();
       storage_.filled[cursor.stage].arrive();
     }
-    // A thread must not exit with copies in flight.
-    ptx::commit_copies();
-    ptx::wait_copies<0>();
   }
 
   // Lane l brings the slot of key first_key + l.
@@ -173,11 +214,12 @@ class KeyPipeline {
     storage_.box_slots[stage][first_key + Warp::lane()] = slot;
     if (slot >= 0) ptx::copy_async<4>(&storage_.scales[stage][first_key + Warp::lane()], params_.cache.scale(slot));
     const auto own = slot >= 0 ? reinterpret_cast<std::uintptr_t>(params_.cache.values(slot)) : 0;
+    const int byte = 4 * Warp::lane();
 #pragma unroll 8
-    for (int key = 0; key < Warp::kThreads; ++key) {
-      const auto* source = reinterpret_cast<const std::uint32_t*>(Warp::from_lane(own, key));
-      void* target = &storage_.values[stage][swizzled_offset(first_key + key, 4 * Warp::lane())];
-      if (source != nullptr) ptx::copy_async<4>(target, source + Warp::lane());
+    for (int key = first_key; key < first_key + Warp::kThreads; ++key) {
+      const auto* source = reinterpret_cast<const std::uint8_t*>(Warp::from_lane(own, key % Warp::kThreads));
+      const int offset = kFormat == KeyFormat::kFp4 ? key * kValueBytes + byte : swizzled_offset(key, byte);
+      if (source != nullptr && byte < kValueBytes) ptx::copy_async<4>(&storage_.values[stage][offset], source + byte);
     }
   }
 

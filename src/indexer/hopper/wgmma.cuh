@@ -1,4 +1,4 @@
-// FP8 warpgroup matrix products on operands in shared memory.
+// FP8 warpgroup matrix products. The second operand is in shared memory, and the first there or in registers.
 #pragma once
 
 #include <cstdint>
@@ -7,54 +7,91 @@
 
 namespace kvsieve::hopper {
 
-// Operands are rows of 128 bytes, aligned to 1024, whose 16-byte chunks are swizzled as the tensor copy does it.
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = 128;
+
+// Operands in shared memory are rows of 128 bytes, aligned to 1024, whose 16-byte chunks are swizzled as the tensor
+// copy does it.
 inline constexpr int kOperandAlignment = 1024;
 
 __device__ __forceinline__ int swizzled_offset(int row, int byte) { return row * 128 + (byte ^ ((row & 7) << 4)); }
 
-__device__ __forceinline__ std::uint64_t operand_descriptor(const void* operand) {
-  constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-  constexpr std::uint64_t kEightRowStride = std::uint64_t{1024 >> 4} << 32;
-  return kSwizzle128 | kEightRowStride | (ptx::shared_address(operand) & 0x3ffff) >> 4;
-}
+// A product takes four steps, each over 32 bytes of every row.
+inline constexpr int kProductSteps = 4;
 
-#define KVSIEVE_EIGHT(d, i)                                                                                   \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
-      "+f"(d[i + 7])
+class SharedOperand {
+ public:
+  __device__ explicit SharedOperand(const void* rows) : address_((ptx::shared_address(rows) & 0x3ffff) >> 4) {}
 
-template <bool kAccumulate>
-__device__ __forceinline__ void wgmma_k32(float (&d)[16], std::uint64_t a, std::uint64_t b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, %18, 1, 1;"
-      : KVSIEVE_EIGHT(d, 0), KVSIEVE_EIGHT(d, 8)
-      : "l"(a), "l"(b), "n"(kAccumulate ? 1 : 0));
-}
+  __device__ std::uint64_t step(int index) const {
+    constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
+    constexpr std::uint64_t kEightRowStride = std::uint64_t{1024 >> 4} << 32;
+    return kSwizzle128 | kEightRowStride | (address_ + index * (32 >> 4));
+  }
 
-template <bool kAccumulate>
-__device__ __forceinline__ void wgmma_k32(float (&d)[32], std::uint64_t a, std::uint64_t b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, %34, 1, 1;"
-      : KVSIEVE_EIGHT(d, 0), KVSIEVE_EIGHT(d, 8), KVSIEVE_EIGHT(d, 16), KVSIEVE_EIGHT(d, 24)
-      : "l"(a), "l"(b), "n"(kAccumulate ? 1 : 0));
-}
+ private:
+  std::uint32_t address_;
+};
 
-#undef KVSIEVE_EIGHT
+// In warp w, lane l holds rows 16 w + l / 4 (x and z) and 8 further on (y and w). Of each step it holds four bytes from
+// 4 (l % 4) on (x and y), and four from 16 further on (z and w).
+struct RegisterOperand {
+  uint4 steps[kProductSteps];
+
+  __device__ uint4 step(int index) const { return steps[index]; }
+};
+
+#define KVSIEVE_OUT_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define KVSIEVE_OUT_16(i) KVSIEVE_OUT_4(i), KVSIEVE_OUT_4(i + 4), KVSIEVE_OUT_4(i + 8), KVSIEVE_OUT_4(i + 12)
+#define KVSIEVE_OUT_32(i) KVSIEVE_OUT_16(i), KVSIEVE_OUT_16(i + 16)
+#define KVSIEVE_OUT_64(i) KVSIEVE_OUT_32(i), KVSIEVE_OUT_32(i + 32)
+#define KVSIEVE_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KVSIEVE_NAMES_32 \
+  KVSIEVE_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KVSIEVE_NAMES_64                                                                              \
+  KVSIEVE_NAMES_32                                                                                    \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
+  "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+// `shared` and `registers` name the operands that follow the results, for each form of the first operand.
+#define KVSIEVE_WGMMA(columns, values, shared, registers)                                                  \
+  template <bool kAccumulate>                                                                              \
+  __device__ __forceinline__ void wgmma_step(float (&d)[values], std::uint64_t a, std::uint64_t b) {       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3 {" KVSIEVE_NAMES_##values \
+                 "}, " shared ", 1, 1;"                                                                    \
+                 : KVSIEVE_OUT_##values(0)                                                                 \
+                 : "l"(a), "l"(b), "n"(kAccumulate ? 1 : 0));                                              \
+  }                                                                                                        \
+  template <bool kAccumulate>                                                                              \
+  __device__ __forceinline__ void wgmma_step(float (&d)[values], uint4 a, std::uint64_t b) {               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3 {" KVSIEVE_NAMES_##values \
+                 "}, " registers ", 1, 1;"                                                                 \
+                 : KVSIEVE_OUT_##values(0)                                                                 \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(kAccumulate ? 1 : 0));              \
+  }
+
+KVSIEVE_WGMMA(32, 16, "%16, %17, %18", "{%16, %17, %18, %19}, %20, %21")
+KVSIEVE_WGMMA(64, 32, "%32, %33, %34", "{%32, %33, %34, %35}, %36, %37")
+KVSIEVE_WGMMA(128, 64, "%64, %65, %66", "{%64, %65, %66, %67}, %68, %69")
+
+#undef KVSIEVE_WGMMA
+#undef KVSIEVE_NAMES_64
+#undef KVSIEVE_NAMES_32
+#undef KVSIEVE_NAMES_16
+#undef KVSIEVE_OUT_64
+#undef KVSIEVE_OUT_32
+#undef KVSIEVE_OUT_16
+#undef KVSIEVE_OUT_4
 
 // Starts d = a [64 x 128] * b [2 * kValues x 128]^T. In warp w, lane l gets rows 16 w + l / 4 and 8 further on, and
 // columns 8 j + 2 (l % 4) and the next: d[4 j] and d[4 j + 1] for the first row, d[4 j + 2] and d[4 j + 3] for the
 // second.
-template <int kValues>
-__device__ __forceinline__ void start_product(float (&d)[kValues], const void* a, const void* b) {
-  constexpr int kStep = 32 >> 4;
-  const std::uint64_t a_descriptor = operand_descriptor(a);
-  const std::uint64_t b_descriptor = operand_descriptor(b);
+template <int kValues, class Operand>
+__device__ __forceinline__ void start_product(float (&d)[kValues], const Operand& a, SharedOperand b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma_k32<false>(d, a_descriptor, b_descriptor);
+  wgmma_step<false>(d, a.step(0), b.step(0));
 #pragma unroll
-  for (int i = 1; i < 4; ++i) wgmma_k32<true>(d, a_descriptor + i * kStep, b_descriptor + i * kStep);
+  for (int i = 1; i < kProductSteps; ++i) wgmma_step<true>(d, a.step(i), b.step(i));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

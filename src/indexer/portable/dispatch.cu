@@ -1,15 +1,18 @@
-// The portable kernels. The head count is a run-time value here.
+// The portable kernels. The format and the head count are run-time values here.
 #include "indexer/backends.h"
 #include "indexer/gpu/run.cuh"
+#include "indexer/gpu/run_groups.cuh"
 #include "indexer/portable/scorer.cuh"
 
 namespace kvsieve::portable {
 
 void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context) {
+  if (params.shares_keys()) return gpu::run_group_topk<GroupScorer>(params, topk, context);
   gpu::run_topk<Scorer>(params, topk, context);
 }
 
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
+  if (params.shares_keys()) return gpu::run_group_scores<GroupScorer>(params, scores, context);
   gpu::run_scores<Scorer>(params, scores, context);
 }
 

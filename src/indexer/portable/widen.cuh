@@ -16,6 +16,9 @@ KVSIEVE_HOST_DEVICE std::uint32_t widen_even_bytes(std::uint32_t word) { return 
 
 // The flags of several words may be joined with `|` before they are tested.
 KVSIEVE_HOST_DEVICE std::uint32_t nan_flags(std::uint32_t word) { return (word & 0x7f7f7f7fU) + 0x01010101U; }
+KVSIEVE_HOST_DEVICE std::uint32_t fnuz_nan_flags(std::uint32_t word) {
+  return word & ~((word & 0x7f7f7f7fU) + 0x7f7f7f7fU);
+}
 KVSIEVE_HOST_DEVICE bool has_nan(std::uint32_t flags) { return (flags & 0x80808080U) != 0; }
 
 }  // namespace kvsieve::portable

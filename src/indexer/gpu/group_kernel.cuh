@@ -1,0 +1,68 @@
+// The indexer kernel of both GPU back ends for rows that share keys. A GroupScorer writes a group's scores to global
+// memory, where the Sink tells it to.
+//
+// GroupScorer: kMaxSharedBytes, Params, Storage, of which the first kSpareBytes are free between calls, and
+//   costs(indexer)                 on the host
+//   init()                         before any global memory is touched
+//   score(span, from, to, target)  writes the scores of these tiles that lie within their row's length, with -inf for
+//                                  an unseen key. Syncs before and after.
+#pragma once
+
+#include <cstdint>
+
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+#include "indexer/gpu/group_schedule.cuh"
+#include "indexer/gpu/schedule.cuh"
+#include "indexer/params.h"
+
+namespace kvsieve::gpu {
+
+template <class Scorer, class Sink>
+struct GroupKernelParams {
+  typename Scorer::Params scorer;
+  IndexerParams indexer;
+  LaunchRows rows;
+  RowParts unscored;
+  GroupCosts costs;
+  typename Sink::Params sink;
+};
+
+template <class Scorer, class Sink>
+struct GroupKernelStorage {
+  typename Scorer::Storage scorer;
+  GroupShareStorage share;
+  GroupSpan span;
+  typename Sink::Storage sink;
+};
+
+template <class Scorer, class Sink>
+__global__ void __launch_bounds__(Team::kThreads, 1)
+    group_kernel(const __grid_constant__ GroupKernelParams<Scorer, Sink> params) {
+  static_assert(sizeof(GroupPlanStorage) <= Scorer::kSpareBytes);
+  auto& storage = dynamic_shared<GroupKernelStorage<Scorer, Sink>>();
+  Scorer scorer(storage.scorer, params.indexer, params.scorer);
+  Sink sink(storage.sink, params.indexer, params.sink);
+
+  ptx::let_next_kernel_launch();
+  sink.init();
+  scorer.init();
+  ptx::wait_for_earlier_kernels();
+
+  const GroupShare share(storage.share, params.indexer, params.rows, params.costs);
+  share.plan(dynamic_shared<GroupPlanStorage>());
+  sink.start();
+  params.unscored.for_each(params.rows,
+                           [&](int row, auto begin, auto end) { sink.write_unscored(params.rows, row, begin, end); });
+
+  while (true) {
+    Team::sync();  // the plan is made, and the last span is done with
+    if (Team::is_last_warp()) share.next(storage.span);
+    Team::sync();  // the span is written
+    if (storage.span.num_rows == 0) return;
+    sink.consume(scorer, storage.span);
+  }
+}
+
+}  // namespace kvsieve::gpu

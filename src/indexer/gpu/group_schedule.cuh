@@ -1,0 +1,244 @@
+// Splits a batch whose rows share keys evenly over the blocks, on the device.
+//
+// Neighbouring rows that see the same keys form groups, which read each key once. The groups' estimated costs are laid
+// end to end, and block b takes the b-th share: some whole groups, and up to two pieces of groups that it cuts.
+#pragma once
+
+#include <cstdint>
+
+#include "common/portability.h"
+#include "common/team.cuh"
+#include "indexer/gpu/schedule.cuh"
+#include "indexer/params.h"
+
+namespace kvsieve::gpu {
+
+inline constexpr int kMaxGroupRows = 6;
+inline constexpr int kMaxGroupLaunchRows = 4096;
+
+// Costs are in units of the time that the Hopper kernel takes to score one tile for one row.
+struct GroupCosts {
+  int max_rows = 1;
+  int tile[kMaxGroupRows] = {};  // of a tile for 1, 2, .. rows; at most kMaxTileCost for each row
+  bool selects = false;
+
+  static constexpr int kMaxTileCost = 4;
+  static constexpr int kStart = 16;      // of a group; also the least share
+  static constexpr int kSelection = 40;  // of a row, beside an eighth for each tile
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int of(int rows, int tiles) const {
+    return kStart + tiles * tile[rows - 1] + (selects ? rows * (kSelection + tiles / 8) : 0);
+  }
+
+  // The most rows in a launch: their costs must add up within an int.
+  static int max_launch_rows(int max_length) {
+    const int most = kStart + kSelection + (kMaxTileCost + 1) * tiles_of(max_length);
+    return lesser((INT32_MAX / 2) / most, kMaxGroupLaunchRows);
+  }
+};
+
+// The part of a group that is in this block's share.
+struct GroupSpan {
+  int row;
+  int num_rows;                // 0 ends the share
+  int lengths[kMaxGroupRows];  // 0 for a row that needs no scoring
+  int max_length;
+  TableLine line;
+  int begin_tile;
+  int end_tile;  // a piece may be empty
+
+  // A cut group's pieces are in neighbouring blocks, in position order.
+  int first_block;
+  int num_pieces;
+  int max_piece_tiles;
+};
+
+struct GroupShareStorage {
+  struct Edge {
+    int row;  // counted from the launch's first
+    int start;
+    int cost;
+  };
+
+  std::uint8_t sizes[kMaxGroupLaunchRows];  // at the first row of each group that needs scoring; 0 elsewhere
+  Edge first;                               // the groups in which the share begins and ends
+  Edge last;
+  int share_cost;
+  int begin;
+  int end;
+  int next_row;
+  int step;
+  Team::ScanStorage scan;
+};
+
+// Needed only while planning.
+struct GroupPlanStorage {
+  std::uint32_t owners[kMaxGroupLaunchRows];  // twice what names a row's keys, plus 1 if it starts a group anyway
+  int tiles[kMaxGroupLaunchRows];
+  int costs[kMaxGroupLaunchRows];
+};
+
+class GroupShare {
+ public:
+  __device__ GroupShare(GroupShareStorage& storage, const IndexerParams& params, const LaunchRows& rows,
+                        const GroupCosts& costs)
+      : storage_(storage), params_(params), rows_(rows), costs_(costs) {}
+
+  // By the team, which must sync before it goes on.
+  __device__ void plan(GroupPlanStorage& plan) const {
+    describe_rows(plan);
+    Team::sync();  // the rows are described
+    form_groups(plan);
+    Team::sync();  // the costs are written
+    find_edges(plan);
+  }
+
+  // By one warp. Whole groups come first: blocks that share a long request then pass over its keys together.
+  __device__ void next(GroupSpan& span) const {
+    const GroupShareStorage::Edge first = storage_.first;
+    const GroupShareStorage::Edge last = storage_.last;
+    const bool has_tail = first.start < storage_.begin;
+    const bool cuts_last = last.start + last.cost > storage_.end;
+    GroupShareStorage::Edge group{-1, 0, 0};
+    int step = storage_.step;
+    if (step == kWholeGroups) {
+      group.row = first_group(greater(storage_.next_row, first.row + has_tail), last.row + !cuts_last);
+      if (group.row < 0) step = kTail;
+    }
+    if (step == kTail) {
+      if (has_tail) group = first;
+      step = kHead;
+    }
+    if (step == kHead && group.row < 0) {
+      if (cuts_last && last.start >= storage_.begin) group = last;
+      step = kDone;
+    }
+    __syncwarp();  // the old state is read
+    storage_.next_row = group.row + 1;
+    storage_.step = step;
+    if (group.row >= 0) {
+      describe(span, group);
+    } else {
+      span.num_rows = 0;
+    }
+  }
+
+ private:
+  static constexpr int kWholeGroups = 0;
+  static constexpr int kTail = 1;  // a later piece of a group that starts in an earlier block
+  static constexpr int kHead = 2;  // the first piece of a cut group
+  static constexpr int kDone = 3;
+
+  __device__ int num_rows() const { return rows_.end - rows_.begin; }
+
+  __device__ int scored_length(int row) const {
+    // The length is read along with the live rows, not after them.
+    const int length = params_.raw_length(row, {0, params_.num_rows}).clamped(params_.max_length);
+    const RowRange live = params_.live_rows();
+    return row >= live.begin && row < live.end && length > rows_.max_unscored_length ? length : 0;
+  }
+
+  __device__ void describe_rows(GroupPlanStorage& plan) const {
+#pragma unroll 2
+    for (int i = Team::thread(); i < num_rows(); i += Team::kThreads) {
+      const int row = rows_.begin + i;
+      plan.tiles[i] = tiles_of(scored_length(row));
+      const int owner = params_.is_flat() ? params_.start(row) : params_.request(row);
+      const int first_row = params_.is_flat() ? 0 : params_.q_indptr.raw(owner).clamped(row);
+      plan.owners[i] = 2U * owner + (static_cast<unsigned>(row - first_row) % costs_.max_rows == 0);
+    }
+  }
+
+  __device__ void form_groups(GroupPlanStorage& plan) const {
+    const auto starts_group = [&](int i) {
+      return i == 0 || i == num_rows() || plan.owners[i] != (plan.owners[i - 1] & ~1U);
+    };
+#pragma unroll 1
+    for (int i = Team::thread(); i < num_rows(); i += Team::kThreads) {
+      int size = 0;
+      int tiles = 0;
+      if (starts_group(i)) {
+        do {
+          tiles = greater(tiles, plan.tiles[i + size]);
+        } while (!starts_group(i + ++size));
+      }
+      storage_.sizes[i] = tiles > 0 ? size : 0;
+      plan.costs[i] = tiles > 0 ? costs_.of(size, tiles) : 0;
+    }
+  }
+
+  __device__ void find_edges(const GroupPlanStorage& plan) const {
+    const int each = ceil_div<unsigned>(num_rows(), Team::kThreads);
+    const int first = Team::thread() * each;
+    const int stop = lesser(first + each, num_rows());
+    int own = 0;
+    for (int i = first; i < stop; ++i) own += plan.costs[i];
+    const Team::Scan scan = Team::exclusive_sum(storage_.scan, own);
+
+    const int share = greater<int>(ceil_div<unsigned>(scan.total, gridDim.x), GroupCosts::kStart);
+    const int begin = static_cast<int>(blockIdx.x) * share;
+    const int end = lesser(begin + share, scan.total);
+    if (Team::thread() == 0) {
+      storage_.share_cost = share;
+      storage_.begin = begin;
+      storage_.end = end;
+      storage_.next_row = 0;
+      storage_.step = begin < end ? kWholeGroups : kDone;
+    }
+    for (int i = first, start = scan.before; i < stop; start += plan.costs[i++]) {
+      const GroupShareStorage::Edge edge{i, start, plan.costs[i]};
+      if (start <= begin && begin < start + edge.cost) storage_.first = edge;
+      if (start < end && end <= start + edge.cost) storage_.last = edge;
+    }
+  }
+
+  // The first row of the first group in begin .. end that needs scoring, or -1.
+  __device__ int first_group(int begin, int end) const {
+    for (; begin < end; begin += Warp::kThreads) {
+      const int lane = Warp::first(begin + Warp::lane() < end && storage_.sizes[begin + Warp::lane()] > 0);
+      if (lane >= 0) return begin + lane;
+    }
+    return -1;
+  }
+
+  // A cost of 0 stands for a whole group.
+  __device__ void describe(GroupSpan& span, const GroupShareStorage::Edge& group) const {
+    const int row = rows_.begin + group.row;
+    const int size = storage_.sizes[group.row];
+    const int length = Warp::lane() < size ? scored_length(row + Warp::lane()) : 0;
+    span.line = params_.table_line(row);
+    span.row = row;
+    span.num_rows = size;
+    if (Warp::lane() < kMaxGroupRows) span.lengths[Warp::lane()] = length;
+
+    const int max_length = __reduce_max_sync(Warp::kAll, length);
+    span.max_length = max_length;
+    const int tiles = tiles_of(max_length);
+    if (group.cost == 0) {
+      span.begin_tile = 0;
+      span.end_tile = tiles;
+      span.first_block = static_cast<int>(blockIdx.x);
+      span.num_pieces = 1;
+      span.max_piece_tiles = tiles;
+      return;
+    }
+    // A tile's part of the cost, in fixed point and rounded up, so that the whole cost gives all the tiles.
+    const std::uint64_t density = ceil_div<std::uint64_t>(static_cast<std::uint64_t>(tiles) << 32, group.cost);
+    const auto tiles_for = [&](int cost) {
+      return static_cast<int>(lesser(greater(cost, 0), group.cost) * density >> 32);
+    };
+    const unsigned share = storage_.share_cost;
+    span.begin_tile = tiles_for(storage_.begin - group.start);
+    span.end_tile = tiles_for(storage_.end - group.start);
+    span.first_block = static_cast<int>(group.start / share);
+    span.num_pieces = static_cast<int>((group.start + group.cost - 1) / share) - span.first_block + 1;
+    span.max_piece_tiles = tiles_for(storage_.share_cost) + 1;
+  }
+
+  GroupShareStorage& storage_;
+  const IndexerParams& params_;
+  const LaunchRows& rows_;
+  const GroupCosts& costs_;
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,36 @@
+// Finds the kernels for a format, and pads the head count to one that has some.
+#include "indexer/backends.h"
+#include "indexer/hopper/kernels.h"
+
+namespace kvsieve::hopper {
+namespace {
+
+// The tensor cores cannot read AMD's caches as they lie.
+bool needs_portable(const PagedCache& cache) { return cache.format == KeyFormat::kFp8Fnuz || cache.preshuffled; }
+
+template <KeyFormat kFormat, class Call>
+void with_padded_heads(int num_heads, Call call) {
+  if (num_heads <= 32) return call(Kernels<kFormat, 32>{});
+  if (num_heads <= 64) return call(Kernels<kFormat, 64>{});
+  call(Kernels<kFormat, 128>{});
+}
+
+template <class Call>
+void with_kernels(const IndexerParams& params, Call call) {
+  if (params.cache.format == KeyFormat::kFp4) return with_padded_heads<KeyFormat::kFp4>(params.num_heads, call);
+  with_padded_heads<KeyFormat::kFp8>(params.num_heads, call);
+}
+
+}  // namespace
+
+void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context) {
+  if (needs_portable(params.cache)) return portable::index_topk(params, topk, context);
+  with_kernels(params, [&](auto kernels) { kernels.topk(params, topk, context); });
+}
+
+void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
+  if (needs_portable(params.cache)) return portable::index_scores(params, scores, context);
+  with_kernels(params, [&](auto kernels) { kernels.scores(params, scores, context); });
+}
+
+}  // namespace kvsieve::hopper

@@ -1,0 +1,3 @@
+#include "indexer/hopper/instances.cuh"
+
+template struct kvsieve::hopper::Kernels<kvsieve::KeyFormat::kFp4, 128>;

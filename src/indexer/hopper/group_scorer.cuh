@@ -1,0 +1,133 @@
+// Scores a group of rows with wgmma, reading each key once.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+
+#include "common/ptx_sm90.cuh"
+#include "common/team.cuh"
+#include "indexer/gpu/fp4.cuh"
+#include "indexer/gpu/group_schedule.cuh"
+#include "indexer/hopper/key_pipeline.cuh"
+#include "indexer/hopper/operands.cuh"
+#include "indexer/hopper/scorer.cuh"
+#include "indexer/hopper/wgmma.cuh"
+
+namespace kvsieve::hopper {
+
+using gpu::GroupSpan;
+
+// Three warpgroups each hold one product's rows, so that the tensor cores work for one while the others sum their
+// heads. A group that needs only one product has them take its tiles in turn. A warp of the fourth loads the keys.
+template <KeyFormat kFormat, int kHeads>
+class GroupScorer {
+  using Keys = KeyPipeline<kFormat>;
+  static constexpr bool kIsFp4 = kFormat == KeyFormat::kFp4;
+  static constexpr int kWarpgroups = 3;
+  static constexpr int kRowsEach = kHeads > 64 ? 1 : 2;
+  static constexpr int kMaxRows = kWarpgroups * kRowsEach;
+  using Query = QueryOperand<kFormat, kHeads, kRowsEach>;
+
+  // Shared equally by the warps of one, two or three warpgroups.
+  static constexpr int kReleasesPerWarp = 6;
+
+ public:
+  static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
+
+  // Keys that only one group reads need not stay in L2.
+  using Params = KeySource;
+  static Params make_params(const IndexerParams& params) {
+    return make_key_source(params, !params.is_flat() && params.num_rows / kMaxRows < params.num_requests);
+  }
+
+  // A tile for one product is bound by memory, at a cost that depends on how many blocks are; this is in between.
+  static gpu::GroupCosts costs(const IndexerParams& /*params*/) {
+    gpu::GroupCosts costs{.max_rows = kMaxRows};
+    for (int rows = 1; rows <= kMaxRows; ++rows) costs.tile[rows - 1] = greater(2 * ceil_div(rows, kRowsEach), 3);
+    return costs;
+  }
+
+  struct Storage {
+    Query queries[kWarpgroups];
+    typename Keys::Storage keys;
+  };
+  static constexpr std::size_t kSpareBytes = offsetof(Storage, keys) + offsetof(typename Keys::Storage, filled);
+
+  __device__ GroupScorer(Storage& storage, const IndexerParams& params, const Params& source)
+      : storage_(storage), params_(params), keys_(storage.keys, params, source) {}
+
+  __device__ void init() { keys_.init(kReleasesPerWarp * kWarpgroupWarps); }
+
+  __device__ void score(const GroupSpan& span, int begin_tile, int end_tile, OutputRows<float> target) {
+    ptx::fence_async_proxy();  // the copy engine writes next where the team has been
+    Team::sync();
+    // The shuffle tells the compiler that this is the same in all lanes.
+    const int warp = Warp::from_lane(Warp::index(), 0);
+    if (warp < kWarpgroups * kWarpgroupWarps) {
+      drain(span, warp / kWarpgroupWarps, begin_tile, end_tile, target);
+    } else if (warp == kWarpgroups * kWarpgroupWarps) {
+      auto cursor = Keys::Cursor::after(tiles_done_);
+      keys_.fill({span.line, begin_tile, end_tile, lesser(span.max_length, end_tile * kTileKeys)}, cursor);
+    }
+    tiles_done_ = (tiles_done_ + end_tile - begin_tile) % (2 * Keys::kStages);
+    Team::sync();  // the scores are written
+  }
+
+ private:
+  __device__ void drain(const GroupSpan& span, int warpgroup, int begin_tile, int end_tile, OutputRows<float> target) {
+    const int num_rows = Warp::from_lane(span.num_rows, 0);
+    const bool takes_turns = num_rows <= kRowsEach;
+    const int first_member = takes_turns ? 0 : warpgroup * kRowsEach;
+    const bool has_rows = first_member < num_rows;
+    Query& query = storage_.queries[warpgroup];
+    if (has_rows) {
+      query.template load<kWarpgroupThreads>(params_, span.row + first_member, num_rows - first_member,
+                                             Team::thread() % kWarpgroupThreads);
+    }
+    ptx::named_barrier<2, kWarpgroups * kWarpgroupThreads>();
+    if (!has_rows) return;
+
+    // FP4 needs these registers for the keys.
+    float4 weights[Query::kColumns / 16];
+#pragma unroll
+    for (int i = 0; i < Query::kColumns / 16 && !kIsFp4; ++i) weights[i] = query.weights(16 * i);
+
+    const int own_member = Warp::lane() / 2 % 2;
+    const int member = first_member + own_member;
+    const int length = own_member < kRowsEach && member < num_rows ? span.lengths[member] : 0;
+    const int releases = takes_turns ? kReleasesPerWarp : kReleasesPerWarp / (num_rows > 2 * kRowsEach ? 3 : 2);
+    const int step = takes_turns ? kWarpgroups : 1;
+    const int turn = takes_turns ? warpgroup : 0;
+    float* scores = target.row(member);
+
+    auto cursor = Keys::Cursor::after(tiles_done_ + turn);
+#pragma unroll 1
+    for (int tile = begin_tile + turn; tile < end_tile; tile += step, cursor.advance(step)) {
+      keys_.wait_until_filled(cursor);
+      const KeyOperand<kFormat> keys(keys_, cursor);
+      float dots[Query::kColumns / 2];
+      start_product(dots, keys.values, query.columns_from(0));
+      const int slot = keys_.slot(cursor, own_key());
+      finish_product(dots);
+      keys_.release(cursor, releases);
+
+      HeadSum sums[kRowsEach];
+#pragma unroll
+      for (int i = 0; i < Query::kColumns / 16; ++i) {
+        sums[16 * i / kHeads].add(dots + 8 * i, kIsFp4 ? query.weights(16 * i) : weights[i]);
+      }
+      float score = (kRowsEach == 1 ? sums[0].total() : HeadSum::totals(sums[0], sums[kRowsEach - 1])) * keys.scale;
+      const int position = tile * kTileKeys + own_key();
+      if constexpr (kIsFp4)
+        score = gpu::settle_fp4_score(params_, span.row + member, position < length ? slot : -1, score);
+      if (position < length) scores[position] = slot >= 0 ? score : -INFINITY;
+    }
+  }
+
+  Storage& storage_;
+  const IndexerParams& params_;
+  Keys keys_;
+  int tiles_done_ = 0;  // modulo two turns of the ring
+};
+
+}  // namespace kvsieve::hopper

@@ -1,3 +1,0 @@
-#include "indexer/hopper/instances.cuh"
-
-template struct kvsieve::hopper::Kernels<64>;

@@ -1,0 +1,28 @@
+// How tiles of keys get from a cache into shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "indexer/params.h"
+
+namespace kvsieve::hopper {
+
+// A tile is loaded in boxes: runs of keys that are neighbours in memory.
+struct KeySource {
+  enum class Route : std::uint8_t {
+    kPages,  // the copy engine brings each box's values and scales
+    kFlat,   // it brings the values, from any key on; the scales are not aligned for it
+    kWords,  // boxes of one key, copied word by word, for small pages and caches that are not aligned
+  };
+
+  CUtensorMap values;
+  int box_shift;
+  Route route;
+  bool read_once;  // so that the keys need not stay in L2
+};
+
+KeySource make_key_source(const IndexerParams& params, bool read_once);
+
+}  // namespace kvsieve::hopper

@@ -1,0 +1,150 @@
+// The two sides of a scoring product: a tile's keys are its 64 rows, and the heads of one or two query rows its
+// columns.
+#pragma once
+
+#include <cstdint>
+
+#include "common/ptx_sm90.cuh"
+#include "common/team.cuh"
+#include "indexer/gpu/fp4.cuh"
+#include "indexer/gpu/query.cuh"
+#include "indexer/hopper/key_pipeline.cuh"
+#include "indexer/hopper/wgmma.cuh"
+
+namespace kvsieve::hopper {
+
+// Four lanes hold parts of two keys' products. Even lanes answer for the first key and odd lanes for the second.
+__device__ __forceinline__ int first_key_of_lane() { return Warp::index() % kWarpgroupWarps * 16 + Warp::lane() / 4; }
+__device__ __forceinline__ int own_key() { return first_key_of_lane() + Warp::lane() % 2 * 8; }
+
+// A filled stage, for one warpgroup. `scale` is that of own_key().
+template <KeyFormat kFormat>
+struct KeyOperand {
+  SharedOperand values;
+  float scale;
+
+  __device__ KeyOperand(const KeyPipeline<kFormat>& keys, typename KeyPipeline<kFormat>::Cursor cursor)
+      : values(keys.values(cursor)), scale(keys.scale(cursor, own_key())) {}
+};
+
+// A dot product allows any order of its terms if both sides use it, so each of the four lanes unpacks one whole group.
+template <>
+struct KeyOperand<KeyFormat::kFp4> {
+  RegisterOperand values;
+  float scale;
+
+  __device__ KeyOperand(const KeyPipeline<KeyFormat::kFp4>& keys, KeyPipeline<KeyFormat::kFp4>::Cursor cursor) {
+    const int key = first_key_of_lane();
+    const int group = Warp::lane() % 4;
+    const auto* groups = reinterpret_cast<const uint4*>(keys.values(cursor)) + 4 * key + group;
+    const uint4 first = groups[0];
+    const uint4 second = groups[4 * 8];
+    const gpu::Fp4Scales first_scales(__float_as_uint(keys.scale(cursor, key)));
+    const gpu::Fp4Scales second_scales(__float_as_uint(keys.scale(cursor, key + 8)));
+    scale = (Warp::lane() % 2 == 0 ? first_scales : second_scales).factor();
+
+    const gpu::E2m1Table first_table = first_scales.table(group);
+    const gpu::E2m1Table second_table = second_scales.table(group);
+    const auto step = [&](std::uint32_t first_word, std::uint32_t second_word) {
+      const uint2 a = first_table.unpack(first_word);
+      const uint2 b = second_table.unpack(second_word);
+      return uint4{a.x, b.x, a.y, b.y};
+    };
+    values = {{step(first.x, second.x), step(first.y, second.y), step(first.z, second.z), step(first.w, second.w)}};
+  }
+};
+
+// kRows query rows of kHeads padded heads each, in shared memory.
+template <KeyFormat kFormat, int kHeads, int kRows>
+class QueryOperand {
+  static constexpr bool kIsFp4 = kFormat == KeyFormat::kFp4;
+
+ public:
+  static constexpr int kColumns = kRows * kHeads;
+
+  // By threads 0 .. kThreads - 1, which must sync before the operand is used. Rows past `num_rows` repeat the last.
+  template <int kThreads>
+  __device__ void load(const IndexerParams& params, int first_row, int num_rows, int thread) {
+    constexpr int kColumnsPerPass = kThreads / gpu::kChunksPerHead;
+    constexpr int kPasses = ceil_div(kColumns, kColumnsPerPass);
+    const auto row_of = [&](int column) { return first_row + (kRows > 1 ? lesser(column / kHeads, num_rows - 1) : 0); };
+    const int first_column = thread / gpu::kChunksPerHead;
+    const int chunk = thread % gpu::kChunksPerHead;
+
+    uint4 chunks[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int column = first_column + i * kColumnsPerPass;
+      chunks[i] = gpu::load_query_chunk(params, kIsFp4, row_of(column), column % kHeads, chunk);
+    }
+    const float weight =
+        thread < kColumns ? gpu::load_query_weight(params, kIsFp4, row_of(thread), thread % kHeads) : 0;
+
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      if (first_column < kColumns) store(first_column + i * kColumnsPerPass, chunk, chunks[i]);
+    }
+    if (thread < kColumns) weights_[weight_index(thread)] = weight;
+    ptx::fence_async_proxy();  // the tensor cores read the query next
+  }
+
+  __device__ SharedOperand columns_from(int column) const { return SharedOperand(values_ + column * kHeadDim); }
+
+  // This lane's weights among the 16 columns from `column` on.
+  __device__ float4 weights(int column) const {
+    return reinterpret_cast<const float4*>(weights_ + column)[Warp::lane() % 4];
+  }
+
+ private:
+  // Puts the weights of a lane's next four columns side by side.
+  __device__ static int weight_index(int column) { return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2; }
+
+  __device__ void store(int column, int chunk, uint4 words) {
+    if constexpr (kIsFp4) {
+      // In the order that KeyOperand gives the keys' values.
+      int byte = chunk % 2 * 64 + chunk / 2 * 4;
+      for (const std::uint32_t word : {words.x, words.y, words.z, words.w}) {
+        *reinterpret_cast<std::uint32_t*>(values_ + swizzled_offset(column, byte)) = word;
+        byte += 16;
+      }
+    } else {
+      *reinterpret_cast<uint4*>(values_ + swizzled_offset(column, 16 * chunk)) = words;
+    }
+  }
+
+  alignas(kOperandAlignment) std::uint8_t values_[kColumns * kHeadDim];
+  alignas(16) float weights_[kColumns];
+};
+
+// The weighted sum over a query row's heads. Its order is part of the contract: it must not depend on where the key or
+// the row is.
+class HeadSum {
+ public:
+  // The lane's products and weights for the next 16 heads.
+  __device__ void add(const float* dots, float4 weights) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float weight = i & 4 ? (i & 1 ? weights.w : weights.z) : (i & 1 ? weights.y : weights.x);
+      float& sum = sums_[i / 2 % 2][i % 2];
+      sum = fmaf(ptx::relu(dots[i]), weight, sum);
+    }
+  }
+
+  // For own_key(), in all four lanes.
+  __device__ float total() const {
+    const float part = half();
+    return part + __shfl_xor_sync(Warp::kAll, part, 2);
+  }
+
+  // The same for two rows: two of the four lanes get the first, and the other two the second.
+  __device__ static float totals(const HeadSum& first, const HeadSum& second) {
+    return Warp::fold(first.half(), second.half(), 2);
+  }
+
+ private:
+  __device__ float half() const { return Warp::fold(sums_[0][0] + sums_[0][1], sums_[1][0] + sums_[1][1], 1); }
+
+  float sums_[2][2] = {};  // [key][even or odd head]
+};
+
+}  // namespace kvsieve::hopper

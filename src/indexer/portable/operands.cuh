@@ -1,0 +1,215 @@
+// The two sides of a float16 mma.sync product, which is exact for 8-bit values.
+//
+// A dot product allows any order of its terms if both sides use it, so keys go from global memory straight into the
+// fragments, 16 neighbouring bytes to a lane. That leaves shared memory to the query and the candidate list.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+#include "indexer/gpu/fp4.cuh"
+#include "indexer/gpu/query.cuh"
+#include "indexer/portable/widen.cuh"
+#include "select/row_pieces.cuh"
+
+namespace kvsieve::portable {
+
+using gpu::Team;
+using gpu::Warp;
+
+inline constexpr int kSteps = kHeadDim / 16;  // one for each 32-bit word that a lane holds of a key
+
+// Eight heads.
+struct HeadOctet {
+  uint4 fragments[kSteps / 2][Warp::kThreads];  // for two steps each
+  float2 weights[4];
+};
+
+KVSIEVE_HOST_DEVICE int octets_of(const IndexerParams& params) { return (params.num_heads + 7) >> 3; }
+
+// The team loads rows one after another, and must sync before they are used.
+__device__ inline void load_queries(const IndexerParams& params, int first_row, int num_rows, HeadOctet* octets) {
+  const bool is_fp4 = params.cache.format == KeyFormat::kFp4;
+  // Widened values are 2^-8 times their own. Queries are made 2^7 times theirs, the most that float16 holds.
+  const auto pair = [&](std::uint32_t word, std::uint32_t widened) {
+    if (has_nan(params.cache.format == KeyFormat::kFp8Fnuz ? fnuz_nan_flags(word) : nan_flags(word)))
+      return 0x7fff7fffU;
+    const __half2 gained = __hmul2(reinterpret_cast<const __half2&>(widened), __float2half2_rn(32768.0F));
+    return reinterpret_cast<const std::uint32_t&>(gained);
+  };
+  const auto fragments = [&](std::uint32_t first, std::uint32_t second) {
+    return uint4{pair(first, widen_even_bytes(first)), pair(first, widen_odd_bytes(first)),
+                 pair(second, widen_even_bytes(second)), pair(second, widen_odd_bytes(second))};
+  };
+
+  // Four lanes share a key. Each holds 16 values of either half, or for FP4 one group.
+  const int chunk = Team::thread() % gpu::kChunksPerHead;
+  const int quarter = is_fp4 ? chunk / 2 : chunk % 4;
+  const int half = is_fp4 ? chunk % 2 : chunk / 4;
+  const unsigned heads = 8 * octets_of(params);
+#pragma unroll 1
+  for (unsigned column = Team::thread() / gpu::kChunksPerHead; column < num_rows * heads;
+       column += Team::kThreads / gpu::kChunksPerHead) {
+    const int row = first_row + static_cast<int>(column / heads);
+    const int head = static_cast<int>(column % heads);
+    const uint4 words = gpu::load_query_chunk(params, is_fp4, row, head, chunk);
+    const float weight = gpu::load_query_weight(params, is_fp4, row, head);
+    HeadOctet& octet = octets[column / 8];
+    octet.fragments[2 * half][head % 8 * 4 + quarter] = fragments(words.x, words.y);
+    octet.fragments[2 * half + 1][head % 8 * 4 + quarter] = fragments(words.z, words.w);
+    if (chunk == 0) reinterpret_cast<float*>(octet.weights)[head % 8] = weight;
+  }
+}
+
+struct KeyOptions {
+  bool are_aligned;  // to 16 bytes
+
+  static KeyOptions of(const PagedCache& cache) {
+    return {reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0};
+  }
+};
+
+// A warp's 32 keys, as two fragments of 16 rows. Each lane answers for one, and four neighbours load theirs together.
+template <bool kReadOnce>
+class KeyOperand {
+ public:
+  // Calls visit(position, slot, keys) for each position of these tiles, in whole warps of the team.
+  template <class Visit>
+  __device__ static void for_each(const PagedCache& cache, KeyOptions options, const TableLine& line, int begin_tile,
+                                  int end_tile, int end_position, Visit visit) {
+    const auto page_at = [&](int position) { return position < end_position ? line.page(cache, position) : no_page(); };
+    const int own_key = Warp::lane() / 4 + Warp::lane() % 4 * 8;
+    int position = begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads + own_key;
+    RawIndex next_page = page_at(position + Team::kThreads);
+    int slot = slot_on(page_at(position), cache, position);
+#pragma unroll 1
+    for (; position < end_tile * gpu::kTileKeys; position += Team::kThreads) {
+      Words words;
+      load(words, cache, options, slot);
+      const float scale = slot >= 0 ? *cache.scale(slot) : 0.0F;
+
+      // The next keys travel to L2 while these are scored.
+      const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
+      next_page = page_at(position + 2 * Team::kThreads);
+      if (next_slot >= 0) {
+        ptx::prefetch_to_l2(cache.values(next_slot));
+        ptx::prefetch_to_l2(cache.scale(next_slot));
+      }
+
+      visit(position, slot, KeyOperand(cache.format, words, scale));
+      slot = next_slot;
+    }
+  }
+
+  // The score of this lane's key for a row whose query is loaded. The order of the sum is part of the contract: it must
+  // not depend on where the key or the row is.
+  __device__ float score(const IndexerParams& params, const HeadOctet* query, int row, int slot) const {
+    float sums[4] = {};
+#pragma unroll 1
+    for (const HeadOctet* octet = query; octet != query + octets_of(params); ++octet) {
+      float dots[2][4] = {};
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) {
+        const uint4 heads = octet->fragments[step / 2][Warp::lane()];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) ptx::mma_16x8x16(dots[i], fragments_[i][step], heads.x, heads.y);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) ptx::mma_16x8x16(dots[i], fragments_[i][step + 1], heads.z, heads.w);
+      }
+      const float2 weights = octet->weights[Warp::lane() % 4];
+#pragma unroll
+      for (int key = 0; key < 4; ++key) {
+        sums[key] = fmaf(ptx::relu(dots[key / 2][key % 2 * 2]), weights.x, sums[key]);
+        sums[key] = fmaf(ptx::relu(dots[key / 2][key % 2 * 2 + 1]), weights.y, sums[key]);
+      }
+    }
+
+    // Four lanes hold parts of four keys; lane c ends with key c.
+    const float sum = Warp::fold(Warp::fold(sums[0], sums[1], 1), Warp::fold(sums[2], sums[3], 1), 2);
+    // The products are half their value, and an e4m3fnuz value is half of what its bits mean in E4M3.
+    float score = sum * (params.cache.format == KeyFormat::kFp8Fnuz ? 0.5F : 2.0F) * scale_;
+    if (params.cache.format == KeyFormat::kFp4) score = gpu::settle_fp4_score(params, row, slot, score);
+    return slot >= 0 ? score : -INFINITY;
+  }
+
+ private:
+  using Words = std::uint32_t[4][kSteps];  // this lane's quarter of four keys
+
+  __device__ KeyOperand(KeyFormat format, Words& words, float scale) : scale_(scale) {
+    if (format == KeyFormat::kFp4) unpack(words);
+    const unsigned has_nans =
+        format == KeyFormat::kFp8Fnuz ? find_nans(words, fnuz_nan_flags) : find_nans(words, nan_flags);
+    if (has_nans >> Warp::lane() % 4 & 1U) scale_ = NAN;
+#pragma unroll
+    for (int key = 0; key < 4; ++key) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        fragments_[key / 2][step][key % 2] = widen_even_bytes(words[key][step]);
+        fragments_[key / 2][step][key % 2 + 2] = widen_odd_bytes(words[key][step]);
+      }
+    }
+  }
+
+  // FP4 keys fill only the first half of the words.
+  __device__ static void load(Words& words, const PagedCache& cache, KeyOptions options, int own_slot) {
+    const auto own = own_slot >= 0 ? reinterpret_cast<std::uintptr_t>(cache.values(own_slot)) : 0;
+#pragma unroll
+    for (int key = 0; key < 4; ++key) {
+      const auto* values = reinterpret_cast<const std::uint8_t*>(__shfl_sync(Warp::kAll, own, key, 4));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto* source =
+            reinterpret_cast<const uint4*>(values + (4 * half + Warp::lane() % 4) * cache.chunk_stride());
+        const auto* parts = reinterpret_cast<const unsigned*>(source);
+        const bool reads = values != nullptr && (half == 0 || cache.format != KeyFormat::kFp4);
+        uint4 four{};
+        if (reads && options.are_aligned) four = kReadOnce ? __ldcs(source) : __ldcg(source);
+        if (reads && !options.are_aligned)
+          four = {__ldca(parts), __ldca(parts + 1), __ldca(parts + 2), __ldca(parts + 3)};
+        words[key][4 * half] = four.x;
+        words[key][4 * half + 1] = four.y;
+        words[key][4 * half + 2] = four.z;
+        words[key][4 * half + 3] = four.w;
+      }
+    }
+  }
+
+  __device__ void unpack(Words& words) {
+    const std::uint32_t own_scales = __float_as_uint(scale_);
+    scale_ = gpu::Fp4Scales(own_scales).factor();
+#pragma unroll
+    for (int key = 0; key < 4; ++key) {
+      const gpu::E2m1Table table = gpu::Fp4Scales(__shfl_sync(Warp::kAll, own_scales, key, 4)).table(Warp::lane() % 4);
+#pragma unroll
+      for (int i = kSteps / 2 - 1; i >= 0; --i) {
+        const uint2 eight = table.unpack(words[key][i]);
+        words[key][2 * i] = eight.x;
+        words[key][2 * i + 1] = eight.y;
+      }
+    }
+  }
+
+  // A bit for each of the four keys.
+  template <class Flags>
+  __device__ static unsigned find_nans(const Words& words, Flags flags_of) {
+    unsigned keys = 0;
+#pragma unroll
+    for (int key = 0; key < 4; ++key) {
+      std::uint32_t flags = 0;
+#pragma unroll
+      for (const std::uint32_t word : words[key]) flags |= flags_of(word);
+      keys |= has_nan(flags) ? 1U << key : 0;
+    }
+    keys |= __shfl_xor_sync(Warp::kAll, keys, 1);
+    return keys | __shfl_xor_sync(Warp::kAll, keys, 2);
+  }
+
+  std::uint32_t fragments_[2][kSteps][4];
+  float scale_;
+};
+
+}  // namespace kvsieve::portable
