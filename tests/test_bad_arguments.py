@@ -71,6 +71,10 @@ BAD_INPUTS = [
     ("q_indptr", "two_dimensions", lambda q_indptr: q_indptr[None], ValueError),
     ("table_rows", "bool", torch.Tensor.bool, TypeError),
     ("table_rows", "fewer_requests", lambda lines: lines[:2], ValueError),
+    ("layout", "unknown", lambda _: "shuffled", ValueError),
+    ("layout", "none", lambda _: None, ValueError),
+    ("cache", "fp4", lambda cache: kvsieve.new_cache(len(cache), format="fp4", device=cache.device), ValueError),
+    ("q", "tuple_of_1", lambda q: (q,), TypeError),
     ("max_seq_len", "negative", lambda _: -1, ValueError),
     ("max_seq_len", "float", lambda _: 100.0, TypeError),
     ("max_seq_len", "tensor", lambda _: torch.tensor(100), TypeError),
@@ -121,6 +125,122 @@ def test_index_scores(backend, name, spoil, error):
     batch, inputs = good_inputs(backend, name == "table_rows")
     outputs = {"out": poisoned(backend.device, 3, batch.table_keys)}
     check_refusal(kvsieve.index_scores, inputs, outputs, name, spoil, error)
+
+
+def spoil_scales(spoil):
+    return lambda q: (q[0], spoil(q[1]))
+
+
+@cases(
+    [
+        ("q", "without_scales", lambda q: q[0], TypeError),
+        ("q", "tuple_of_3", lambda q: (*q, None), TypeError),
+        ("q", "float8", lambda q: (q[0].view(torch.float8_e4m3fn), q[1]), TypeError),
+        ("q", "unpacked", lambda q: (q[0].repeat(1, 1, 2), q[1]), ValueError),
+        ("q", "strided_values", lambda q: (every_other(q[0]), q[1]), ValueError),
+        ("q_scales", "list", spoil_scales(torch.Tensor.tolist), TypeError),
+        ("q_scales", "float32", spoil_scales(torch.Tensor.float), TypeError),
+        ("q_scales", "fewer_heads", spoil_scales(lambda scales: scales[:, :4]), ValueError),
+        ("cache", "fp8", lambda cache: kvsieve.new_cache(len(cache), device=cache.device), ValueError),
+    ]
+)
+def test_fp4(backend, name, spoil, error):
+    batch = make_batch(backend.device, [100, 5, 70], heads=8, format="fp4")
+    key, picks = name.removesuffix("_scales"), poisoned_picks(batch, K)
+    arguments = batch.arguments()
+    with pytest.raises(error, match=rf"^index_topk: {name}\b.*expected"):
+        kvsieve.index_topk(**arguments | {key: spoil(arguments[key])}, k=K, **picks.as_outputs())
+    assert_unwritten(picks.slots, "out")
+
+
+@pytest.mark.parametrize(("format", "page_size"), [("fp4", 64), ("fp8", 8)])
+def test_preshuffled_pages_are_fp8_and_hold_at_least_16_keys(backend, format, page_size):
+    batch = make_batch(backend.device, [100], heads=8, format=format, page_size=page_size)
+    with pytest.raises(ValueError, match=r"index_topk: cache .* preshuffled"):
+        batch.replace(layout="preshuffled").call(kvsieve.index_topk, K)
+    with pytest.raises(ValueError, match=r"store_keys: cache .* preshuffled"):
+        kvsieve.store_keys(
+            batch.cache, torch.ones(1, HEAD_DIM, device=backend.device), batch.ints([0]), layout="preshuffled"
+        )
+
+
+BAD_FLAT_KEYS = [
+    ("keys", "none", lambda keys: None, TypeError),
+    ("keys", "uint8", lambda keys: keys.view(torch.uint8), TypeError),
+    ("keys", "head_dim_64", lambda keys: keys[:, :64], ValueError),
+    ("keys", "one_dimension", lambda keys: keys[0], ValueError),
+    ("keys", "strided_values", every_other, ValueError),
+    ("keys", "overlapping", lambda keys: keys[:1].expand_as(keys), ValueError),
+    ("keys", "odd_address", lambda keys: shifted(keys, 2), ValueError),
+    ("keys", "odd_stride", lambda keys: keys.new_empty(len(keys), HEAD_DIM + 2)[:, :-2], ValueError),
+    ("scales", "int32", lambda scales: scales.view(torch.int32), TypeError),
+    ("scales", "fewer", lambda scales: scales[:-1], ValueError),
+]
+BAD_FLAT_INPUTS = [
+    *[case for case in BAD_INPUTS if case[0] in ("q", "weights", "max_seq_len", "workspace")],
+    *BAD_FLAT_KEYS,
+    ("keys", "fnuz", lambda keys: keys.view(torch.float8_e4m3fnuz), TypeError),
+    *[(name, *case[1:]) for case in BAD_INPUTS if case[0] == "seq_lens" for name in ("starts", "ends")],
+]
+
+
+def good_flat_inputs(backend):
+    batch = make_batch(backend.device, [100, 5, 70], heads=8).flat()
+    return batch, {**batch.arguments(), "max_seq_len": None, "workspace": backend.workspace}
+
+
+@cases(
+    [
+        *BAD_FLAT_INPUTS,
+        *BAD_KS,
+        *bad_outputs("out"),
+        *bad_outputs("out_scores"),
+        *[("offsets", *case[1:]) for case in BAD_INPUTS if case[0] == "seq_lens"],
+    ]
+)
+def test_index_topk_flat(backend, name, spoil, error):
+    batch, inputs = good_flat_inputs(backend)
+    picks = poisoned_picks(batch, K)
+    outputs = {"out": picks.slots, "out_scores": picks.scores}
+    check_refusal(kvsieve.index_topk_flat, {**inputs, "k": K, "offsets": batch.starts}, outputs, name, spoil, error)
+
+
+@cases([*BAD_FLAT_INPUTS, *bad_outputs("out")])
+def test_index_scores_flat(backend, name, spoil, error):
+    batch, inputs = good_flat_inputs(backend)
+    outputs = {"out": poisoned(backend.device, 3, len(batch.keys))}
+    check_refusal(kvsieve.index_scores_flat, inputs, outputs, name, spoil, error)
+
+
+def gather_inputs(backend):
+    batch = make_batch(backend.device, [100, 5, 70], heads=1)
+    return {"cache": batch.cache, "block_table": batch.block_table, "key_indptr": batch.ints([0, 100, 105, 175])}
+
+
+@cases(
+    [
+        *BAD_CACHES,
+        *[case for case in BAD_INPUTS if case[0] in ("block_table", "layout")],
+        *[("key_indptr", *case[1:]) for case in BAD_INPUTS if case[0] == "q_indptr"],
+        ("key_indptr", "none", lambda _: None, TypeError),
+        ("num_keys", "none", lambda _: None, TypeError),
+        ("num_keys", "tensor", torch.tensor, TypeError),
+        ("num_keys", "negative", lambda _: -1, ValueError),
+        ("num_keys", "too_many", lambda _: 2**31, ValueError),
+    ]
+)
+def test_gather_keys(backend, name, spoil, error):
+    arguments = {**gather_inputs(backend), "num_keys": 175, "layout": "plain"}
+    check_refusal(kvsieve.gather_keys, arguments, {}, name, spoil, error)
+
+
+@cases([*BAD_FLAT_KEYS, ("scales", "overlapping", lambda scales: scales[:1].expand_as(scales), ValueError)])
+def test_the_outputs_of_gather_keys(backend, name, spoil, error):
+    def gather_keys(keys, scales):
+        kvsieve.gather_keys(**gather_inputs(backend), out=(keys, scales))
+
+    keys = torch.empty(175, HEAD_DIM, dtype=torch.float8_e4m3fn, device=backend.device)
+    check_refusal(gather_keys, {"keys": keys}, {"scales": poisoned(backend.device, 175)}, name, spoil, error)
 
 
 @pytest.mark.gpu

@@ -101,11 +101,12 @@ def test_check_mode_names_the_row_and_writes_nothing(backend, monkeypatch, spoil
         assert_unwritten(output, name)
 
 
-def test_check_mode_refuses_a_falling_q_indptr(backend, monkeypatch):
+@pytest.mark.parametrize(("q_indptr", "entry"), [([0, 5, 2, 6], 2), ([0, 2, 4, 7], 3), ([-1, 2, 4, 6], 0)], ids=str)
+def test_check_mode_refuses_a_q_indptr_that_falls_or_leaves_the_rows(backend, monkeypatch, q_indptr, entry):
     batch = make_batch(backend.device, [100] * 6, heads=8, rows_per_request=[2, 2, 2])
     monkeypatch.setenv("KVSIEVE_CHECK", "1")
-    with pytest.raises(ValueError, match="q_indptr"):
-        batch.replace(q_indptr=batch.ints([0, 5, 2, 6])).call(kvsieve.index_topk, 10)
+    with pytest.raises(ValueError, match=rf"q_indptr\[{entry}\]"):
+        batch.replace(q_indptr=batch.ints(q_indptr)).call(kvsieve.index_topk, 10)
 
 
 def test_check_mode_accepts_anything_in_places_that_no_row_reads(backend, monkeypatch):

@@ -5,7 +5,7 @@ import torch
 
 import kvsieve
 from checks import assert_same, assert_same_picks, expected_picks, poisoned, poisoned_picks, run_scores
-from inputs import HEAD_DIM, make_batch
+from inputs import FORMATS, HEAD_DIM, causal, make_batch, make_prefill
 from kvsieve import reference
 
 pytestmark = pytest.mark.slow
@@ -54,16 +54,45 @@ def test_one_graph_serves_every_batch_size_and_table_width(backend):
         assert_same(scores, run_scores(batch), "index_scores", batch)
 
 
-def test_a_cache_and_a_workspace_made_inside_the_graph(backend):
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_every_format(backend, format):
+    def both(batch):
+        return batch.call(kvsieve.index_topk, K), batch.call(kvsieve.index_scores)
+
+    batch = make_prefill(backend.device, causal(7, 300), [10], heads=8, format=format)
+    slots, scores = compiled(both)(batch)
+    assert_same(slots, expected_picks(batch, K).slots, "slots", batch)
+    assert_same(scores, run_scores(batch), "index_scores", batch)
+
+
+@pytest.mark.parametrize(("format", "compiler"), [("fp8", "aot_eager"), ("fp4", "aot_eager"), ("fp8", "inductor")])
+def test_one_graph_gathers_and_picks_for_every_size(backend, format, compiler):
+    def prefill(batch, key_indptr, flat):
+        keys = kvsieve.gather_keys(batch.cache, batch.block_table, key_indptr, len(flat.keys))
+        inputs = (batch.query, *keys, batch.weights, flat.starts, flat.ends)
+        return kvsieve.index_topk_flat(*inputs, K, offsets=flat.starts), kvsieve.index_scores_flat(*inputs)
+
+    prefill = compiled(prefill, compiler, dynamic=True)
+    for stance, rows, lengths in [("default", 7, [300, 100]), ("fail_on_recompile", 11, [700, 90, 200, 65])]:
+        batch = make_prefill(backend.device, *[causal(rows, n) for n in lengths], heads=24, format=format)
+        flat = batch.flat(gap=0)
+        with torch.compiler.set_stance(stance):
+            picks, scores = prefill(batch, batch.ints([0, *lengths]).cumsum(0), flat)
+        assert_same(picks, flat.call(kvsieve.index_topk, K, offsets=flat.starts), "picks", flat)
+        assert_same(scores, run_scores(flat), "index_scores_flat", flat)
+
+
+@pytest.mark.parametrize(("format", "layout"), [("fp8", "plain"), ("fp4", "plain"), ("fp8", "preshuffled")])
+def test_a_cache_and_a_workspace_made_inside_the_graph(backend, format, layout):
     def make(keys, slots):
-        cache = kvsieve.new_cache(2, 16, device=keys.device)
-        kvsieve.store_keys(cache, keys, slots)
+        cache = kvsieve.new_cache(2, 16, format=format, device=keys.device)
+        kvsieve.store_keys(cache, keys, slots, layout=layout)
         return cache, kvsieve.new_workspace(keys.device)
 
     keys, slots = torch.ones(3, HEAD_DIM, device=backend.device), torch.arange(15, 18, device=backend.device)
     cache, workspace = compiled(make)(keys, slots)
-    expected = reference.new_cache(2, 16, device=backend.device)
-    reference.store_keys(expected, keys, slots)
+    expected = reference.new_cache(2, 16, format=format, device=backend.device)
+    reference.store_keys(expected, keys, slots, layout=layout)
     assert torch.equal(cache, expected) and torch.equal(workspace, backend.workspace)
 
 
@@ -79,16 +108,41 @@ def test_inductor_keeps_a_store_before_the_call_that_reads_it(backend):
     assert_same(got, expected_picks(batch, K).slots, "slots", batch)
 
 
-@pytest.mark.parametrize("op", ["index_topk", "index_scores", "store_keys", "new_cache", "new_workspace"])
+@pytest.mark.parametrize(
+    "op",
+    [
+        "index_topk",
+        "index_scores",
+        "index_topk_flat",
+        "index_scores_flat",
+        "gather_keys",
+        "store_keys",
+        "new_cache",
+        "new_workspace",
+    ],
+)
 def test_opcheck(backend, monkeypatch, op):
     # The schema check compares each input before and after with allclose, which PyTorch lacks for float8.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **keywords: allclose(a.float(), b.float(), **keywords))
     batch = make_batch(backend.device, LENGTHS, heads=8)
-    inputs = (*vars(batch).values(), None)
+    inputs = (*batch.tensors().values(), None, None, None)
+    flat, picks = batch.flat(gap=0), poisoned_picks(batch, K)
+    flat_inputs = (*flat.tensors().values(), None, None)
     arguments = {
-        "index_topk": (*inputs, K, *poisoned_picks(batch, K), None),
+        "index_topk": (*inputs, K, *picks, None),
         "index_scores": (*inputs, True, poisoned(backend.device, 3, batch.table_keys), None),
+        "index_topk_flat": (*flat_inputs, flat.starts.clone(), K, picks.slots, picks.scores, None),
+        "index_scores_flat": (*flat_inputs, True, poisoned(backend.device, 3, len(flat.keys)), None),
+        "gather_keys": (
+            batch.cache,
+            batch.block_table,
+            batch.ints([0, 3000, 3010, 3210]),
+            None,
+            False,
+            flat.keys,
+            flat.scales,
+        ),
         "store_keys": (batch.cache, torch.ones(2, HEAD_DIM, device=backend.device), batch.ints([3, 70]), False),
         "new_cache": (3, 16, backend.device),
         "new_workspace": (backend.device,),

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kvsieve
-from checks import assert_same, assert_same_picks, check_batch, expected_picks, run_scores, run_topk
-from inputs import HEAD_DIM, MAX_K, make_batch
+from checks import assert_same, assert_same_picks, check_batch, expected_picks, poisoned_picks, run_scores, run_topk
+from inputs import HEAD_DIM, MAX_K, causal, make_batch, make_prefill
 from patterns import pattern_scores
 
 DELAY_CYCLES = 20_000_000  # about 10 ms
@@ -21,6 +21,8 @@ def varied_calls(backend):
     return [
         (make_batch(device, [9000 * scale, 10, 5000], heads=8), 2048),
         (make_batch(device, [9000] * scale, heads=8, shared_pages=300), MAX_K),
+        (make_prefill(device, causal(8, 3000 * scale), [10], heads=8), 2048),
+        (make_prefill(device, causal(4 * scale, 2000), causal(2, 900 * scale), heads=8, format="fp4").flat(), 512),
         (make_batch(device, [0, 5, 300]), 512),
         (make_batch(device, scores=clustered), 2048),
         (make_batch(device, [200, 0, 77] * 10 * scale, heads=32, page_size=1), 1),
@@ -82,9 +84,25 @@ def test_calls_queue_on_the_current_stream_and_never_wait_for_it(backend, worksp
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("form", ["prefill", "flat"])
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+def test_prefill_reads_each_input_only_after_the_kernel_before_it_has_written_it(backend, workspace, format, form):
+    ready = make_prefill(backend.device, causal(20, 9000), causal(3, 3000), format=format).in_form(form)
+    expected = expected_picks(ready, 512)
+    for name, tensor in ready.tensors().items():
+        source = tensor.view(torch.uint8)
+        late = torch.zeros_like(source)
+        batch, picks = ready.replace(**{name: late.view(tensor.dtype)}), poisoned_picks(ready, 512)
+        torch.cuda._sleep(DELAY_CYCLES // 10)
+        late.add_(source)
+        batch.call(kvsieve.index_topk, 512, **picks.as_outputs(), workspace=workspace)
+        assert_same_picks(picks, expected, ready, f"{name} written last")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("use_workspaces", [False, True], ids=["own_scratch", "workspaces"])
 def test_several_streams_at_once(backend, use_workspaces):
-    calls = varied_calls(backend)[:4]
+    calls = varied_calls(backend)[:6]
     streams = [torch.cuda.Stream() for _ in calls]
     workspaces = [kvsieve.new_workspace(backend.device) if use_workspaces else None for _ in calls]
     # Every stream waits for one delay, so their queues are full when they start.

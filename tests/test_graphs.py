@@ -1,6 +1,7 @@
 """Contract point 8: calls can be captured in CUDA graphs, which stay right when the inputs change."""
 
 import os
+import random
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import torch
 
 import kvsieve
 from checks import assert_same, assert_same_picks, expected_picks, poisoned_picks, run_scores, run_topk
-from inputs import HEAD_DIM, MAX_K, make_batch, seeded
+from inputs import HEAD_DIM, MAX_K, causal, make_batch, make_prefill, seeded
 from kvsieve import reference
 
 pytestmark = pytest.mark.gpu
@@ -62,6 +63,45 @@ def test_a_graph_follows_q_indptr_and_table_rows(backend, workspace):
         captured.batch.q_indptr.copy_(batch.ints(q_indptr))
         captured.batch.table_rows.copy_(batch.ints(lines))
         captured.check(f"q_indptr {q_indptr}")
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+def test_a_graph_follows_any_mix_of_decode_and_prefill_rows(backend, workspace, format):
+    batch = wide_batch(backend, [10] * 100, rows_per_request=[20] * 5, format=format)
+    captured = Captured(batch, scores=True, workspace=workspace, max_seq_len=10)
+    scores, scores_graph = run_scores(batch, 100_000), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(scores_graph):
+        batch.call(kvsieve.index_scores, max_seq_len=100_000, out=scores)
+    for step, counts in enumerate([[20] * 5, [1] * 5, [0, 0, 100, 0, 0], [1, 4, 80, 2, 1], [0] * 5, [13, 7, 6, 5, 69]]):
+        lasts = random.Random(step).sample([100, K + 3, 9000, 30_000, 100_000], 5)
+        lengths = [length for count, last in zip(counts, lasts, strict=True) for length in causal(count, last)]
+        lengths += [5000] * (100 - len(lengths))
+        captured.load(wide_batch(backend, lengths, seed=step, rows_per_request=counts, format=format))
+        captured.check(f"requests of {counts} rows")
+        scores_graph.replay()
+        assert_same(scores, run_scores(batch.in_form("decode"), 100_000), f"scores of {counts} rows", batch)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+def test_a_graph_gathers_keys_and_follows_starts_and_ends(backend, workspace, format):
+    paged = wide_batch(backend, [1] * 40, rows_per_request=[20, 20], format=format)
+    key_indptr = paged.ints([0, 1, 2])
+    keys, scales = kvsieve.gather_keys(paged.cache, paged.block_table, key_indptr, 60_000)
+    flat = paged.flat().replace(keys=keys, scales=scales)
+    picks, graph = poisoned_picks(flat, K), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        kvsieve.gather_keys(paged.cache, paged.block_table, key_indptr, out=(keys, scales))
+        flat.call(kvsieve.index_topk, K, **picks.as_outputs(), workspace=workspace)
+
+    for rows, first, second in [(20, 100, 3000), (1, 50_001, 9999), (33, 7, 59_000), (40, 30_000, 0)]:
+        lengths = paged.ints([*causal(rows, first), *causal(40 - rows, second)])
+        key_indptr.copy_(paged.ints([0, first, first + second]))
+        flat.starts.copy_(paged.ints([0] * rows + [first] * (40 - rows)))
+        flat.ends.copy_(flat.starts + lengths)
+        picks.poison()
+        graph.replay()
+        expected = expected_picks(paged.replace(seq_lens=lengths, q_indptr=paged.ints([0, rows, 40])), K)
+        assert_same_picks(picks, expected._replace(slots=expected.positions), flat, f"{first} and {second} keys")
 
 
 def test_two_graphs_replayed_in_turn(backend, workspace):
@@ -131,8 +171,11 @@ def capture_first(device):
     """The body of a new process. The builder calls nothing of kvsieve, so every call here is the first of its kind."""
     batch = make_batch(device, MIXED)
     picks, keys, slots = poisoned_picks(batch, K), torch.ones(1, HEAD_DIM, device=device), batch.ints([64])
+    prefill = make_prefill(device, causal(9, 5000), format="fp4")
+    others = [prefill, prefill.flat()]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
+        other_slots = [other.call(kvsieve.index_topk, K) for other in others]
         batch.call(kvsieve.index_topk, K, **picks.as_outputs())
         scores = batch.call(kvsieve.index_scores)
         kvsieve.store_keys(batch.cache, keys, slots)
@@ -140,6 +183,8 @@ def capture_first(device):
     graph.replay()
     assert_same_picks(picks, expected_picks(batch, K), batch)
     assert_same(scores, run_scores(batch), "index_scores", batch)
+    for other, got in zip(others, other_slots, strict=True):
+        assert_same(got, expected_picks(other, K).slots, "slots", other)
 
 
 @pytest.mark.slow

@@ -3,8 +3,8 @@
 import pytest
 
 import kvsieve
-from checks import assert_same, check_picks
-from inputs import MAX_K, make_batch
+from checks import assert_same, check_forms, check_picks
+from inputs import FORMATS, MAX_K, UE8M0_NAN, causal, group_scales, make_batch, make_prefill
 from patterns import pattern_scores
 
 pytestmark = [pytest.mark.sanitizer, pytest.mark.gpu]
@@ -46,8 +46,52 @@ def test_more_rows_than_one_launch_takes(backend):
     check_picks(backend, make_batch(backend.device, [0, 3, 8, 70] * 1030, heads=8, shared_pages=50), 8)
 
 
-def test_the_read_floor_skips_bad_page_ids_and_writes_nothing(backend):
-    batch = make_batch(backend.device, [20_000])
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+@pytest.mark.parametrize(
+    ("page_size", "offset_bytes", "heads"), [(1, 0, 24), (16, 0, 100), (64, 0, 64), (64, 4, 64), (256, 0, 24)]
+)
+def test_each_loader_in_decode_in_prefill_and_on_flat_keys(backend, page_size, offset_bytes, heads, format):
+    requests = [causal(7, 501), [], [100, 0], [333]]
+    batch = make_prefill(backend.device, *requests, heads=heads, page_size=page_size, format=format)
+    check_forms(backend, batch.with_cache_at(offset_bytes, 0), 101)
+
+
+@pytest.mark.parametrize("format", FORMATS[2:])
+def test_amd_caches(backend, format):
+    check_forms(backend, make_prefill(backend.device, causal(7, 501), [100], page_size=16, format=format), 101)
+
+
+def test_fp4_scales_that_lie_far_apart(backend):
+    batch = make_prefill(backend.device, causal(7, 501), [200], heads=24, format="fp4")
+    group_scales(batch.key_scales)[:, 5, 1], group_scales(batch.key_scales)[:, 9, 3] = 60, UE8M0_NAN
+    group_scales(batch.q_scales)[2, 0, 0] = 160
+    check_forms(backend, batch, 101)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rows", "n", "k"),
+    [
+        ("normal", 7, 40_000, 2048),
+        ("rising", 2, 40_000, MAX_K),
+        ("falling", 13, 20_000, 512),
+        ("all_equal", 6, 20_000, 2048),
+        ("few_pickable", 3, 20_000, 2048),
+        ("noisy_rising", 900, 6000, 512),
+    ],
+)
+def test_groups_that_are_cut_between_blocks_or_fill_their_buffers(backend, pattern, rows, n, k):
+    scores = [pattern_scores(pattern, backend.device, n, k)]
+    check_picks(backend, make_prefill(backend.device, causal(rows, n), scores=scores), k)
+
+
+def test_thousands_of_prefill_rows_with_padding(backend):
+    batch = make_batch(backend.device, [0, 3, 8, 70] * 1030, heads=8, rows_per_request=[4000, 0, 111], shared_pages=50)
+    check_forms(backend, batch, 8)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+def test_the_read_floor_skips_bad_page_ids_and_writes_nothing(backend, format):
+    batch = make_batch(backend.device, [20_000], format=format)
     before = batch.cache.clone()
     kvsieve._ops.read_pages(batch.cache, batch.ints([-1, *range(len(batch.cache) + 1), 2**31 - 1]))
     assert_same(batch.cache.flatten(1), before.flatten(1), "the cache's bytes, a page to a row")

@@ -7,7 +7,17 @@ import torch
 
 import kvsieve
 from checks import assert_same, check_scores
-from inputs import HEAD_DIM, KEY_BYTES, PAGE_SIZES, make_batch, seeded, split_cache
+from inputs import (
+    FP4_KEY_BYTES,
+    HEAD_DIM,
+    KEY_BYTES,
+    PAGE_SIZES,
+    UE8M0_NAN,
+    group_scales,
+    make_batch,
+    seeded,
+    split_cache,
+)
 from kvsieve import reference
 
 ROUNDINGS = pytest.mark.parametrize("power_of_two_scales", [False, True], ids=["plain", "power_of_two"])
@@ -17,8 +27,8 @@ def normal_keys(backend, count):
     return torch.randn(count, HEAD_DIM, device=backend.device, generator=seeded(backend.device))
 
 
-def used_cache(backend, num_pages, page_size):
-    return kvsieve.new_cache(num_pages, page_size, device=backend.device).fill_(0xAB)
+def used_cache(backend, num_pages, page_size, format="fp8"):
+    return kvsieve.new_cache(num_pages, page_size, format=format, device=backend.device).fill_(0xAB)
 
 
 def check_store(cache, keys, slots, **keywords):
@@ -31,9 +41,10 @@ def check_store(cache, keys, slots, **keywords):
 
 
 @pytest.mark.parametrize("page_size", PAGE_SIZES)
-def test_a_new_cache_is_zeroed(backend, page_size):
-    cache = kvsieve.new_cache(3, page_size, device=backend.device)
-    assert (cache.shape, cache.dtype, cache.device) == ((3, page_size, 1, KEY_BYTES), torch.uint8, backend.device)
+@pytest.mark.parametrize(("format", "key_bytes"), [("fp8", KEY_BYTES), ("fp4", FP4_KEY_BYTES)])
+def test_a_new_cache_is_zeroed(backend, format, key_bytes, page_size):
+    cache = kvsieve.new_cache(3, page_size, format=format, device=backend.device)
+    assert (cache.shape, cache.dtype, cache.device) == ((3, page_size, 1, key_bytes), torch.uint8, backend.device)
     assert not cache.any()
 
 
@@ -123,3 +134,57 @@ def test_stored_keys_score_close_to_the_originals(backend, power_of_two_scales):
     kvsieve.store_keys(batch.cache, keys, batch.slots()[0], power_of_two_scales=power_of_two_scales)
     unquantised = torch.relu(keys @ batch.q[0].float().T) @ batch.weights[0]
     assert (check_scores(backend, batch, 1000)[0] - unquantised).norm() < 0.05 * unquantised.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("format", "layout", "page_size"),
+    [*[("fp4", "plain", size) for size in PAGE_SIZES], *[("fp8", "preshuffled", size) for size in PAGE_SIZES[1:]]],
+)
+def test_fp4_and_preshuffled_bytes_match_the_reference(backend, format, layout, page_size, dtype):
+    sizes = torch.logspace(-7, 3, 301 * 4, device=backend.device).view(4, 301).T.repeat_interleave(32, dim=1)
+    slots = torch.randperm(600, device=backend.device, generator=seeded(backend.device))[:301] - 1
+    cache = used_cache(backend, 512 // page_size, page_size, format)
+    check_store(cache, (normal_keys(backend, 301) * sizes).to(dtype), slots, layout=layout)
+
+
+def test_fp4_zeros_outliers_ties_and_groups_that_are_not_finite(backend):
+    keys = normal_keys(backend, 8)
+    keys[0], keys[1] = 0.0, -0.0
+    keys[2, 77], keys[3, 0] = 1e20, -torch.finfo(torch.float32).max
+    keys[4] *= 1e-40
+    # Every scale is exactly 1, and these lie on, just beside and halfway between E2M1 values.
+    steps = torch.arange(25, device=backend.device) / 4
+    keys[5].view(4, 32)[:] = 6.0
+    keys[5].view(4, 32)[:, :25] = torch.stack(
+        [steps, -steps, steps.nextafter(steps - 1), steps.nextafter(steps * 0 + 6)]
+    )
+    keys[6, 5], keys[6, 100], keys[7, 40] = math.nan, math.inf, -math.inf
+    cache = used_cache(backend, 1, 8, "fp4")
+    check_store(cache, keys, torch.arange(8, device=backend.device))
+    is_nan = group_scales(split_cache(cache)[1])[0] == UE8M0_NAN
+    assert is_nan.nonzero().tolist() == [[6, 0], [6, 3], [7, 1]]
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("format", ["fp4", "preshuffled"])
+def test_fp4_and_preshuffled_keys_into_unaligned_padded_pages(backend, format):
+    batch = make_batch(backend.device, [100], page_size=16, format=format).with_cache_at(4, 20)
+    cache, slots = batch.cache, torch.arange(-1, 131, device=backend.device)[::2]
+    check_store(cache, normal_keys(backend, 66).bfloat16(), slots, layout=batch.layout)
+    padding = cache.as_strided((len(cache), 20), (cache.stride(0), 1), cache.storage_offset() + 16 * batch.key_bytes)
+    assert (padding == 0xFF).all()
+
+
+@pytest.mark.parametrize(("format", "share"), [("fp4", 0.2), ("preshuffled", 0.05)])
+def test_fp4_and_preshuffled_keys_score_close_to_the_originals(backend, format, share):
+    batch, keys = make_batch(backend.device, [1000], format=format), normal_keys(backend, 1000)
+    q = normal_keys(backend, 1064)[1000:].flip(1) if batch.is_fp4 else batch.q[0].float()
+    if batch.is_fp4:
+        page = kvsieve.new_cache(1, format="fp4", device=backend.device)
+        kvsieve.store_keys(page, q, torch.arange(64, device=backend.device))
+        values, scales = split_cache(page)
+        batch = batch.replace(q=values, q_scales=scales)
+    kvsieve.store_keys(batch.cache, keys, batch.slots()[0], layout=batch.layout)
+    unquantised = torch.relu(keys @ q.T) @ batch.weights[0]
+    assert (check_scores(backend, batch, 1000)[0] - unquantised).norm() < share * unquantised.norm()
