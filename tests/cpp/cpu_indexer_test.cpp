@@ -158,8 +158,8 @@ TEST_P(CpuIndexer, PicksAreTheBestOfTheScoresAndSkipUnseenPages) {
       std::vector<std::int32_t> positions = slots;
       std::vector<float> scores(slots.size(), 7);
       const Context context{.num_threads = num_threads};
-      index_topk(batch.params, {k, {slots.data(), k}, {positions.data(), k}, {scores.data(), k}}, context);
-      index_topk(batch.params, {k, {slots_alone.data(), k}, {}, {}}, context);
+      index_topk(batch.params, {k, {slots.data(), k}, {positions.data(), k}, {scores.data(), k}, {}}, context);
+      index_topk(batch.params, {k, {slots_alone.data(), k}, {}, {}, {}}, context);
       EXPECT_EQ(slots_alone, slots);
 
       for (std::size_t row = 0; row < batch.lengths.size(); ++row) {

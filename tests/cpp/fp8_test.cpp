@@ -16,6 +16,15 @@ float value_of(int code, int mantissa_bits, int bias) {
   return std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - bias - mantissa_bits);
 }
 
+TEST(Fp8, FnuzHasABiasOf8AndOneNan) {
+  for (std::uint8_t code = 1; code <= 0x7F; ++code) {
+    EXPECT_EQ(e4m3fnuz_to_float(code), value_of(code, 3, 8));
+    EXPECT_EQ(e4m3fnuz_to_float(code | 0x80U), -value_of(code, 3, 8));
+  }
+  EXPECT_EQ(e4m3fnuz_to_float(0), 0.0F);
+  EXPECT_TRUE(std::isnan(e4m3fnuz_to_float(0x80)));
+}
+
 TEST(Fp8, EveryByteDecodesAndEncodesBack) {
   for (std::uint8_t code = 0; code < 0x7F; ++code) {
     EXPECT_EQ(e4m3_to_float(code), value_of(code, 3, 7));

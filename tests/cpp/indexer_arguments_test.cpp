@@ -98,6 +98,18 @@ TEST_F(IndexerArguments, EverySpellingOfACacheGivesTheSamePages) {
   }
 }
 
+TEST_F(IndexerArguments, TheQueryTellsTheFormatAndTheCacheMustMatchIt) {
+  inputs.q.dtype = DType::kFloat8E4M3Fnuz;
+  EXPECT_EQ(params().cache.format, KeyFormat::kFp8Fnuz);
+  inputs.q = contiguous(q.data(), DType::kInt8, {2, 8, 64});
+  inputs.q_scales = contiguous(out.data(), DType::kInt32, {2, 8});
+  EXPECT_EQ(refusal(),
+            "index_topk: cache has shape [4, 16, 1, 132], expected keys of 68 bytes to match q, which is FP4");
+  inputs.cache = contiguous(cache.data(), DType::kUInt8, {4, std::int64_t{16} * kFp4KeyBytes});
+  EXPECT_EQ(params().cache.format, KeyFormat::kFp4);
+  EXPECT_EQ(params().cache.scales, &cache[1024]);
+}
+
 TEST_F(IndexerArguments, PagesMayBePaddedButNotOverlapOrLoseAlignment) {
   inputs.cache.strides[0] = kPageBytes + 4;
   EXPECT_EQ(params().cache.page_stride_bytes, kPageBytes + 4);
