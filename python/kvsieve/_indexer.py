@@ -81,7 +81,10 @@ def index_topk(
     try:
         if out is None:
             out = q.new_empty(_num_rows(q), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
-        run(*inputs, q_indptr, table_rows, max_seq_len, k, out, out_positions, out_scores, workspace, q_scales, preshuffled)
+        run(
+            q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len,
+            k, out, out_positions, out_scores, workspace, q_scales, preshuffled,
+        )  # fmt: skip
     except Exception:
         _check_kinds("index_topk", inputs, options, max_seq_len)
         as_int("index_topk", "k", k)

@@ -220,7 +220,7 @@ def _from_fp4(values: Tensor, scales: Tensor) -> Tensor:
     numbers = values.new_tensor([*_E2M1_SIZES, *(-size for size in _E2M1_SIZES)], dtype=torch.float64)
     powers = values.new_tensor([*(2.0 ** (byte - 127) for byte in range(_UE8M0_NAN)), math.nan], dtype=torch.float64)
     codes = torch.stack([values % 16, values // 16], dim=-1).flatten(-2)
-    return (numbers[codes.int()].unflatten(-1, (_SCALE_BYTES, -1)) * powers[scales.int()][..., None]).flatten(-2)
+    return numbers[codes.int()] * powers[scales.int()].repeat_interleave(_HEAD_DIM // _SCALE_BYTES, dim=-1)
 
 
 def _scale_bytes(scales: Tensor) -> Tensor:
