@@ -43,7 +43,8 @@ struct PagedCache {
   // A key's first chunk. The others follow at chunk_stride().
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* values(int slot) const {
     const int offset = offset_of(slot);
-    const int byte = preshuffled ? (offset & ~15) * kHeadDim + (offset & 15) * kChunkBytes : offset * value_bytes(format);
+    const int byte =
+        preshuffled ? (offset & ~15) * kHeadDim + (offset & 15) * kChunkBytes : offset * value_bytes(format);
     return page(page_of(slot)) + byte;
   }
 

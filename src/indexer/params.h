@@ -150,8 +150,8 @@ struct TopkParams {
 
 struct ScoresParams {
   OutputRows<float> scores;
-  std::int64_t width = 0;  // at least IndexerParams::max_length
-  bool clean = true;       // write -inf to the columns that hold no position of the row
+  std::int64_t width = 0;    // at least IndexerParams::max_length
+  bool clean = true;         // write -inf to the columns that hold no position of the row
   bool own_columns = false;  // flat keys only: key j goes to column j, and the width is the number of keys
 
   // The column of a row's position 0.
