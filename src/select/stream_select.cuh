@@ -56,10 +56,25 @@ class StreamSelect {
 
   KVSIEVE_HOST_DEVICE static constexpr int min_capacity(int k) { return greater(round_up(k, 4) + 1024, kSampleSize); }
 
+  // Leaves the picks in List(storage->select, list_memory, capacity). Syncs before and after. It is not inlined, so
+  // that none of its values hold registers while a caller scores.
+  __device__ __noinline__ static Selection pick(StreamStorage* storage, void* list_memory, int capacity, int k,
+                                                ScoreStream stream) {
+    __builtin_assume(__isShared(storage));
+    __builtin_assume(__isShared(list_memory));
+    __builtin_assume(__isGlobal(stream.scores));
+    return StreamSelect(*storage, List(storage->select, list_memory, capacity), k).run(stream);
+  }
+
+ private:
+  enum class Attempt : std::uint8_t { kBoundAlone, kGuess, kSure };
+
+  static constexpr int kSampleSize = 4 * Team::kThreads;
+  static constexpr int kGaveUp = -1;
+
   __device__ StreamSelect(StreamStorage& storage, const List& list, int k) : storage_(storage), list_(list), k_(k) {}
 
-  // Leaves the picks in the list. Syncs before and after.
-  __device__ Selection pick(const ScoreStream& stream) const {
+  __device__ Selection run(const ScoreStream& stream) const {
     Team::sync();  // the list is free
     const bool fits = stream.num_earlier + stream.size <= list_.capacity();
     if (fits && stream.bound == kNoBound) return pick_from(load_all(stream));
@@ -77,12 +92,6 @@ class StreamSelect {
       attempt = attempt == Attempt::kBoundAlone ? Attempt::kGuess : Attempt::kSure;
     }
   }
-
- private:
-  enum class Attempt : std::uint8_t { kBoundAlone, kGuess, kSure };
-
-  static constexpr int kSampleSize = 4 * Team::kThreads;
-  static constexpr int kGaveUp = -1;
 
   __device__ Selection pick_from(int size) const {
     return size > 0 ? list_.pick_best(size, k_) : Selection{0, -INFINITY};
@@ -205,7 +214,7 @@ class StreamSelect {
   }
 
   StreamStorage& storage_;
-  const List& list_;
+  List list_;
   int k_;
 };
 

@@ -43,8 +43,12 @@ class Fp4Scales {
     return {0x3c383000U + shift * 0x08080800U, 0x4c484440U + shift * 0x08080808U};
   }
 
-  __device__ float factor() const {
-    return abs(top_ - 127) <= kMaxExponent ? __int_as_float((top_ - kMaxShift) << 23) : NAN;
+  __device__ int top() const { return top_; }
+  __device__ float factor() const { return factor(top_); }
+
+  __device__ static float factor(int top) {
+    const bool is_moderate = static_cast<unsigned>(top - 127 + kMaxExponent) <= 2 * kMaxExponent;
+    return is_moderate ? __int_as_float((top - kMaxShift) << 23) : NAN;
   }
 
  private:

@@ -60,14 +60,15 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
     const int row = group.row + storage.member;
     if (params.indexer.length(row) <= k) continue;
     const Candidates later = params.scratch.later_pieces(storage.member, storage.first_block);
-    const Selection best = StreamSelect(storage.stream, list, k)
-                               .pick({.scores = later.scores,
-                                      .tags = later.tags,
-                                      .first_tag = 0,
-                                      .size = (group.num_pieces - 1) * group.piece_size,
-                                      .earlier = params.scratch.first_piece(storage.member, storage.first_block),
-                                      .num_earlier = group.piece_size,
-                                      .bound = kNoBound});
+    const Selection best =
+        StreamSelect::pick(&storage.stream, &storage + 1, list.capacity(), k,
+                           {.scores = later.scores,
+                            .tags = later.tags,
+                            .first_tag = 0,
+                            .size = (group.num_pieces - 1) * group.piece_size,
+                            .earlier = params.scratch.first_piece(storage.member, storage.first_block),
+                            .num_earlier = group.piece_size,
+                            .bound = kNoBound});
     const TableLine line = params.indexer.table_line(row);
     write_picks(params.indexer, params.topk, row, &line, list, best.count);
   }

@@ -91,14 +91,14 @@ class GroupTopkSink {
     if (is_cut && is_first && size <= piece_size(span)) return keep_all(span, member, scores, begin, size);
 
     const StreamSelect::List list(storage_.stream.select, &dynamic_shared<float4>(), sink_.list_capacity);
-    const Selection best = StreamSelect(storage_.stream, list, k)
-                               .pick({.scores = scores,
-                                      .tags = nullptr,
-                                      .first_tag = begin,
-                                      .size = size,
-                                      .earlier = kept(span, member),
-                                      .num_earlier = is_first ? 0 : round_up(k, 4),
-                                      .bound = is_first ? kNoBound : storage_.bounds[member]});
+    const Selection best = StreamSelect::pick(&storage_.stream, &dynamic_shared<float4>(), sink_.list_capacity, k,
+                                              {.scores = scores,
+                                               .tags = nullptr,
+                                               .first_tag = begin,
+                                               .size = size,
+                                               .earlier = kept(span, member),
+                                               .num_earlier = is_first ? 0 : round_up(k, 4),
+                                               .bound = is_first ? kNoBound : storage_.bounds[member]});
     if (!is_cut && end >= length)
       return write_picks(params_, sink_.topk, span.row + member, &span.line, list, best.count);
     list.store_picks(kept(span, member), best.count, k);

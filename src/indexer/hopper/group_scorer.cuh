@@ -98,7 +98,9 @@ class GroupScorer {
     const int releases = takes_turns ? kReleasesPerWarp : kReleasesPerWarp / (num_rows > 2 * kRowsEach ? 3 : 2);
     const int step = takes_turns ? kWarpgroups : 1;
     const int turn = takes_turns ? warpgroup : 0;
-    float* scores = target.row(member);
+    const int position = (begin_tile + turn) * kTileKeys + own_key();
+    float* score_address = target.row(member) + position;
+    int keys_left = length - position;
 
     auto cursor = Keys::Cursor::after(tiles_done_ + turn);
 #pragma unroll 1
@@ -117,10 +119,11 @@ class GroupScorer {
         sums[16 * i / kHeads].add(dots + 8 * i, kIsFp4 ? query.weights(16 * i) : weights[i]);
       }
       float score = (kRowsEach == 1 ? sums[0].total() : HeadSum::totals(sums[0], sums[kRowsEach - 1])) * keys.scale;
-      const int position = tile * kTileKeys + own_key();
-      if constexpr (kIsFp4)
-        score = gpu::settle_fp4_score(params_, span.row + member, position < length ? slot : -1, score);
-      if (position < length) scores[position] = slot >= 0 ? score : -INFINITY;
+      if constexpr (kIsFp4) score = gpu::settle_fp4_score(params_, span.row + member, keys_left > 0 ? slot : -1, score);
+      score = slot >= 0 ? score : -INFINITY;
+      if (keys_left > 0) *score_address = score;
+      score_address += step * kTileKeys;
+      keys_left -= step * kTileKeys;
     }
   }
 

@@ -3,15 +3,13 @@
 
 #include <cuda.h>
 
-#include <cstdint>
-
 #include "indexer/params.h"
 
 namespace kvsieve::hopper {
 
 // A tile is loaded in boxes: runs of keys that are neighbours in memory.
 struct KeySource {
-  enum class Route : std::uint8_t {
+  enum class Route {
     kPages,  // the copy engine brings each box's values and scales
     kFlat,   // it brings the values, from any key on; the scales are not aligned for it
     kWords,  // boxes of one key, copied word by word, for small pages and caches that are not aligned

@@ -41,7 +41,7 @@ struct KeyOperand<KeyFormat::kFp4> {
     const uint4 second = groups[4 * 8];
     const gpu::Fp4Scales first_scales(__float_as_uint(keys.scale(cursor, key)));
     const gpu::Fp4Scales second_scales(__float_as_uint(keys.scale(cursor, key + 8)));
-    scale = (Warp::lane() % 2 == 0 ? first_scales : second_scales).factor();
+    scale = gpu::Fp4Scales::factor(Warp::lane() % 2 == 0 ? first_scales.top() : second_scales.top());
 
     const gpu::E2m1Table first_table = first_scales.table(group);
     const gpu::E2m1Table second_table = second_scales.table(group);
