@@ -26,7 +26,8 @@ DeviceFacts query_facts(int index) {
   return {.index = index,
           .name = properties.name,
           .compute_capability = properties.major * 10 + properties.minor,
-          .num_sms = properties.multiProcessorCount};
+          .num_sms = properties.multiProcessorCount,
+          .max_shared_bytes = properties.sharedMemPerBlockOptin};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <string>
 
 namespace kvsieve::gpu {
@@ -15,6 +16,7 @@ struct DeviceFacts {
   std::string name;
   int compute_capability = 0;  // 90 for sm_90
   int num_sms = 0;
+  std::size_t max_shared_bytes = 0;  // of a block
 };
 
 // Queried once for each device; safe from any thread and during graph capture.

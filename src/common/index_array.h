@@ -48,6 +48,15 @@ struct IndexArray {
     return element;
   }
 
+  // The low 32 bits of an element.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int32_t low(int i) const {
+#ifdef __CUDA_ARCH__
+    return static_cast<const std::int32_t*>(data)[static_cast<unsigned>(i) * (stride << is_int64)];
+#else
+    return static_cast<std::int32_t>((*this)[i]);
+#endif
+  }
+
   // The same array, starting `elements` further on in memory.
   [[nodiscard]] KVSIEVE_HOST_DEVICE IndexArray shifted(std::int64_t elements) const {
     return {static_cast<const char*>(data) + elements * (is_int64 ? 8 : 4), stride, is_int64};

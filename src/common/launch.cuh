@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -25,7 +26,8 @@ void launch_dependent(const DeviceFacts& device, LaunchShape shape, void* stream
     static std::atomic<std::uint64_t> prepared_devices{0};
     const std::uint64_t bit = device.index < 64 ? std::uint64_t{1} << device.index : 0;
     if ((prepared_devices.load(std::memory_order_acquire) & bit) == 0) {
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+      const auto limit = static_cast<int>(std::min(kMaxSharedBytes, device.max_shared_bytes));
+      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
             "raising a kernel's shared memory limit");
       prepared_devices.fetch_or(bit, std::memory_order_release);
     }

@@ -29,6 +29,15 @@ __device__ __forceinline__ void named_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
+// For a barrier that is chosen at run time, which some threads wait at and the others only arrive at.
+__device__ __forceinline__ void wait_at_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void arrive_at_barrier(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // A named barrier that also tells whether any thread passed true.
 template <int kId, int kThreads>
 __device__ __forceinline__ bool named_barrier_or(bool value) {
@@ -58,6 +67,14 @@ __device__ __forceinline__ std::uint32_t increment_wrapping(std::uint32_t* count
   return before;
 }
 
+// Adds the value of the lane `distance` below, if there is one. The shuffle itself tells, which saves two instructions.
+__device__ __forceinline__ int add_from_lane_below(int value, int distance) {
+  asm volatile("{ .reg .pred p; .reg .b32 r; shfl.sync.up.b32 r|p, %0, %1, 0, -1; @p add.s32 %0, %0, r; }"
+               : "+r"(value)
+               : "r"(distance));
+  return value;
+}
+
 // max(value, 0) that keeps NaN, which fmaxf would turn into 0.
 __device__ __forceinline__ float relu(float value) {
   float result;
@@ -75,6 +92,13 @@ __device__ __forceinline__ std::uint32_t permute(std::uint32_t low, std::uint32_
 
 __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Both are multiples of 16. Cards before sm_90 ignore it.
+__device__ __forceinline__ void prefetch_to_l2(const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
 }
 
 template <int kBytes>

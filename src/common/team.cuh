@@ -1,6 +1,8 @@
 // Who cooperates: a warp, and the team of a block's first 512 threads. A block may have more, which load for it.
 #pragma once
 
+#include <cstdint>
+
 #include "common/ptx.cuh"
 
 namespace kvsieve::gpu {
@@ -19,13 +21,9 @@ struct Warp {
 
   __device__ static int sum(int value) { return __reduce_add_sync(kAll, value); }
 
-  template <class T>
-  __device__ static T inclusive_sum(T value) {
+  __device__ static int inclusive_sum(int value) {
 #pragma unroll
-    for (int distance = 1; distance < kThreads; distance *= 2) {
-      const T earlier = __shfl_up_sync(kAll, value, distance);
-      if (lane() >= distance) value += earlier;
-    }
+    for (int distance = 1; distance < kThreads; distance *= 2) value = ptx::add_from_lane_below(value, distance);
     return value;
   }
 
@@ -57,6 +55,14 @@ struct Team {
   __device__ static void sync() { ptx::named_barrier<1, kThreads>(); }
   __device__ static bool sync_any(bool value) { return ptx::named_barrier_or<1, kThreads>(value); }
   __device__ static int sync_count(bool value) { return ptx::named_barrier_count<1, kThreads>(value); }
+
+  // Counts this team among `teams`, and tells whether it is the last. That one sees all that the others wrote before.
+  // The count wraps to 0, which leaves it clean.
+  __device__ static bool arrives_last(std::uint32_t* count, int teams) {
+    const auto last = static_cast<std::uint32_t>(teams - 1);
+    sync();  // orders the team's stores before the count, as the next one orders its loads after it
+    return sync_any(thread() == 0 && ptx::increment_wrapping(count, last) == last);
+  }
 
   // Syncs once. The team must sync again before it reuses `storage`.
   __device__ static Scan exclusive_sum(ScanStorage& storage, int value) {

@@ -31,6 +31,11 @@ struct TableLine {
   [[nodiscard]] KVSIEVE_HOST_DEVICE int slot(const PagedCache& cache, int position) const {
     return slot_on(page(cache, position), cache, position);
   }
+
+  // The same, in fewer steps, for a line with `pages` and a key that is known to be seen.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int seen_slot(const PagedCache& cache, int position) const {
+    return (pages.low(cache.page_of(position)) << cache.page_shift) + cache.offset_of(position);
+  }
 };
 
 struct RowRange {
@@ -101,6 +106,13 @@ struct IndexerParams {
   // The number of positions in a row.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const {
     return raw_length(row, live_rows()).clamped(max_length);
+  }
+
+  // The same, or 0 unless it is above `least`. The length is read along with the live rows, not after them.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int length_above(int row, int least) const {
+    const RawIndex raw = raw_length(row, {0, num_rows});
+    const RowRange live = live_rows();
+    return row >= live.begin && row < live.end && raw.clamped(max_length) > least ? raw.clamped(max_length) : 0;
   }
 
   // The request of a live row. Stays in range whatever q_indptr holds.

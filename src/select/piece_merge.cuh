@@ -37,6 +37,8 @@ struct MergeStorage {
 // Every method is called by the whole team. The list holds at least k + max_piece_size(k) entries, and all shortlists.
 template <class List>
 class PieceMerge {
+  using Filter = ScoreFilter<float>;
+
  public:
   __device__ PieceMerge(MergeStorage& storage, const List& list, const Exchange& exchange, const RowPieces& row, int k)
       : storage_(storage), list_(list), exchange_(exchange), row_(row), k_(k) {}
@@ -56,12 +58,7 @@ class PieceMerge {
       list_.store_picks(shortlist, best.count, offered);
       if (Team::thread() == 0) *exchange_.cutoff(row_, piece) = best.threshold;
     }
-
-    // Release: the barrier orders the team's stores before the count. Acquire: the second one orders the last block's
-    // loads after it. The count wraps to 0, which leaves it clean.
-    Team::sync();
-    const auto last = static_cast<std::uint32_t>(row_.count() - 1);
-    return Team::sync_any(Team::thread() == 0 && ptx::increment_wrapping(exchange_.arrivals(row_), last) == last);
+    return Team::arrives_last(exchange_.arrivals(row_), row_.count());
   }
 
   // Fills the list with a row whose pieces all fit their shortlists, and returns its size.
@@ -104,7 +101,7 @@ class PieceMerge {
       if (is_open) storage_.open_pieces[rank] = piece;
       // The picks wait in global memory while the list is built anew.
       list_.store_picks(exchange_.shortlists(row_), best.count, best.count);
-      const int staged = stage(num_open, best.count == k_ ? best.threshold : -INFINITY);
+      const int staged = stage(num_open, just_below(best.floor(k_)));
 
       const bool reopen = is_open && storage_.staged_through[rank] <= room();
       const int source = reopen ? (rank > 0 ? storage_.staged_through[rank - 1] : 0) : begin;
@@ -186,38 +183,38 @@ class PieceMerge {
 
   __device__ int* staged_names() const { return reinterpret_cast<int*>(list_.entries().scores); }
 
-  // Names the open pieces' candidates that reach the bound, until there is no more room. Returns their number.
-  __device__ int stage(int num_open, float bound) const {
-    const unsigned runs_each = ceil_div<unsigned>(row_.largest_size(), ScoreFilter::kRunScores);
-    ScoreFilter filter;
+  // Names the open pieces' candidates that beat the floor, until there is no more room. Returns their number.
+  __device__ int stage(int num_open, float floor) const {
+    const unsigned runs_each = ceil_div<unsigned>(row_.largest_size(), Filter::kRunScores);
+    Filter filter;
     int next_name = 0;
     const auto load = [&](unsigned run) {
       const int rank = static_cast<int>(run / runs_each);
       const int piece = rank < num_open ? storage_.open_pieces[rank] : 0;
-      const int skipped = static_cast<int>(run % runs_each) * ScoreFilter::kRunScores;
+      const int skipped = static_cast<int>(run % runs_each) * Filter::kRunScores;
       filter.load(exchange_.whole_piece(row_, piece).scores + skipped,
                   rank < num_open ? row_.size(piece) - skipped : 0);
-      next_name = (piece << kPieceShift) + skipped + ScoreFilter::kOwnScores * ScoreFilter::lane();
+      next_name = (piece << kPieceShift) + skipped + Filter::kOwnScores * Filter::lane();
     };
 
     Team::sync();  // the open pieces are listed, and the picks stored
     int total = 0;
     int staged = 0;
-    load(ScoreFilter::run());
+    load(Filter::run());
 #pragma unroll 1
-    for (unsigned pass = 0; pass * ScoreFilter::kTeamRuns < num_open * runs_each && total <= room(); ++pass) {
-      const unsigned run = pass * ScoreFilter::kTeamRuns + ScoreFilter::run();
-      const std::uint32_t mask = filter.passing(bound);
+    for (unsigned pass = 0; pass * Filter::kTeamRuns < num_open * runs_each && total <= room(); ++pass) {
+      const unsigned run = pass * Filter::kTeamRuns + Filter::run();
+      const std::uint32_t mask = filter.passing(floor);
       const int name = next_name;
-      load(run + ScoreFilter::kTeamRuns);
+      load(run + Filter::kTeamRuns);
 
       const Team::Scan scan = Team::exclusive_sum(storage_.scans[pass % 2], __popc(mask));
       const int before = total + scan.before;
       const int through = before + __popc(mask);
       const bool fits = through <= room();
-      ScoreFilter::write_indices(fits ? mask : 0, name, staged_names() + before);
+      Filter::write_indices(fits ? mask : 0, name, staged_names() + before);
       const int rank = static_cast<int>(run / runs_each);
-      if (run % runs_each == runs_each - 1 && ScoreFilter::lane() == ScoreFilter::kLanes - 1 && rank < num_open) {
+      if (run % runs_each == runs_each - 1 && Filter::lane() == Filter::kLanes - 1 && rank < num_open) {
         storage_.staged_through[rank] = through;
       }
       total += scan.total;
@@ -242,10 +239,10 @@ class PieceMerge {
       names[i - move.source + move.target] = name;
     }
 #pragma unroll 1
-    for (int piece = ScoreFilter::run(); piece < row_.count(); piece += ScoreFilter::kTeamRuns) {
+    for (int piece = Filter::run(); piece < row_.count(); piece += Filter::kTeamRuns) {
       const MergeStorage::Move move = storage_.moves[piece];
 #pragma unroll 2
-      for (int i = ScoreFilter::lane(); i < move.picks; i += ScoreFilter::kLanes) {
+      for (int i = Filter::lane(); i < move.picks; i += Filter::kLanes) {
         names[move.target + i] = ~(move.source + i);
       }
     }

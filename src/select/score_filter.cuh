@@ -1,14 +1,16 @@
-// Finds the scores in global memory that reach a bound, in order, at two instructions a score.
+// Finds the scores in global memory that beat a floor, in order, at two instructions a score.
 #pragma once
 
 #include <cstdint>
 
 #include "common/portability.h"
 #include "common/team.cuh"
+#include "select/score_types.cuh"
 
 namespace kvsieve::gpu {
 
 // Eight neighbouring lanes read a run of scores together. Each ends with a mask for its own eighth of the run.
+template <class Score>
 class ScoreFilter {
  public:
   static constexpr int kLanes = 8;
@@ -17,28 +19,33 @@ class ScoreFilter {
   static constexpr int kTeamRuns = Team::kThreads / kLanes;
   static constexpr int kTeamScores = kTeamRuns * kRunScores;
 
-  __device__ static int run() { return Team::thread() / kLanes; }
-  __device__ static int lane() { return Team::thread() % kLanes; }
+  __device__ static int run() { return static_cast<int>(threadIdx.x / kLanes); }
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kLanes); }
 
-  // Starts to read a run. Only its first `size` scores count, which may be none; they are read in aligned fours.
-  __device__ void load(const float* run_scores, int size) {
-    size_ = size;
+  // Starts to read an aligned run. Only its first `size` scores count: a multiple of four, or less than none.
+  __device__ void load(const Score* run_scores, int size) {
+    const auto* own = reinterpret_cast<const FourScores<Score>*>(run_scores) + lane();
+    asm("" : "+l"(own));  // or the compiler keeps eight addresses
+    __builtin_assume(__isGlobal(own));
+    const int left = size - 4 * lane();
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      const int index = i * kOwnScores + 4 * lane();
-      if (index < size) scores_[i] = *reinterpret_cast<const float4*>(run_scores + index);
+      if (i * kOwnScores < left) fours_[i] = own[i * kLanes];
     }
+    size_ = size;
   }
 
-  // By whole warps. NaN reaches no bound.
-  __device__ std::uint32_t passing(float bound) const {
+  // By whole warps. NaN beats no floor.
+  __device__ std::uint32_t passing(float floor) const {
+    // A difference's sign needs no predicate. A zero or NaN that comes of it is positive, unless the floor is -0.0.
+    floor = __fadd_rn(floor, 0.0F);
     std::uint32_t nibbles = 0;
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      mark(nibbles, 1U << 4 * i, scores_[i].x, bound);
-      mark(nibbles, 2U << 4 * i, scores_[i].y, bound);
-      mark(nibbles, 4U << 4 * i, scores_[i].z, bound);
-      mark(nibbles, 8U << 4 * i, scores_[i].w, bound);
+    for (int i = kLanes - 1; i >= 0; --i) {
+      const float4 four = fours_[i].widened();
+      for (const float score : {four.w, four.z, four.y, four.x}) {
+        nibbles = __funnelshift_l(__float_as_uint(__fsub_rn(floor, score)), nibbles, 1);
+      }
     }
     return transpose(nibbles) & __funnelshift_lc(~0U, 0U, greater(size_ - kOwnScores * lane(), 0));
   }
@@ -64,13 +71,6 @@ class ScoreFilter {
   }
 
  private:
-  // The compiler would select and then join, which is one instruction more.
-  __device__ static void mark(std::uint32_t& mask, std::uint32_t bit, float score, float bound) {
-    asm("{ .reg .pred p; setp.ge.f32 p, %2, %3; @p add.u32 %0, %0, %1; }"
-        : "+r"(mask)
-        : "r"(bit), "f"(score), "f"(bound));
-  }
-
   // Nibble i of lane j becomes nibble j of lane i.
   __device__ static std::uint32_t transpose(std::uint32_t word) {
     word = __byte_perm(word, __shfl_xor_sync(Warp::kAll, word, 4), (lane() & 4) != 0 ? 0x3276 : 0x5410);
@@ -81,7 +81,7 @@ class ScoreFilter {
     return (word & kept) | (__funnelshift_l(other, other, odd ? 28 : 4) & ~kept);
   }
 
-  float4 scores_[kLanes] = {};
+  FourScores<Score> fours_[kLanes] = {};
   int size_ = 0;
 };
 

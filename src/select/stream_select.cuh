@@ -1,10 +1,9 @@
 // Exact top-k of any number of scores in global memory, by one team.
 //
-// Only scores that reach a bound enter the list. The bound is guessed from a sample, so that little more than k do and
+// Only scores that beat a floor enter the list. The floor is guessed from a sample, so that little more than k do and
 // one selection is enough. The result shows whether the guess held; if not, the scores are read again without it.
 #pragma once
 
-#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -12,36 +11,24 @@
 #include "common/ptx.cuh"
 #include "common/team.cuh"
 #include "select/candidate_list.cuh"
-#include "select/score_bins.cuh"
 #include "select/score_filter.cuh"
+#include "select/score_types.cuh"
 
 namespace kvsieve::gpu {
 
-// Every score that can be picked reaches this bound.
-inline constexpr float kNoBound = -FLT_MAX;
-
-// What a later score must reach to displace one of these picks. After a threshold of infinity it is NaN.
-__device__ __forceinline__ float bound_after(const Selection& best, int k) {
-  return best.count == k ? score_of_order(score_order(best.threshold) + 1) : kNoBound;
-}
-
-// Four scores for a list, of which the first `size` count. NaN and the others become -inf.
-__device__ __forceinline__ float4 pickable(float4 four, int size) {
-  const auto clean = [&](float score, int i) { return i < size ? fmaxf(score, -INFINITY) : -INFINITY; };
-  return {clean(four.x, 0), clean(four.y, 1), clean(four.z, 2), clean(four.w, 3)};
-}
-
-// Scores in position order. The arrays are aligned to 16 bytes and can be read up to a multiple of four.
+// Scores in position order.
+template <class Score>
 struct ScoreStream {
-  const float* scores;
-  const int* tags;  // or null, for tags that count up from `first_tag`
-  int first_tag;
-  int size;
+  const Score* scores = nullptr;
+  int size = 0;
+  int first_tag = 0;  // tags count up from this one
+  const int* tags =
+      nullptr;  // or are these; then both arrays are aligned to 16 bytes and the size is a multiple of four
 
   // Candidates that come before the stream: a multiple of four, at most k rounded up to one, and none of them NaN.
-  Candidates earlier;
-  int num_earlier;
-  float bound;  // no lower score of the stream can be a pick
+  Candidates earlier{};
+  int num_earlier = 0;
+  float floor = -INFINITY;  // a score of the stream must beat this to be a pick
 };
 
 struct StreamStorage {
@@ -49,47 +36,60 @@ struct StreamStorage {
   Team::ScanStorage scans[2];
 };
 
+using StreamList = CandidateList<ListMemory::kShared>;
+
+inline constexpr int kStreamSampleSize = 4 * Team::kThreads;
+
+KVSIEVE_HOST_DEVICE constexpr int min_stream_capacity(int k) {
+  return greater(round_up(k, 4) + 1024, kStreamSampleSize);
+}
+
 // Every method is called by the whole team.
+template <class Score>
 class StreamSelect {
  public:
-  using List = CandidateList<ListMemory::kShared>;
-
-  KVSIEVE_HOST_DEVICE static constexpr int min_capacity(int k) { return greater(round_up(k, 4) + 1024, kSampleSize); }
-
-  // Leaves the picks in List(storage->select, list_memory, capacity). Syncs before and after. It is not inlined, so
-  // that none of its values hold registers while a caller scores.
+  // Leaves the picks in StreamList(storage->select, list_memory, capacity). Syncs before and after. It is not inlined,
+  // so that none of its values hold registers while a caller scores.
   __device__ __noinline__ static Selection pick(StreamStorage* storage, void* list_memory, int capacity, int k,
-                                                ScoreStream stream) {
+                                                ScoreStream<Score> stream) {
     __builtin_assume(__isShared(storage));
     __builtin_assume(__isShared(list_memory));
     __builtin_assume(__isGlobal(stream.scores));
-    return StreamSelect(*storage, List(storage->select, list_memory, capacity), k).run(stream);
+    return StreamSelect(*storage, StreamList(storage->select, list_memory, capacity), k, stream).run();
   }
 
  private:
-  enum class Attempt : std::uint8_t { kBoundAlone, kGuess, kSure };
+  using Filter = ScoreFilter<Score>;
+  using Four = FourScores<Score>;
 
-  static constexpr int kSampleSize = 4 * Team::kThreads;
+  enum class Attempt { kKnownFloor, kGuess, kSure };
   static constexpr int kGaveUp = -1;
 
-  __device__ StreamSelect(StreamStorage& storage, const List& list, int k) : storage_(storage), list_(list), k_(k) {}
+  // The stream is read in aligned fours. The few scores before and after those always enter the list, as a four each.
+  __device__ StreamSelect(StreamStorage& storage, const StreamList& list, int k, const ScoreStream<Score>& stream)
+      : storage_(storage), list_(list), k_(k), stream_(stream) {
+    head_ = lesser(static_cast<int>(-reinterpret_cast<std::uintptr_t>(stream.scores) / sizeof(Score) % 4), stream.size);
+    tail_ = (stream.size - head_) & 3;
+    stream_.scores += head_;
+    stream_.first_tag += head_;
+    stream_.size -= head_ + tail_;
+  }
 
-  __device__ Selection run(const ScoreStream& stream) const {
+  __device__ Selection run() const {
     Team::sync();  // the list is free
-    const bool fits = stream.num_earlier + stream.size <= list_.capacity();
-    if (fits && stream.bound == kNoBound) return pick_from(load_all(stream));
+    const bool has_floor = stream_.floor > -INFINITY;
+    if (!has_floor && front_size() + stream_.size <= room()) return pick_from(load_all());
 
-    // A bound from earlier scores is tried first. It serves unless the scores rise.
-    Attempt attempt = stream.bound == kNoBound ? Attempt::kGuess : Attempt::kBoundAlone;
+    // A floor from earlier scores is tried first. It serves unless the scores rise.
+    Attempt attempt = has_floor ? Attempt::kKnownFloor : Attempt::kGuess;
     while (true) {
-      const float guess = attempt == Attempt::kGuess ? guess_bound(stream) : kNoBound;
-      const bool uses_guess = guess > stream.bound;
-      const int size = load_passing(stream, uses_guess ? guess : stream.bound, attempt == Attempt::kBoundAlone);
+      const float guess = attempt == Attempt::kGuess ? guess_floor() : -INFINITY;
+      const int size = load_passing(fmaxf(guess, stream_.floor), attempt == Attempt::kKnownFloor);
       if (size != kGaveUp) {
         const Selection best = pick_from(size);
-        if (!uses_guess || (best.count == k_ && best.threshold >= guess)) return best;
+        if (guess <= stream_.floor || best.floor(k_) > guess) return best;
       }
-      attempt = attempt == Attempt::kBoundAlone ? Attempt::kGuess : Attempt::kSure;
+      attempt = attempt == Attempt::kKnownFloor ? Attempt::kGuess : Attempt::kSure;
     }
   }
 
@@ -97,125 +97,172 @@ class StreamSelect {
     return size > 0 ? list_.pick_best(size, k_) : Selection{0, -INFINITY};
   }
 
-  __device__ void start_loading_earlier(const ScoreStream& stream) const {
-#pragma unroll 1
-    for (int i = 4 * Team::thread(); i < stream.num_earlier; i += 4 * Team::kThreads) {
-      ptx::copy_async<16>(list_.entries().scores + i, stream.earlier.scores + i);
-      ptx::copy_async<16>(list_.entries().tags + i, stream.earlier.tags + i);
-    }
+  __device__ int front_size() const { return stream_.num_earlier + (head_ > 0 ? 4 : 0); }
+  __device__ int room() const { return list_.capacity() - 4; }
+
+  // Puts scores first .. first + count in the four entries from `target` on.
+  __device__ void load_edge(int target, int first, int count) const {
+    if (count == 0 || Team::thread() < Team::kThreads - 4) return;
+    const int i = Team::thread() & 3;
+    const float score = i < count ? pickable(static_cast<float>(stream_.scores[first + i])) : -INFINITY;
+    list_.entries().set(target + i, score, stream_.first_tag + first + i);
   }
 
-  __device__ static void finish_loading() {
+  __device__ void start_loading_front() const {
+#pragma unroll 1
+    for (int i = 4 * Team::thread(); i < stream_.num_earlier; i += 4 * Team::kThreads) {
+      ptx::copy_async<16>(list_.entries().scores + i, stream_.earlier.scores + i);
+      ptx::copy_async<16>(list_.entries().tags + i, stream_.earlier.tags + i);
+    }
+    load_edge(stream_.num_earlier, -head_, head_);
+  }
+
+  // Returns the list's size.
+  __device__ int finish_loading(int size) const {
+    load_edge(size, stream_.size, tail_);
+    wait_for_copies();
+    return size + (tail_ > 0 ? 4 : 0);
+  }
+
+  __device__ static void wait_for_copies() {
     ptx::commit_copies();
     ptx::wait_copies<0>();
   }
 
-  __device__ int load_all(const ScoreStream& stream) const {
-    start_loading_earlier(stream);
-    const Candidates target = list_.entries().from(stream.num_earlier);
+  __device__ int load_all() const {
+    constexpr int kBatch = 4;
+    const Candidates target = list_.entries().from(front_size());
+    const int num_fours = stream_.size >> 2;
+    start_loading_front();
+    if (stream_.tags != nullptr) {
+      StreamList::start_loading<Team::kThreads>(reinterpret_cast<int4*>(target.tags),
+                                                reinterpret_cast<const int4*>(stream_.tags), num_fours, Team::thread());
+    }
 #pragma unroll 1
-    for (int i = 4 * Team::thread(); i < stream.size; i += 4 * Team::kThreads) {
-      ptx::copy_async<16>(target.scores + i, stream.scores + i);
-      const int tag = stream.first_tag + i;
-      if (stream.tags != nullptr) {
-        ptx::copy_async<16>(target.tags + i, stream.tags + i);
-      } else {
-        *reinterpret_cast<int4*>(target.tags + i) = {tag, tag + 1, tag + 2, tag + 3};
+    for (int first = Team::thread(); first < num_fours; first += kBatch * Team::kThreads) {
+      const Four* source = reinterpret_cast<const Four*>(stream_.scores) + first;
+      Four fours[kBatch] = {};
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        if (j * Team::kThreads < num_fours - first) fours[j] = source[j * Team::kThreads];
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const int i = first + j * Team::kThreads;
+        if (i >= num_fours) break;
+        const int tag = stream_.first_tag + 4 * i;
+        if (stream_.tags == nullptr) reinterpret_cast<int4*>(target.tags)[i] = {tag, tag + 1, tag + 2, tag + 3};
+        reinterpret_cast<float4*>(target.scores)[i] = pickable(fours[j].widened());
       }
     }
-    finish_loading();
-#pragma unroll 1
-    for (int i = 4 * Team::thread(); i < stream.size; i += 4 * Team::kThreads) {
-      float4& four = *reinterpret_cast<float4*>(target.scores + i);
-      four = pickable(four, stream.size - i);
-    }
-    return stream.num_earlier + round_up(stream.size, 4);
+    return finish_loading(front_size() + stream_.size);
   }
 
-  // A score that more than k of the stream very likely reach: four standard deviations more.
-  __device__ float guess_bound(const ScoreStream& stream) const {
-    const float expected = __fdividef(static_cast<float>(k_ * kSampleSize), static_cast<float>(stream.size));
-    const int rank = static_cast<int>(expected + 4.0F * __fsqrt_rn(expected)) + 4;
-    const unsigned spacing = stream.size / kSampleSize;
-    if (spacing == 0 || rank >= kSampleSize) return kNoBound;
+  // A floor that more than k of the stream very likely beat: four standard deviations more.
+  __device__ float guess_floor() const {
+    const float expected = __fdividef(static_cast<float>(k_ * kStreamSampleSize), static_cast<float>(stream_.size));
+    const int rank = static_cast<int>(expected + 4.0F * expected * rsqrtf(expected) + 4.0F);
+    const unsigned spacing = static_cast<unsigned>(stream_.size) / kStreamSampleSize;
+    if (spacing == 0 || rank >= kStreamSampleSize) return -INFINITY;
 
     // Four scores from each of equal parts, at scattered places so that no period in the scores lines up with them.
-    const unsigned part = static_cast<unsigned>(Team::thread()) * (stream.size / 4U) / Team::kThreads;
-    const unsigned group = part + __umulhi(Team::thread() * 0x9e3779b9U, spacing);
-    const float4 sample = reinterpret_cast<const float4*>(stream.scores)[group];
-    reinterpret_cast<float4*>(list_.entries().scores)[Team::thread()] = pickable(sample, 4);
-    return list_.pick_best(kSampleSize, rank).threshold;
+    const unsigned part = threadIdx.x * (stream_.size / 4U) / Team::kThreads;
+    const Four sample =
+        reinterpret_cast<const Four*>(stream_.scores)[part + __umulhi(threadIdx.x * 0x9e3779b9U, spacing)];
+    reinterpret_cast<float4*>(list_.entries().scores)[Team::thread()] = pickable(sample.widened());
+    return just_below(list_.pick_best(kStreamSampleSize, rank).threshold);
   }
 
-  // Fetches the scores of entries begin .. end, whose tags so far are indices into the stream.
-  __device__ void fetch(const ScoreStream& stream, int begin, int end) const {
+  // Fetches the scores of entries begin .. end, whose tags so far count up as the stream's would.
+  __device__ void fetch(int begin, int end) const {
+    constexpr int kBatch = 4;
     const Candidates& entries = list_.entries();
-    Team::sync();  // the indices are written
-#pragma unroll 2
-    for (int i = begin + Team::thread(); i < end; i += Team::kThreads) {
-      const int index = entries.tags[i];
-      ptx::copy_async<4>(entries.scores + i, stream.scores + index);
-      if (stream.tags != nullptr) {
-        ptx::copy_async<4>(entries.tags + i, stream.tags + index);
-      } else {
-        entries.tags[i] = stream.first_tag + index;
+    const Score* scores = stream_.scores - stream_.first_tag;
+    Team::sync();  // the tags are written
+#pragma unroll 1
+    for (int first = begin + Team::thread(); first < end; first += kBatch * Team::kThreads) {
+      int indices[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        indices[j] = first + j * Team::kThreads < end ? entries.tags[first + j * Team::kThreads] : stream_.first_tag;
+      }
+      Score narrow[kBatch] = {};
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const int i = first + j * Team::kThreads;
+        if constexpr (sizeof(Score) == sizeof(float)) {
+          if (i < end) ptx::copy_async<4>(entries.scores + i, scores + indices[j]);
+          if (i < end && stream_.tags != nullptr) ptx::copy_async<4>(entries.tags + i, stream_.tags + indices[j]);
+        } else {
+          narrow[j] = scores[indices[j]];
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch && sizeof(Score) < sizeof(float); ++j) {
+        if (first + j * Team::kThreads < end)
+          entries.scores[first + j * Team::kThreads] = static_cast<float>(narrow[j]);
       }
     }
-    finish_loading();
   }
 
-  // Fills the list with the earlier candidates and the scores that reach the bound, and returns its size. When it
-  // overflows, this gives up or else cuts it down to k and raises the bound.
-  __device__ int load_passing(const ScoreStream& stream, float bound, bool gives_up) const {
-    ScoreFilter filter;
-    const auto load = [&](int first) {
-      const int run = first + ScoreFilter::run() * ScoreFilter::kRunScores;
-      filter.load(stream.scores + run, stream.size - run);
-    };
-    load(0);
-    start_loading_earlier(stream);
-
-    int fetched = stream.num_earlier;
-    int size = fetched;
-    int turn = 0;
+  // Fills the list with the scores that beat the floor, and returns its size. When it overflows, this gives up or else
+  // cuts it down to k and raises the floor.
+  __device__ int load_passing(float floor, bool gives_up) const {
+    start_loading_front();
+    int size = front_size();
 #pragma unroll 1
-    for (int next = 0; next < stream.size; turn ^= 1) {
-      const std::uint32_t mask = filter.passing(bound);
-      load(next + ScoreFilter::kTeamScores);
-      const Team::Scan scan = Team::exclusive_sum(storage_.scans[turn], __popc(mask));
-      const bool overflows = size + scan.total > list_.capacity();
-      if (overflows && gives_up) {
-        finish_loading();
+    for (int next = 0;;) {
+      const int fetched = size;
+      mark_passing(floor, next, size);
+      if (next < stream_.size && gives_up) {
+        wait_for_copies();
         Team::sync();  // nothing more lands in the list
         return kGaveUp;
       }
-      const bool fits = size + scan.before + __popc(mask) <= list_.capacity();
-      ScoreFilter::write_indices(fits ? mask : 0, next + ScoreFilter::kOwnScores * Team::thread(),
-                                 list_.entries().tags + size + scan.before);
-      if (!overflows) {
-        size += scan.total;
-        next += ScoreFilter::kTeamScores;
-        continue;
-      }
+      fetch(fetched, size);
+      if (next >= stream_.size) return finish_loading(size);
 
-      const int taken = Team::exclusive_sum(storage_.scans[turn ^ 1], fits ? 1 << 16 | __popc(mask) : 0).total;
-      size += taken & 0xffff;
-      next += (taken >> 16) * ScoreFilter::kOwnScores;
-      fetch(stream, fetched, size);
+      wait_for_copies();
       const Selection best = list_.pick_best(size, k_);
-      fetched = size = round_up(best.count, 4);
+      size = round_up(best.count, 4);
       list_.keep_picks(best.count, size);
-      const float raised = bound_after(best, k_);
-      if (!(raised <= bound)) bound = raised;
-      load(next);
+      floor = fmaxf(floor, best.floor(k_));
     }
-    fetch(stream, fetched, size);
-    return size;
+  }
+
+  // Appends the tags of the scores from `next` on that beat the floor, until the stream ends or the list is full.
+  __device__ void mark_passing(float floor, int& next, int& size) const {
+    Filter filter;
+    const auto load = [&](int first) {
+      const int run = first + Filter::run() * Filter::kRunScores;
+      filter.load(stream_.scores + run, stream_.size - run);
+    };
+    load(next);
+#pragma unroll 1
+    for (int turn = 0; next < stream_.size; turn ^= 1) {
+      const std::uint32_t mask = filter.passing(floor);
+      if (next + Filter::kTeamScores < stream_.size) load(next + Filter::kTeamScores);
+      const Team::Scan scan = Team::exclusive_sum(storage_.scans[turn], __popc(mask));
+      const bool fits = size + scan.before + __popc(mask) <= room();
+      Filter::write_indices(fits ? mask : 0, stream_.first_tag + next + Filter::kOwnScores * Team::thread(),
+                            list_.entries().tags + size + scan.before);
+      if (size + scan.total > room()) {
+        const int taken = Team::exclusive_sum(storage_.scans[turn ^ 1], fits ? 1 << 16 | __popc(mask) : 0).total;
+        size += taken & 0xffff;
+        next += (taken >> 16) * Filter::kOwnScores;
+        return;
+      }
+      size += scan.total;
+      next += Filter::kTeamScores;
+    }
   }
 
   StreamStorage& storage_;
-  List list_;
+  StreamList list_;
   int k_;
+  ScoreStream<Score> stream_;  // its aligned fours
+  int head_;
+  int tail_;
 };
 
 }  // namespace kvsieve::gpu

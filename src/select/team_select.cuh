@@ -13,6 +13,9 @@ namespace kvsieve::gpu {
 struct Selection {
   int count;        // k, or fewer if the list has fewer scores above -inf
   float threshold;  // no pick scores lower and nothing else scores higher; -inf if everything above -inf is picked
+
+  // What a later score must beat to be among the k best.
+  __device__ float floor(int k) const { return count == k ? threshold : -INFINITY; }
 };
 
 struct SelectStorage {

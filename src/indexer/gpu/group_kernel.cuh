@@ -6,6 +6,8 @@
 //   init()                         before any global memory is touched
 //   score(span, from, to, target)  writes the scores of these tiles that lie within their row's length, with -inf for
 //                                  an unseen key. Syncs before and after.
+//
+// Sink: as for indexer_kernel, and start(plan), which tells whether there is anything for write_unscored to do.
 #pragma once
 
 #include <cstdint>
@@ -51,10 +53,10 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
   ptx::wait_for_earlier_kernels();
 
   const GroupShare share(storage.share, params.indexer, params.rows, params.costs);
-  share.plan(dynamic_shared<GroupPlanStorage>());
-  sink.start();
-  params.unscored.for_each(params.rows,
-                           [&](int row, auto begin, auto end) { sink.write_unscored(params.rows, row, begin, end); });
+  if (sink.start(share.plan(dynamic_shared<GroupPlanStorage>()))) {
+    params.unscored.for_each(params.rows,
+                             [&](int row, auto begin, auto end) { sink.write_unscored(params.rows, row, begin, end); });
+  }
 
   while (true) {
     Team::sync();  // the plan is made, and the last span is done with

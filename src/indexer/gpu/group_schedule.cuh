@@ -19,16 +19,23 @@ inline constexpr int kMaxGroupLaunchRows = 4096;
 // Costs are in units of the time that the Hopper kernel takes to score one tile for one row.
 struct GroupCosts {
   int max_rows = 1;
-  int tile[kMaxGroupRows] = {};  // of a tile for 1, 2, .. rows; at most kMaxTileCost for each row
+  int tile[kMaxGroupRows] = {};  // of a tile for 1, 2, .. rows: from 1 to kMaxTileCost for each row
+
+  // For index_topk. A unit of cost stands for room to store a tile's scores.
   bool selects = false;
+  int max_stored_cost = 0;
+  int max_row_parts = 1;  // how many blocks of the kernel after can share a row
 
   static constexpr int kMaxTileCost = 4;
   static constexpr int kStart = 16;      // of a group; also the least share
-  static constexpr int kSelection = 40;  // of a row, beside an eighth for each tile
+  static constexpr int kSelection = 56;  // of a streamed row, beside an eighth for each tile
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int of(int rows, int tiles) const {
-    return kStart + tiles * tile[rows - 1] + (selects ? rows * (kSelection + tiles / 8) : 0);
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int of(int rows, int tiles, bool is_streamed) const {
+    return kStart + tiles * tile[rows - 1] + (is_streamed ? rows * (kSelection + (tiles >> 3)) : 0);
   }
+
+  // Selecting from a stored row must not take much longer than scoring the launch: a block reads 32 tiles in a unit.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_stored_tiles(int share) const { return max_row_parts * (4 * share + 2048); }
 
   // The most rows in a launch: their costs must add up within an int.
   static int max_launch_rows(int max_length) {
@@ -47,10 +54,16 @@ struct GroupSpan {
   int begin_tile;
   int end_tile;  // a piece may be empty
 
+  int start;  // the costs of the groups before it
+
   // A cut group's pieces are in neighbouring blocks, in position order.
   int first_block;
   int num_pieces;
-  int max_piece_tiles;
+};
+
+struct GroupPlan {
+  bool is_streamed;  // the blocks select as they score
+  bool has_unscored_rows;
 };
 
 struct GroupShareStorage {
@@ -67,7 +80,9 @@ struct GroupShareStorage {
   int begin;
   int end;
   int next_row;
+  int whole_start;  // of the next whole group
   int step;
+  bool is_streamed;
   Team::ScanStorage scan;
 };
 
@@ -85,12 +100,25 @@ class GroupShare {
       : storage_(storage), params_(params), rows_(rows), costs_(costs) {}
 
   // By the team, which must sync before it goes on.
-  __device__ void plan(GroupPlanStorage& plan) const {
-    describe_rows(plan);
-    Team::sync();  // the rows are described
-    form_groups(plan);
-    Team::sync();  // the costs are written
-    find_edges(plan);
+  __device__ GroupPlan plan(GroupPlanStorage& plan) const {
+    const RowFacts facts = describe_rows(plan);
+    const bool has_unscored_rows = Team::sync_any(facts.has_unscored);
+    bool is_streamed = false;
+    Team::Scan costs;
+#pragma unroll 1
+    while (true) {
+      form_groups(plan, is_streamed);
+      Team::sync();  // the costs are written
+      int own = 0;
+      for (int i = own_rows().begin; i < own_rows().end; ++i) own += plan.costs[i];
+      costs = Team::exclusive_sum(storage_.scan, own);
+      if (!costs_.selects || is_streamed) break;
+      is_streamed = Team::sync_any(costs.total > costs_.max_stored_cost ||
+                                   facts.max_tiles > costs_.max_stored_tiles(share_of(costs.total)));
+      if (!is_streamed) break;
+    }
+    find_edges(plan, costs, is_streamed);
+    return {is_streamed, has_unscored_rows};
   }
 
   // By one warp. Whole groups come first: blocks that share a long request then pass over its keys together.
@@ -99,7 +127,7 @@ class GroupShare {
     const GroupShareStorage::Edge last = storage_.last;
     const bool has_tail = first.start < storage_.begin;
     const bool cuts_last = last.start + last.cost > storage_.end;
-    GroupShareStorage::Edge group{-1, 0, 0};
+    GroupShareStorage::Edge group{-1, storage_.whole_start, 0};
     int step = storage_.step;
     if (step == kWholeGroups) {
       group.row = first_group(greater(storage_.next_row, first.row + has_tail), last.row + !cuts_last);
@@ -131,25 +159,40 @@ class GroupShare {
 
   __device__ int num_rows() const { return rows_.end - rows_.begin; }
 
-  __device__ int scored_length(int row) const {
-    // The length is read along with the live rows, not after them.
-    const int length = params_.raw_length(row, {0, params_.num_rows}).clamped(params_.max_length);
-    const RowRange live = params_.live_rows();
-    return row >= live.begin && row < live.end && length > rows_.max_unscored_length ? length : 0;
+  __device__ int scored_length(int row) const { return params_.length_above(row, rows_.max_unscored_length); }
+
+  __device__ static int share_of(int total) {
+    return greater<int>(ceil_div<unsigned>(total, gridDim.x), GroupCosts::kStart);
   }
 
-  __device__ void describe_rows(GroupPlanStorage& plan) const {
-#pragma unroll 2
+  // The run of rows whose costs this thread adds up.
+  __device__ RowRange own_rows() const {
+    const int each = ceil_div<unsigned>(num_rows(), Team::kThreads);
+    return {Team::thread() * each, lesser((Team::thread() + 1) * each, num_rows())};
+  }
+
+  // Of the rows that one thread describes.
+  struct RowFacts {
+    int max_tiles = 0;
+    bool has_unscored = false;
+  };
+
+  __device__ RowFacts describe_rows(GroupPlanStorage& plan) const {
+    RowFacts facts;
+#pragma unroll 1
     for (int i = Team::thread(); i < num_rows(); i += Team::kThreads) {
       const int row = rows_.begin + i;
-      plan.tiles[i] = tiles_of(scored_length(row));
+      const int tiles = tiles_of(scored_length(row));
       const int owner = params_.is_flat() ? params_.start(row) : params_.request(row);
       const int first_row = params_.is_flat() ? 0 : params_.q_indptr.raw(owner).clamped(row);
+      plan.tiles[i] = tiles;
       plan.owners[i] = 2U * owner + (static_cast<unsigned>(row - first_row) % costs_.max_rows == 0);
+      facts = {greater(facts.max_tiles, tiles), facts.has_unscored || tiles == 0};
     }
+    return facts;
   }
 
-  __device__ void form_groups(GroupPlanStorage& plan) const {
+  __device__ void form_groups(GroupPlanStorage& plan, bool is_streamed) const {
     const auto starts_group = [&](int i) {
       return i == 0 || i == num_rows() || plan.owners[i] != (plan.owners[i - 1] & ~1U);
     };
@@ -163,31 +206,28 @@ class GroupShare {
         } while (!starts_group(i + ++size));
       }
       storage_.sizes[i] = tiles > 0 ? size : 0;
-      plan.costs[i] = tiles > 0 ? costs_.of(size, tiles) : 0;
+      plan.costs[i] = tiles > 0 ? costs_.of(size, tiles, is_streamed) : 0;
     }
   }
 
-  __device__ void find_edges(const GroupPlanStorage& plan) const {
-    const int each = ceil_div<unsigned>(num_rows(), Team::kThreads);
-    const int first = Team::thread() * each;
-    const int stop = lesser(first + each, num_rows());
-    int own = 0;
-    for (int i = first; i < stop; ++i) own += plan.costs[i];
-    const Team::Scan scan = Team::exclusive_sum(storage_.scan, own);
-
-    const int share = greater<int>(ceil_div<unsigned>(scan.total, gridDim.x), GroupCosts::kStart);
+  __device__ void find_edges(const GroupPlanStorage& plan, Team::Scan scan, bool is_streamed) const {
+    const int share = share_of(scan.total);
     const int begin = static_cast<int>(blockIdx.x) * share;
     const int end = lesser(begin + share, scan.total);
     if (Team::thread() == 0) {
       storage_.share_cost = share;
       storage_.begin = begin;
       storage_.end = end;
+      storage_.is_streamed = is_streamed;
       storage_.next_row = 0;
       storage_.step = begin < end ? kWholeGroups : kDone;
     }
-    for (int i = first, start = scan.before; i < stop; start += plan.costs[i++]) {
+    for (int i = own_rows().begin, start = scan.before; i < own_rows().end; start += plan.costs[i++]) {
       const GroupShareStorage::Edge edge{i, start, plan.costs[i]};
-      if (start <= begin && begin < start + edge.cost) storage_.first = edge;
+      if (start <= begin && begin < start + edge.cost) {
+        storage_.first = edge;
+        storage_.whole_start = start < begin ? start + edge.cost : start;
+      }
       if (start < end && end <= start + edge.cost) storage_.last = edge;
     }
   }
@@ -201,7 +241,6 @@ class GroupShare {
     return -1;
   }
 
-  // A cost of 0 stands for a whole group.
   __device__ void describe(GroupSpan& span, const GroupShareStorage::Edge& group) const {
     const int row = rows_.begin + group.row;
     const int size = storage_.sizes[group.row];
@@ -214,25 +253,22 @@ class GroupShare {
     const int max_length = __reduce_max_sync(Warp::kAll, length);
     span.max_length = max_length;
     const int tiles = tiles_of(max_length);
-    if (group.cost == 0) {
-      span.begin_tile = 0;
-      span.end_tile = tiles;
-      span.first_block = static_cast<int>(blockIdx.x);
-      span.num_pieces = 1;
-      span.max_piece_tiles = tiles;
-      return;
-    }
-    // A tile's part of the cost, in fixed point and rounded up, so that the whole cost gives all the tiles.
-    const std::uint64_t density = ceil_div<std::uint64_t>(static_cast<std::uint64_t>(tiles) << 32, group.cost);
-    const auto tiles_for = [&](int cost) {
-      return static_cast<int>(lesser(greater(cost, 0), group.cost) * density >> 32);
+    const int cost = costs_.of(size, tiles, storage_.is_streamed);
+    span.start = group.start;
+    storage_.whole_start = group.start + cost;
+
+    // Any rounding will do that never falls, since neighbouring blocks round alike.
+    const float density = __fdividef(static_cast<float>(tiles), static_cast<float>(cost));
+    const auto tile_at = [&](int place) {
+      const auto part = static_cast<float>(greater(place - group.start, 0));
+      return place - group.start >= cost ? tiles : lesser(static_cast<int>(part * density), tiles);
     };
+    span.begin_tile = tile_at(storage_.begin);
+    span.end_tile = tile_at(storage_.end);
     const unsigned share = storage_.share_cost;
-    span.begin_tile = tiles_for(storage_.begin - group.start);
-    span.end_tile = tiles_for(storage_.end - group.start);
-    span.first_block = static_cast<int>(group.start / share);
-    span.num_pieces = static_cast<int>((group.start + group.cost - 1) / share) - span.first_block + 1;
-    span.max_piece_tiles = tiles_for(storage_.share_cost) + 1;
+    const int first_block = static_cast<int>(group.start / share);
+    span.first_block = first_block;
+    span.num_pieces = static_cast<int>((group.start + cost - 1) / share) - first_block + 1;
   }
 
   GroupShareStorage& storage_;

@@ -1,4 +1,7 @@
-// The scratch memory of rows that share keys: each block's latest scores, and the pieces of cut groups.
+// The scratch memory of rows that share keys. A launch uses it in one of two ways:
+//
+//   stored    every group's scores, if they fit; the kernel after it selects
+//   streamed  each block's latest chunk of scores, and the best candidates of each row that is under way or cut
 #pragma once
 
 #include <cstddef>
@@ -8,19 +11,26 @@
 #include "indexer/gpu/group_schedule.cuh"
 #include "select/candidate_list.cuh"
 #include "select/exchange.cuh"
+#include "select/select_kernel.cuh"
 
 namespace kvsieve::gpu {
 
-// A group is scored this many tiles at a time, and then each of its rows is cut down to k.
+// A streamed group is scored this many tiles at a time, and then each of its rows is cut down to k.
 inline constexpr int kChunkTiles = 512;
 inline constexpr int kChunkKeys = kChunkTiles * kTileKeys;
 
-// What a block leaves for the merge about the cut group that starts in its share.
 struct alignas(16) CutGroup {
   int row;
-  int num_rows;  // 0 if there is none
+  int num_rows;
   int num_pieces;
-  int piece_size;  // the candidates of each row in each piece, padded with placeholders
+};
+
+// What a launch tells the kernel after it.
+struct GroupReport {
+  bool is_stored;
+  std::uint32_t split_arrivals[kMaxBlocks];
+  CutGroup cut_groups[kMaxBlocks];         // streamed: the one that starts in each block's share, or one with no rows
+  int score_offsets[kMaxGroupLaunchRows];  // stored: by row, modulo their number
 };
 
 // It needs no clearing, and leaves the counters of Exchange alone.
@@ -28,48 +38,46 @@ class GroupScratch {
  public:
   GroupScratch() = default;
   GroupScratch(void* memory, int k, int num_blocks)
-      : memory_(static_cast<std::byte*>(memory)),
-        num_blocks_(num_blocks),
-        max_rows_(lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows)),
-        piece_capacity_(round_up(k, 4)) {}
+      : max_rows_(lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows)),
+        piece_size_(round_up(k, 4)),
+        row_pieces_size_(2 * num_blocks * piece_size_),
+        scores_offset_(round_up(kSplitOffset + SplitScratch::picks_bytes(k, num_blocks), 1024)),
+        pieces_offset_(scores_offset_ + num_blocks * max_rows_ * kChunkKeys * 4),
+        memory_(static_cast<std::byte*>(memory)) {}
 
-  [[nodiscard]] int max_rows() const { return max_rows_; }
-  [[nodiscard]] std::size_t bytes() const { return pieces_offset(max_rows_); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
+  [[nodiscard]] std::size_t bytes() const { return pieces_offset_ + max_rows_ * row_pieces_size_ * 8; }
+  [[nodiscard]] int max_stored_tiles() const { return static_cast<int>((bytes() - scores_offset_) / (kTileKeys * 4)); }
 
-  __device__ CutGroup& cut_group(int block) const { return reinterpret_cast<CutGroup*>(memory_ + kCutsOffset)[block]; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupReport* report() const {
+    return reinterpret_cast<GroupReport*>(memory_ + Exchange::kCounterBytes);
+  }
+
+  [[nodiscard]] SplitScratch split() const { return {report()->split_arrivals, memory_ + kSplitOffset}; }
+
+  __device__ float* scores() const { return reinterpret_cast<float*>(memory_ + scores_offset_); }
 
   // The rows of this block's chunk are kChunkKeys apart.
-  __device__ float* chunk() const {
-    return reinterpret_cast<float*>(memory_ + kChunksOffset) + blockIdx.x * max_rows_ * kChunkKeys;
-  }
+  __device__ float* chunk() const { return scores() + blockIdx.x * max_rows_ * kChunkKeys; }
 
-  // The first piece of a group's row. Before that piece's turn, the block keeps whole groups' candidates there.
-  __device__ Candidates first_piece(int member, int first_block) const {
-    return pieces(member).from(first_block * piece_capacity_);
-  }
-
-  // The other pieces lie end to end, in the room of the blocks that hold them.
-  __device__ Candidates later_pieces(int member, int first_block) const {
-    return pieces(member).from((num_blocks_ + first_block + 1) * piece_capacity_);
+  // A row's pieces lie end to end, in the room of the blocks that hold them. Before its first piece's turn, a block
+  // keeps whole groups' candidates in that one's place.
+  __device__ int piece_size() const { return piece_size_; }
+  __device__ Candidates piece(int member, int first_block, int index) const {
+    return Candidates::at(memory_ + pieces_offset_ + member * row_pieces_size_ * 8, row_pieces_size_)
+        .from((2 * first_block + 1 + index) * piece_size_);
   }
 
  private:
   static constexpr int kMaxRowsInFlight = 864;  // 216 MiB at the largest k
-  static constexpr int kCutsOffset = Exchange::kCounterBytes;
-  static constexpr int kChunksOffset = round_up<int>(kCutsOffset + kMaxBlocks * sizeof(CutGroup), 1024);
+  static constexpr int kSplitOffset = Exchange::kCounterBytes + sizeof(GroupReport);
 
-  KVSIEVE_HOST_DEVICE int pieces_offset(int member) const {
-    return kChunksOffset + num_blocks_ * (max_rows_ * kChunkKeys * 4 + member * 2 * piece_capacity_ * 8);
-  }
-
-  __device__ Candidates pieces(int member) const {
-    return Candidates::at(memory_ + pieces_offset(member), 2 * num_blocks_ * piece_capacity_);
-  }
-
-  std::byte* memory_ = nullptr;
-  int num_blocks_ = 0;
   int max_rows_ = 0;
-  int piece_capacity_ = 0;
+  int piece_size_ = 0;
+  int row_pieces_size_ = 0;
+  int scores_offset_ = 0;
+  int pieces_offset_ = 0;
+  std::byte* memory_ = nullptr;
 };
 
 }  // namespace kvsieve::gpu

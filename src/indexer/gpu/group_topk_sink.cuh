@@ -1,5 +1,6 @@
-// Turns a group's scores into picks, a chunk at a time. Between chunks a row is its k best so far and their threshold,
-// so memory does not grow with its length.
+// Takes a group's scores for index_topk. If the launch's scores fit the scratch memory, they are stored for the kernel
+// after. Otherwise they are streamed: between chunks a row is its k best so far and their threshold, so memory does not
+// grow with its length.
 #pragma once
 
 #include <cmath>
@@ -32,7 +33,8 @@ class GroupTopkSink {
 
   struct Storage {
     StreamStorage stream;
-    float bounds[kMaxGroupRows];
+    float floors[kMaxGroupRows];
+    bool is_streamed;
   };
 
   __device__ GroupTopkSink(Storage& storage, const IndexerParams& params, const Params& sink)
@@ -40,8 +42,15 @@ class GroupTopkSink {
 
   __device__ void init() { storage_.stream.select.init(); }
 
-  __device__ void start() const {
-    if (Team::thread() == 0) sink_.scratch.cut_group(blockIdx.x) = {};
+  __device__ bool start(GroupPlan plan) const {
+    GroupReport& report = *sink_.scratch.report();
+    if (Team::thread() == 0) {
+      storage_.is_streamed = plan.is_streamed;
+      report.cut_groups[blockIdx.x] = {};
+      if (blockIdx.x == 0) report.is_stored = !plan.is_streamed;
+    }
+    if (blockIdx.x == 0 && Team::thread() < kMaxBlocks) report.split_arrivals[Team::thread()] = 0;
+    return plan.has_unscored_rows;
   }
 
   __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
@@ -52,67 +61,66 @@ class GroupTopkSink {
 
   template <class Scorer>
   __device__ void consume(Scorer& scorer, const GroupSpan& span) const {
-    if (Team::thread() == 0 && span.num_pieces > 1 && span.first_block == blockIdx.x) {
-      sink_.scratch.cut_group(blockIdx.x) = {span.row, span.num_rows, span.num_pieces, piece_size(span)};
-    }
+    if (span.first_block == blockIdx.x) report(span);
     int tile = span.begin_tile;
     do {
-      const int stop = lesser(tile + kChunkTiles, span.end_tile);
-      scorer.score(span, tile, stop, {sink_.scratch.chunk() - tile * kTileKeys, kChunkKeys});
+      const int stop = storage_.is_streamed ? lesser(tile + kChunkTiles, span.end_tile) : span.end_tile;
+      scorer.score(span, tile, stop, target(span, tile));
 #pragma unroll 1
-      for (int member = 0; member < span.num_rows; ++member) take(span, member, tile * kTileKeys, stop * kTileKeys);
+      for (int member = 0; member < span.num_rows; ++member) take(span, member, tile, stop);
       tile = stop;
     } while (tile < span.end_tile);
   }
 
  private:
-  __device__ int piece_size(const GroupSpan& span) const {
-    return lesser(round_up(sink_.topk.k, 4), span.max_piece_tiles * kTileKeys);
+  // Where position 0 of the group's rows would be, for a chunk that begins with this tile.
+  __device__ OutputRows<float> target(const GroupSpan& span, int tile) const {
+    if (storage_.is_streamed) return {sink_.scratch.chunk() - tile * kTileKeys, kChunkKeys};
+    return {sink_.scratch.scores() + span.start * kTileKeys, tiles_of(span.max_length) * kTileKeys};
   }
 
-  // Where a row's candidates stay between chunks, and where a piece ends up.
-  __device__ Candidates kept(const GroupSpan& span, int member) const {
-    const int piece = static_cast<int>(blockIdx.x) - span.first_block;
-    if (piece == 0) return sink_.scratch.first_piece(member, span.first_block);
-    return sink_.scratch.later_pieces(member, span.first_block).from((piece - 1) * piece_size(span));
+  __device__ void report(const GroupSpan& span) const {
+    GroupReport& report = *sink_.scratch.report();
+    if (!storage_.is_streamed && Team::thread() < span.num_rows) {
+      report.score_offsets[(span.row + Team::thread()) % kMaxGroupLaunchRows] =
+          static_cast<int>(target(span, 0).row(Team::thread()) - sink_.scratch.scores());
+    }
+    if (storage_.is_streamed && span.num_pieces > 1 && Team::thread() == 0) {
+      report.cut_groups[blockIdx.x] = {span.row, span.num_rows, span.num_pieces};
+    }
   }
 
-  // Takes a row's scores for the positions begin .. end.
-  __device__ void take(const GroupSpan& span, int member, int begin, int end) const {
+  // Takes a row's scores for these tiles.
+  __device__ void take(const GroupSpan& span, int member, int begin_tile, int end_tile) const {
     const int k = sink_.topk.k;
     const int length = span.lengths[member];
-    const bool is_first = begin == span.begin_tile * kTileKeys;
-    if (length == 0 || (begin >= length && !is_first)) return;
+    const int begin = begin_tile * kTileKeys;
+    const bool is_first = begin_tile == span.begin_tile;
+    if (length == 0 || (length > k && !storage_.is_streamed) || (begin >= length && !is_first)) return;
 
-    const float* scores = sink_.scratch.chunk() + member * kChunkKeys;
-    const int size = greater(lesser(end, length) - begin, 0);
+    const float* scores = target(span, begin_tile).row(member) + begin;
+    const int size = greater(lesser(end_tile * kTileKeys, length) - begin, 0);
     if (length <= k) return write_scored_short_row(span, member, scores, begin, size);
-    const bool is_cut = span.num_pieces > 1;
-    if (is_cut && is_first && size <= piece_size(span)) return keep_all(span, member, scores, begin, size);
 
-    const StreamSelect::List list(storage_.stream.select, &dynamic_shared<float4>(), sink_.list_capacity);
-    const Selection best = StreamSelect::pick(&storage_.stream, &dynamic_shared<float4>(), sink_.list_capacity, k,
-                                              {.scores = scores,
-                                               .tags = nullptr,
-                                               .first_tag = begin,
-                                               .size = size,
-                                               .earlier = kept(span, member),
-                                               .num_earlier = is_first ? 0 : round_up(k, 4),
-                                               .bound = is_first ? kNoBound : storage_.bounds[member]});
-    if (!is_cut && end >= length)
-      return write_picks(params_, sink_.topk, span.row + member, &span.line, list, best.count);
-    list.store_picks(kept(span, member), best.count, k);
-    if (Team::thread() == 0) storage_.bounds[member] = bound_after(best, k);
-  }
-
-  // A small piece goes to the merge as it is.
-  __device__ void keep_all(const GroupSpan& span, int member, const float* scores, int begin, int size) const {
-    const Candidates target = kept(span, member);
-#pragma unroll 1
-    for (int i = 4 * Team::thread(); i < piece_size(span); i += 4 * Team::kThreads) {
-      const float4 four = i < size ? *reinterpret_cast<const float4*>(scores + i) : float4{};
-      target.set_four(i, pickable(four, size - i), {begin + i, begin + i + 1, begin + i + 2, begin + i + 3});
+    // The chunks of all blocks do not fit L2.
+    if (Team::thread() == 0 && member + 1 < span.num_rows && size > 0) {
+      ptx::prefetch_to_l2(scores + kChunkKeys, round_up(size, 4) * 4);
     }
+    const Candidates kept = sink_.scratch.piece(member, span.first_block, blockIdx.x - span.first_block);
+    const Selection best =
+        StreamSelect<float>::pick(&storage_.stream, &dynamic_shared<float4>(), sink_.list_capacity, k,
+                                  {.scores = scores,
+                                   .size = size,
+                                   .first_tag = begin,
+                                   .earlier = kept,
+                                   .num_earlier = is_first ? 0 : sink_.scratch.piece_size(),
+                                   .floor = is_first ? -INFINITY : storage_.floors[member]});
+    const StreamList list(storage_.stream.select, &dynamic_shared<float4>(), sink_.list_capacity);
+    if (span.num_pieces == 1 && begin + size == length) {
+      return write_picks(params_, sink_.topk, span.row + member, &span.line, list, best.count);
+    }
+    list.store_picks(kept, best.count, k);
+    if (Team::thread() == 0) storage_.floors[member] = best.floor(k);
   }
 
   // A row of at most k keys gets all that it sees, whatever their scores. Each piece writes its own, for which it

@@ -29,17 +29,17 @@ __device__ void write_picks(const IndexerParams& params, const TopkParams& topk,
                             const List& list, int count) {
   if (takes_four_slots(topk, row)) {
     int* results = topk.slots.row(row);
-    list.for_four_picks(count, topk.k, [&](int i, float4, int4 tags) {
-      if (line != nullptr) {
-        const auto page = [&](int tag) { return tag >= 0 ? line->page(params.cache, tag) : no_page(); };
-        const auto result = [&](RawIndex id, int tag) {
-          return topk.result(params, row, slot_on(id, params.cache, tag), tag);
-        };
-        const RawIndex ids[4] = {page(tags.x), page(tags.y), page(tags.z), page(tags.w)};
-        tags = {result(ids[0], tags.x), result(ids[1], tags.y), result(ids[2], tags.z), result(ids[3], tags.w)};
-      }
-      *reinterpret_cast<int4*>(results + i) = tags;
-    });
+    const auto write = [&](auto result) {
+      list.for_four_picks(count, topk.k, [&](int i, float4, int4 tags) {
+        *reinterpret_cast<int4*>(results + i) = {result(tags.x), result(tags.y), result(tags.z), result(tags.w)};
+      });
+    };
+    if (line == nullptr) return write([](int slot) { return slot; });
+    if (params.is_flat()) {
+      const auto offset = static_cast<unsigned>(topk.result(params, row, 0, 0));
+      return write([&](int position) { return position >= 0 ? static_cast<int>(position + offset) : -1; });
+    }
+    write([&, own = *line](int position) { return position >= 0 ? own.seen_slot(params.cache, position) : -1; });
     return;
   }
 #pragma unroll 1

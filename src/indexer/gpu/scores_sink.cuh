@@ -24,7 +24,7 @@ class ScoresSink {
       : params_(params), sink_(sink) {}
 
   __device__ void init() {}
-  __device__ void start() const {}
+  __device__ bool start(GroupPlan /*plan*/) const { return sink_.clean; }
 
   __device__ void write_unscored(const LaunchRows& /*rows*/, int row, std::int64_t begin, std::int64_t end) const {
     float* scores = sink_.scores.row(row);

@@ -10,9 +10,6 @@
 
 namespace kvsieve::gpu {
 
-// One block for each SM.
-inline int max_blocks(int num_sms) { return lesser(num_sms, kMaxBlocks); }
-
 // Puts the candidate list in `spare_shared_bytes` if it fits there, and otherwise sets global_lists.
 TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_sms, std::size_t spare_shared_bytes);
 

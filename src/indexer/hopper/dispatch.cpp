@@ -5,8 +5,8 @@
 namespace kvsieve::hopper {
 namespace {
 
-// The tensor cores cannot read AMD's caches as they lie.
-bool needs_portable(const PagedCache& cache) { return cache.format == KeyFormat::kFp8Fnuz || cache.preshuffled; }
+// The tensor cores do not know e4m3fnuz.
+bool needs_portable(const PagedCache& cache) { return cache.format == KeyFormat::kFp8Fnuz; }
 
 template <KeyFormat kFormat, class Call>
 void with_padded_heads(int num_heads, Call call) {

@@ -13,12 +13,19 @@
 #include "indexer/hopper/scorer.cuh"
 #include "indexer/hopper/wgmma.cuh"
 
+#ifndef ORDER
+#define ORDER 1
+#endif
+#ifndef DEFER
+#define DEFER 1
+#endif
+
 namespace kvsieve::hopper {
 
 using gpu::GroupSpan;
 
 // Three warpgroups each hold one product's rows, so that the tensor cores work for one while the others sum their
-// heads. A group that needs only one product has them take its tiles in turn. A warp of the fourth loads the keys.
+// heads. A group that needs only one product has them take its tiles in turn. The fourth loads the keys.
 template <KeyFormat kFormat, int kHeads>
 class GroupScorer {
   using Keys = KeyPipeline<kFormat>;
@@ -65,9 +72,10 @@ class GroupScorer {
     const int warp = Warp::from_lane(Warp::index(), 0);
     if (warp < kWarpgroups * kWarpgroupWarps) {
       drain(span, warp / kWarpgroupWarps, begin_tile, end_tile, target);
-    } else if (warp == kWarpgroups * kWarpgroupWarps) {
-      auto cursor = Keys::Cursor::after(tiles_done_);
-      keys_.fill({span.line, begin_tile, end_tile, lesser(span.max_length, end_tile * kTileKeys)}, cursor);
+    } else {
+      const int turn = warp - kWarpgroups * kWarpgroupWarps;
+      auto cursor = Keys::Cursor::after(tiles_done_ + turn);
+      keys_.fill({span.line, begin_tile + turn, end_tile, lesser(span.max_length, end_tile * kTileKeys)}, cursor);
     }
     tiles_done_ = (tiles_done_ + end_tile - begin_tile) % (2 * Keys::kStages);
     Team::sync();  // the scores are written
@@ -96,35 +104,73 @@ class GroupScorer {
     const int member = first_member + own_member;
     const int length = own_member < kRowsEach && member < num_rows ? span.lengths[member] : 0;
     const int releases = takes_turns ? kReleasesPerWarp : kReleasesPerWarp / (num_rows > 2 * kRowsEach ? 3 : 2);
-    const int step = takes_turns ? kWarpgroups : 1;
+    const int step = Warp::from_lane(takes_turns ? kWarpgroups : 1, 0);
     const int turn = takes_turns ? warpgroup : 0;
     const int position = (begin_tile + turn) * kTileKeys + own_key();
     float* score_address = target.row(member) + position;
     int keys_left = length - position;
 
+    const int active = takes_turns || num_rows > 2 * kRowsEach ? 3 : 2;
+    const int own_barrier = Warp::from_lane(3 + warpgroup, 0);
+    const int next_barrier = Warp::from_lane(warpgroup + 1 == active ? 3 : own_barrier + 1, 0);
+#if ORDER
+    if (warpgroup + 1 == active) ptx::arrive_at_barrier(next_barrier, 256);
+#endif
+    // A tile's last steps, and the wait for the next tile, go behind the start of a product. FP4 may call a function in
+    // them, which no product may be under way for.
+    constexpr bool kDefers = !kIsFp4 && DEFER;
+    float2 parts[kRowsEach] = {};
+    float scale = 0.0F;
+    int slot = -1;
+    bool is_within = false;
+    const auto finish_tile = [&] {
+      float score =
+          (kRowsEach == 1 ? HeadSum::total(parts[0]) : HeadSum::totals(parts[0], parts[kRowsEach - 1])) * scale;
+      if constexpr (kIsFp4) score = gpu::settle_fp4_score(params_, span.row + member, is_within ? slot : -1, score);
+      score = slot >= 0 ? score : -INFINITY;
+      if (is_within) *score_address = score;
+      score_address += step * kTileKeys;
+    };
+    if (kDefers) score_address -= step * kTileKeys;
+
     auto cursor = Keys::Cursor::after(tiles_done_ + turn);
+    const int first_tile = begin_tile + turn;
+    if (first_tile < end_tile) keys_.wait_until_filled(cursor);
 #pragma unroll 1
-    for (int tile = begin_tile + turn; tile < end_tile; tile += step, cursor.advance(step)) {
-      keys_.wait_until_filled(cursor);
+    for (int tile = first_tile; tile < end_tile; tile += step) {
       const KeyOperand<kFormat> keys(keys_, cursor);
       float dots[Query::kColumns / 2];
+#if ORDER
+      ptx::wait_at_barrier(own_barrier, 256);
+#endif
       start_product(dots, keys.values, query.columns_from(0));
-      const int slot = keys_.slot(cursor, own_key());
+#if ORDER
+      ptx::arrive_at_barrier(next_barrier, 256);
+#endif
+      const auto current = cursor;
+      cursor.advance(step);
+      if (tile + step < end_tile) keys_.wait_until_filled(cursor);
+      if (kDefers) finish_tile();
+      scale = keys.scale;
+      slot = kIsFp4 ? keys_.slot(current, own_key()) : keys_.box_slot(current, own_key());
+      is_within = keys_left > 0;
+      keys_left -= step * kTileKeys;
       finish_product(dots);
-      keys_.release(cursor, releases);
+      keys_.release(current, releases);
 
       HeadSum sums[kRowsEach];
 #pragma unroll
       for (int i = 0; i < Query::kColumns / 16; ++i) {
         sums[16 * i / kHeads].add(dots + 8 * i, kIsFp4 ? query.weights(16 * i) : weights[i]);
       }
-      float score = (kRowsEach == 1 ? sums[0].total() : HeadSum::totals(sums[0], sums[kRowsEach - 1])) * keys.scale;
-      if constexpr (kIsFp4) score = gpu::settle_fp4_score(params_, span.row + member, keys_left > 0 ? slot : -1, score);
-      score = slot >= 0 ? score : -INFINITY;
-      if (keys_left > 0) *score_address = score;
-      score_address += step * kTileKeys;
-      keys_left -= step * kTileKeys;
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i) parts[i] = sums[i].parts();
+      if (!kDefers) finish_tile();
     }
+    if (kDefers) finish_tile();
+#if ORDER
+    if (warpgroup == (takes_turns ? (end_tile - begin_tile) % 3 : 0)) ptx::wait_at_barrier(own_barrier, 256);
+#endif
   }
 
   Storage& storage_;

@@ -1,4 +1,4 @@
-// A ring of key tiles in shared memory, filled by one warp and drained by warpgroups.
+// A ring of key tiles in shared memory, filled by four warps in turn and drained by warpgroups.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,10 @@ namespace kvsieve::hopper {
 using gpu::kTileKeys;
 using gpu::Warp;
 
-// Tiles of one table line.
+// One warp takes longer to ask for a tile than FP4 takes to score it.
+inline constexpr int kLoadWarps = 4;
+
+// Every kLoadWarps-th tile of a stretch of one table line.
 struct TileRun {
   TableLine line;
   int begin_tile;
@@ -78,31 +81,26 @@ class KeyPipeline {
     if (Warp::index() == kInitWarps && source_.route != Route::kWords) ptx::prefetch_tensor_map(&source_.values);
   }
 
-  // By the loading warp.
+  // By a loading warp.
   __device__ void fill(const TileRun& run, Cursor& cursor) {
     if (source_.route == Route::kPages) return fill_from_pages(run, cursor);
-    if (source_.route == Route::kFlat) {
-      fill_from_flat(run, cursor);
-    } else {
-      fill_by_words(run, cursor);
-    }
-    // A thread must not exit with copies in flight.
-    ptx::commit_copies();
-    ptx::wait_copies<0>();
+    if (source_.route == Route::kFlat) return fill_from_flat(run, cursor);
+    fill_by_words(run, cursor);
   }
 
-  __device__ void wait_until_filled(Cursor cursor) const {
-    storage_.filled[cursor.stage].wait(cursor.parity);
-    // Ordinary copies wrote what the tensor cores read next.
-    if (kFormat != KeyFormat::kFp4 && source_.route == Route::kWords) ptx::fence_async_proxy();
-  }
+  __device__ void wait_until_filled(Cursor cursor) const { storage_.filled[cursor.stage].wait(cursor.parity); }
 
   __device__ const std::uint8_t* values(Cursor cursor) const { return storage_.values[cursor.stage]; }
   __device__ float scale(Cursor cursor, int key) const { return storage_.scales[cursor.stage][key]; }
 
+  // The same for all of a key's box, and negative if it is unseen.
+  __device__ int box_slot(Cursor cursor, int key) const {
+    return storage_.box_slots[cursor.stage][key >> source_.box_shift];
+  }
+
   // -1 for an unseen key.
   __device__ int slot(Cursor cursor, int key) const {
-    const int first = storage_.box_slots[cursor.stage][key >> source_.box_shift];
+    const int first = box_slot(cursor, key);
     return first < 0 ? -1 : first + (key & ((1 << source_.box_shift) - 1));
   }
 
@@ -123,6 +121,11 @@ class KeyPipeline {
     return source_.read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   }
 
+  __device__ static void finish_copies() {
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+  }
+
   __device__ void wait_until_drained(Cursor cursor) const {
     storage_.drained[cursor.stage].wait(cursor.parity ^ 1);
     __syncwarp();  // every lane has seen this phase end before the next one can
@@ -133,8 +136,8 @@ class KeyPipeline {
     const PagedCache& cache = params_.cache;
     const std::uint64_t policy = cache_policy();
     const int box_keys = 1 << source_.box_shift;
-    const int batch_tiles = Warp::kThreads * box_keys / kTileKeys;
-    const int own_tile = Warp::lane() * box_keys / kTileKeys;
+    const int batch_tiles = Warp::kThreads * box_keys / kTileKeys * kLoadWarps;
+    const int own_tile = Warp::lane() * box_keys / kTileKeys * kLoadWarps;
     const int own_key = Warp::lane() * box_keys % kTileKeys;
 
     int position = (run.begin_tile + own_tile) * kTileKeys + own_key;
@@ -146,8 +149,9 @@ class KeyPipeline {
       page = page_at(run, position);
       const std::uint8_t* values = cache.values(slot);
       const float* scales = cache.scale(slot);
+      const int stop = lesser(batch_tiles, run.end_tile - first);
 #pragma unroll 1
-      for (int tile = 0; tile < lesser(batch_tiles, run.end_tile - first); ++tile, cursor.advance(1)) {
+      for (int tile = 0; tile < stop; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
         wait_until_drained(cursor);
         if (tile != own_tile) continue;
         ptx::MemoryBarrier& filled = storage_.filled[cursor.stage];
@@ -169,7 +173,7 @@ class KeyPipeline {
   __device__ void fill_from_flat(const TileRun& run, Cursor& cursor) {
     const std::uint64_t policy = cache_policy();
 #pragma unroll 1
-    for (int tile = run.begin_tile; tile < run.end_tile; ++tile, cursor.advance(1)) {
+    for (int tile = run.begin_tile; tile < run.end_tile; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
       const int first_slot = run.line.first_key + tile * kTileKeys;
       ptx::MemoryBarrier& filled = storage_.filled[cursor.stage];
       wait_until_drained(cursor);
@@ -188,6 +192,7 @@ class KeyPipeline {
         filled.arrive();
       }
     }
+    finish_copies();  // a thread must not exit with copies in flight
   }
 
   // Each lane looks one key up, a batch ahead, and the warp copies one key's words at a time.
@@ -195,16 +200,17 @@ class KeyPipeline {
     int position = run.begin_tile * kTileKeys + Warp::lane();
     RawIndex page = page_at(run, position);
 #pragma unroll 1
-    for (int tile = run.begin_tile; tile < run.end_tile; ++tile, cursor.advance(1)) {
+    for (int tile = run.begin_tile; tile < run.end_tile; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
       wait_until_drained(cursor);
 #pragma unroll 1
       for (int first_key = 0; first_key < kTileKeys; first_key += Warp::kThreads) {
         const int slot = slot_on(page, params_.cache, position);
-        position += Warp::kThreads;
+        position += first_key == 0 ? Warp::kThreads : kLoadWarps * kTileKeys - Warp::kThreads;
         page = page_at(run, position);
         copy_words(cursor.stage, first_key, slot);
       }
-      storage_.filled[cursor.stage].track_copies();
+      finish_copies();
+      ptx::fence_async_proxy();  // the tensor cores read them next
       storage_.filled[cursor.stage].arrive();
     }
   }
@@ -215,11 +221,13 @@ class KeyPipeline {
     if (slot >= 0) ptx::copy_async<4>(&storage_.scales[stage][first_key + Warp::lane()], params_.cache.scale(slot));
     const auto own = slot >= 0 ? reinterpret_cast<std::uintptr_t>(params_.cache.values(slot)) : 0;
     const int byte = 4 * Warp::lane();
+    const int source_byte = byte / kChunkBytes * params_.cache.chunk_stride() + byte % kChunkBytes;
 #pragma unroll 8
     for (int key = first_key; key < first_key + Warp::kThreads; ++key) {
       const auto* source = reinterpret_cast<const std::uint8_t*>(Warp::from_lane(own, key % Warp::kThreads));
       const int offset = kFormat == KeyFormat::kFp4 ? key * kValueBytes + byte : swizzled_offset(key, byte);
-      if (source != nullptr && byte < kValueBytes) ptx::copy_async<4>(&storage_.values[stage][offset], source + byte);
+      if (source != nullptr && byte < kValueBytes)
+        ptx::copy_async<4>(&storage_.values[stage][offset], source + source_byte);
     }
   }
 

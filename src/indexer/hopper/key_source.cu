@@ -32,6 +32,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 // A box must fill whole swizzle periods of eight keys, from addresses aligned to 16 bytes.
 KeySource::Route choose_route(const IndexerParams& params) {
   const PagedCache& cache = params.cache;
+  if (cache.preshuffled) return KeySource::Route::kWords;
   const bool is_aligned = cache.num_pages > 0 && reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 &&
                           cache.page_stride_bytes % 16 == 0 &&
                           cache.page_stride_bytes >= cache.page_size() * value_bytes(cache.format);

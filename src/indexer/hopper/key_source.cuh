@@ -12,7 +12,7 @@ struct KeySource {
   enum class Route {
     kPages,  // the copy engine brings each box's values and scales
     kFlat,   // it brings the values, from any key on; the scales are not aligned for it
-    kWords,  // boxes of one key, copied word by word, for small pages and caches that are not aligned
+    kWords,  // boxes of one key, copied word by word, for small, unaligned or preshuffled pages
   };
 
   CUtensorMap values;

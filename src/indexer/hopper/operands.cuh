@@ -130,19 +130,20 @@ class HeadSum {
     }
   }
 
+  // This lane's part for each of its two keys.
+  __device__ float2 parts() const { return {sums_[0][0] + sums_[0][1], sums_[1][0] + sums_[1][1]}; }
+
   // For own_key(), in all four lanes.
-  __device__ float total() const {
-    const float part = half();
+  __device__ static float total(float2 parts) {
+    const float part = half(parts);
     return part + __shfl_xor_sync(Warp::kAll, part, 2);
   }
 
   // The same for two rows: two of the four lanes get the first, and the other two the second.
-  __device__ static float totals(const HeadSum& first, const HeadSum& second) {
-    return Warp::fold(first.half(), second.half(), 2);
-  }
+  __device__ static float totals(float2 first, float2 second) { return Warp::fold(half(first), half(second), 2); }
 
  private:
-  __device__ float half() const { return Warp::fold(sums_[0][0] + sums_[0][1], sums_[1][0] + sums_[1][1], 1); }
+  __device__ static float half(float2 parts) { return Warp::fold(parts.x, parts.y, 1); }
 
   float sums_[2][2] = {};  // [key][even or odd head]
 };

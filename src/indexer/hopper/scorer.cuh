@@ -18,7 +18,7 @@ using gpu::Team;
 
 inline constexpr std::size_t kSharedBytesLimit = 227 * 1024;
 
-// The team's four warpgroups take the block's tiles in turn; one more warp loads them.
+// The team's four warpgroups take the block's tiles in turn; so do the four warps that load them.
 template <KeyFormat kFormat, int kHeads>
 class Scorer {
   using Keys = KeyPipeline<kFormat>;
@@ -26,7 +26,7 @@ class Scorer {
   static constexpr int kHeadsPerProduct = lesser(kHeads, 64);
 
  public:
-  static constexpr int kThreads = Team::kThreads + Warp::kThreads;
+  static constexpr int kThreads = Team::kThreads + kLoadWarps * Warp::kThreads;
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
 
   using Params = KeySource;
@@ -40,7 +40,8 @@ class Scorer {
   __device__ Scorer(Storage& storage, const IndexerParams& params, const Params& source)
       : storage_(storage), params_(params), keys_(storage.keys, params, source) {
     // The shuffle tells the compiler that this is the same in all lanes.
-    turn_ = Warp::from_lane(Warp::index() / kWarpgroupWarps, 0);
+    const int warp = Warp::from_lane(Warp::index(), 0);
+    turn_ = warp < Team::kWarps ? warp / kWarpgroupWarps : warp - Team::kWarps;
     cursor_.stage = turn_;
   }
 
@@ -50,11 +51,12 @@ class Scorer {
   }
 
   __device__ void load(gpu::Share& share) {
-    typename Keys::Cursor cursor;
+    static_assert(kLoadWarps == kWarpgroups);
     while (true) {
       const RowSpan span = share.next();
       if (span.empty()) return;
-      keys_.fill({params_.table_line(span.row), span.begin_tile, span.end_tile, span.end_position()}, cursor);
+      keys_.fill({params_.table_line(span.row), span.begin_tile + turn_, span.end_tile, span.end_position()}, cursor_);
+      turn_ = (span.begin_tile + turn_ - span.end_tile) & (kLoadWarps - 1);
     }
   }
 
@@ -97,14 +99,14 @@ class Scorer {
 #pragma unroll
       for (int i = 0; i < kHeadsPerProduct / 16; ++i) sum.add(dots + 8 * i, weights[i]);
     }
-    return sum.total() * keys.scale;
+    return HeadSum::total(sum.parts()) * keys.scale;
   }
 
   Storage& storage_;
   const IndexerParams& params_;
   Keys keys_;
-  typename Keys::Cursor cursor_;  // this warpgroup's next tile
-  int turn_;                      // how many tiles go to other warpgroups before it
+  typename Keys::Cursor cursor_;  // the next tile of this warpgroup or loading warp
+  int turn_;                      // how many tiles go to the others before it
 };
 
 }  // namespace kvsieve::hopper

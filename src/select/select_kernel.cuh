@@ -1,0 +1,120 @@
+// A kernel that picks the k best of rows of scores in global memory. A block takes one row at a time. When there are
+// fewer rows than SMs, a long row is split over several, and the last of them to finish selects among their picks.
+//
+// Rows: Score, and for the whole team
+//   count()                   how many jobs there are
+//   job(index)                a SelectJob; one with no scores is passed over
+//   write(row, list, count)   takes a row's picks
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "common/cuda_device.h"
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+#include "kvsieve/limits.h"
+#include "select/row_pieces.cuh"
+#include "select/stream_select.cuh"
+
+namespace kvsieve::gpu {
+
+template <class Score>
+struct SelectJob {
+  int row;
+  int size;
+  const Score* scores;
+  const int* tags;  // or null, for positions
+};
+
+// Where the parts of split rows meet.
+struct SplitScratch {
+  std::uint32_t* arrivals = nullptr;  // kMaxBlocks counters, zero before a launch and again after it
+  void* picks = nullptr;
+
+  KVSIEVE_HOST_DEVICE static constexpr int picks_bytes(int k, int num_sms) { return 8 * round_up(k, 4) * num_sms; }
+};
+
+// The most blocks that share a row.
+KVSIEVE_HOST_DEVICE int max_row_parts(int num_jobs, int num_sms) { return greater(num_sms / greater(num_jobs, 1), 1); }
+
+template <class Rows>
+struct SelectParams {
+  Rows rows;
+  SplitScratch split;
+  int k;
+  int num_sms;  // at most kMaxBlocks
+  int list_capacity;
+};
+
+// The list follows this.
+struct alignas(16) SelectKernelStorage {
+  StreamStorage stream;
+};
+
+// A second selection takes about as long as reading this many scores. Past that, the parts and their picks take equally
+// long to read when there are sqrt(size / k) of them.
+__device__ inline int row_parts(int size, int k, int most) {
+  constexpr int kMinSplitSize = 192 * 1024;
+  if (size < kMinSplitSize) return 1;
+  return lesser(static_cast<int>(sqrtf(__fdividef(static_cast<float>(size), static_cast<float>(k)))), most);
+}
+
+template <class Rows>
+__global__ void __launch_bounds__(Team::kThreads, 2) select_kernel(const __grid_constant__ SelectParams<Rows> params) {
+  using Score = typename Rows::Score;
+  auto& storage = dynamic_shared<SelectKernelStorage>();
+  const int k = params.k;
+  const StreamList list(storage.stream.select, &storage + 1, params.list_capacity);
+  const auto pick = [&]<class Any>(const ScoreStream<Any>& stream) {
+    return StreamSelect<Any>::pick(&storage.stream, &storage + 1, params.list_capacity, k, stream).count;
+  };
+  ptx::let_next_kernel_launch();
+  storage.stream.select.init();
+  ptx::wait_for_earlier_kernels();
+
+  const int num_jobs = params.rows.count();
+  const int max_parts = num_jobs > params.num_sms / 2 ? 1 : max_row_parts(num_jobs, params.num_sms);
+#pragma unroll 1
+  for (unsigned index = blockIdx.x; index < num_jobs * max_parts; index += gridDim.x) {
+    const int job_index = static_cast<int>(max_parts > 1 ? index % num_jobs : index);
+    const int part = max_parts > 1 ? static_cast<int>(index / num_jobs) : 0;
+    const SelectJob<Score> job = params.rows.job(job_index);
+    const int parts = row_parts(job.size, k, max_parts);
+    if (job.size == 0 || part >= parts) continue;
+
+    const int part_size = parts > 1 ? round_up<unsigned>(ceil_div<unsigned>(job.size, parts), 4) : job.size;
+    const int first = part * part_size;
+    int count = pick(ScoreStream<Score>{.scores = job.scores + first,
+                                        .size = lesser(part_size, job.size - first),
+                                        .first_tag = job.tags != nullptr ? 0 : first,
+                                        .tags = job.tags != nullptr ? job.tags + first : nullptr});
+    if (parts > 1) {
+      const int each = round_up(k, 4);
+      const Candidates picks =
+          Candidates::at(params.split.picks, each * params.num_sms).from(job_index * max_parts * each);
+      list.store_picks(picks.from(part * each), count, each);
+      if (!Team::arrives_last(params.split.arrivals + job_index, parts)) continue;
+      count = pick(ScoreStream<float>{.scores = picks.scores, .size = parts * each, .tags = picks.tags});
+    }
+    params.rows.write(job.row, list, count);
+  }
+}
+
+// Any number of blocks gives the same result.
+template <class Rows>
+void launch_select(const DeviceFacts& device, const Rows& rows, int k, const SplitScratch& split, int blocks,
+                   void* stream) {
+  // Two blocks share an SM only if there are not enough SMs.
+  constexpr std::size_t kPairedBytes = 99 * 1024;
+  constexpr std::size_t kAloneBytes = 136 * 1024;
+  static_assert(shared_list_capacity(kPairedBytes - sizeof(SelectKernelStorage), kMaxK) >= min_stream_capacity(kMaxK));
+  const std::size_t bytes = blocks > device.num_sms ? kPairedBytes : std::min(kAloneBytes, device.max_shared_bytes);
+  const SelectParams<Rows> params{rows, split, k, max_blocks(device.num_sms),
+                                  shared_list_capacity(bytes - sizeof(SelectKernelStorage), k)};
+  launch_dependent<select_kernel<Rows>, kAloneBytes>(device, {blocks, Team::kThreads, bytes}, stream, params);
+}
+
+}  // namespace kvsieve::gpu
