@@ -15,6 +15,8 @@ POISON = -77777
 # cores add with fewer bits than float32.
 HOPPER_TOLERANCE = 2e-3
 FLOAT32_TOLERANCE = 2e-5
+# They cut sums short, so a score far above the typical size is off by up to this share of itself.
+HOPPER_SHORTFALL = 1e-3
 
 
 class Picks(NamedTuple):
@@ -151,7 +153,7 @@ def assert_same_picks(got, expected, batch=None, what="index_topk"):
     __tracebackhide__ = True
     what = f"{what}, k={expected.slots.shape[1]}"
     if batch is not None and batch.is_flat:
-        got = got._replace(positions=got.slots)
+        got, expected = (picks._replace(positions=picks.slots) for picks in (got, expected))
     if got.positions is not None:
         wrong = got.positions != expected.positions
         assert not wrong.any(), (
@@ -221,6 +223,8 @@ def check_scores(backend, batch, width=None, what="index_scores"):
     expected = batch.call(reference.index_scores, max_seq_len=width)
     tolerance = HOPPER_TOLERANCE if backend.name == "hopper" else FLOAT32_TOLERANCE
     allowed = tolerance * typical_sums(batch, got.shape[1])
+    if backend.name == "hopper":
+        allowed = torch.maximum(allowed, HOPPER_SHORTFALL * expected.abs().nan_to_num(0.0, 0.0))
     wrong = differs(got, expected) & ~((got - expected).abs() <= allowed)
     assert not wrong.any(), (
         f"{what}: {describe(wrong, got, expected, batch)}\n"

@@ -29,15 +29,6 @@ __device__ __forceinline__ void named_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
-// For a barrier that is chosen at run time, which some threads wait at and the others only arrive at.
-__device__ __forceinline__ void wait_at_barrier(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-__device__ __forceinline__ void arrive_at_barrier(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // A named barrier that also tells whether any thread passed true.
 template <int kId, int kThreads>
 __device__ __forceinline__ bool named_barrier_or(bool value) {

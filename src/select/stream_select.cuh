@@ -161,7 +161,7 @@ class StreamSelect {
   // A floor that more than k of the stream very likely beat: four standard deviations more.
   __device__ float guess_floor() const {
     const float expected = __fdividef(static_cast<float>(k_ * kStreamSampleSize), static_cast<float>(stream_.size));
-    const int rank = static_cast<int>(expected + 4.0F * expected * rsqrtf(expected) + 4.0F);
+    const int rank = lesser(static_cast<int>(expected + 4.0F * expected * rsqrtf(expected) + 4.0F), k_);
     const unsigned spacing = static_cast<unsigned>(stream_.size) / kStreamSampleSize;
     if (spacing == 0 || rank >= kStreamSampleSize) return -INFINITY;
 

@@ -23,10 +23,7 @@ void launch_groups(const DeviceFacts& device, const IndexerParams& indexer, cons
   constexpr std::size_t kSharedBytes = sizeof(GroupKernelStorage<Scorer, Sink>);
   static_assert(kSharedBytes <= Scorer::kMaxSharedBytes);
   GroupKernelParams<Scorer, Sink> params{Scorer::make_params(indexer), indexer, {}, {}, costs, sink};
-  int max_rows = GroupCosts::max_launch_rows(indexer.max_length);
-#ifdef TUNE
-  if (getenv("ROWS")) max_rows = atoi(getenv("ROWS"));
-#endif
+  const int max_rows = GroupCosts::max_launch_rows(indexer.max_length);
   for (int begin = 0; begin < indexer.num_rows; begin = params.rows.end) {
     // Launches of equal size, so that none is left with a few rows.
     const int left = indexer.num_rows - begin;
@@ -51,9 +48,6 @@ void run_group_topk(const IndexerParams& indexer, const TopkParams& topk, const 
   costs.max_rows = std::min(costs.max_rows, sink.scratch.max_rows());
   costs.selects = true;
   costs.max_stored_cost = sink.scratch.max_stored_tiles();
-#ifdef TUNE
-  if (getenv("STREAM")) costs.max_stored_cost = 0;
-#endif
   launch_groups<Scorer, GroupTopkSink>(
       device, indexer, costs, sink, context.stream, [&](const LaunchRows& rows, int blocks) {
         if (indexer.max_length <= topk.k) return;

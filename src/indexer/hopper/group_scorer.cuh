@@ -13,13 +13,6 @@
 #include "indexer/hopper/scorer.cuh"
 #include "indexer/hopper/wgmma.cuh"
 
-#ifndef ORDER
-#define ORDER 1
-#endif
-#ifndef DEFER
-#define DEFER 1
-#endif
-
 namespace kvsieve::hopper {
 
 using gpu::GroupSpan;
@@ -110,15 +103,9 @@ class GroupScorer {
     float* score_address = target.row(member) + position;
     int keys_left = length - position;
 
-    const int active = takes_turns || num_rows > 2 * kRowsEach ? 3 : 2;
-    const int own_barrier = Warp::from_lane(3 + warpgroup, 0);
-    const int next_barrier = Warp::from_lane(warpgroup + 1 == active ? 3 : own_barrier + 1, 0);
-#if ORDER
-    if (warpgroup + 1 == active) ptx::arrive_at_barrier(next_barrier, 256);
-#endif
     // A tile's last steps, and the wait for the next tile, go behind the start of a product. FP4 may call a function in
     // them, which no product may be under way for.
-    constexpr bool kDefers = !kIsFp4 && DEFER;
+    constexpr bool kDefers = !kIsFp4;
     float2 parts[kRowsEach] = {};
     float scale = 0.0F;
     int slot = -1;
@@ -140,13 +127,7 @@ class GroupScorer {
     for (int tile = first_tile; tile < end_tile; tile += step) {
       const KeyOperand<kFormat> keys(keys_, cursor);
       float dots[Query::kColumns / 2];
-#if ORDER
-      ptx::wait_at_barrier(own_barrier, 256);
-#endif
       start_product(dots, keys.values, query.columns_from(0));
-#if ORDER
-      ptx::arrive_at_barrier(next_barrier, 256);
-#endif
       const auto current = cursor;
       cursor.advance(step);
       if (tile + step < end_tile) keys_.wait_until_filled(cursor);
@@ -168,9 +149,6 @@ class GroupScorer {
       if (!kDefers) finish_tile();
     }
     if (kDefers) finish_tile();
-#if ORDER
-    if (warpgroup == (takes_turns ? (end_tile - begin_tile) % 3 : 0)) ptx::wait_at_barrier(own_barrier, 256);
-#endif
   }
 
   Storage& storage_;
