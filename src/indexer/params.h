@@ -43,7 +43,8 @@ struct RowRange {
   int end = 0;
 };
 
-struct IndexerParams {
+// All that a call on a paged cache has. The decode kernel takes no more, since every branch in it costs time.
+struct PagedParams {
   int num_rows = 0;
   int num_heads = 0;
 
@@ -51,11 +52,6 @@ struct IndexerParams {
   const std::uint8_t* q = nullptr;
   std::int64_t q_row_stride_bytes = 0;
   std::int64_t q_head_stride_bytes = 0;
-
-  // For FP4, [rows, heads]: four UE8M0 bytes each; strides in elements.
-  const std::uint32_t* q_scales = nullptr;
-  std::int64_t q_scales_row_stride = 0;
-  std::int64_t q_scales_head_stride = 0;
 
   // [rows, heads] in float32, float16 or bfloat16; strides in elements.
   const void* weights = nullptr;
@@ -66,7 +62,6 @@ struct IndexerParams {
   PagedCache cache;
 
   IndexArray seq_lens;      // for flat keys, the rows' ends
-  IndexArray starts;        // given for flat keys alone, which have no table, q_indptr or table_rows
   int max_length = 0;       // lengths are clamped to this: what the table, the row limit and the output can hold
   int expected_length = 0;  // at most max_length; sizes the launch and never changes a result
 
@@ -78,17 +73,16 @@ struct IndexerParams {
   IndexArray q_indptr;    // optional, [num_requests + 1]
   IndexArray table_rows;  // optional, [num_requests]
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_flat() const { return starts.data != nullptr; }
+  // For FP4, [rows, heads]: four UE8M0 bytes each; strides in elements.
+  const std::uint32_t* q_scales = nullptr;
+  std::int64_t q_scales_row_stride = 0;
+  std::int64_t q_scales_head_stride = 0;
 
-  // Whether several rows may see the same keys, which is worth reading them once for all.
-  [[nodiscard]] bool shares_keys() const { return is_flat() || num_rows != num_requests; }
+  KVSIEVE_HOST_DEVICE static constexpr bool is_flat() { return false; }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const std::uint8_t* query(int row, int head) const {
     return q + row * q_row_stride_bytes + head * q_head_stride_bytes;
   }
-
-  // The flat key at a row's position 0. Starts and ends are clamped to the keys.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int start(int row) const { return starts.raw(row).clamped(cache.num_pages); }
 
   // The rows that q_indptr gives to a request.
   [[nodiscard]] KVSIEVE_HOST_DEVICE RowRange live_rows() const {
@@ -99,20 +93,12 @@ struct IndexerParams {
   // A row's length, not yet clamped to max_length; 0 outside `live`, which is live_rows() or a part of it.
   [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex raw_length(int row, RowRange live) const {
     if (row < live.begin || row >= live.end) return {0, 0, seq_lens.is_int64};
-    if (is_flat()) return {.low = seq_lens.raw(row).clamped(cache.num_pages) - start(row)};
     return seq_lens.raw(row);
   }
 
   // The number of positions in a row.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const {
     return raw_length(row, live_rows()).clamped(max_length);
-  }
-
-  // The same, or 0 unless it is above `least`. The length is read along with the live rows, not after them.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int length_above(int row, int least) const {
-    const RawIndex raw = raw_length(row, {0, num_rows});
-    const RowRange live = live_rows();
-    return row >= live.begin && row < live.end && raw.clamped(max_length) > least ? raw.clamped(max_length) : 0;
   }
 
   // The request of a live row. Stays in range whatever q_indptr holds.
@@ -132,9 +118,7 @@ struct IndexerParams {
   }
 
   // The table line of a live row.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const {
-    return is_flat() ? TableLine{{}, start(row)} : request_line(request(row));
-  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const { return request_line(request(row)); }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine request_line(int owner) const {
     const std::int64_t line = table_rows.data != nullptr ? table_rows[owner] : owner;
@@ -142,6 +126,41 @@ struct IndexerParams {
     return {table.shifted(line * table_line_stride)};
   }
 };
+
+// A call on a paged cache or on flat keys. Its methods take the place of those above.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
+struct IndexerParams : PagedParams {
+  IndexArray starts;  // given for flat keys alone, which have no table, q_indptr or table_rows
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_flat() const { return starts.data != nullptr; }
+
+  // Whether several rows may see the same keys, which is worth reading them once for all.
+  [[nodiscard]] bool shares_keys() const { return is_flat() || num_rows != num_requests; }
+
+  // The flat key at a row's position 0. Starts and ends are clamped to the keys.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int start(int row) const { return starts.raw(row).clamped(cache.num_pages); }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex raw_length(int row, RowRange live) const {
+    if (!is_flat()) return PagedParams::raw_length(row, live);
+    return {.low = row >= live.begin && row < live.end ? seq_lens.raw(row).clamped(cache.num_pages) - start(row) : 0};
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int length(int row) const {
+    return raw_length(row, live_rows()).clamped(max_length);
+  }
+
+  // The same, or 0 unless it is above `least`. The length is read along with the live rows, not after them.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int length_above(int row, int least) const {
+    const RawIndex raw = raw_length(row, {0, num_rows});
+    const RowRange live = live_rows();
+    return row >= live.begin && row < live.end && raw.clamped(max_length) > least ? raw.clamped(max_length) : 0;
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const {
+    return is_flat() ? TableLine{{}, start(row)} : PagedParams::table_line(row);
+  }
+};
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 // Rows of adjacent elements.
 template <class T>
@@ -160,7 +179,8 @@ struct TopkParams {
   IndexArray offsets;                  // optional, for flat keys
 
   // What `slots` gets for a pick. For flat keys that is its position plus the row's offset, modulo 2^32.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int result(const IndexerParams& params, int row, int slot, int position) const {
+  template <class Params>
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int result(const Params& params, int row, int slot, int position) const {
     if (!params.is_flat() || slot < 0) return slot;
     const int offset = offsets.data != nullptr ? offsets.raw(row).low : 0;
     return static_cast<int>(static_cast<std::uint32_t>(position) + static_cast<std::uint32_t>(offset));
@@ -177,6 +197,7 @@ struct ScoresParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE int first_column(const IndexerParams& params, int row) const {
     return own_columns ? params.start(row) : 0;
   }
+  KVSIEVE_HOST_DEVICE static int first_column(const PagedParams& /*params*/, int /*row*/) { return 0; }
 };
 
 }  // namespace kvsieve

@@ -73,7 +73,14 @@ class CandidateList {
   __device__ std::uint16_t* picks() const { return reinterpret_cast<std::uint16_t*>(entries_.tags + capacity_); }
 
   // Picks the k best of the first `size` entries, which hold no NaN. Syncs before and after.
-  __device__ Selection pick_best(int size, int k) const { return select(&storage_, entries_.scores, size, k, picks()); }
+  __device__ Selection pick_best(int size, int k) const {
+    return select(&storage_, entries_.scores, size, k, 2 * capacity_);
+  }
+
+  // A score that the k best reach, and only a few others unless they tie. It takes less time than picking them.
+  __device__ float near_threshold(int size, int k) const {
+    return select(&storage_, entries_.scores, size, k, 0).threshold;
+  }
 
   // Picks every entry that has a key, whatever its score, and returns their number. Syncs before and after.
   __device__ int pick_all(int size) const {
@@ -143,18 +150,19 @@ class CandidateList {
   }
 
  private:
+  // The picks go `picks_offset` words after the scores, or nowhere if that is 0.
   // One copy of the code for all callers: the last selection of a call then finds it in the instruction cache.
   __device__ __noinline__ static Selection select(SelectStorage* storage, float* scores, int size, int k,
-                                                  std::uint16_t* picks) {
+                                                  int picks_offset) {
     __builtin_assume(__isShared(storage));
     __builtin_assume(kMemory == ListMemory::kShared ? __isShared(scores) : __isGlobal(scores));
-    __builtin_assume(kMemory == ListMemory::kShared ? __isShared(picks) : __isGlobal(picks));
     Team::sync();  // the entries are written
     if ((size & 3) != 0) {
       if (Team::thread() < (-size & 3)) scores[size + Team::thread()] = -INFINITY;
       Team::sync();  // so is the padding, which a copy in flight could have overwritten before
     }
-    return Select(*storage, scores, size).pick(k, picks);
+    return Select(*storage, scores, size)
+        .pick(k, reinterpret_cast<std::uint16_t*>(scores + picks_offset), picks_offset > 0);
   }
 
   SelectStorage& storage_;

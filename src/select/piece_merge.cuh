@@ -3,7 +3,8 @@
 // Each block publishes a shortlist of its piece's best candidates, and the whole piece behind it. The last to arrive
 // selects among the shortlists. A piece that lost even one shortlisted candidate has nothing better to give, so when
 // picks are spread over the row that one selection is the answer. Otherwise the most promising of the pieces whose
-// shortlists were all picked are reopened, and the selection is repeated.
+// shortlists were all picked are reopened, and the selection is repeated. Only one block runs that code, so
+// fetching it takes longer than running it, and its loops stay rolled.
 #pragma once
 
 #include <cmath>
@@ -28,7 +29,8 @@ struct MergeStorage {
   };
   Move moves[kMaxBlocks];
 
-  alignas(16) int priorities[kMaxBlocks];
+  int priorities[kMaxBlocks];
+  std::uint8_t ranks[kMaxBlocks];
   int open_pieces[kMaxBlocks];     // those that may have better candidates, most promising first
   int staged_through[kMaxBlocks];  // in that order: where their staged candidates end
   Team::ScanStorage scans[2];
@@ -91,18 +93,18 @@ class PieceMerge {
       if (end - begin < shortlisted) cutoff = -INFINITY;
       const bool is_open = cutoff > -INFINITY;
       if (piece < kMaxBlocks) {
-        storage_.priorities[piece] = is_open ? priority_of(piece, cutoff) : INT32_MIN;
+        storage_.priorities[piece] = is_open ? priority_of(piece, cutoff) : kClosed;
         storage_.staged_through[piece] = INT32_MAX;
       }
       const int num_open = Team::sync_count(is_open);
       if (num_open == 0) return best.count;
 
-      const int rank = is_open ? rank_of(priority_of(piece, cutoff)) : 0;
-      if (is_open) storage_.open_pieces[rank] = piece;
+      rank_open_pieces();
       // The picks wait in global memory while the list is built anew.
       list_.store_picks(exchange_.shortlists(row_), best.count, best.count);
       const int staged = stage(num_open, just_below(best.floor(k_)));
 
+      const int rank = is_open ? storage_.ranks[piece] : 0;
       const bool reopen = is_open && storage_.staged_through[rank] <= room();
       const int source = reopen ? (rank > 0 ? storage_.staged_through[rank - 1] : 0) : begin;
       const int new_size = (reopen ? storage_.staged_through[rank] : end) - source;
@@ -119,8 +121,10 @@ class PieceMerge {
   }
 
  private:
+  static constexpr int kClosed = INT32_MIN;  // the priority of a piece that has nothing more to give
+
   // After a trend or a run of ties, the best few pieces rule out the rest, and more would only slow the selection.
-  static constexpr int kRoundSize = 6144;
+  static constexpr int kRoundSize = 4800;
 
   __device__ int room() const { return lesser(list_.capacity() - k_, greater(kRoundSize, max_piece_size(k_))); }
 
@@ -168,14 +172,23 @@ class PieceMerge {
     return (score_order(cutoff) | 255) - piece;
   }
 
-  __device__ int rank_of(int priority) const {
-    int rank = 0;
-#pragma unroll 4
-    for (int first = 0; first < row_.count(); first += 4) {
-      const int4 others = *reinterpret_cast<const int4*>(storage_.priorities + first);
-      rank += (others.x > priority) + (others.y > priority) + (others.z > priority) + (others.w > priority);
+  // A warp ranks one piece at a time.
+  __device__ void rank_open_pieces() const {
+    int others[kMaxBlocks / Warp::kThreads];
+#pragma unroll
+    for (int i = 0; i < kMaxBlocks / Warp::kThreads; ++i)
+      others[i] = storage_.priorities[i * Warp::kThreads + Warp::lane()];
+#pragma unroll 1
+    for (int piece = Warp::index(); piece < row_.count(); piece += Team::kWarps) {
+      const int priority = storage_.priorities[piece];
+      if (priority == kClosed) continue;
+      int better = 0;
+#pragma unroll
+      for (const int other : others) better += other > priority;
+      const int rank = Warp::sum(better);
+      storage_.ranks[piece] = static_cast<std::uint8_t>(rank);
+      storage_.open_pieces[rank] = piece;
     }
-    return rank;
   }
 
   // A candidate in a whole piece is named by piece << kPieceShift | index, and a stored pick by ~index.
@@ -185,37 +198,37 @@ class PieceMerge {
 
   // Names the open pieces' candidates that beat the floor, until there is no more room. Returns their number.
   __device__ int stage(int num_open, float floor) const {
-    const unsigned runs_each = ceil_div<unsigned>(row_.largest_size(), Filter::kRunScores);
+    // Each piece has a power of two of runs, some of them empty.
+    const int shift = 32 - __clz((row_.largest_size() - 1) / Filter::kRunScores);
+    const auto skipped = [&](int run) { return (run & ((1 << shift) - 1)) * Filter::kRunScores; };
+    const float* pieces = exchange_.whole_piece(row_, 0).scores;
     Filter filter;
-    int next_name = 0;
-    const auto load = [&](unsigned run) {
-      const int rank = static_cast<int>(run / runs_each);
-      const int piece = rank < num_open ? storage_.open_pieces[rank] : 0;
-      const int skipped = static_cast<int>(run % runs_each) * Filter::kRunScores;
-      filter.load(exchange_.whole_piece(row_, piece).scores + skipped,
-                  rank < num_open ? row_.size(piece) - skipped : 0);
-      next_name = (piece << kPieceShift) + skipped + Filter::kOwnScores * Filter::lane();
-    };
-
-    Team::sync();  // the open pieces are listed, and the picks stored
+    int name = 0;
     int total = 0;
     int staged = 0;
-    load(Filter::run());
-#pragma unroll 1
-    for (unsigned pass = 0; pass * Filter::kTeamRuns < num_open * runs_each && total <= room(); ++pass) {
-      const unsigned run = pass * Filter::kTeamRuns + Filter::run();
-      const std::uint32_t mask = filter.passing(floor);
-      const int name = next_name;
-      load(run + Filter::kTeamRuns);
 
-      const Team::Scan scan = Team::exclusive_sum(storage_.scans[pass % 2], __popc(mask));
+    Team::sync();  // the open pieces are listed, and the picks stored
+                   // A turn loads one pass and stages the one before.
+#pragma unroll 1
+    for (int first = 0; first < (num_open << shift) + Filter::kTeamRuns && total <= room();
+         first += Filter::kTeamRuns) {
+      const std::uint32_t mask = filter.passing(floor);
+      const int first_name = name;
+      const int run = first + Filter::run();
+      const bool has_run = run >> shift < num_open;
+      const int piece = has_run ? storage_.open_pieces[run >> shift] : 0;
+      filter.load(pieces + exchange_.piece_distance(piece) + skipped(run),
+                  has_run ? row_.size(piece) - skipped(run) : 0);
+      name = (piece << kPieceShift) + skipped(run) + Filter::kOwnScores * Filter::lane();
+      if (first == 0) continue;
+
+      const Team::Scan scan = Team::exclusive_sum(storage_.scans[first / Filter::kTeamRuns & 1], __popc(mask));
       const int before = total + scan.before;
       const int through = before + __popc(mask);
-      const bool fits = through <= room();
-      Filter::write_indices(fits ? mask : 0, name, staged_names() + before);
-      const int rank = static_cast<int>(run / runs_each);
-      if (run % runs_each == runs_each - 1 && Filter::lane() == Filter::kLanes - 1 && rank < num_open) {
-        storage_.staged_through[rank] = through;
+      Filter::write_indices(through <= room() ? mask : 0, first_name, staged_names() + before);
+      const int runs_done = run - Filter::kTeamRuns + 1;
+      if (skipped(runs_done) == 0 && Filter::lane() == Filter::kLanes - 1 && runs_done >> shift <= num_open) {
+        storage_.staged_through[(runs_done >> shift) - 1] = through;
       }
       total += scan.total;
     }
@@ -232,7 +245,7 @@ class PieceMerge {
   __device__ void name_sources(int staged) const {
     int* __restrict__ names = list_.entries().tags;
     Team::sync();  // the moves are written
-#pragma unroll 4
+#pragma unroll 1
     for (int i = Team::thread(); i < staged; i += Team::kThreads) {
       const int name = staged_names()[i];
       const MergeStorage::Move& move = storage_.moves[name >> kPieceShift];
@@ -241,7 +254,7 @@ class PieceMerge {
 #pragma unroll 1
     for (int piece = Filter::run(); piece < row_.count(); piece += Filter::kTeamRuns) {
       const MergeStorage::Move move = storage_.moves[piece];
-#pragma unroll 2
+#pragma unroll 1
       for (int i = Filter::lane(); i < move.picks; i += Filter::kLanes) {
         names[move.target + i] = ~(move.source + i);
       }
@@ -249,7 +262,7 @@ class PieceMerge {
   }
 
   __device__ void load_sources(int size) const {
-    constexpr int kBatch = 4;
+    constexpr int kBatch = 2;
     const Candidates& entries = list_.entries();
     const Candidates pieces = exchange_.whole_piece(row_, 0);
     const Candidates picks = exchange_.shortlists(row_);

@@ -55,7 +55,7 @@ class ScoreFilter {
     constexpr int kMaxSparseBits = 10;
     if (__any_sync(Warp::kAll, __popc(mask) > kMaxSparseBits)) {
       // Each lane starts at another bit, so that full masks write to different banks.
-#pragma unroll 8
+#pragma unroll 4
       for (int i = 0; i < kOwnScores; ++i) {
         const int bit = i ^ Warp::lane();
         const std::uint32_t through = mask << (31 - bit);

@@ -4,7 +4,7 @@
 // Rows: Score, and for the whole team
 //   count()                   how many jobs there are
 //   job(index)                a SelectJob; one with no scores is passed over
-//   write(row, list, count)   takes a row's picks
+//   write(index, list, count) takes a job's picks
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,6 @@ namespace kvsieve::gpu {
 
 template <class Score>
 struct SelectJob {
-  int row;
   int size;
   const Score* scores;
   const int* tags;  // or null, for positions
@@ -62,8 +61,9 @@ __device__ inline int row_parts(int size, int k, int most) {
   return lesser(static_cast<int>(sqrtf(__fdividef(static_cast<float>(size), static_cast<float>(k)))), most);
 }
 
-template <class Rows>
-__global__ void __launch_bounds__(Team::kThreads, 2) select_kernel(const __grid_constant__ SelectParams<Rows> params) {
+template <class Rows, int kBlocksPerSm>
+__global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
+    select_kernel(const __grid_constant__ SelectParams<Rows> params) {
   using Score = typename Rows::Score;
   auto& storage = dynamic_shared<SelectKernelStorage>();
   const int k = params.k;
@@ -78,7 +78,10 @@ __global__ void __launch_bounds__(Team::kThreads, 2) select_kernel(const __grid_
   const int num_jobs = params.rows.count();
   const int max_parts = num_jobs > params.num_sms / 2 ? 1 : max_row_parts(num_jobs, params.num_sms);
 #pragma unroll 1
-  for (unsigned index = blockIdx.x; index < num_jobs * max_parts; index += gridDim.x) {
+  for (unsigned round = 0; round * gridDim.x < num_jobs * max_parts; ++round) {
+    // Every other round runs backwards, which evens out lengths that rise or fall with the row.
+    const unsigned index = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    if (index >= num_jobs * max_parts) return;
     const int job_index = static_cast<int>(max_parts > 1 ? index % num_jobs : index);
     const int part = max_parts > 1 ? static_cast<int>(index / num_jobs) : 0;
     const SelectJob<Score> job = params.rows.job(job_index);
@@ -99,7 +102,7 @@ __global__ void __launch_bounds__(Team::kThreads, 2) select_kernel(const __grid_
       if (!Team::arrives_last(params.split.arrivals + job_index, parts)) continue;
       count = pick(ScoreStream<float>{.scores = picks.scores, .size = parts * each, .tags = picks.tags});
     }
-    params.rows.write(job.row, list, count);
+    params.rows.write(job_index, list, count);
   }
 }
 
@@ -107,14 +110,20 @@ __global__ void __launch_bounds__(Team::kThreads, 2) select_kernel(const __grid_
 template <class Rows>
 void launch_select(const DeviceFacts& device, const Rows& rows, int k, const SplitScratch& split, int blocks,
                    void* stream) {
-  // Two blocks share an SM only if there are not enough SMs.
-  constexpr std::size_t kPairedBytes = 99 * 1024;
-  constexpr std::size_t kAloneBytes = 136 * 1024;
-  static_assert(shared_list_capacity(kPairedBytes - sizeof(SelectKernelStorage), kMaxK) >= min_stream_capacity(kMaxK));
-  const std::size_t bytes = blocks > device.num_sms ? kPairedBytes : std::min(kAloneBytes, device.max_shared_bytes);
+  // What a block leaves of the SM's memory is L1, which bounds the loads in flight. A block with an SM to itself takes
+  // more than half, so that no other joins it.
+  constexpr std::size_t kAloneBytes = 131 * 1024;
+  constexpr std::size_t kLargeBytes = 97 * 1024;
+  constexpr std::size_t kSmallBytes = 81 * 1024;
+  static_assert(shared_list_capacity(kLargeBytes - sizeof(SelectKernelStorage), kMaxK) >= min_stream_capacity(kMaxK));
+  const bool is_alone = blocks <= device.num_sms;
+  const std::size_t bytes =
+      is_alone ? std::min(kAloneBytes, device.max_shared_bytes) : (k > kMaxK / 2 ? kLargeBytes : kSmallBytes);
   const SelectParams<Rows> params{rows, split, k, max_blocks(device.num_sms),
                                   shared_list_capacity(bytes - sizeof(SelectKernelStorage), k)};
-  launch_dependent<select_kernel<Rows>, kAloneBytes>(device, {blocks, Team::kThreads, bytes}, stream, params);
+  const LaunchShape shape{blocks, Team::kThreads, bytes};
+  if (is_alone) return launch_dependent<select_kernel<Rows, 1>, kAloneBytes>(device, shape, stream, params);
+  launch_dependent<select_kernel<Rows, 2>, kLargeBytes>(device, shape, stream, params);
 }
 
 }  // namespace kvsieve::gpu

@@ -170,7 +170,7 @@ class StreamSelect {
     const Four sample =
         reinterpret_cast<const Four*>(stream_.scores)[part + __umulhi(threadIdx.x * 0x9e3779b9U, spacing)];
     reinterpret_cast<float4*>(list_.entries().scores)[Team::thread()] = pickable(sample.widened());
-    return just_below(list_.pick_best(kStreamSampleSize, rank).threshold);
+    return just_below(list_.near_threshold(kStreamSampleSize, rank));
   }
 
   // Fetches the scores of entries begin .. end, whose tags so far count up as the stream's would.

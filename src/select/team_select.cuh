@@ -64,22 +64,25 @@ class TeamSelect {
   }
 
   // Writes the indices of the k best scores to `picks`, ascending, and syncs. Equal scores go to the lower index.
-  __device__ Selection pick(int k, std::uint16_t* picks) {
+  // Unless `is_exact`, it only finds a threshold that a few more may reach.
+  __device__ Selection pick(int k, std::uint16_t* picks, bool is_exact) {
     wanted_ = lesser(k, size_);
     int undecided = narrow(LinearBins(reinterpret_cast<const float2*>(scores_)[Warp::lane() * size_ >> 6]));
     float threshold;
     while (true) {
-      if (undecided <= SelectStorage::kMaxFinalists) {
+      const bool are_few = undecided <= SelectStorage::kMaxFinalists;
+      if (are_few && is_exact) {
         threshold = rank_finalists(undecided);
         break;
       }
       const int2 range = undecided_range();
-      if (range.x == range.y) {
+      if (range.x == range.y || are_few) {
         threshold = score_of_order(range.x);
         break;
       }
       undecided = narrow(OrderBins(range.x, range.y));
     }
+    if (!is_exact) return {0, threshold};
     if (threshold == -INFINITY) wanted_ = 0;
     return {write_picks(picks), threshold};
   }

@@ -61,13 +61,13 @@ class Fp4Scales {
 };
 
 // Heads past the last have scales of one.
-__device__ __forceinline__ std::uint32_t load_query_scales(const IndexerParams& params, int row, int head) {
+__device__ __forceinline__ std::uint32_t load_query_scales(const PagedParams& params, int row, int head) {
   if (head >= params.num_heads) return Fp4Scales::kOnes;
   return params.q_scales[row * params.q_scales_row_stride + head * params.q_scales_head_stride];
 }
 
 // By a whole warp, from integer products and float64 sums.
-__device__ inline float exact_fp4_score(const IndexerParams& params, int row, int slot) {
+__device__ inline float exact_fp4_score(const PagedParams& params, int row, int slot) {
   constexpr E2m1Table kDoubled{0x03020100U, 0x0c080604U};
   const auto dot_of_four = [](std::uint32_t a, std::uint32_t b) {
     const std::uint32_t negative = ptx::permute(a ^ b, 0, 0xba98);  // each sign fills its byte
@@ -106,7 +106,7 @@ __device__ inline float exact_fp4_score(const IndexerParams& params, int row, in
   return static_cast<float>(sum);
 }
 
-__device__ __noinline__ inline float rescore_fp4(const IndexerParams& params, int row, int slot, float score,
+__device__ __noinline__ inline float rescore_fp4(const PagedParams& params, int row, int slot, float score,
                                                  unsigned lanes) {
   for (; lanes != 0; lanes &= lanes - 1) {
     const int lane = __ffs(static_cast<int>(lanes)) - 1;
@@ -117,7 +117,7 @@ __device__ __noinline__ inline float rescore_fp4(const IndexerParams& params, in
 }
 
 // By a whole warp, with slot -1 in the lanes that have no key.
-__device__ __forceinline__ float settle_fp4_score(const IndexerParams& params, int row, int slot, float score) {
+__device__ __forceinline__ float settle_fp4_score(const PagedParams& params, int row, int slot, float score) {
   const unsigned lanes = __ballot_sync(Warp::kAll, slot >= 0 && !(fabsf(score) < INFINITY));
   return lanes == 0 ? score : rescore_fp4(params, row, slot, score, lanes);
 }

@@ -7,7 +7,7 @@
 //   score(span, from, to, target)  writes the scores of these tiles that lie within their row's length, with -inf for
 //                                  an unseen key. Syncs before and after.
 //
-// Sink: as for indexer_kernel, and start(plan), which tells whether there is anything for write_unscored to do.
+// Sink: as for indexer_kernel, and start(rows, plan), which tells whether there is anything for write_unscored to do.
 #pragma once
 
 #include <cstdint>
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
   ptx::wait_for_earlier_kernels();
 
   const GroupShare share(storage.share, params.indexer, params.rows, params.costs);
-  if (sink.start(share.plan(dynamic_shared<GroupPlanStorage>()))) {
+  if (sink.start(params.rows, share.plan(dynamic_shared<GroupPlanStorage>()))) {
     params.unscored.for_each(params.rows,
                              [&](int row, auto begin, auto end) { sink.write_unscored(params.rows, row, begin, end); });
   }

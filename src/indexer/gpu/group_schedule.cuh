@@ -27,7 +27,8 @@ struct GroupCosts {
   int max_row_parts = 1;  // how many blocks of the kernel after can share a row
 
   static constexpr int kMaxTileCost = 4;
-  static constexpr int kStart = 16;      // of a group; also the least share
+  static constexpr int kMinShare = 16;
+  static constexpr int kStart = 32;      // of a group, before its first tile
   static constexpr int kSelection = 56;  // of a streamed row, beside an eighth for each tile
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int of(int rows, int tiles, bool is_streamed) const {
@@ -162,7 +163,7 @@ class GroupShare {
   __device__ int scored_length(int row) const { return params_.length_above(row, rows_.max_unscored_length); }
 
   __device__ static int share_of(int total) {
-    return greater<int>(ceil_div<unsigned>(total, gridDim.x), GroupCosts::kStart);
+    return greater<int>(ceil_div<unsigned>(total, gridDim.x), GroupCosts::kMinShare);
   }
 
   // The run of rows whose costs this thread adds up.
@@ -258,9 +259,9 @@ class GroupShare {
     storage_.whole_start = group.start + cost;
 
     // Any rounding will do that never falls, since neighbouring blocks round alike.
-    const float density = __fdividef(static_cast<float>(tiles), static_cast<float>(cost));
+    const float density = __fdividef(static_cast<float>(tiles), static_cast<float>(cost - GroupCosts::kStart));
     const auto tile_at = [&](int place) {
-      const auto part = static_cast<float>(greater(place - group.start, 0));
+      const auto part = static_cast<float>(greater(place - group.start - GroupCosts::kStart, 0));
       return place - group.start >= cost ? tiles : lesser(static_cast<int>(part * density), tiles);
     };
     span.begin_tile = tile_at(storage_.begin);

@@ -15,50 +15,54 @@
 
 namespace kvsieve::gpu {
 
-// A streamed group is scored this many tiles at a time, and then each of its rows is cut down to k.
-inline constexpr int kChunkTiles = 512;
-inline constexpr int kChunkKeys = kChunkTiles * kTileKeys;
-
-struct alignas(16) CutGroup {
+// A row that a launch leaves to the kernel after it. Offsets count from GroupScratch::scores().
+struct alignas(16) GroupJob {
   int row;
-  int num_rows;
-  int num_pieces;
+  int size;  // 0 if there is nothing to do
+  int scores_offset;
+  int tags_offset;  // 0 if the scores are the whole row
+  TableLine line;
 };
 
-// What a launch tells the kernel after it.
-struct GroupReport {
-  bool is_stored;
+struct GroupJobs {
+  int count;
   std::uint32_t split_arrivals[kMaxBlocks];
-  CutGroup cut_groups[kMaxBlocks];         // streamed: the one that starts in each block's share, or one with no rows
-  int score_offsets[kMaxGroupLaunchRows];  // stored: by row, modulo their number
+  GroupJob jobs[kMaxGroupLaunchRows];
 };
 
 // It needs no clearing, and leaves the counters of Exchange alone.
 class GroupScratch {
  public:
   GroupScratch() = default;
-  GroupScratch(void* memory, int k, int num_blocks)
-      : max_rows_(lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows)),
-        piece_size_(round_up(k, 4)),
-        row_pieces_size_(2 * num_blocks * piece_size_),
-        scores_offset_(round_up(kSplitOffset + SplitScratch::picks_bytes(k, num_blocks), 1024)),
-        pieces_offset_(scores_offset_ + num_blocks * max_rows_ * kChunkKeys * 4),
-        memory_(static_cast<std::byte*>(memory)) {}
+  GroupScratch(void* memory, int k, int num_blocks) : memory_(static_cast<std::byte*>(memory)) {
+    max_rows_ = lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows);
+    piece_size_ = round_up(k, 4);
+    row_pieces_size_ = 2 * num_blocks * piece_size_;
+    scores_offset_ = round_up(kSplitOffset + SplitScratch::picks_bytes(k, num_blocks), 1024);
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
-  [[nodiscard]] std::size_t bytes() const { return pieces_offset_ + max_rows_ * row_pieces_size_ * 8; }
-  [[nodiscard]] int max_stored_tiles() const { return static_cast<int>((bytes() - scores_offset_) / (kTileKeys * 4)); }
-
-  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupReport* report() const {
-    return reinterpret_cast<GroupReport*>(memory_ + Exchange::kCounterBytes);
+    const int fixed_bytes = scores_offset_ + max_rows_ * row_pieces_size_ * 8;
+    const int tile_bytes = num_blocks * max_rows_ * kTileKeys * 4;
+    bytes_ = lesser(fixed_bytes + kMaxChunkTiles * tile_bytes, kMaxBytes);
+    chunk_tiles_ = (bytes_ - fixed_bytes) / tile_bytes;
+    pieces_offset_ = scores_offset_ + chunk_tiles_ * tile_bytes;
   }
 
-  [[nodiscard]] SplitScratch split() const { return {report()->split_arrivals, memory_ + kSplitOffset}; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] int max_stored_tiles() const { return (bytes_ - scores_offset_) / (kTileKeys * 4); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupJobs* jobs() const {
+    return reinterpret_cast<GroupJobs*>(memory_ + Exchange::kCounterBytes);
+  }
+
+  [[nodiscard]] SplitScratch split() const { return {jobs()->split_arrivals, memory_ + kSplitOffset}; }
 
   __device__ float* scores() const { return reinterpret_cast<float*>(memory_ + scores_offset_); }
 
-  // The rows of this block's chunk are kChunkKeys apart.
-  __device__ float* chunk() const { return scores() + blockIdx.x * max_rows_ * kChunkKeys; }
+  // A streamed group is scored a chunk at a time, and then each of its rows is cut down to k.
+  __device__ int chunk_tiles() const { return chunk_tiles_; }
+  __device__ int chunk_keys() const { return chunk_tiles_ * kTileKeys; }
+  __device__ float* chunk() const { return scores() + blockIdx.x * max_rows_ * chunk_keys(); }
 
   // A row's pieces lie end to end, in the room of the blocks that hold them. Before its first piece's turn, a block
   // keeps whole groups' candidates in that one's place.
@@ -69,15 +73,19 @@ class GroupScratch {
   }
 
  private:
-  static constexpr int kMaxRowsInFlight = 864;  // 216 MiB at the largest k
-  static constexpr int kSplitOffset = Exchange::kCounterBytes + sizeof(GroupReport);
+  static constexpr int kMaxBytes = 240 << 20;
+  static constexpr int kMaxRowsInFlight = 864;  // at the largest k, their pieces take half of that
+  static constexpr int kMaxChunkTiles = 1024;
+  static constexpr int kSplitOffset = Exchange::kCounterBytes + sizeof(GroupJobs);
 
+  std::byte* memory_ = nullptr;
+  int bytes_ = 0;
   int max_rows_ = 0;
+  int chunk_tiles_ = 0;
   int piece_size_ = 0;
   int row_pieces_size_ = 0;
   int scores_offset_ = 0;
   int pieces_offset_ = 0;
-  std::byte* memory_ = nullptr;
 };
 
 }  // namespace kvsieve::gpu

@@ -12,41 +12,28 @@ struct GroupRows {
   IndexerParams indexer;
   TopkParams topk;
   GroupScratch scratch;
-  LaunchRows rows;
-  unsigned num_blocks;
 
-  __device__ int count() const {
-    return scratch.report()->is_stored ? rows.end - rows.begin : static_cast<int>(num_blocks) * scratch.max_rows();
-  }
+  __device__ int count() const { return scratch.jobs()->count; }
 
   __device__ SelectJob<float> job(int index) const {
-    const GroupReport& report = *scratch.report();
-    if (report.is_stored) {
-      const int row = rows.begin + index;
-      const int offset = report.score_offsets[row % kMaxGroupLaunchRows];
-      return {row, indexer.length_above(row, topk.k), scratch.scores() + offset, nullptr};
-    }
-    const int member = static_cast<int>(index / num_blocks);
-    const int first_block = static_cast<int>(index % num_blocks);
-    const CutGroup group = report.cut_groups[first_block];
-    if (member >= group.num_rows || indexer.length_above(group.row + member, topk.k) == 0) return {};
-    const Candidates pieces = scratch.piece(member, first_block, 0);
-    return {group.row + member, group.num_pieces * scratch.piece_size(), pieces.scores, pieces.tags};
+    const GroupJob& job = scratch.jobs()->jobs[index];
+    const auto* tags =
+        job.tags_offset != 0 ? reinterpret_cast<const int*>(scratch.scores() + job.tags_offset) : nullptr;
+    return {job.size, scratch.scores() + job.scores_offset, tags};
   }
 
-  __device__ void write(int row, const StreamList& list, int count) const {
-    const TableLine line = indexer.table_line(row);
-    write_picks(indexer, topk, row, &line, list, count);
+  __device__ void write(int index, const StreamList& list, int count) const {
+    const GroupJob job = scratch.jobs()->jobs[index];
+    write_picks(indexer, topk, job.row, &job.line, list, count);
   }
 };
 
 }  // namespace
 
 void select_after_groups(const DeviceFacts& device, const IndexerParams& indexer, const TopkParams& topk,
-                         const GroupScratch& scratch, const LaunchRows& rows, int num_blocks, void* stream) {
-  const int blocks = rows.end - rows.begin > device.num_sms ? 2 * device.num_sms : device.num_sms;
-  launch_select(device, GroupRows{indexer, topk, scratch, rows, static_cast<unsigned>(num_blocks)}, topk.k,
-                scratch.split(), blocks, stream);
+                         const GroupScratch& scratch, int num_rows, void* stream) {
+  const int blocks = 2 * num_rows > 3 * device.num_sms ? 2 * device.num_sms : device.num_sms;
+  launch_select(device, GroupRows{indexer, topk, scratch}, topk.k, scratch.split(), blocks, stream);
 }
 
 }  // namespace kvsieve::gpu

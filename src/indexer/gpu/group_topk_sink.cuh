@@ -35,6 +35,7 @@ class GroupTopkSink {
     StreamStorage stream;
     float floors[kMaxGroupRows];
     bool is_streamed;
+    int first_row;
   };
 
   __device__ GroupTopkSink(Storage& storage, const IndexerParams& params, const Params& sink)
@@ -42,51 +43,66 @@ class GroupTopkSink {
 
   __device__ void init() { storage_.stream.select.init(); }
 
-  __device__ bool start(GroupPlan plan) const {
-    GroupReport& report = *sink_.scratch.report();
+  // Stored scores make a job of each row. Streamed ones make one of each row of the cut group that starts in a block.
+  __device__ bool start(const LaunchRows& rows, GroupPlan plan) const {
+    GroupJobs& jobs = *sink_.scratch.jobs();
+    const int max_rows = sink_.scratch.max_rows();
     if (Team::thread() == 0) {
       storage_.is_streamed = plan.is_streamed;
-      report.cut_groups[blockIdx.x] = {};
-      if (blockIdx.x == 0) report.is_stored = !plan.is_streamed;
+      storage_.first_row = rows.begin;
+      if (blockIdx.x == 0) jobs.count = plan.is_streamed ? gridDim.x * max_rows : rows.end - rows.begin;
     }
-    if (blockIdx.x == 0 && Team::thread() < kMaxBlocks) report.split_arrivals[Team::thread()] = 0;
+    if (blockIdx.x == 0 && Team::thread() < kMaxBlocks) jobs.split_arrivals[Team::thread()] = 0;
+    if (plan.is_streamed && Team::thread() < max_rows) cut_job(Team::thread()).size = 0;
+    if (plan.has_unscored_rows) Team::sync();  // write_unscored reads the storage
     return plan.has_unscored_rows;
   }
 
   __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
     // Most rows are long, and finding their table line would take a search.
-    if (params_.length(row) > rows.max_unscored_length) return;
+    if (params_.length_above(row, rows.max_unscored_length) > 0) return;
+    if (!storage_.is_streamed && begin == 0 && Warp::lane() == 0) stored_job(row).size = 0;
     write_short_row(params_, sink_.topk, row, rows.max_unscored_length, begin, end);
   }
 
   template <class Scorer>
   __device__ void consume(Scorer& scorer, const GroupSpan& span) const {
-    if (span.first_block == blockIdx.x) report(span);
     int tile = span.begin_tile;
     do {
-      const int stop = storage_.is_streamed ? lesser(tile + kChunkTiles, span.end_tile) : span.end_tile;
-      scorer.score(span, tile, stop, target(span, tile));
+      const int stop = storage_.is_streamed ? lesser(tile + sink_.scratch.chunk_tiles(), span.end_tile) : span.end_tile;
+      if (tile < stop) scorer.score(span, tile, stop, target(span, tile));
 #pragma unroll 1
       for (int member = 0; member < span.num_rows; ++member) take(span, member, tile, stop);
       tile = stop;
     } while (tile < span.end_tile);
+    if (span.first_block == blockIdx.x && Team::thread() < span.num_rows) leave_job(span, Team::thread());
   }
 
  private:
+  static constexpr int kPrefetchedScores = 32768;
+
   // Where position 0 of the group's rows would be, for a chunk that begins with this tile.
   __device__ OutputRows<float> target(const GroupSpan& span, int tile) const {
-    if (storage_.is_streamed) return {sink_.scratch.chunk() - tile * kTileKeys, kChunkKeys};
+    if (storage_.is_streamed) return {sink_.scratch.chunk() - tile * kTileKeys, sink_.scratch.chunk_keys()};
     return {sink_.scratch.scores() + span.start * kTileKeys, tiles_of(span.max_length) * kTileKeys};
   }
 
-  __device__ void report(const GroupSpan& span) const {
-    GroupReport& report = *sink_.scratch.report();
-    if (!storage_.is_streamed && Team::thread() < span.num_rows) {
-      report.score_offsets[(span.row + Team::thread()) % kMaxGroupLaunchRows] =
-          static_cast<int>(target(span, 0).row(Team::thread()) - sink_.scratch.scores());
-    }
-    if (storage_.is_streamed && span.num_pieces > 1 && Team::thread() == 0) {
-      report.cut_groups[blockIdx.x] = {span.row, span.num_rows, span.num_pieces};
+  __device__ GroupJob& stored_job(int row) const { return sink_.scratch.jobs()->jobs[row - storage_.first_row]; }
+  __device__ GroupJob& cut_job(int member) const { return sink_.scratch.jobs()->jobs[member * gridDim.x + blockIdx.x]; }
+
+  __device__ void leave_job(const GroupSpan& span, int member) const {
+    const int row = span.row + member;
+    const int length = span.lengths[member];
+    const bool selects = length > sink_.topk.k;
+    const auto offset = [&](const void* array) {
+      return static_cast<int>(static_cast<const float*>(array) - sink_.scratch.scores());
+    };
+    if (!storage_.is_streamed) {
+      stored_job(row) = {row, selects ? length : 0, offset(target(span, 0).row(member)), 0, span.line};
+    } else if (span.num_pieces > 1 && selects) {
+      const Candidates pieces = sink_.scratch.piece(member, span.first_block, 0);
+      cut_job(member) = {row, span.num_pieces * sink_.scratch.piece_size(), offset(pieces.scores), offset(pieces.tags),
+                         span.line};
     }
   }
 
@@ -102,9 +118,9 @@ class GroupTopkSink {
     const int size = greater(lesser(end_tile * kTileKeys, length) - begin, 0);
     if (length <= k) return write_scored_short_row(span, member, scores, begin, size);
 
-    // The chunks of all blocks do not fit L2.
+    // The chunks of all blocks do not fit L2, so the next row's start is sent for now.
     if (Team::thread() == 0 && member + 1 < span.num_rows && size > 0) {
-      ptx::prefetch_to_l2(scores + kChunkKeys, round_up(size, 4) * 4);
+      ptx::prefetch_to_l2(scores + sink_.scratch.chunk_keys(), round_up(lesser(size, kPrefetchedScores), 4) * 4);
     }
     const Candidates kept = sink_.scratch.piece(member, span.first_block, blockIdx.x - span.first_block);
     const Selection best =

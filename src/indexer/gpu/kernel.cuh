@@ -21,7 +21,7 @@ namespace kvsieve::gpu {
 template <class Scorer, class Sink>
 struct KernelParams {
   typename Scorer::Params scorer;
-  IndexerParams indexer;
+  PagedParams indexer;
   LaunchRows rows;
   RowParts unscored;
   typename Sink::Params sink;

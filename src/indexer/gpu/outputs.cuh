@@ -10,8 +10,9 @@
 namespace kvsieve::gpu {
 
 // Writes one entry of a row; slot -1 is padding.
-__device__ __forceinline__ void write_pick(const IndexerParams& params, const TopkParams& topk, int row, int index,
-                                           int slot, int position, float score) {
+template <class Params>
+__device__ void write_pick(const Params& params, const TopkParams& topk, int row, int index, int slot, int position,
+                           float score) {
   topk.slots.row(row)[index] = topk.result(params, row, slot, position);
   if (topk.positions.data != nullptr) topk.positions.row(row)[index] = position;
   if (topk.scores.data != nullptr) topk.scores.row(row)[index] = score;
@@ -24,8 +25,8 @@ __device__ __forceinline__ bool takes_four_slots(const TopkParams& topk, int row
 }
 
 // The team writes a row from the picks of a list whose tags are positions, or slots if there is no `line`.
-template <class List>
-__device__ void write_picks(const IndexerParams& params, const TopkParams& topk, int row, const TableLine* line,
+template <class Params, class List>
+__device__ void write_picks(const Params& params, const TopkParams& topk, int row, const TableLine* line,
                             const List& list, int count) {
   if (takes_four_slots(topk, row)) {
     int* results = topk.slots.row(row);

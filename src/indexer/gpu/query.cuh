@@ -13,7 +13,7 @@ inline constexpr int kMaxPaddedHeads = 128;
 inline constexpr int kChunksPerHead = kHeadDim / 16;
 
 // Values 16 * chunk .. 16 * chunk + 15 of a head.
-__device__ __forceinline__ uint4 load_query_chunk(const IndexerParams& params, bool is_fp4, int row, int head,
+__device__ __forceinline__ uint4 load_query_chunk(const PagedParams& params, bool is_fp4, int row, int head,
                                                   int chunk) {
   const bool is_padding = head >= params.num_heads;
   if (!is_fp4) return is_padding ? uint4{} : reinterpret_cast<const uint4*>(params.query(row, head))[chunk];
@@ -26,7 +26,7 @@ __device__ __forceinline__ uint4 load_query_chunk(const IndexerParams& params, b
 }
 
 // The weight that goes with those values.
-__device__ __forceinline__ float load_query_weight(const IndexerParams& params, bool is_fp4, int row, int head) {
+__device__ __forceinline__ float load_query_weight(const PagedParams& params, bool is_fp4, int row, int head) {
   const float weight = load_weight(params, row, head);
   return is_fp4 ? weight * Fp4Scales(load_query_scales(params, row, head)).factor() : weight;
 }

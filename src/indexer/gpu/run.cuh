@@ -60,7 +60,7 @@ void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Contex
 
 template <class Scorer>
 void run_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
-  launch_rows<Scorer, ScoresSink>(current_device_facts(), indexer, {scores}, 0, context.stream);
+  launch_rows<Scorer, ScoresSink<PagedParams>>(current_device_facts(), indexer, {scores}, 0, context.stream);
 }
 
 }  // namespace kvsieve::gpu

@@ -16,7 +16,7 @@
 
 namespace kvsieve::gpu {
 
-// Calls launched(rows, blocks) after each launch.
+// Calls launched(num_rows) after each launch.
 template <class Scorer, class Sink, class Launched>
 void launch_groups(const DeviceFacts& device, const IndexerParams& indexer, const GroupCosts& costs,
                    const typename Sink::Params& sink, void* stream, Launched launched) {
@@ -34,7 +34,7 @@ void launch_groups(const DeviceFacts& device, const IndexerParams& indexer, cons
     params.unscored = RowParts(num_rows, sink.unscored_width(), blocks);
     launch_dependent<group_kernel<Scorer, Sink>, kSharedBytes>(device, {blocks, Team::kThreads, kSharedBytes}, stream,
                                                                params);
-    launched(params.rows, blocks);
+    launched(num_rows);
   }
 }
 
@@ -48,17 +48,16 @@ void run_group_topk(const IndexerParams& indexer, const TopkParams& topk, const 
   costs.max_rows = std::min(costs.max_rows, sink.scratch.max_rows());
   costs.selects = true;
   costs.max_stored_cost = sink.scratch.max_stored_tiles();
-  launch_groups<Scorer, GroupTopkSink>(
-      device, indexer, costs, sink, context.stream, [&](const LaunchRows& rows, int blocks) {
-        if (indexer.max_length <= topk.k) return;
-        select_after_groups(device, indexer, topk, sink.scratch, rows, blocks, context.stream);
-      });
+  launch_groups<Scorer, GroupTopkSink>(device, indexer, costs, sink, context.stream, [&](int num_rows) {
+    if (indexer.max_length <= topk.k) return;
+    select_after_groups(device, indexer, topk, sink.scratch, num_rows, context.stream);
+  });
 }
 
 template <class Scorer>
 void run_group_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
-  launch_groups<Scorer, ScoresSink>(current_device_facts(), indexer, Scorer::costs(indexer), {scores}, context.stream,
-                                    [](const LaunchRows& /*rows*/, int /*blocks*/) {});
+  launch_groups<Scorer, ScoresSink<IndexerParams>>(current_device_facts(), indexer, Scorer::costs(indexer), {scores},
+                                                   context.stream, [](int /*num_rows*/) {});
 }
 
 }  // namespace kvsieve::gpu

@@ -53,7 +53,7 @@ KVSIEVE_HOST_DEVICE int scored_tiles(const LaunchRows& rows, int length) {
 // Yields the block's spans in order. Used by one whole warp, whose lanes hold a window of 32 rows.
 class Share {
  public:
-  __device__ Share(const IndexerParams& params, const LaunchRows& rows) : params_(params), rows_(rows) {}
+  __device__ Share(const PagedParams& params, const LaunchRows& rows) : params_(params), rows_(rows) {}
 
   __device__ void start() {
     live_ = params_.live_rows();
@@ -119,7 +119,7 @@ class Share {
     through_ = first_tile + Warp::inclusive_sum(tiles > 0 ? tiles + gap_ : 0);
   }
 
-  const IndexerParams& params_;
+  const PagedParams& params_;
   const LaunchRows& rows_;
   RowRange live_;
   int gap_ = 0;

@@ -11,6 +11,8 @@
 
 namespace kvsieve::gpu {
 
+// For either kernel, whose parameters are `Indexer`.
+template <class Indexer>
 class ScoresSink {
  public:
   struct Params : ScoresParams {
@@ -20,11 +22,11 @@ class ScoresSink {
 
   struct Storage {};
 
-  __device__ ScoresSink(Storage& /*storage*/, const IndexerParams& params, const Params& sink)
+  __device__ ScoresSink(Storage& /*storage*/, const Indexer& params, const Params& sink)
       : params_(params), sink_(sink) {}
 
   __device__ void init() {}
-  __device__ bool start(GroupPlan /*plan*/) const { return sink_.clean; }
+  __device__ bool start(const LaunchRows& /*rows*/, GroupPlan /*plan*/) const { return sink_.clean; }
 
   __device__ void write_unscored(const LaunchRows& /*rows*/, int row, std::int64_t begin, std::int64_t end) const {
     float* scores = sink_.scores.row(row);
@@ -44,6 +46,7 @@ class ScoresSink {
   template <class Scorer>
   __device__ void consume(Scorer& scorer, const GroupSpan& span) const {
     float* scores = sink_.scores.row(span.row) + sink_.first_column(params_, span.row);
+    if (span.begin_tile == span.end_tile) return;
     scorer.score(span, span.begin_tile, span.end_tile, {scores, sink_.scores.row_stride});
   }
 
@@ -55,7 +58,7 @@ class ScoresSink {
     }
   }
 
-  const IndexerParams& params_;
+  const Indexer& params_;
   const Params& sink_;
 };
 

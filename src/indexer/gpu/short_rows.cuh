@@ -10,8 +10,9 @@
 namespace kvsieve::gpu {
 
 // A warp writes the whole of a row in which bad page ids leave holes to close.
-__device__ inline void write_packed_row(const IndexerParams& params, const TopkParams& topk, int row, int length,
-                                        const TableLine& line) {
+template <class Params>
+__device__ void write_packed_row(const Params& params, const TopkParams& topk, int row, int length,
+                                 const TableLine& line) {
   int count = 0;
 #pragma unroll 1
   for (int first = 0; first < length; first += Warp::kThreads) {
@@ -29,8 +30,9 @@ __device__ inline void write_packed_row(const IndexerParams& params, const TopkP
 
 // A warp writes entries begin .. end of a row, if it is no longer than `max_length`. A row whose scores are asked for
 // only counts as short if it is empty.
-__device__ inline void write_short_row(const IndexerParams& params, const TopkParams& topk, int row, int max_length,
-                                       int begin, int end) {
+template <class Params>
+__device__ void write_short_row(const Params& params, const TopkParams& topk, int row, int max_length, int begin,
+                                int end) {
   const PagedCache& cache = params.cache;
   const RowRange live = params.live_rows();
   const RawIndex raw_length = params.raw_length(row, live);

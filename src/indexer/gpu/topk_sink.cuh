@@ -41,7 +41,7 @@ class TopkSink {
   using Params = TopkSinkParams;
   using Storage = TopkSinkStorage;
 
-  __device__ TopkSink(Storage& storage, const IndexerParams& params, const Params& sink)
+  __device__ TopkSink(Storage& storage, const PagedParams& params, const Params& sink)
       : storage_(storage), params_(params), sink_(sink), list_(storage.select, list_memory(), sink.list_capacity) {}
 
   __device__ void init() { storage_.select.init(); }
@@ -111,7 +111,7 @@ class TopkSink {
   }
 
   Storage& storage_;
-  const IndexerParams& params_;
+  const PagedParams& params_;
   const Params& sink_;
   List list_;
 };

@@ -21,7 +21,8 @@ using gpu::GroupSpan;
 // heads. A group that needs only one product has them take its tiles in turn. The fourth loads the keys.
 template <KeyFormat kFormat, int kHeads>
 class GroupScorer {
-  using Keys = KeyPipeline<kFormat>;
+  static constexpr int kLoadWarps = kWarpgroupWarps;
+  using Keys = KeyPipeline<kFormat, kLoadWarps>;
   static constexpr bool kIsFp4 = kFormat == KeyFormat::kFp4;
   static constexpr int kWarpgroups = 3;
   static constexpr int kRowsEach = kHeads > 64 ? 1 : 2;
@@ -34,16 +35,13 @@ class GroupScorer {
  public:
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
 
-  // Keys that only one group reads need not stay in L2.
   using Params = KeySource;
-  static Params make_params(const IndexerParams& params) {
-    return make_key_source(params, !params.is_flat() && params.num_rows / kMaxRows < params.num_requests);
-  }
+  static Params make_params(const IndexerParams& params) { return make_key_source(params); }
 
-  // A tile for one product is bound by memory, at a cost that depends on how many blocks are; this is in between.
+  // Memory binds a tile for one product only when most blocks have such tiles, and then no split would be faster.
   static gpu::GroupCosts costs(const IndexerParams& /*params*/) {
     gpu::GroupCosts costs{.max_rows = kMaxRows};
-    for (int rows = 1; rows <= kMaxRows; ++rows) costs.tile[rows - 1] = greater(2 * ceil_div(rows, kRowsEach), 3);
+    for (int rows = 1; rows <= kMaxRows; ++rows) costs.tile[rows - 1] = 2 * ceil_div(rows, kRowsEach);
     return costs;
   }
 
@@ -68,13 +66,32 @@ class GroupScorer {
     } else {
       const int turn = warp - kWarpgroups * kWarpgroupWarps;
       auto cursor = Keys::Cursor::after(tiles_done_ + turn);
-      keys_.fill({span.line, begin_tile + turn, end_tile, lesser(span.max_length, end_tile * kTileKeys)}, cursor);
+      // A group that is not full is most likely all of its request.
+      const bool is_read_once = span.num_rows < kMaxRows && !params_.is_flat();
+      keys_.fill({span.line, begin_tile + turn, end_tile, lesser(span.max_length, end_tile * kTileKeys), is_read_once},
+                 cursor);
+      // The ring is still full.
+      if (end_tile == span.end_tile) prefetch_queries(span.row + span.num_rows, turn);
     }
     tiles_done_ = (tiles_done_ + end_tile - begin_tile) % (2 * Keys::kStages);
     Team::sync();  // the scores are written
   }
 
  private:
+  // The next group most likely has the next rows.
+  __device__ void prefetch_queries(int first_row, int turn) const {
+    const int stop = first_row + lesser(kMaxRows, params_.num_rows - first_row);
+#pragma unroll 1
+    for (int row = first_row + turn; row < stop; row += kLoadWarps) {
+#pragma unroll 1
+      for (int head = Warp::lane(); head < params_.num_heads; head += Warp::kThreads) {
+        ptx::prefetch_to_l2(params_.query(row, head));
+        ptx::prefetch_to_l2(params_.query(row, head) + value_bytes(kFormat) / 2);
+        ptx::prefetch_to_l2(gpu::weight_address(params_, row, head));
+      }
+    }
+  }
+
   __device__ void drain(const GroupSpan& span, int warpgroup, int begin_tile, int end_tile, OutputRows<float> target) {
     const int num_rows = Warp::from_lane(span.num_rows, 0);
     const bool takes_turns = num_rows <= kRowsEach;

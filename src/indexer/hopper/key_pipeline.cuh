@@ -1,4 +1,4 @@
-// A ring of key tiles in shared memory, filled by four warps in turn and drained by warpgroups.
+// A ring of key tiles in shared memory, filled by one or four warps and drained by warpgroups.
 #pragma once
 
 #include <cstdint>
@@ -15,18 +15,16 @@ namespace kvsieve::hopper {
 using gpu::kTileKeys;
 using gpu::Warp;
 
-// One warp takes longer to ask for a tile than FP4 takes to score it.
-inline constexpr int kLoadWarps = 4;
-
-// Every kLoadWarps-th tile of a stretch of one table line.
+// A stretch of one table line. The loading warps take its tiles in turn, so each begins with another.
 struct TileRun {
   TableLine line;
   int begin_tile;
   int end_tile;
-  int end_position;  // nothing from here on is looked up
+  int end_position;   // nothing from here on is looked up
+  bool is_read_once;  // so that the keys need not stay in L2
 };
 
-template <KeyFormat kFormat>
+template <KeyFormat kFormat, int kLoadWarps>
 class KeyPipeline {
   static constexpr int kValueBytes = value_bytes(kFormat);
   using Route = KeySource::Route;
@@ -63,7 +61,7 @@ class KeyPipeline {
     }
   };
 
-  __device__ KeyPipeline(Storage& storage, const IndexerParams& params, const KeySource& source)
+  __device__ KeyPipeline(Storage& storage, const PagedParams& params, const KeySource& source)
       : storage_(storage), params_(params), source_(source) {}
 
   // By all threads. The block must sync before it uses the ring. A stage is free again after this many releases.
@@ -84,7 +82,7 @@ class KeyPipeline {
   // By a loading warp.
   __device__ void fill(const TileRun& run, Cursor& cursor) {
     if (source_.route == Route::kPages) return fill_from_pages(run, cursor);
-    if (source_.route == Route::kFlat) return fill_from_flat(run, cursor);
+    if (run.line.first_key >= 0 && source_.route == Route::kFlat) return fill_from_flat(run, cursor);
     fill_by_words(run, cursor);
   }
 
@@ -117,8 +115,8 @@ class KeyPipeline {
     return position < run.end_position ? run.line.page(params_.cache, position) : no_page();
   }
 
-  __device__ std::uint64_t cache_policy() const {
-    return source_.read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+  __device__ static std::uint64_t cache_policy(const TileRun& run) {
+    return run.is_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   }
 
   __device__ static void finish_copies() {
@@ -134,7 +132,7 @@ class KeyPipeline {
   // Each lane looks one box up, a batch ahead, and copies it when its tile's turn comes.
   __device__ void fill_from_pages(const TileRun& run, Cursor& cursor) {
     const PagedCache& cache = params_.cache;
-    const std::uint64_t policy = cache_policy();
+    const std::uint64_t policy = cache_policy(run);
     const int box_keys = 1 << source_.box_shift;
     const int batch_tiles = Warp::kThreads * box_keys / kTileKeys * kLoadWarps;
     const int own_tile = Warp::lane() * box_keys / kTileKeys * kLoadWarps;
@@ -171,7 +169,7 @@ class KeyPipeline {
 
   // The copy engine fills in zeros for keys past the last.
   __device__ void fill_from_flat(const TileRun& run, Cursor& cursor) {
-    const std::uint64_t policy = cache_policy();
+    const std::uint64_t policy = cache_policy(run);
 #pragma unroll 1
     for (int tile = run.begin_tile; tile < run.end_tile; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
       const int first_slot = run.line.first_key + tile * kTileKeys;
@@ -232,7 +230,7 @@ class KeyPipeline {
   }
 
   Storage& storage_;
-  const IndexerParams& params_;
+  const PagedParams& params_;
   const KeySource& source_;
 };
 

@@ -42,9 +42,9 @@ KeySource::Route choose_route(const IndexerParams& params) {
 
 }  // namespace
 
-KeySource make_key_source(const IndexerParams& params, bool read_once) {
+KeySource make_key_source(const IndexerParams& params) {
   const PagedCache& cache = params.cache;
-  KeySource source{.values{}, .box_shift = 0, .route = choose_route(params), .read_once = read_once};
+  KeySource source{.values{}, .box_shift = 0, .route = choose_route(params)};
   if (source.route == KeySource::Route::kWords) return source;
 
   static const auto encoder = find_encoder();

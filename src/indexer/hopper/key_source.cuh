@@ -18,9 +18,8 @@ struct KeySource {
   CUtensorMap values;
   int box_shift;
   Route route;
-  bool read_once;  // so that the keys need not stay in L2
 };
 
-KeySource make_key_source(const IndexerParams& params, bool read_once);
+KeySource make_key_source(const IndexerParams& params);
 
 }  // namespace kvsieve::hopper

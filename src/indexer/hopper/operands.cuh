@@ -23,7 +23,8 @@ struct KeyOperand {
   SharedOperand values;
   float scale;
 
-  __device__ KeyOperand(const KeyPipeline<kFormat>& keys, typename KeyPipeline<kFormat>::Cursor cursor)
+  template <class Keys>
+  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor)
       : values(keys.values(cursor)), scale(keys.scale(cursor, own_key())) {}
 };
 
@@ -33,7 +34,8 @@ struct KeyOperand<KeyFormat::kFp4> {
   RegisterOperand values;
   float scale;
 
-  __device__ KeyOperand(const KeyPipeline<KeyFormat::kFp4>& keys, KeyPipeline<KeyFormat::kFp4>::Cursor cursor) {
+  template <class Keys>
+  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor) {
     const int key = first_key_of_lane();
     const int group = Warp::lane() % 4;
     const auto* groups = reinterpret_cast<const uint4*>(keys.values(cursor)) + 4 * key + group;
@@ -64,7 +66,7 @@ class QueryOperand {
 
   // By threads 0 .. kThreads - 1, which must sync before the operand is used. Rows past `num_rows` repeat the last.
   template <int kThreads>
-  __device__ void load(const IndexerParams& params, int first_row, int num_rows, int thread) {
+  __device__ void load(const PagedParams& params, int first_row, int num_rows, int thread) {
     constexpr int kColumnsPerPass = kThreads / gpu::kChunksPerHead;
     constexpr int kPasses = ceil_div(kColumns, kColumnsPerPass);
     const auto row_of = [&](int column) { return first_row + (kRows > 1 ? lesser(column / kHeads, num_rows - 1) : 0); };

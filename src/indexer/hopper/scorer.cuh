@@ -18,10 +18,12 @@ using gpu::Team;
 
 inline constexpr std::size_t kSharedBytesLimit = 227 * 1024;
 
-// The team's four warpgroups take the block's tiles in turn; so do the four warps that load them.
+// The team's four warpgroups take the block's tiles in turn; so do the warps that load them.
 template <KeyFormat kFormat, int kHeads>
 class Scorer {
-  using Keys = KeyPipeline<kFormat>;
+  // One warp takes longer to ask for a tile than FP4 takes to arrive.
+  static constexpr int kLoadWarps = kFormat == KeyFormat::kFp4 ? 4 : 1;
+  using Keys = KeyPipeline<kFormat, kLoadWarps>;
   static constexpr int kWarpgroups = Team::kWarps / kWarpgroupWarps;
   static constexpr int kHeadsPerProduct = lesser(kHeads, 64);
 
@@ -30,14 +32,14 @@ class Scorer {
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
 
   using Params = KeySource;
-  static Params make_params(const IndexerParams& params) { return make_key_source(params, true); }
+  static Params make_params(const IndexerParams& params) { return make_key_source(params); }
 
   struct Storage {
     QueryOperand<kFormat, kHeads, 1> query;
     typename Keys::Storage keys;
   };
 
-  __device__ Scorer(Storage& storage, const IndexerParams& params, const Params& source)
+  __device__ Scorer(Storage& storage, const PagedParams& params, const Params& source)
       : storage_(storage), params_(params), keys_(storage.keys, params, source) {
     // The shuffle tells the compiler that this is the same in all lanes.
     const int warp = Warp::from_lane(Warp::index(), 0);
@@ -51,11 +53,11 @@ class Scorer {
   }
 
   __device__ void load(gpu::Share& share) {
-    static_assert(kLoadWarps == kWarpgroups);
     while (true) {
       const RowSpan span = share.next();
       if (span.empty()) return;
-      keys_.fill({params_.table_line(span.row), span.begin_tile + turn_, span.end_tile, span.end_position()}, cursor_);
+      keys_.fill({params_.table_line(span.row), span.begin_tile + turn_, span.end_tile, span.end_position(), true},
+                 cursor_);
       turn_ = (span.begin_tile + turn_ - span.end_tile) & (kLoadWarps - 1);
     }
   }
@@ -103,7 +105,7 @@ class Scorer {
   }
 
   Storage& storage_;
-  const IndexerParams& params_;
+  const PagedParams& params_;
   Keys keys_;
   typename Keys::Cursor cursor_;  // the next tile of this warpgroup or loading warp
   int turn_;                      // how many tiles go to the others before it

@@ -29,10 +29,10 @@ struct HeadOctet {
   float2 weights[4];
 };
 
-KVSIEVE_HOST_DEVICE int octets_of(const IndexerParams& params) { return (params.num_heads + 7) >> 3; }
+KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.num_heads + 7) >> 3; }
 
 // The team loads rows one after another, and must sync before they are used.
-__device__ inline void load_queries(const IndexerParams& params, int first_row, int num_rows, HeadOctet* octets) {
+__device__ inline void load_queries(const PagedParams& params, int first_row, int num_rows, HeadOctet* octets) {
   const bool is_fp4 = params.cache.format == KeyFormat::kFp4;
   // Widened values are 2^-8 times their own. Queries are made 2^7 times theirs, the most that float16 holds.
   const auto pair = [&](std::uint32_t word, std::uint32_t widened) {
@@ -107,7 +107,7 @@ class KeyOperand {
 
   // The score of this lane's key for a row whose query is loaded. The order of the sum is part of the contract: it must
   // not depend on where the key or the row is.
-  __device__ float score(const IndexerParams& params, const HeadOctet* query, int row, int slot) const {
+  __device__ float score(const PagedParams& params, const HeadOctet* query, int row, int slot) const {
     float sums[4] = {};
 #pragma unroll 1
     for (const HeadOctet* octet = query; octet != query + octets_of(params); ++octet) {

@@ -19,13 +19,13 @@ class Scorer {
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
 
   using Params = KeyOptions;
-  static Params make_params(const IndexerParams& params) { return KeyOptions::of(params.cache); }
+  static Params make_params(const PagedParams& params) { return KeyOptions::of(params.cache); }
 
   struct Storage {
     HeadOctet query[gpu::kMaxPaddedHeads / 8];
   };
 
-  __device__ Scorer(Storage& storage, const IndexerParams& params, const Params& options)
+  __device__ Scorer(Storage& storage, const PagedParams& params, const Params& options)
       : storage_(storage), params_(params), options_(options) {}
 
   __device__ void init() {}
@@ -45,7 +45,7 @@ class Scorer {
 
  private:
   Storage& storage_;
-  const IndexerParams& params_;
+  const PagedParams& params_;
   const Params& options_;
 };
 
