@@ -29,10 +29,11 @@ struct GroupCosts {
   static constexpr int kMaxTileCost = 4;
   static constexpr int kMinShare = 16;
   static constexpr int kStart = 32;      // of a group, before its first tile
-  static constexpr int kSelection = 56;  // of a streamed row, beside an eighth for each tile
+  static constexpr int kSelection = 56;  // of a streamed row, beside a part that grows with its tiles
 
+  // It errs high for small groups: if those of a few blocks took longer than planned, all the others would wait.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int of(int rows, int tiles, bool is_streamed) const {
-    return kStart + tiles * tile[rows - 1] + (is_streamed ? rows * (kSelection + (tiles >> 3)) : 0);
+    return kStart + tiles * tile[rows - 1] + (is_streamed ? rows * kSelection + (rows + 2) * (tiles >> 3) : 0);
   }
 
   // Selecting from a stored row must not take much longer than scoring the launch: a block reads 32 tiles in a unit.
