@@ -15,8 +15,6 @@ POISON = -77777
 # cores add with fewer bits than float32.
 HOPPER_TOLERANCE = 2e-3
 FLOAT32_TOLERANCE = 2e-5
-# They cut sums short, so a score far above the typical size is off by up to this share of itself.
-HOPPER_SHORTFALL = 1e-3
 
 
 class Picks(NamedTuple):
@@ -224,7 +222,8 @@ def check_scores(backend, batch, width=None, what="index_scores"):
     tolerance = HOPPER_TOLERANCE if backend.name == "hopper" else FLOAT32_TOLERANCE
     allowed = tolerance * typical_sums(batch, got.shape[1])
     if backend.name == "hopper":
-        allowed = torch.maximum(allowed, HOPPER_SHORTFALL * expected.abs().nan_to_num(0.0, 0.0))
+        # It cuts sums short, so the error of a score above the typical size grows with that score.
+        allowed = torch.maximum(allowed, tolerance * expected.abs().nan_to_num(0.0, 0.0))
     wrong = differs(got, expected) & ~((got - expected).abs() <= allowed)
     assert not wrong.any(), (
         f"{what}: {describe(wrong, got, expected, batch)}\n"

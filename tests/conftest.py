@@ -107,6 +107,9 @@ def backend(request, monkeypatch):
     except RuntimeError:
         request.config.stash[FAULTED_TEST] = request.node.nodeid
         raise
+    # Parallel workers share the card.
+    if torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["own_scratch", "workspace"])

@@ -22,7 +22,8 @@ using gpu::GroupSpan;
 template <KeyFormat kFormat, int kHeads>
 class GroupScorer {
   static constexpr int kLoadWarps = kWarpgroupWarps;
-  using Keys = KeyPipeline<kFormat, kLoadWarps>;
+  static constexpr int kStages = 12 * kHeadDim / value_bytes(kFormat);
+  using Keys = KeyPipeline<kFormat, kStages, kLoadWarps>;
   static constexpr bool kIsFp4 = kFormat == KeyFormat::kFp4;
   static constexpr int kWarpgroups = 3;
   static constexpr int kRowsEach = kHeads > 64 ? 1 : 2;
@@ -73,7 +74,7 @@ class GroupScorer {
       // The ring is still full.
       if (end_tile == span.end_tile) prefetch_queries(span.row + span.num_rows, turn);
     }
-    tiles_done_ = (tiles_done_ + end_tile - begin_tile) % (2 * Keys::kStages);
+    tiles_done_ = (tiles_done_ + end_tile - begin_tile) % (2 * kStages);
     Team::sync();  // the scores are written
   }
 

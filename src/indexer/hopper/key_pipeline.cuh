@@ -24,16 +24,14 @@ struct TileRun {
   bool is_read_once;  // so that the keys need not stay in L2
 };
 
-template <KeyFormat kFormat, int kLoadWarps>
+// The number of warpgroups that take the stages in turn, and of loading warps, must divide kStages: each then sees
+// every phase of its own.
+template <KeyFormat kFormat, int kStages, int kLoadWarps>
 class KeyPipeline {
   static constexpr int kValueBytes = value_bytes(kFormat);
   using Route = KeySource::Route;
 
  public:
-  // The same bytes are in flight for either format. One, three or four warpgroups can take the stages in turn, and each
-  // then sees every phase of its own.
-  static constexpr int kStages = 12 * kHeadDim / kValueBytes;
-
   struct Storage {
     alignas(kOperandAlignment) std::uint8_t values[kStages][kTileKeys * kValueBytes];  // swizzled unless FP4
     float scales[kStages][kTileKeys];
@@ -70,8 +68,8 @@ class KeyPipeline {
     if (Warp::lane() != 0) return;
 #pragma unroll
     for (int first = 0; first < kStages; first += kInitWarps) {
-      if (Warp::index() >= kInitWarps) break;
-      const int arrivals = source_.route == Route::kPages ? kTileKeys >> source_.box_shift : Warp::kThreads;
+      if (Warp::index() >= lesser(kInitWarps, kStages - first)) break;
+      const int arrivals = source_.route == Route::kWords ? Warp::kThreads : kTileKeys >> source_.box_shift;
       storage_.filled[first + Warp::index()].init(arrivals);
       storage_.drained[first + Warp::index()].init(releases);
     }
@@ -169,26 +167,30 @@ class KeyPipeline {
 
   // The copy engine fills in zeros for keys past the last.
   __device__ void fill_from_flat(const TileRun& run, Cursor& cursor) {
+    const PagedCache& cache = params_.cache;
     const std::uint64_t policy = cache_policy(run);
+    const bool scales_are_aligned = cache.scales_stride_bytes == kScaleBytes &&
+                                    reinterpret_cast<std::uintptr_t>(cache.scale(run.line.first_key)) % 16 == 0;
 #pragma unroll 1
     for (int tile = run.begin_tile; tile < run.end_tile; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
       const int first_slot = run.line.first_key + tile * kTileKeys;
+      const int num_keys = run.end_position - tile * kTileKeys;
+      const bool in_bulk = scales_are_aligned && num_keys >= kTileKeys;
       ptx::MemoryBarrier& filled = storage_.filled[cursor.stage];
+      float* scales = storage_.scales[cursor.stage];
       wait_until_drained(cursor);
-#pragma unroll
-      for (int half = 0; half < kTileKeys / Warp::kThreads; ++half) {
-        const int key = half * Warp::kThreads + Warp::lane();
-        if (tile * kTileKeys + key >= run.end_position) continue;
-        ptx::copy_async<4>(&storage_.scales[cursor.stage][key], params_.cache.scale(first_slot + key));
+      if (!in_bulk) {
+        for (int key = Warp::lane(); key < lesser(num_keys, kTileKeys); key += Warp::kThreads) {
+          ptx::copy_async<kScaleBytes>(scales + key, cache.scale(first_slot + key));
+        }
+        filled.track_copies();
+        __syncwarp();  // the phase cannot end before every lane holds it open
       }
-      filled.track_copies();
-      if (Warp::lane() == 0) {
-        storage_.box_slots[cursor.stage][0] = first_slot;
-        filled.arrive_expecting(kTileKeys * kValueBytes);
-        ptx::tensor_copy_3d(storage_.values[cursor.stage], &source_.values, 0, 0, first_slot, filled, policy);
-      } else {
-        filled.arrive();
-      }
+      if (Warp::lane() != 0) continue;
+      storage_.box_slots[cursor.stage][0] = first_slot;
+      filled.arrive_expecting(kTileKeys * (kValueBytes + (in_bulk ? kScaleBytes : 0)));
+      ptx::tensor_copy_3d(storage_.values[cursor.stage], &source_.values, 0, 0, first_slot, filled, policy);
+      if (in_bulk) ptx::bulk_copy(scales, cache.scale(first_slot), kTileKeys * kScaleBytes, filled, policy);
     }
     finish_copies();  // a thread must not exit with copies in flight
   }

@@ -11,7 +11,7 @@ namespace kvsieve::hopper {
 struct KeySource {
   enum class Route {
     kPages,  // the copy engine brings each box's values and scales
-    kFlat,   // it brings the values, from any key on; the scales are not aligned for it
+    kFlat,   // it brings the values, from any key on, and the scales where they are aligned for it
     kWords,  // boxes of one key, copied word by word, for small, unaligned or preshuffled pages
   };
 

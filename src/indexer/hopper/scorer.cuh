@@ -23,7 +23,7 @@ template <KeyFormat kFormat, int kHeads>
 class Scorer {
   // One warp takes longer to ask for a tile than FP4 takes to arrive.
   static constexpr int kLoadWarps = kFormat == KeyFormat::kFp4 ? 4 : 1;
-  using Keys = KeyPipeline<kFormat, kLoadWarps>;
+  using Keys = KeyPipeline<kFormat, kFormat == KeyFormat::kFp4 ? 16 : 12, kLoadWarps>;
   static constexpr int kWarpgroups = Team::kWarps / kWarpgroupWarps;
   static constexpr int kHeadsPerProduct = lesser(kHeads, 64);
 

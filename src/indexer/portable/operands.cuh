@@ -67,20 +67,29 @@ __device__ inline void load_queries(const PagedParams& params, int first_row, in
 
 struct KeyOptions {
   bool are_aligned;  // to 16 bytes
+  bool are_plain;    // and E4M3, and not preshuffled
 
   static KeyOptions of(const PagedCache& cache) {
-    return {reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0};
+    const bool are_aligned =
+        reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0;
+    return {are_aligned, are_aligned && cache.format == KeyFormat::kFp8 && !cache.preshuffled};
   }
 };
 
 // A warp's 32 keys, as two fragments of 16 rows. Each lane answers for one, and four neighbours load theirs together.
-template <bool kReadOnce>
+// Plain keys get code of their own, without the branches for the others.
+template <bool kReadOnce, bool kIsPlain>
 class KeyOperand {
  public:
   // Calls visit(position, slot, keys) for each position of these tiles, in whole warps of the team.
   template <class Visit>
-  __device__ static void for_each(const PagedCache& cache, KeyOptions options, const TableLine& line, int begin_tile,
+  __device__ static void for_each(PagedCache cache, KeyOptions options, const TableLine& line, int begin_tile,
                                   int end_tile, int end_position, Visit visit) {
+    if constexpr (kIsPlain) {
+      cache.format = KeyFormat::kFp8;
+      cache.preshuffled = false;
+      options.are_aligned = true;
+    }
     const auto page_at = [&](int position) { return position < end_position ? line.page(cache, position) : no_page(); };
     const int own_key = Warp::lane() / 4 + Warp::lane() % 4 * 8;
     int position = begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads + own_key;
@@ -131,15 +140,15 @@ class KeyOperand {
     // Four lanes hold parts of four keys; lane c ends with key c.
     const float sum = Warp::fold(Warp::fold(sums[0], sums[1], 1), Warp::fold(sums[2], sums[3], 1), 2);
     // The products are half their value, and an e4m3fnuz value is half of what its bits mean in E4M3.
-    float score = sum * (params.cache.format == KeyFormat::kFp8Fnuz ? 0.5F : 2.0F) * scale_;
-    if (params.cache.format == KeyFormat::kFp4) score = gpu::settle_fp4_score(params, row, slot, score);
+    float score = sum * (format_ == KeyFormat::kFp8Fnuz ? 0.5F : 2.0F) * scale_;
+    if (format_ == KeyFormat::kFp4) score = gpu::settle_fp4_score(params, row, slot, score);
     return slot >= 0 ? score : -INFINITY;
   }
 
  private:
   using Words = std::uint32_t[4][kSteps];  // this lane's quarter of four keys
 
-  __device__ KeyOperand(KeyFormat format, Words& words, float scale) : scale_(scale) {
+  __device__ KeyOperand(KeyFormat format, Words& words, float scale) : format_(format), scale_(scale) {
     if (format == KeyFormat::kFp4) unpack(words);
     const unsigned has_nans =
         format == KeyFormat::kFp8Fnuz ? find_nans(words, fnuz_nan_flags) : find_nans(words, nan_flags);
@@ -209,7 +218,14 @@ class KeyOperand {
   }
 
   std::uint32_t fragments_[2][kSteps][4];
+  KeyFormat format_;
   float scale_;
 };
+
+template <bool kReadOnce, class... Arguments>
+__device__ void for_each_key(const PagedCache& cache, KeyOptions options, const Arguments&... arguments) {
+  if (options.are_plain) return KeyOperand<kReadOnce, true>::for_each(cache, options, arguments...);
+  KeyOperand<kReadOnce, false>::for_each(cache, options, arguments...);
+}
 
 }  // namespace kvsieve::portable

@@ -37,10 +37,10 @@ class Scorer {
 
   template <class Take>
   __device__ void score(const gpu::RowSpan& span, int begin_tile, int end_tile, Take take) const {
-    KeyOperand<true>::for_each(params_.cache, options_, params_.table_line(span.row), begin_tile, end_tile,
-                               span.end_position(), [&](int position, int slot, const KeyOperand<true>& keys) {
-                                 take(position, slot, keys.score(params_, storage_.query, span.row, slot));
-                               });
+    for_each_key<true>(params_.cache, options_, params_.table_line(span.row), begin_tile, end_tile, span.end_position(),
+                       [&](int position, int slot, const auto& keys) {
+                         take(position, slot, keys.score(params_, storage_.query, span.row, slot));
+                       });
   }
 
  private:
@@ -77,7 +77,7 @@ class GroupScorer {
     Team::sync();  // the spare memory is free
     load_queries(params_, span.row, span.num_rows, queries_);
     Team::sync();  // the queries are written
-    const auto score_rows = [&](int position, int slot, const KeyOperand<false>& keys) {
+    const auto score_rows = [&](int position, int slot, const auto& keys) {
 #pragma unroll 1
       for (int member = 0; member < span.num_rows; ++member) {
         const bool is_within = position < span.lengths[member];
@@ -87,8 +87,8 @@ class GroupScorer {
         if (is_within) target.row(member)[position] = score;
       }
     };
-    KeyOperand<false>::for_each(params_.cache, options_, span.line, begin_tile, end_tile,
-                                lesser(span.max_length, end_tile * gpu::kTileKeys), score_rows);
+    for_each_key<false>(params_.cache, options_, span.line, begin_tile, end_tile,
+                        lesser(span.max_length, end_tile * gpu::kTileKeys), score_rows);
     Team::sync();  // the scores are written
   }
 
