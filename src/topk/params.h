@@ -1,0 +1,156 @@
+// Checked arguments of topk and minimax_decode_topk as the back ends take them, and the one reading that they all
+// share.
+#pragma once
+
+#include <cstdint>
+
+#include "common/index_array.h"
+#include "common/portability.h"
+#include "kvsieve/limits.h"
+#include "kvsieve/tensor.h"
+
+namespace kvsieve {
+
+// A row's scores, in elements from SelectionParams::scores.
+struct ScoreRow {
+  std::int64_t offset = 0;
+  int length = 0;
+};
+
+// How a row's positions become results.
+struct ResultMap {
+  IndexArray pages;  // from the page of position 0 on; without them a result is the position plus `offset`
+  int page_size = 1;
+  int offset = 0;
+
+  // Whether a position within the row's length can be picked: its page id is not negative, and its slot fits an int32.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool sees(int position) const {
+    return pages.data == nullptr || slot(position) >= 0;
+  }
+
+  // -1 for an unseen position.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int slot(int position) const {
+    const auto index = static_cast<int>(static_cast<unsigned>(position) / static_cast<unsigned>(page_size));
+    const RawIndex page = pages.raw(index);
+    const std::int64_t wide = std::int64_t{page.low} * page_size + (position - index * page_size);
+    return page.high == 0 && wide >= 0 && page.low >= 0 && wide <= kMaxSlots ? static_cast<int>(wide) : -1;
+  }
+
+  // Offsets add modulo 2^32.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int result(int position) const {
+    if (pages.data != nullptr) return slot(position);
+    return static_cast<int>(static_cast<std::uint32_t>(position) + static_cast<std::uint32_t>(offset));
+  }
+};
+
+// Lines of a table of int32 or int64.
+struct IndexTable {
+  IndexArray entries;            // line 0; left out if there is no table
+  std::int64_t line_stride = 0;  // in elements
+  std::int64_t num_lines = 0;
+  int width = 0;
+  IndexArray lines;  // optional: the line of each request, which is otherwise its own number
+
+  // -1 if it is outside the table.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int64_t line_of(int request) const {
+    const std::int64_t line = lines.data != nullptr ? lines[request] : request;
+    return line >= 0 && line < num_lines ? line : -1;
+  }
+};
+
+// minimax_decode_topk_page_table's outputs, which take the place of SelectionParams::out.
+struct BlockPages {
+  IndexTable tokens;                   // req_to_token, with slot_ids as its lines
+  int page_size = 1;                   // divides the block size
+  std::int32_t* page_table = nullptr;  // [rows, k * pages in a block], contiguous; null for the other calls
+  std::int32_t* key_counts = nullptr;  // [rows]
+};
+
+// Row r is head r % num_heads of request r / num_heads. Only MiniMax has more than one head.
+struct SelectionParams {
+  int num_rows = 0;
+  int num_heads = 1;
+  int k = 0;
+
+  const void* scores = nullptr;  // float32, float16 or bfloat16; a row's are adjacent
+  DType dtype = DType::kFloat32;
+  std::int64_t request_stride = 0;  // in elements
+  std::int64_t head_stride = 0;
+  int width = 0;
+
+  IndexArray lengths;  // optional, [requests]; by default a row runs to the end of the width
+  IndexArray starts;   // optional, [requests]
+  int block_size = 1;  // the units of `lengths` that one score stands for
+
+  // NaN ranks as -inf, and -inf can be picked, so a row longer than k gets k picks unless too few are seen.
+  bool fills = false;
+
+  IndexTable table;         // optional
+  IndexArray table_starts;  // optional, [requests]: the column of the page of position 0
+  int page_size = 1;        // any size
+  IndexArray offsets;       // optional, [requests]; not with a table
+
+  std::int32_t* out = nullptr;  // k adjacent results for each row, then -1
+  std::int64_t out_request_stride = 0;
+  std::int64_t out_head_stride = 0;
+  std::int32_t* out_positions = nullptr;  // optional; not with heads
+  std::int64_t out_positions_stride = 0;
+  BlockPages block_pages;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const { return num_heads == 1 ? row : row / num_heads; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int head(int row) const { return num_heads == 1 ? 0 : row % num_heads; }
+
+  // A start is clamped to the width, and a length to what the scores, the table and the row limit can hold. A row whose
+  // table line is outside the table is empty.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE ScoreRow score_row(int row) const {
+    const int owner = request(row);
+    const RawIndex units = lengths.data != nullptr ? lengths.raw(owner) : RawIndex{.low = INT32_MAX};
+    const int start = starts.data != nullptr ? starts.raw(owner).clamped(width) : 0;
+    int length = units.clamped(INT32_MAX);
+    if (block_size > 1) length = static_cast<int>(ceil_div<unsigned>(length, block_size));
+    length = lesser(length, lesser(width - start, int{kMaxRowLength}));
+    if (table.entries.data != nullptr) {
+      const std::int64_t held =
+          table.line_of(owner) >= 0 ? std::int64_t{table.width - table_start(owner)} * page_size : 0;
+      length = static_cast<int>(lesser<std::int64_t>(length, held));
+    }
+    return {owner * request_stride + head(row) * head_stride + start, length};
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE ResultMap result_map(int row) const {
+    const int owner = request(row);
+    if (table.entries.data == nullptr) return {{}, 1, offsets.data != nullptr ? offsets.raw(owner).low : 0};
+    const std::int64_t line = greater<std::int64_t>(table.line_of(owner), 0);
+    return {table.entries.shifted(line * table.line_stride + table_start(owner) * table.entries.stride), page_size, 0};
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int32_t* out_row(int row) const {
+    return out + request(row) * out_request_stride + head(row) * out_head_stride;
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int pages_per_block() const { return block_size / block_pages.page_size; }
+
+  // An entry of MiniMax's page table: one of the pages of a picked block, or the padding if `block` is -1.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int block_page(int row, int block, int page) const {
+    const IndexTable& tokens = block_pages.tokens;
+    const std::int64_t line = tokens.line_of(request(row));
+    if (block < 0 || line < 0 || tokens.width == 0) return -1;
+    const std::int64_t token = std::int64_t{block} * block_size + std::int64_t{page} * block_pages.page_size;
+    const int column = static_cast<int>(lesser<std::int64_t>(token, tokens.width - 1));
+    const int slot = tokens.entries.shifted(line * tokens.line_stride).low(column);
+    return static_cast<int>(static_cast<std::uint32_t>(slot / block_pages.page_size) * num_heads + head(row));
+  }
+
+  // The keys in a row's `count` picked blocks. Only the last can be short.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int key_count(int row, int count, int last_block) const {
+    if (count == 0) return 0;
+    const std::int64_t after = lengths.raw(request(row)).clamped(INT32_MAX) - std::int64_t{last_block} * block_size;
+    return (count - 1) * block_size + static_cast<int>(lesser<std::int64_t>(after, block_size));
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int table_start(int owner) const {
+    return table_starts.data != nullptr ? table_starts.raw(owner).clamped(table.width) : 0;
+  }
+};
+
+}  // namespace kvsieve
