@@ -12,6 +12,7 @@ MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it
 NORMAL = "normal"
 
 Metric = Literal["time", "host", "scratch"]
+JobKind = Literal["index", "topk", "minimax"]  # scoring keys, selecting on given scores, or MiniMax's form of that
 
 
 def pages_of(length: int) -> int:
@@ -34,7 +35,8 @@ class Case:
     request_rows: tuple[int, ...] | None = None  # each request's rows, its longest last; None: no q_indptr
     heads: int = 64
     k: int = 2048
-    format: str = "fp8"
+    job: JobKind = "index"
+    format: str = "fp8"  # of the keys, or the name of the dtype of given scores
     pattern: str = NORMAL  # or a key of patterns.PATTERNS
     shared_pages: bool = False  # every request reads the same pages, so that a huge batch fits in memory
     device_type: Literal["cuda", "cpu"] | None = None  # None: the device that the run is on

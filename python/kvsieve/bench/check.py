@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -23,7 +24,7 @@ class WrongResultError(Exception):
     """A call ran, and its result is not what it should be."""
 
 
-def _require(good: Tensor, rows: Tensor, complaint: str) -> None:
+def require(good: Tensor, rows: Tensor, complaint: str) -> None:
     """Raises for the first of `rows` whose line of `good` is not all true."""
     if not good.all():
         first = (~good).reshape(len(good), -1).any(dim=1).nonzero()[0]
@@ -49,12 +50,21 @@ def check_scorer(batch: Batch) -> None:
         raise WrongResultError(f"index_scores differs from the reference in row {row}")
 
 
-def _checked_rows(batch: Batch) -> Tensor:
-    """Every row, or of a large batch each request's first and last and a random sample."""
-    if batch.rows <= _MAX_FULLY_CHECKED_ROWS:
-        return torch.arange(batch.rows, device=batch.device)
-    edges = {row for rows in batch.case.requests for row in (rows[0], rows[-1])}
-    return batch.ints(sorted(edges.union(random.Random(0).sample(range(batch.rows), _SAMPLE_ROWS))))
+def sample_rows(count: int, edges: Iterable[int], device: torch.device) -> Tensor:
+    """Every row, or of a large batch the edges and a random sample."""
+    if count <= _MAX_FULLY_CHECKED_ROWS:
+        return torch.arange(count, device=device)
+    return torch.tensor(sorted({*edges, *random.Random(0).sample(range(count), _SAMPLE_ROWS)}), device=device)
+
+
+def best_positions(scores: Tensor, k: int) -> Tensor:
+    """The contract's picks among all of each row's scores: [rows, min(k, width)], ascending and then -1."""
+    width = scores.shape[1]
+    # NaN is never picked, and adding zero turns -0.0 into 0.0.
+    ranked = scores.float().nan_to_num(-math.inf, math.inf, -math.inf) + 0.0
+    best, positions = (half[:, :k] for half in ranked.sort(dim=1, descending=True, stable=True))
+    positions = positions.masked_fill(best == -math.inf, width).sort(dim=1).values
+    return positions.masked_fill(positions == width, -1)
 
 
 class Checker:
@@ -62,11 +72,12 @@ class Checker:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._rows = _checked_rows(batch)
+        edges = (row for rows in batch.case.requests for row in (rows[0], rows[-1]))
+        self._rows = sample_rows(batch.rows, edges, batch.device)
 
     def exact_picks(self, slots: Tensor) -> None:
-        _require(slots >= -1, torch.arange(len(slots), device=slots.device), "is not all written")
-        _require(slots[self._rows] == self._picks, self._rows, "is not the top k of index_scores")
+        require(slots >= -1, torch.arange(len(slots), device=slots.device), "is not all written")
+        require(slots[self._rows] == self._picks, self._rows, "is not the top k of index_scores")
 
     def exact_positions(self, positions: Tensor) -> None:
         """The same for a flat call on one prompt."""
@@ -84,21 +95,21 @@ class Checker:
         slots, lengths = slots[rows], batch.seq_lens[rows]
         scores = self._scores if scores is None else scores[rows]
         picked = slots >= 0
-        _require(picked.sum(dim=1) == lengths.clamp(max=k), rows, "has the wrong number of picks")
+        require(picked.sum(dim=1) == lengths.clamp(max=k), rows, "has the wrong number of picks")
 
         columns = torch.zeros(batch.layer_pages, dtype=torch.int64, device=batch.device)
         columns[batch.table[batch.in_use].long()] = batch.in_use.nonzero()[:, 1]
         pages = (slots.long() // PAGE_SIZE).clamp(0, batch.layer_pages - 1)
         positions = columns[pages] * PAGE_SIZE + slots % PAGE_SIZE
         seen = (batch.slots(positions, rows) == slots) & (positions < lengths[:, None])
-        _require(seen | ~picked, rows, "picks a key that it does not see")
+        require(seen | ~picked, rows, "picks a key that it does not see")
 
         ordered = slots.sort(dim=1).values
-        _require((ordered[:, 1:] != ordered[:, :-1]) | (ordered[:, 1:] < 0), rows, "picks a key twice")
+        require((ordered[:, 1:] != ordered[:, :-1]) | (ordered[:, 1:] < 0), rows, "picks a key twice")
 
         threshold = scores.topk(min(k, scores.shape[1]), dim=1, sorted=False).values.amin(dim=1, keepdim=True)
         good_enough = scores.gather(1, positions) >= threshold - _slack(scores)
-        _require(good_enough | ~picked, rows, "picks a key that is not among the best k")
+        require(good_enough | ~picked, rows, "picks a key that is not among the best k")
 
     def exact_scores(self, scores: Tensor) -> None:
         self._require_where_seen(scores[self._rows] == self._scores)
@@ -107,7 +118,7 @@ class Checker:
         self._require_where_seen((scores[self._rows] - self._scores).abs() <= _slack(self._scores))
 
     def _require_where_seen(self, good: Tensor) -> None:
-        _require(good | (self._scores == -math.inf), self._rows, "has scores that differ from index_scores")
+        require(good | (self._scores == -math.inf), self._rows, "has scores that differ from index_scores")
 
     @cached_property
     def _scores(self) -> Tensor:
@@ -120,10 +131,6 @@ class Checker:
         picks = torch.full((len(self._rows), k), -1, dtype=torch.int32, device=batch.device)
         step = max(_KEYS_PER_SORT // width, 1)
         for rows, part in zip(self._rows.split(step), picks.split(step), strict=True):
-            # NaN is never picked, and adding zero turns -0.0 into 0.0.
-            scores = batch.scores(batch.layers[-1], rows).nan_to_num(-math.inf, math.inf, -math.inf) + 0.0
-            best, positions = (half[:, :k] for half in scores.sort(dim=1, descending=True, stable=True))
-            positions = positions.masked_fill(best == -math.inf, width).sort(dim=1).values
-            slots = batch.slots(positions.clamp(max=width - 1), rows)
-            part[:, : positions.shape[1]] = slots.masked_fill(positions == width, -1)
+            positions = best_positions(batch.scores(batch.layers[-1], rows), k)
+            part[:, : positions.shape[1]] = batch.slots(positions.clamp(min=0), rows).masked_fill(positions < 0, -1)
         return picks

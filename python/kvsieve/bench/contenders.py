@@ -1,9 +1,7 @@
 """The registry of what can be timed on a batch."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -15,43 +13,34 @@ from kvsieve import _ops
 from . import peers
 from .case import MAX_DECODE_ROWS, PAGE_SIZE
 from .check import Checker
+from .contender import Call, Contender, shared_workspace
 from .inputs import Batch, split_pages
-from .peers import Call
+from .selection.contenders import SELECTION_CONTENDERS
+from .selection.inputs import ScoreBatch
 
 
-@dataclass(frozen=True)
-class Contender:
-    """`prepare` does the untimed work and returns the ways to make the call, by name. The fastest one counts."""
-
-    name: str
-    title: str
-    prepare: Callable[[Batch], dict[str, Call]]
-    check: Callable[[Checker, Tensor], None] | None
-    peer_modules: tuple[str, ...] = ()
-    slow: bool = False  # time only a few launches
-
-
-def _floor(batch: Batch) -> dict[str, Call]:
+def _floor(batch: Batch | ScoreBatch) -> dict[str, Call]:
+    if isinstance(batch, ScoreBatch):
+        read = _reader(torch.arange(len(batch.pages), dtype=torch.int32, device=batch.device))
+        return {"": lambda scores: read(batch.pages)}
     if batch.case.num_scored_pages == 0 or batch.case.has_prefill:
         return {}
-    page_ids = batch.table[batch.in_use & (batch.request_lens > batch.case.k)[:, None]]
+    return {"": _reader(batch.table[batch.in_use & (batch.request_lens > batch.case.k)[:, None]])}
+
+
+def _reader(page_ids: Tensor) -> Call:
     nothing = page_ids.new_empty(0)
 
     def read(layer: Tensor) -> Tensor:
         _ops.read_pages(layer, page_ids)
         return nothing
 
-    return {"": read}
-
-
-@cache
-def _workspace(device: torch.device) -> Tensor:
-    return kvsieve.new_workspace(device)
+    return read
 
 
 def _buffers(batch: Batch, own: bool) -> tuple[Tensor | None, Tensor | None]:
     """The arguments `out` and `workspace`."""
-    return (batch.new_picks(), _workspace(batch.device)) if own else (None, None)
+    return (batch.new_picks(), shared_workspace(batch.device)) if own else (None, None)
 
 
 def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool) -> dict[str, Call]:
@@ -85,7 +74,7 @@ def _part(batch: Batch, requests: list[range], first_request: int, out: Tensor) 
         q_indptr=batch.ints(bounds) if len(seq_lens) > len(requests) else None,
         max_seq_len=max(batch.case.seq_lens[rows]),
         out=out[rows],
-        workspace=_workspace(batch.device),
+        workspace=shared_workspace(batch.device),
     )
     return lambda layer: top_k(q, layer, weights, seq_lens, table, batch.case.k)
 
@@ -152,7 +141,7 @@ def _flat_variant(name: str, title: str, *, own_buffers: bool) -> Contender:
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender("floor", "read floor", _floor, None),
+        Contender("floor", "read floor", _floor, None, jobs=("index", "topk", "minimax")),
         _variant("kvsieve", "kvsieve", wide=False, own_buffers=True),
         _variant("kvsieve-wide", "kvsieve, wide table", wide=True, own_buffers=True),
         _variant("kvsieve-default", "kvsieve, default scratch", wide=False, own_buffers=False),
@@ -168,5 +157,6 @@ CONTENDERS = {
             "flashinfer", "DeepGEMM + FlashInfer", peers.flashinfer, Checker.near_picks, ("deep_gemm", "flashinfer")
         ),
         Contender("sglang", "DeepGEMM + SGLang", peers.sglang, Checker.near_picks, ("deep_gemm", "sgl_kernel")),
+        *SELECTION_CONTENDERS,
     )
 }

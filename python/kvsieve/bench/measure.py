@@ -3,14 +3,15 @@
 import statistics
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .case import Case
+from .contender import Call, Result
 from .inputs import Batch, most_launches
-from .peers import Call
+from .selection.inputs import ScoreBatch, score_bytes
 
 _REPEATS = 5
 _LONG_CALL_REPEATS = 3
@@ -20,13 +21,16 @@ _POISON = -2
 _REPLAY_BYTES = 2 << 30
 _ENOUGH_LAUNCHES = 128
 _SLOW_LAUNCHES = 2
+# On given scores a replay is bounded by its rows' length too, since some kernels walk a row with a single block.
+_ENOUGH_WARM_LAUNCHES = 64
+_REPLAY_ROW_SCORES = 1 << 24
 _CPU_SECONDS = 0.1
 _HOST_CALLS = 200  # few enough never to fill the driver's queue
 
 
 class Measurement(NamedTuple):
     value: float
-    result: Tensor  # of the last call that was measured, which reads the batch's last layer
+    result: Any  # of the last call that was measured, which reads the batch's last layer
 
 
 def launch_order(batch: Batch, slow: bool) -> Sequence[Tensor]:
@@ -37,6 +41,17 @@ def launch_order(batch: Batch, slow: bool) -> Sequence[Tensor]:
     enough_reads = _REPLAY_BYTES // (max(case.num_scored_pages, 1) * case.page_bytes) + 2
     launches = min(enough_reads, _ENOUGH_LAUNCHES, most_launches(case))
     return batch.layers * -(-launches // len(batch.layers))
+
+
+def warm_launches(batch: ScoreBatch) -> Sequence[Tensor]:
+    """The same scores for each launch of a graph."""
+    enough = min(_REPLAY_BYTES // score_bytes(batch.case), _REPLAY_ROW_SCORES // batch.width) + 2
+    return batch.layers * min(enough, _ENOUGH_WARM_LAUNCHES)
+
+
+def _poison(result: Result) -> None:
+    for tensor in result if isinstance(result, tuple) else (result,):
+        tensor.fill_(_POISON)
 
 
 def num_replays(case: Case) -> int:
@@ -53,7 +68,7 @@ class GraphTimer:
         # The newest graph is kept, so that the next one can take over its memory pool.
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, call: Call, layers: Sequence[Tensor], replays: int) -> Measurement:
+    def __call__(self, call: Call, layers: Sequence[Tensor], replays: int = _REPEATS, cold: bool = True) -> Measurement:
         """The median time of a launch, in microseconds."""
         call(layers[-1])  # loads kernels, and lets a peer compile its own
         if torch.cuda.memory_reserved() > self._most_reserved_bytes:
@@ -62,11 +77,12 @@ class GraphTimer:
             torch.cuda.empty_cache()
         graph, result = self._capture(call, layers)
         graph.replay()
-        result.fill_(_POISON)
+        _poison(result)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
         for start, end in events:
-            # Reading four times L2 evicts whatever earlier work left there, and leaves no dirty line behind.
-            self._l2_filler.sum()
+            if cold:
+                # Reading four times L2 evicts whatever earlier work left there, and leaves no dirty line behind.
+                self._l2_filler.sum()
             start.record()
             graph.replay()
             end.record()
@@ -74,7 +90,7 @@ class GraphTimer:
         milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
         return Measurement(1e3 * milliseconds / len(layers), result)
 
-    def _capture(self, call: Call, layers: Sequence[Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    def _capture(self, call: Call, layers: Sequence[Tensor]) -> tuple[torch.cuda.CUDAGraph, Result]:
         # Not `torch.cuda.graph`, which empties the allocator's cache on every entry and so costs more than the replays.
         previous, self._graph = self._graph, None  # the pool of a failed capture is not used again
         graph = torch.cuda.CUDAGraph()
@@ -95,7 +111,7 @@ def cpu_time(call: Call, layer: Tensor) -> Measurement:
     seconds: list[float] = []
     deadline = time.perf_counter() + _CPU_SECONDS
     while len(seconds) < _REPEATS or time.perf_counter() < deadline:
-        result.fill_(_POISON)
+        _poison(result)
         start = time.perf_counter()
         result = call(layer)
         seconds.append(time.perf_counter() - start)
@@ -107,7 +123,7 @@ def host_time(call: Call, layer: Tensor) -> Measurement:
     result = call(layer)
     seconds = []
     for _ in range(3 * _REPEATS):
-        result.fill_(_POISON)
+        _poison(result)
         if layer.is_cuda:
             torch.cuda.synchronize()
         start = time.perf_counter()

@@ -10,12 +10,17 @@ import torch
 from torch import Tensor
 
 from .case import PAGE_SIZE
+from .contender import Call
 from .environment import environment
 from .inputs import ALL_ROWS, Batch
 
-PACKAGES = {"deep_gemm": "sgl-deep-gemm", "flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel"}
-
-Call = Callable[[Tensor], Tensor]
+PACKAGES = {
+    "deep_gemm": "sgl-deep-gemm",
+    "flashinfer": "flashinfer-python",
+    "sgl_kernel": "sglang-kernel",
+    "sglang": "sglang",
+}
+FLASHINFER_ALGORITHMS = ("filtered", "multi_cta")
 
 _MAX_CHUNK_SCORES = 1 << 30  # 4 GiB: at 1M keys that is still several waves of blocks
 _MAX_NEXT_N = 2  # of DeepGEMM's paged kernel on Hopper
@@ -85,7 +90,7 @@ def flashinfer(batch: Batch) -> dict[str, Call]:
                 top_k(score(layer, rows), batch.table, batch.seq_lens[rows], batch.case.k, lines, out=out[rows])
         return out
 
-    return {algorithm: partial(chain, algorithm) for algorithm in ("filtered", "multi_cta")}
+    return {algorithm: partial(chain, algorithm) for algorithm in FLASHINFER_ALGORITHMS}
 
 
 def sglang(batch: Batch) -> dict[str, Call]:

@@ -29,7 +29,12 @@ _STYLES: dict[str, dict[str, Any]] = {
     "deepgemm": {"color": "#e8a33d", "marker": "s", "markersize": 5, "markerfacecolor": "none"},
     "flashinfer": {"color": "#d9480f", "marker": "s", "markersize": 6},
     "sglang": {"color": "#862e9c", "marker": "^", "markersize": 6},
+    "sglang-jit": {"color": "#e64980", "marker": "^", "markersize": 8, "markerfacecolor": "none"},
 }
+# A selection call looks like the whole job by the same makers.
+_STYLES |= {f"{name}-topk": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer", "sglang")}
+_STYLES |= {f"{name}-minimax": _STYLES[name] for name in ("kvsieve", "sglang")}
+_STYLES["kvsieve-topk-default"] = _STYLES["kvsieve-default"]
 _OTHER_STYLE: dict[str, Any] = {"color": "#2b8a3e", "marker": "v", "markersize": 6}
 _MAX_LABELLED_CASES = 40
 _LINE_INCHES = 0.24

@@ -55,8 +55,8 @@ class Goal:
     """A figure that the worst of some cases must reach, and a better one to aim for."""
 
     title: str
-    quantity: Literal["speedup", "slowdown", "TFLOP/s", "MiB"]
-    must: float
+    quantity: Literal["speedup", "slowdown", "TFLOP/s", "MiB", "us"]
+    must: float | None
     aim: float | None = None
     against: str = BASELINE  # what a speedup or a slowdown compares with: a contender, or each case's baseline
     cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
@@ -115,7 +115,7 @@ class Section:
         slowdowns = self.slowdowns(contender)
 
         def figure(row: Row) -> float | None:
-            if goal.quantity == "MiB":
+            if goal.quantity in ("MiB", "us"):
                 return row.values.get(contender)
             if goal.quantity == "TFLOP/s":
                 return row.teraflops(contender)

@@ -14,13 +14,17 @@ import torch
 from . import machine, measure, peers
 from .case import Case, Metric
 from .check import Checker, WrongResultError, check_scorer
-from .contenders import CONTENDERS, Contender
+from .contender import Call, Contender
+from .contenders import CONTENDERS
 from .environment import environment
 from .inputs import Batch, new_pool, pool_pages
 from .report import Goal, Report, Row, Section, is_ours
+from .selection.check import SelectionChecker
+from .selection.inputs import ScoreBatch, score_bytes
 from .suites import Suite
 
 _MAX_CPU_KEYS = 1 << 19  # larger cases would take minutes
+_MAX_CPU_SCORES = 1 << 23
 
 
 class Job(NamedTuple):
@@ -57,11 +61,14 @@ def _goals(suite: Suite) -> list[Goal]:
 
 
 def _reason_to_skip(case: Case, device: torch.device) -> str | None:
+    scores_keys = case.job == "index"
     if device.type == "cpu":
         if case.device_type == "cuda":
             return "GPU only"
-        return "too large for a CPU" if case.num_keys > _MAX_CPU_KEYS else None
-    if pool_pages(case, device) * case.page_bytes > torch.cuda.mem_get_info(device)[0] // 2:
+        return "too large for a CPU" if case.num_keys > (_MAX_CPU_KEYS if scores_keys else _MAX_CPU_SCORES) else None
+    # Beside given scores there may be a table with an entry for each key.
+    num_bytes = pool_pages(case, device) * case.page_bytes if scores_keys else 2 * score_bytes(case)
+    if num_bytes > torch.cuda.mem_get_info(device)[0] // 2:
         return "more than half of the GPU's free memory"
     return None
 
@@ -75,8 +82,9 @@ def plan(
     modules = [module for module in peers.PACKAGES if any(module in CONTENDERS[name].peer_modules for name in names)]
     report.machine |= {module: peers.describe(module) if device.type == "cuda" else "needs a GPU" for module in modules}
 
-    def can_run(contender: Contender, device: torch.device) -> bool:
-        return all(device.type == "cuda" and not peers.import_problem(module) for module in contender.peer_modules)
+    def can_run(contender: Contender, case: Case, device: torch.device) -> bool:
+        importable = (device.type == "cuda" and not peers.import_problem(module) for module in contender.peer_modules)
+        return case.job in contender.jobs and all(importable)
 
     jobs = []
     for suite, cases in selection:
@@ -86,7 +94,7 @@ def plan(
         skipped: Counter[str] = Counter()
         for case in cases:
             where = torch.device("cpu") if case.device_type == "cpu" else device
-            contenders = [name for name in section.contenders if can_run(CONTENDERS[name], where)]
+            contenders = [name for name in section.contenders if can_run(CONTENDERS[name], case, where)]
             reason = _reason_to_skip(case, where) if contenders else "none of the chosen contenders can run"
             if reason:
                 skipped[reason] += 1
@@ -113,13 +121,15 @@ class Bench:
             self._pools[case.format] = new_pool(pages, self._device, case.format)
         return Batch(case, self._pools[case.format])
 
-    def measure(self, metric: Metric, call: peers.Call, batch: Batch, slow: bool = False) -> measure.Measurement:
+    def measure(self, metric: Metric, call: Call, batch: Batch | ScoreBatch, slow: bool = False) -> measure.Measurement:
         if metric == "host":
             return measure.host_time(call, batch.layers[-1])
         if metric == "scratch":
             return measure.peak_scratch(call, batch.layers[-1])
         if self._graph_timer is None:
             return measure.cpu_time(call, batch.layers[-1])
+        if isinstance(batch, ScoreBatch):
+            return self._graph_timer(call, measure.warm_launches(batch), cold=False)
         return self._graph_timer(call, measure.launch_order(batch, slow), measure.num_replays(batch.case))
 
 
@@ -212,20 +222,28 @@ def _run_job(job: Job, bench: Bench) -> _Outcome:
     return _Outcome(row, None)
 
 
-def _measure_contenders(job: Job, bench: Bench, row: Row) -> None:
+@contextmanager
+def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[Batch | ScoreBatch, Checker | SelectionChecker]]:
+    if job.case.job != "index":
+        given = ScoreBatch(job.case, job.device)
+        yield given, SelectionChecker(given)
+        return
     batch = bench.batch(job.case)
     with _recording_errors(row, "kvsieve-scorer", job.device):
         check_scorer(batch)
-    checker = Checker(batch)
+    with batch.dictated_scores():
+        yield batch, Checker(batch)
 
-    def checked_figure(contender: Contender, call: peers.Call) -> float:
+
+def _measure_contenders(job: Job, bench: Bench, row: Row) -> None:
+    def checked_figure(contender: Contender, call: Call) -> float:
         """The result, which may take gigabytes, does not outlive this call."""
         value, result = bench.measure(job.section.metric, call, batch, contender.slow)
         if contender.check is not None:
             contender.check(checker, result)
         return value
 
-    with batch.dictated_scores():
+    with _inputs(job, bench, row) as (batch, checker):
         for contender in (CONTENDERS[name] for name in job.contenders):
             with _recording_errors(row, contender.name, job.device):
                 for algorithm, call in contender.prepare(batch).items():

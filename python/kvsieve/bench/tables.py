@@ -95,6 +95,14 @@ def _summary_grid(section: Section) -> _Grid:
     return _Grid(f"Summary of {section.name} (ratios are geometric means)", header, lines)
 
 
+def _verdict(goal: Goal, measured: float) -> str:
+    if goal.reaches(measured, goal.aim):
+        return "aim"
+    if goal.must is None:
+        return "short of aim"
+    return "met" if goal.reaches(measured, goal.must) else "MISSED"
+
+
 def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None:
     figures = section.figures(goal, contender)
     failed = any(contender in row.errors for row in section.rows if row.name in goal.cases)
@@ -106,9 +114,7 @@ def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None
         worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)
         measured = geometric_mean(figures.values()) if goal.mean else figures[worst]
         if not failed:
-            verdict = (
-                "aim" if goal.reaches(measured, goal.aim) else "met" if goal.reaches(measured, goal.must) else "MISSED"
-            )
+            verdict = _verdict(goal, measured)
     counted = f"{len(figures)} of {len(goal.cases)}"
     return [goal.title, contender, counted, worst, show(measured), show(goal.must), show(goal.aim), verdict]
 

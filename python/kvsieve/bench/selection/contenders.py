@@ -1,0 +1,48 @@
+"""What can be timed on given scores."""
+
+from functools import partial
+
+import torch
+
+import kvsieve
+
+from ..case import PAGE_SIZE
+from ..contender import Call, Contender, shared_workspace
+from . import peers
+from .check import SelectionChecker
+from .inputs import ScoreBatch
+
+
+def _kvsieve(batch: ScoreBatch, *, own_buffers: bool) -> dict[str, Call]:
+    out, workspace = (batch.new_picks(), shared_workspace(batch.device)) if own_buffers else (None, None)
+    top_k = partial(kvsieve.topk, block_table=batch.table, page_size=PAGE_SIZE, out=out, workspace=workspace)
+    return {"": lambda scores: top_k(scores, batch.case.k, batch.seq_lens)}
+
+
+def _kvsieve_minimax(batch: ScoreBatch) -> dict[str, Call]:
+    arguments = peers.minimax_arguments(batch)
+    return {"": lambda scores: kvsieve.minimax_decode_topk_page_table(scores, *arguments)}
+
+
+def _torch(batch: ScoreBatch) -> dict[str, Call]:
+    return {"": lambda scores: torch.topk(scores, batch.case.k, sorted=False).indices}
+
+
+_topk = partial(Contender, jobs=("topk",))
+_minimax = partial(Contender, check=SelectionChecker.block_pages, jobs=("minimax",))
+
+SELECTION_CONTENDERS = (
+    _topk("kvsieve-topk", "kvsieve.topk", partial(_kvsieve, own_buffers=True), SelectionChecker.exact_slots),
+    _topk(
+        "kvsieve-topk-default",
+        "kvsieve.topk, default scratch",
+        partial(_kvsieve, own_buffers=False),
+        SelectionChecker.exact_slots,
+    ),
+    _topk("torch-topk", "torch.topk", _torch, SelectionChecker.best_in_any_order),
+    _topk("flashinfer-topk", "FlashInfer's top-k", peers.flashinfer, SelectionChecker.best_slots, ("flashinfer",)),
+    _topk("sglang-topk", "SGLang's prebuilt top-k", peers.sglang, SelectionChecker.best_slots, ("sgl_kernel",)),
+    _topk("sglang-jit", "SGLang's JIT top-k", peers.sglang_jit, SelectionChecker.best_slots, ("sglang",)),
+    _minimax("kvsieve-minimax", "kvsieve, MiniMax", _kvsieve_minimax),
+    _minimax("sglang-minimax", "SGLang, MiniMax", peers.sglang_minimax, peer_modules=("sglang",)),
+)
