@@ -19,8 +19,10 @@ from kvsieve.bench.check import Checker, WrongResultError, check_scorer
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.patterns import PATTERNS
 from kvsieve.bench.report import Report, Row, Section
-from kvsieve.bench.suites import SUITES, causal, drafted, joined, uniform
-from kvsieve.compat import deep_gemm
+from kvsieve.bench.selection.check import SelectionChecker
+from kvsieve.bench.selection.inputs import ScoreBatch
+from kvsieve.bench.suites import SUITES, causal, drafted, given, joined, minimax_blocks, uniform
+from kvsieve.compat import deep_gemm, flashinfer, sglang
 
 CPU = torch.device("cpu")
 RAGGED = Case("ragged", (1000, 70, 256, 3001), k=256)
@@ -127,7 +129,7 @@ def test_every_measurement_works_on_a_gpu(command, tmp_path):
 
 
 @pytest.mark.skipif(machine.cuda_problem() is not None, reason="needs a GPU")
-def test_the_prefill_suites_work_on_a_gpu(command, tmp_path):
+def test_the_suites_with_goals_work_on_a_gpu(command, tmp_path):
     suites = [name for name, suite in SUITES.items() if suite.goals]
     done = command("bench", *suites, "--quick", "--no-peers", "--json", tmp_path / "run.json")
     report = Report.load(tmp_path / "run.json")
@@ -205,6 +207,21 @@ def test_a_large_batch_is_checked_on_a_sample_and_for_unwritten_rows(monkeypatch
             ["1 of 2 | 64x128K-fp4 | 1.50x | 1.20x | 1.70x | met"],
         ),
         ("prefill_scratch", {"16384on1M": {"kvsieve-default": 300}}, ["1 of 2 | 16384on1M | 300 | 256 |  | MISSED"]),
+        (
+            "topk",
+            {"4096x128K": {"floor": 700, "kvsieve-topk": 840, "flashinfer-topk": 2100, "sglang-jit": 1050}},
+            [
+                "1 of 34 | 4096x128K | 2.50x | 1.50x | 2.50x | aim",
+                "1 of 34 | 4096x128K | 2.50x | 1.00x |  | met",
+                "1 of 34 | 4096x128K | 1.25x |  | 1.50x | short of aim",
+                "1 of 2 | 4096x128K | 1.20x | 1.50x | 1.10x | met",
+            ],
+        ),
+        (
+            "minimax",
+            {"32x4K-blocks": {"kvsieve-minimax": 6}, "256x4K-blocks": {"kvsieve-minimax": 12}},
+            ["1 of 12 | 32x4K-blocks | 6.00 | 5.00 |  | MISSED", "1 of 8 | 256x4K-blocks | 12.0 | 15.0 |  | met"],
+        ),
     ],
 )
 def test_goals_are_judged_on_the_cases_that_were_run(command, tmp_path, suite, times, verdicts):
@@ -407,3 +424,75 @@ def test_a_pattern_is_in_the_scores_of_every_layer_and_is_then_taken_away(monkey
         assert all(WHAT_MAKES_IT_HARD[pattern](row) for layer in batch.layers for row in batch.scores(layer))
         Checker(batch).exact_picks(result_of("kvsieve", batch))
     assert all(map(torch.equal, batch.layers, before))
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_given_scores_follow_their_pattern(pattern):
+    batch = ScoreBatch(given(2, 8192, k=256, pattern=pattern), CPU)
+    assert all(WHAT_MAKES_IT_HARD[pattern](row) for row in batch.scores)
+    SelectionChecker(batch).exact_slots(result_of("kvsieve-topk", batch))
+
+
+def test_the_selection_suites_run_and_plot_on_a_cpu(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    suites = ("topk", "minimax", "topk_hard", "topk_half", "topk_limits")
+    cases = (f"--filter={name}" for name in ("8x4K*", "1x128K/equal", "1x128K-*16", "4096x1K-k32"))
+    outputs = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
+    done = command("bench", *suites, *cases, "--device", "cpu", *outputs)
+    report = Report.load(tmp_path / "run.json")
+    assert done.code == 0 and not report.failures() and len(report.sections) == len(suites)
+    assert all(
+        section.rows and all(section.subject in row.values for row in section.rows) for section in report.sections
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "ways"),
+    [
+        ("torch-topk", given(3, 4096), 1),
+        ("flashinfer-topk", given(3, 4096), 2),
+        ("sglang-topk", given(3, 4096), 1),
+        ("sglang-topk", given(3, 4096, k=512), 0),
+        ("sglang-jit", given(3, 4096), 1),
+        ("sglang-jit", given(600, 1024, k=512), 2),
+        ("sglang-minimax", minimax_blocks(3, 20), 1),
+    ],
+)
+def test_the_selection_peers_are_called_as_their_shims_expect(monkeypatch, name, case, ways):
+    jit = SimpleNamespace(
+        topk_transform_paged=sglang.topk_transform_512,
+        topk_transform_paged_v2=sglang.topk_transform_512_v2,
+        plan_topk_v2=sglang.plan_topk_v2,
+    )
+    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
+    monkeypatch.setitem(sys.modules, "sgl_kernel", sglang)
+    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.attention.dsv4.topk", jit)
+    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.attention.minimax_decode_topk", sglang)
+    batch = ScoreBatch(case, CPU)
+    calls = CONTENDERS[name].prepare(batch)
+    assert len(calls) == ways
+    for call in calls.values():
+        CONTENDERS[name].check(SelectionChecker(batch), call(batch.scores))
+
+
+def test_the_selection_checks_catch_one_wrong_pick():
+    batch = ScoreBatch(given(4, 1024, k=64), CPU)
+    checker, slots = SelectionChecker(batch), result_of("kvsieve-topk", batch)
+    checker.best_slots(slots.flip(1))
+    worst = batch.slot_table()[3, batch.scores[3].argmin()]
+    for wrong in (worst, slots[3, 1], slots[0, 0], -1, -2, 2**30):
+        spoilt = slots.clone()
+        spoilt[3, 0] = wrong
+        for judge in (checker.exact_slots, checker.best_slots):
+            with pytest.raises(WrongResultError, match="row 3"):
+                judge(spoilt)
+
+
+@pytest.mark.parametrize("output", [0, 1], ids=["page table", "key counts"])
+def test_the_minimax_check_covers_both_outputs(output):
+    batch = ScoreBatch(minimax_blocks(2, 20), CPU)
+    result = result_of("kvsieve-minimax", batch)
+    SelectionChecker(batch).block_pages(result)
+    result[output][5] += 1
+    with pytest.raises(WrongResultError, match="row 5"):
+        SelectionChecker(batch).block_pages(result)
