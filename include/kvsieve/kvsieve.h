@@ -9,4 +9,5 @@
 #include "kvsieve/info.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/tensor.h"
+#include "kvsieve/topk.h"
 // IWYU pragma: end_exports

@@ -8,6 +8,7 @@ namespace kvsieve {
 
 inline constexpr int kMaxHeads = 128;
 inline constexpr int kMaxPageSize = 256;
+inline constexpr int kMaxBlockSize = 1 << 16;  // the keys in one of MiniMax's blocks
 inline constexpr int kMaxK = 8192;
 inline constexpr int kMaxRowLength = 1 << 24;  // longer lengths are clamped
 inline constexpr int kMaxRows = std::numeric_limits<std::int32_t>::max();

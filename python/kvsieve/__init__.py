@@ -5,6 +5,7 @@ from kvsieve._cache import gather_keys, new_cache, store_keys
 from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
 from kvsieve._info import BuildInfo, backend, build_info
 from kvsieve._library import VERSION
+from kvsieve._topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
 
 __version__ = VERSION
 
@@ -17,8 +18,11 @@ __all__ = [
     "index_scores_flat",
     "index_topk",
     "index_topk_flat",
+    "minimax_decode_topk",
+    "minimax_decode_topk_page_table",
     "new_cache",
     "new_workspace",
     "reference",
     "store_keys",
+    "topk",
 ]

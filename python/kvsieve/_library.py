@@ -20,5 +20,6 @@ def _find() -> Path:
 LIBRARY = tvm_ffi.load_module(str(_find()))
 VERSION = str(LIBRARY.version())
 MAX_K: int = LIBRARY.max_k()
+MAX_BLOCK_SIZE: int = LIBRARY.max_block_size()
 FP8_KEY_BYTES: int = LIBRARY.fp8_key_bytes()
 FP4_KEY_BYTES: int = LIBRARY.fp4_key_bytes()

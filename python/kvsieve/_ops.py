@@ -4,6 +4,7 @@ Ops that compute write to tensors that they are given and return nothing; the pu
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,11 +26,15 @@ _FLAT_INPUTS = (
     "Tensor q, Tensor keys, Tensor scales, Tensor weights, Tensor starts, Tensor ends, SymInt? max_seq_len, "
     "Tensor? q_scales"
 )
+_MINIMAX_INPUTS = "Tensor score, Tensor seq_lens, SymInt block_size"
 
 _index_topk = LIBRARY.index_topk
 _index_scores = LIBRARY.index_scores
 _index_topk_flat = LIBRARY.index_topk_flat
 _index_scores_flat = LIBRARY.index_scores_flat
+_topk = LIBRARY.topk
+_minimax_decode_topk = LIBRARY.minimax_decode_topk
+_minimax_decode_topk_page_table = LIBRARY.minimax_decode_topk_page_table
 _gather_keys = LIBRARY.gather_keys
 _store_keys = LIBRARY.store_keys
 _workspace_bytes: Callable[[int, int, bool], int] = functools.cache(lambda *key: LIBRARY.workspace_bytes(*key))
@@ -132,6 +137,81 @@ def index_topk_flat(
 @_op(f"({_FLAT_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace) -> ()")
 def index_scores_flat(*arguments: Tensor | int | None) -> None:
     _index_scores_flat(*arguments, get_num_threads())
+
+
+@functools.lru_cache(maxsize=4096)
+def _selection_scratch_bytes(device: int, shape: tuple[int, ...], k: int) -> int:
+    if not shape:
+        return 0
+    try:
+        return int(LIBRARY.topk_workspace_bytes(device, math.prod(shape[:-1]), shape[-1], k))
+    except ValueError:
+        return 0  # the call itself names the bad argument
+
+
+def _new_selection_scratch(scores: Tensor, k: int) -> Tensor | None:
+    size = _selection_scratch_bytes(scores.get_device(), scores.shape, k) if scores.is_cuda else 0
+    return scores.new_empty(size, dtype=torch.uint8) if size else None
+
+
+@_op(
+    "(Tensor scores, Tensor? lengths, Tensor? starts, Tensor? block_table, SymInt page_size, Tensor? table_rows, "
+    "Tensor? table_starts, Tensor? offsets, bool fill, SymInt k, Tensor(a!) out, Tensor(b!)? out_positions, "
+    "Tensor(c!)? workspace) -> ()"
+)
+def topk(
+    scores: Tensor,
+    lengths: Tensor | None,
+    starts: Tensor | None,
+    block_table: Tensor | None,
+    page_size: int,
+    table_rows: Tensor | None,
+    table_starts: Tensor | None,
+    offsets: Tensor | None,
+    fill: bool,
+    k: int,
+    out: Tensor,
+    out_positions: Tensor | None,
+    workspace: Tensor | None,
+) -> None:
+    is_clean = workspace is not None
+    scratch = workspace if is_clean else _new_selection_scratch(scores, k)
+    _topk(
+        scores, lengths, starts, block_table, page_size, table_rows, table_starts, offsets, fill,
+        k, out, out_positions, scratch, get_num_threads(), is_clean,
+    )  # fmt: skip
+
+
+def _with_adjacent_blocks(score: Tensor) -> Tensor:
+    """SGLang's MiniMax calls take any strides."""
+    return score if score.is_contiguous() or score.stride(-1) == 1 else score.contiguous()
+
+
+@_op(f"({_MINIMAX_INPUTS}, SymInt topk, Tensor(a!) out) -> ()")
+def minimax_decode_topk(score: Tensor, seq_lens: Tensor, block_size: int, topk: int, out: Tensor) -> None:
+    scratch = _new_selection_scratch(score, topk)
+    _minimax_decode_topk(_with_adjacent_blocks(score), seq_lens, block_size, topk, out, scratch, get_num_threads())
+
+
+@_op(
+    f"({_MINIMAX_INPUTS}, Tensor req_to_token, Tensor slot_ids, SymInt page_size, SymInt topk, "
+    "Tensor(a!) page_table, Tensor(b!) key_counts) -> ()"
+)
+def minimax_decode_topk_page_table(
+    score: Tensor,
+    seq_lens: Tensor,
+    block_size: int,
+    req_to_token: Tensor,
+    slot_ids: Tensor,
+    page_size: int,
+    topk: int,
+    page_table: Tensor,
+    key_counts: Tensor,
+) -> None:
+    _minimax_decode_topk_page_table(
+        _with_adjacent_blocks(score), seq_lens, block_size, req_to_token, slot_ids, page_size,
+        topk, page_table, key_counts, _new_selection_scratch(score, topk), get_num_threads(),
+    )  # fmt: skip
 
 
 @_op(

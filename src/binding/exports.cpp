@@ -36,12 +36,12 @@ FlatIndexerInputs flat_indexer_inputs(Arguments& arguments) {
 }
 
 // C++ callers pass a workspace as a pointer and a size, so the checks that only a tensor needs are here.
-Context context_with_workspace(Arguments& arguments, const Tensor& q) {
+Context context_with_workspace(Arguments& arguments, const Tensor& first, const char* first_name = "q") {
   const Tensor workspace = arguments.tensor();
-  Context context = arguments.context(q.device);
+  Context context = arguments.context(first.device);
   if (workspace.given()) {
-    const Argument query(arguments.call(), "q", q);
-    query.sibling("workspace", workspace).dtype({DType::kUInt8}).shape({"bytes"}).contiguous_from(0);
+    const Argument owner(arguments.call(), first_name, first);
+    owner.sibling("workspace", workspace).dtype({DType::kUInt8}).shape({"bytes"}).contiguous_from(0);
     context.workspace = workspace.data;
     context.workspace_bytes = workspace.shape[0];
   }
@@ -82,6 +82,52 @@ TVMFFIAny index_scores_flat(Arguments& arguments) {
   const bool clean = arguments.integer() != 0;
   const Tensor out = arguments.tensor();
   kvsieve::index_scores_flat(inputs, out, clean, context_with_workspace(arguments, inputs.q));
+  return none();
+}
+
+TVMFFIAny topk(Arguments& arguments) {
+  const SelectionInputs inputs{.scores = arguments.tensor(),
+                               .lengths = arguments.tensor(),
+                               .starts = arguments.tensor(),
+                               .block_table = arguments.tensor(),
+                               .page_size = arguments.integer(),
+                               .table_rows = arguments.tensor(),
+                               .table_starts = arguments.tensor(),
+                               .offsets = arguments.tensor(),
+                               .fill = arguments.integer() != 0};
+  const std::int64_t k = arguments.integer();
+  const SelectionOutputs outputs{arguments.tensor(), arguments.tensor()};
+  Context context = context_with_workspace(arguments, inputs.scores, "scores");
+  context.workspace_is_clean = arguments.integer() != 0;
+  kvsieve::topk(inputs, k, outputs, context);
+  return none();
+}
+
+MinimaxInputs minimax_inputs(Arguments& arguments) {
+  return {.score = arguments.tensor(), .seq_lens = arguments.tensor(), .block_size = arguments.integer()};
+}
+
+// Python's MiniMax calls take no workspace, so what comes is fresh scratch memory.
+Context minimax_context(Arguments& arguments, const MinimaxInputs& inputs) {
+  Context context = context_with_workspace(arguments, inputs.score, "score");
+  context.workspace_is_clean = false;
+  return context;
+}
+
+TVMFFIAny minimax_decode_topk(Arguments& arguments) {
+  const MinimaxInputs inputs = minimax_inputs(arguments);
+  const std::int64_t k = arguments.integer();
+  const Tensor out = arguments.tensor();
+  kvsieve::minimax_decode_topk(inputs, k, out, minimax_context(arguments, inputs));
+  return none();
+}
+
+TVMFFIAny minimax_decode_topk_page_table(Arguments& arguments) {
+  const MinimaxInputs inputs = minimax_inputs(arguments);
+  const MinimaxPaging paging{arguments.tensor(), arguments.tensor(), arguments.integer()};
+  const std::int64_t k = arguments.integer();
+  const MinimaxPageOutputs outputs{arguments.tensor(), arguments.tensor()};
+  kvsieve::minimax_decode_topk_page_table(inputs, paging, k, outputs, minimax_context(arguments, inputs));
   return none();
 }
 
@@ -128,11 +174,20 @@ TVMFFIAny workspace_bytes(Arguments& arguments) {
   return to_any(static_cast<std::int64_t>(bytes));
 }
 
+TVMFFIAny topk_workspace_bytes(Arguments& arguments) {
+  const Device device = arguments.device();
+  const std::int64_t num_rows = arguments.integer();
+  const std::int64_t width = arguments.integer();
+  const std::size_t bytes = kvsieve::topk_workspace_bytes(device, num_rows, width, arguments.integer());
+  return to_any(static_cast<std::int64_t>(bytes));
+}
+
 TVMFFIAny backend(Arguments& arguments) { return to_any(backend_name(arguments.device())); }
 TVMFFIAny version(Arguments& /*arguments*/) { return to_any(build_info().version); }
 TVMFFIAny cuda_version(Arguments& /*arguments*/) { return to_any(build_info().cuda_version); }
 TVMFFIAny cpu_simd(Arguments& /*arguments*/) { return to_any(cpu_simd_name()); }
 TVMFFIAny max_k(Arguments& /*arguments*/) { return to_any(kMaxK); }
+TVMFFIAny max_block_size(Arguments& /*arguments*/) { return to_any(kMaxBlockSize); }
 TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
 TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(kFp4KeyBytes); }
 
@@ -143,15 +198,20 @@ KVSIEVE_FFI_EXPORT(index_topk)
 KVSIEVE_FFI_EXPORT(index_scores)
 KVSIEVE_FFI_EXPORT(index_topk_flat)
 KVSIEVE_FFI_EXPORT(index_scores_flat)
+KVSIEVE_FFI_EXPORT(topk)
+KVSIEVE_FFI_EXPORT(minimax_decode_topk)
+KVSIEVE_FFI_EXPORT(minimax_decode_topk_page_table)
 KVSIEVE_FFI_EXPORT(gather_keys)
 KVSIEVE_FFI_EXPORT(store_keys)
 KVSIEVE_FFI_EXPORT(read_pages)
 KVSIEVE_FFI_EXPORT(check_cache_size)
 KVSIEVE_FFI_EXPORT(workspace_bytes)
+KVSIEVE_FFI_EXPORT(topk_workspace_bytes)
 KVSIEVE_FFI_EXPORT(backend)
 KVSIEVE_FFI_EXPORT(version)
 KVSIEVE_FFI_EXPORT(cuda_version)
 KVSIEVE_FFI_EXPORT(cpu_simd)
 KVSIEVE_FFI_EXPORT(max_k)
+KVSIEVE_FFI_EXPORT(max_block_size)
 KVSIEVE_FFI_EXPORT(fp8_key_bytes)
 KVSIEVE_FFI_EXPORT(fp4_key_bytes)

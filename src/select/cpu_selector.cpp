@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 
 namespace kvsieve::cpu {
 namespace {
@@ -55,7 +56,8 @@ Cut find_cut(std::span<std::uint32_t> ranks, std::size_t k) {
 
 }  // namespace
 
-Selector::Selector(int k) : k_(static_cast<std::size_t>(k)), capacity_(k_ + std::max(k_, kMinSpareCandidates)) {
+Selector::Selector(int k, float floor)
+    : k_(static_cast<std::size_t>(k)), capacity_(k_ + std::max(k_, kMinSpareCandidates)), threshold_(floor) {
   buffer_.scores.resize(capacity_);
   buffer_.positions.resize(capacity_);
 }
@@ -64,8 +66,8 @@ void Selector::offer(std::span<const float> scores, int first_position) {
   append(scores, [first_position](std::size_t i) { return first_position + static_cast<int>(i); });
 }
 
-void Selector::offer(const Picks& picks) {
-  append(picks.scores, [&picks](std::size_t i) { return picks.positions[i]; });
+void Selector::offer(std::span<const float> scores, std::span<const std::int32_t> positions) {
+  append(scores, [positions](std::size_t i) { return positions[i]; });
 }
 
 Picks Selector::finish() {
@@ -112,6 +114,13 @@ void Selector::keep_best() {
   }
   size_ = kept;
   threshold_ = threshold;
+}
+
+Picks merge_picks(std::span<Picks> stretches, int k) {
+  if (stretches.size() == 1) return std::move(stretches[0]);
+  Selector selector(k);
+  for (Picks& picks : stretches) selector.offer(std::exchange(picks, {}));
+  return selector.finish();
 }
 
 }  // namespace kvsieve::cpu

@@ -24,10 +24,15 @@ struct Picks {
 // To select on several threads, give each a selector and a stretch of the row, then offer their picks to one more.
 class Selector {
  public:
-  explicit Selector(int k);
+  // Only scores above `floor` can be picked.
+  explicit Selector(int k, float floor = -std::numeric_limits<float>::infinity());
 
   void offer(std::span<const float> scores, int first_position);
-  void offer(const Picks& picks);
+  void offer(std::span<const float> scores, std::span<const std::int32_t> positions);
+  void offer(const Picks& picks) { offer(picks.scores, picks.positions); }
+
+  // A score that does not beat this need not be offered.
+  [[nodiscard]] float threshold() const { return threshold_; }
 
   // The best k of all that was offered, or fewer if fewer can be picked.
   [[nodiscard]] Picks finish();
@@ -40,9 +45,12 @@ class Selector {
   std::size_t k_;
   std::size_t capacity_;
   std::size_t size_ = 0;  // the candidates in buffer_
-  float threshold_ = -std::numeric_limits<float>::infinity();
+  float threshold_;
   Picks buffer_;
   std::vector<std::uint32_t> ranks_;  // scratch for keep_best
 };
+
+// The best k of a row, from those of its stretches, whose memory it frees.
+Picks merge_picks(std::span<Picks> stretches, int k);
 
 }  // namespace kvsieve::cpu

@@ -141,9 +141,10 @@ struct SelectionParams {
     return static_cast<int>(static_cast<std::uint32_t>(slot / block_pages.page_size) * num_heads + head(row));
   }
 
-  // The keys in a row's `count` picked blocks. Only the last can be short.
+  // The keys in a row's `count` picked blocks. Only the last can be short. A request with no line has none.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int key_count(int row, int count, int last_block) const {
-    if (count == 0) return 0;
+    const IndexTable& tokens = block_pages.tokens;
+    if (count == 0 || tokens.line_of(request(row)) < 0 || tokens.width == 0) return 0;
     const std::int64_t after = lengths.raw(request(row)).clamped(INT32_MAX) - std::int64_t{last_block} * block_size;
     return (count - 1) * block_size + static_cast<int>(lesser<std::int64_t>(after, block_size));
   }

@@ -1,0 +1,207 @@
+#include "topk/arguments.h"
+
+#include <algorithm>
+
+#include "common/call_checks.h"
+#include "common/checks.h"
+#include "common/value_checks.h"
+
+namespace kvsieve {
+namespace {
+
+// The rest of the scores' layout is up to the caller.
+SelectionParams check_scores(Argument& scores, int last_dim) {
+  if (scores.size(last_dim) > kMaxSlots) scores.fail_shape("at most ", kMaxSlots, " columns");
+  scores.contiguous_from(last_dim);
+  SelectionParams params;
+  params.scores = scores.tensor().data;
+  params.dtype = scores.tensor().dtype;
+  params.width = static_cast<int>(scores.size(last_dim));
+  return params;
+}
+
+IndexArray check_indices(const Argument& scores, const char* name, const Tensor& tensor, std::int64_t count) {
+  return scores.sibling(name, tensor).indices().shape_or_column({count}, &scores).index_array();
+}
+
+IndexArray check_optional_indices(const Argument& scores, const char* name, const Tensor& tensor) {
+  return tensor.given() ? check_indices(scores, name, tensor, scores.size(0)) : IndexArray{};
+}
+
+// `table` is a matrix of indices.
+IndexTable check_table(const Argument& table, const IndexArray& lines) {
+  if (table.size(1) > kMaxSlots) table.fail_shape("at most ", kMaxSlots, " columns");
+  return {.entries = table.index_array(1),
+          .line_stride = table.stride(0),
+          .num_lines = table.size(0),
+          .width = static_cast<int>(table.size(1)),
+          .lines = lines};
+}
+
+void check_result_map(const Argument& scores, const SelectionInputs& inputs, SelectionParams& params) {
+  const char* const call = scores.call();
+  const int page_size = check_range(call, "page_size", inputs.page_size, 1, kMaxSlots);
+  if (!inputs.block_table.given()) {
+    if (inputs.table_rows.given()) fail(call, "got table_rows, expected it only together with a block_table");
+    if (inputs.table_starts.given()) fail(call, "got table_starts, expected it only together with a block_table");
+    params.offsets = check_optional_indices(scores, "offsets", inputs.offsets);
+    return;
+  }
+  if (inputs.offsets.given()) fail(call, "got offsets and a block_table, expected at most one of them");
+  Argument table = scores.sibling("block_table", inputs.block_table).indices().shape({"rows", "pages"});
+  if (!inputs.table_rows.given()) table.shape({scores.size(0), table.size(1)}, &scores);
+  params.table = check_table(table, check_optional_indices(scores, "table_rows", inputs.table_rows));
+  params.table_starts = check_optional_indices(scores, "table_starts", inputs.table_starts);
+  params.page_size = page_size;
+  // An empty table may have no address, and would then pass for none. It holds no position.
+  if (table.empty()) params.width = 0;
+}
+
+// Returns the stride of its rows.
+std::int64_t check_picks(const Argument& scores, const char* name, const Tensor& tensor, int k) {
+  Argument out = scores.sibling(name, tensor).dtype({DType::kInt32});
+  if (tensor.rank != 2 || out.size(0) != scores.size(0) || out.size(1) != k) {
+    out.fail_shape("[", scores.size(0), ", ", k, "] to match the rows of scores and k");
+  }
+  return out.contiguous_from(1).disjoint("rows", k).stride(0, k);
+}
+
+SelectionParams check_blocks(Argument& score, const MinimaxInputs& inputs, std::int64_t topk) {
+  score.floats().shape({"heads", "batch", "blocks"});
+  const std::int64_t num_heads = score.size(0);
+  const std::int64_t batch = score.size(1);
+  if (num_heads > kMaxRows / std::max<std::int64_t>(batch, 1)) score.fail_shape("heads * batch of at most ", kMaxRows);
+
+  SelectionParams params = check_scores(score, 2);
+  params.num_rows = static_cast<int>(num_heads * batch);
+  params.num_heads = static_cast<int>(num_heads);
+  params.head_stride = score.stride(0);
+  params.request_stride = score.stride(1);
+  params.lengths = check_indices(score, "seq_lens", inputs.seq_lens, batch);
+  params.block_size = check_range(score.call(), "block_size", inputs.block_size, 1, kMaxBlockSize);
+  params.k = check_range(score.call(), "topk", topk, 1, kMaxK);
+  params.fills = true;
+  return params;
+}
+
+void check_page_ids(const char* call, const SelectionParams& params, int row) {
+  const int length = params.score_row(row).length;
+  const ResultMap map = params.result_map(row);
+  for (std::int64_t page = 0; page * map.page_size < length; ++page) {
+    const std::int64_t last = std::min<std::int64_t>((page + 1) * map.page_size, length) - 1;
+    if (map.sees(static_cast<int>(last))) continue;
+    fail(call, "row ", row, ": block_table[", params.table.line_of(row), ", ", params.table_start(row) + page, "] is ",
+         map.pages[page], ", expected a page whose slots lie in 0 to ", kMaxSlots);
+  }
+}
+
+}  // namespace
+
+SelectionParams check_selection(const char* call, const SelectionInputs& inputs, std::int64_t k,
+                                const SelectionOutputs& outputs) {
+  Argument scores(call, "scores", inputs.scores);
+  scores.floats().shape({"rows", "width"});
+  if (scores.size(0) > kMaxRows) scores.fail_shape("at most ", kMaxRows, " rows");
+  if (scores.size(1) > kMaxRowLength && !inputs.lengths.given()) {
+    scores.fail_shape("at most ", kMaxRowLength, " columns unless lengths are given");
+  }
+
+  SelectionParams params = check_scores(scores, 1);
+  params.num_rows = static_cast<int>(scores.size(0));
+  params.request_stride = scores.stride(0);
+  params.k = check_range(call, "k", k, 1, kMaxK);
+  params.fills = inputs.fill;
+  params.lengths = check_optional_indices(scores, "lengths", inputs.lengths);
+  params.starts = check_optional_indices(scores, "starts", inputs.starts);
+  check_result_map(scores, inputs, params);
+
+  params.out = static_cast<std::int32_t*>(outputs.out.data);
+  params.out_request_stride = check_picks(scores, "out", outputs.out, params.k);
+  if (outputs.out_positions.given()) {
+    params.out_positions = static_cast<std::int32_t*>(outputs.out_positions.data);
+    params.out_positions_stride = check_picks(scores, "out_positions", outputs.out_positions, params.k);
+    if (rows_overlap(params.out, params.out_request_stride, params.out_positions, params.out_positions_stride,
+                     params.num_rows, params.k)) {
+      fail(call, "out and out_positions overlap, expected separate memory");
+    }
+  }
+  return params;
+}
+
+SelectionParams check_minimax(const char* call, const MinimaxInputs& inputs, std::int64_t topk, const Tensor& out) {
+  Argument score(call, "score", inputs.score);
+  SelectionParams params = check_blocks(score, inputs, topk);
+  Argument picks = score.sibling("out", out).dtype({DType::kInt32});
+  if (out.rank != 3 || picks.size(0) != score.size(0) || picks.size(1) != score.size(1) || picks.size(2) != topk) {
+    picks.fail_shape("[", score.size(0), ", ", score.size(1), ", ", topk, "] to match score and topk");
+  }
+  if (!picks.empty()) picks.contiguous_from(1).disjoint("heads", score.size(1) * topk);
+  params.out = static_cast<std::int32_t*>(out.data);
+  params.out_head_stride = picks.stride(0);
+  params.out_request_stride = topk;
+  return params;
+}
+
+SelectionParams check_minimax(const char* call, const MinimaxInputs& inputs, const MinimaxPaging& paging,
+                              std::int64_t topk, const MinimaxPageOutputs& outputs) {
+  Argument score(call, "score", inputs.score);
+  SelectionParams params = check_blocks(score, inputs, topk);
+  if (paging.page_size < 1 || params.block_size % paging.page_size != 0) {
+    fail(call, "page_size is ", paging.page_size, ", expected a divisor of block_size, which is ", params.block_size);
+  }
+  BlockPages& pages = params.block_pages;
+  pages.page_size = static_cast<int>(paging.page_size);
+  const Argument tokens = score.sibling("req_to_token", paging.req_to_token).indices().shape({"lines", "keys"});
+  pages.tokens = check_table(tokens, check_indices(score, "slot_ids", paging.slot_ids, score.size(1)));
+
+  const auto check_output = [&](const char* name, const Tensor& tensor, std::initializer_list<Size> shape) {
+    score.sibling(name, tensor).dtype({DType::kInt32}).shape(shape).contiguous_from(0);
+    return static_cast<std::int32_t*>(tensor.data);
+  };
+  pages.page_table = check_output("page_table", outputs.page_table, {params.num_rows, topk * params.pages_per_block()});
+  pages.key_counts = check_output("key_counts", outputs.key_counts, {params.num_rows});
+  return params;
+}
+
+void check_values(const char* call, const SelectionInputs& inputs, SelectionParams params, const Context& context) {
+  HostMirror host(context);
+  params.lengths.data = host.data(inputs.lengths);
+  params.starts.data = host.data(inputs.starts);
+  params.table.entries.data = host.data(inputs.block_table);
+  params.table.lines.data = host.data(inputs.table_rows);
+  params.table_starts.data = host.data(inputs.table_starts);
+
+  const std::int64_t width = inputs.scores.shape[1];
+  for (int row = 0; row < params.num_rows; ++row) {
+    const auto value_or = [&](const char* name, const IndexArray& values, std::int64_t most, std::int64_t otherwise) {
+      return values.data != nullptr ? check_element(call, "row", name, values, row, most) : otherwise;
+    };
+    std::int64_t most = std::min<std::int64_t>(width - value_or("starts", params.starts, width, 0), kMaxRowLength);
+    if (inputs.block_table.given()) {
+      const std::int64_t first_page = value_or("table_starts", params.table_starts, params.table.width, 0);
+      most = std::min(most, (params.table.width - first_page) * params.page_size);
+    }
+    if (value_or("lengths", params.lengths, most, most) == 0 || !inputs.block_table.given()) continue;
+    value_or("table_rows", params.table.lines, params.table.num_lines - 1, 0);
+    check_page_ids(call, params, row);
+  }
+}
+
+void check_values(const char* call, const MinimaxInputs& inputs, const MinimaxPaging& paging, SelectionParams params,
+                  const Context& context) {
+  HostMirror host(context);
+  IndexTable& tokens = params.block_pages.tokens;
+  params.lengths.data = host.data(inputs.seq_lens);
+  tokens.lines.data = host.data(paging.slot_ids);
+
+  const std::int64_t held = std::int64_t{std::min(params.width, kMaxRowLength)} * params.block_size;
+  const std::int64_t most = std::min<std::int64_t>(held, paging.slot_ids.given() ? tokens.width : kMaxSlots);
+  for (int request = 0; request < inputs.score.shape[1]; ++request) {
+    const std::int64_t length = check_element(call, "request", "seq_lens", params.lengths, request, most);
+    if (length > 0 && paging.slot_ids.given()) {
+      check_element(call, "request", "slot_ids", tokens.lines, request, tokens.num_lines - 1);
+    }
+  }
+}
+
+}  // namespace kvsieve
