@@ -6,6 +6,7 @@
 
 #include "common/portability.h"
 #include "select/candidate_list.cuh"
+#include "select/counters.cuh"
 #include "select/row_pieces.cuh"
 
 namespace kvsieve::gpu {
@@ -14,9 +15,6 @@ namespace kvsieve::gpu {
 // at most two pieces: the first piece of that row, and a later piece of an earlier row.
 class Exchange {
  public:
-  // The bytes at the start that must be zero before a launch, and are zero again after it.
-  static constexpr std::size_t kCounterBytes = kMaxBlocks * sizeof(std::uint32_t);
-
   Exchange() = default;
   Exchange(void* memory, int k, int num_blocks)
       : memory_(static_cast<std::byte*>(memory)),

@@ -3,8 +3,8 @@
 //
 // Rows: Score, and for the whole team
 //   count()                   how many jobs there are
-//   job(index)                a SelectJob; one with no scores is passed over
-//   write(index, list, count) takes a job's picks
+//   job(index)                a SelectJob
+//   write(index, list, count) takes a job's picks, or a count of -1 for one with no scores
 #pragma once
 
 #include <algorithm>
@@ -53,10 +53,11 @@ struct alignas(16) SelectKernelStorage {
   StreamStorage stream;
 };
 
-// A second selection takes about as long as reading this many scores. Past that, the parts and their picks take equally
-// long to read when there are sqrt(size / k) of them.
+// Shorter rows gain less from a split than a second selection costs.
+inline constexpr int kMinSplitSize = 192 * 1024;
+
+// The parts and their picks take equally long to read when there are sqrt(size / k) of them.
 __device__ inline int row_parts(int size, int k, int most) {
-  constexpr int kMinSplitSize = 192 * 1024;
   if (size < kMinSplitSize) return 1;
   return lesser(static_cast<int>(sqrtf(__fdividef(static_cast<float>(size), static_cast<float>(k)))), most);
 }
@@ -76,7 +77,8 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
   ptx::wait_for_earlier_kernels();
 
   const int num_jobs = params.rows.count();
-  const int max_parts = num_jobs > params.num_sms / 2 ? 1 : max_row_parts(num_jobs, params.num_sms);
+  const int max_parts =
+      params.split.picks == nullptr || num_jobs > params.num_sms / 2 ? 1 : max_row_parts(num_jobs, params.num_sms);
 #pragma unroll 1
   for (unsigned round = 0; round * gridDim.x < num_jobs * max_parts; ++round) {
     // Every other round runs backwards, which evens out lengths that rise or fall with the row.
@@ -86,14 +88,15 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
     const int part = max_parts > 1 ? static_cast<int>(index / num_jobs) : 0;
     const SelectJob<Score> job = params.rows.job(job_index);
     const int parts = row_parts(job.size, k, max_parts);
-    if (job.size == 0 || part >= parts) continue;
+    if (part >= parts) continue;
 
     const int part_size = parts > 1 ? round_up<unsigned>(ceil_div<unsigned>(job.size, parts), 4) : job.size;
     const int first = part * part_size;
-    int count = pick(ScoreStream<Score>{.scores = job.scores + first,
-                                        .size = lesser(part_size, job.size - first),
-                                        .first_tag = job.tags != nullptr ? 0 : first,
-                                        .tags = job.tags != nullptr ? job.tags + first : nullptr});
+    int count = job.size == 0 ? -1
+                              : pick(ScoreStream<Score>{.scores = job.scores + first,
+                                                        .size = lesser(part_size, job.size - first),
+                                                        .first_tag = job.tags != nullptr ? 0 : first,
+                                                        .tags = job.tags != nullptr ? job.tags + first : nullptr});
     if (parts > 1) {
       const int each = round_up(k, 4);
       const Candidates picks =
@@ -105,6 +108,9 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
     params.rows.write(job_index, list, count);
   }
 }
+
+// Two blocks on an SM each take half as long again as one.
+inline bool has_two_blocks_per_sm(int num_jobs, const DeviceFacts& device) { return num_jobs > device.num_sms * 3 / 2; }
 
 // Any number of blocks gives the same result.
 template <class Rows>

@@ -28,12 +28,18 @@ struct ResultMap {
     return pages.data == nullptr || slot(position) >= 0;
   }
 
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex page(int position) const {
+    return pages.raw(static_cast<int>(static_cast<unsigned>(position) / static_cast<unsigned>(page_size)));
+  }
+
   // -1 for an unseen position.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int slot(int position) const {
-    const auto index = static_cast<int>(static_cast<unsigned>(position) / static_cast<unsigned>(page_size));
-    const RawIndex page = pages.raw(index);
-    const std::int64_t wide = std::int64_t{page.low} * page_size + (position - index * page_size);
-    return page.high == 0 && wide >= 0 && page.low >= 0 && wide <= kMaxSlots ? static_cast<int>(wide) : -1;
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int slot(int position) const { return slot_on(page(position), position); }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int slot_on(RawIndex id, int position) const {
+    const auto size = static_cast<unsigned>(page_size);
+    const std::uint64_t wide =
+        std::uint64_t{static_cast<unsigned>(id.low)} * size + static_cast<unsigned>(position) % size;
+    return id.high == 0 && wide <= kMaxSlots ? static_cast<int>(wide) : -1;
   }
 
   // Offsets add modulo 2^32.

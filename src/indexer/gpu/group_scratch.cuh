@@ -10,7 +10,7 @@
 #include "common/portability.h"
 #include "indexer/gpu/group_schedule.cuh"
 #include "select/candidate_list.cuh"
-#include "select/exchange.cuh"
+#include "select/counters.cuh"
 #include "select/select_kernel.cuh"
 
 namespace kvsieve::gpu {
@@ -30,7 +30,7 @@ struct GroupJobs {
   GroupJob jobs[kMaxGroupLaunchRows];
 };
 
-// It needs no clearing, and leaves the counters of Exchange alone.
+// It needs no clearing, and leaves the counters at the start of the workspace alone.
 class GroupScratch {
  public:
   GroupScratch() = default;
@@ -52,7 +52,7 @@ class GroupScratch {
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE GroupJobs* jobs() const {
-    return reinterpret_cast<GroupJobs*>(memory_ + Exchange::kCounterBytes);
+    return reinterpret_cast<GroupJobs*>(memory_ + kCounterBytes);
   }
 
   [[nodiscard]] SplitScratch split() const { return {jobs()->split_arrivals, memory_ + kSplitOffset}; }
@@ -76,7 +76,7 @@ class GroupScratch {
   static constexpr int kMaxBytes = 240 << 20;
   static constexpr int kMaxRowsInFlight = 864;  // at the largest k, their pieces take half of that
   static constexpr int kMaxChunkTiles = 1024;
-  static constexpr int kSplitOffset = Exchange::kCounterBytes + sizeof(GroupJobs);
+  static constexpr int kSplitOffset = kCounterBytes + sizeof(GroupJobs);
 
   std::byte* memory_ = nullptr;
   int bytes_ = 0;

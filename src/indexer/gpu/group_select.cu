@@ -23,6 +23,7 @@ struct GroupRows {
   }
 
   __device__ void write(int index, const StreamList& list, int count) const {
+    if (count < 0) return;
     const GroupJob job = scratch.jobs()->jobs[index];
     write_picks(indexer, topk, job.row, &job.line, list, count);
   }
@@ -32,7 +33,7 @@ struct GroupRows {
 
 void select_after_groups(const DeviceFacts& device, const IndexerParams& indexer, const TopkParams& topk,
                          const GroupScratch& scratch, int num_rows, void* stream) {
-  const int blocks = 2 * num_rows > 3 * device.num_sms ? 2 * device.num_sms : device.num_sms;
+  const int blocks = has_two_blocks_per_sm(num_rows, device) ? 2 * device.num_sms : device.num_sms;
   launch_select(device, GroupRows{indexer, topk, scratch}, topk.k, scratch.split(), blocks, stream);
 }
 

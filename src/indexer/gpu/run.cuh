@@ -13,6 +13,7 @@
 #include "indexer/gpu/topk_sink.cuh"
 #include "indexer/params.h"
 #include "kvsieve/context.h"
+#include "select/counters.cuh"
 
 namespace kvsieve::gpu {
 
@@ -48,7 +49,7 @@ void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Contex
                                              Scorer::kMaxSharedBytes - KernelStorage<Scorer, SharedSink>::bytes());
 
   // A table that is too narrow for any row to be scored leaves the counters unused.
-  if (!context.workspace_is_clean && indexer.max_length > sink.max_unscored_length()) clear_workspace(device, context);
+  if (!context.workspace_is_clean && indexer.max_length > sink.max_unscored_length()) clear_counters(device, context);
 
   if (sink.global_lists == nullptr) {
     launch_rows<Scorer, SharedSink>(device, indexer, sink, candidate_list_bytes(sink.list_capacity, topk.k),

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
 #include "indexer/backends.h"
 #include "indexer/gpu/group_scratch.cuh"
 
@@ -18,12 +16,6 @@ int min_list_capacity(int k, int num_blocks) {
 
 // Larger than it must be, so that it fills less often.
 int global_list_capacity(int k, int num_blocks) { return min_list_capacity(k, num_blocks) + 4096; }
-
-__global__ void clear_counters(std::uint32_t* counters) {
-  ptx::let_next_kernel_launch();
-  ptx::wait_for_earlier_kernels();  // they may still be using this memory
-  counters[threadIdx.x] = 0;
-}
 
 }  // namespace
 
@@ -44,11 +36,6 @@ TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_s
     sink.global_lists = static_cast<std::byte*>(workspace) + sink.exchange.bytes();
   }
   return sink;
-}
-
-void clear_workspace(const DeviceFacts& device, const Context& context) {
-  const LaunchShape shape{1, Exchange::kCounterBytes / sizeof(std::uint32_t)};
-  launch_dependent<clear_counters>(device, shape, context.stream, static_cast<std::uint32_t*>(context.workspace));
 }
 
 }  // namespace kvsieve::gpu

@@ -1,0 +1,22 @@
+#include "select/counters.cuh"
+
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+
+namespace kvsieve::gpu {
+namespace {
+
+__global__ void clear_kernel(std::uint32_t* counters) {
+  ptx::let_next_kernel_launch();
+  ptx::wait_for_earlier_kernels();  // they may still be using this memory
+  counters[threadIdx.x] = 0;
+}
+
+}  // namespace
+
+void clear_counters(const DeviceFacts& device, const Context& context) {
+  launch_dependent<clear_kernel>(device, {1, kMaxBlocks}, context.stream,
+                                 static_cast<std::uint32_t*>(context.workspace));
+}
+
+}  // namespace kvsieve::gpu
