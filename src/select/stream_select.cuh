@@ -173,34 +173,18 @@ class StreamSelect {
     return just_below(list_.near_threshold(kStreamSampleSize, rank));
   }
 
-  // Fetches the scores of entries begin .. end, whose tags so far count up as the stream's would.
+  // Starts to fetch the scores of entries begin .. end, whose tags so far count up as the stream's would.
   __device__ void fetch(int begin, int end) const {
-    constexpr int kBatch = 4;
     const Candidates& entries = list_.entries();
     const Score* scores = stream_.scores - stream_.first_tag;
-    Team::sync();  // the tags are written
 #pragma unroll 1
-    for (int first = begin + Team::thread(); first < end; first += kBatch * Team::kThreads) {
-      int indices[kBatch];
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        indices[j] = first + j * Team::kThreads < end ? entries.tags[first + j * Team::kThreads] : stream_.first_tag;
-      }
-      Score narrow[kBatch] = {};
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        const int i = first + j * Team::kThreads;
-        if constexpr (sizeof(Score) == sizeof(float)) {
-          if (i < end) ptx::copy_async<4>(entries.scores + i, scores + indices[j]);
-          if (i < end && stream_.tags != nullptr) ptx::copy_async<4>(entries.tags + i, stream_.tags + indices[j]);
-        } else {
-          narrow[j] = scores[indices[j]];
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < kBatch && sizeof(Score) < sizeof(float); ++j) {
-        if (first + j * Team::kThreads < end)
-          entries.scores[first + j * Team::kThreads] = static_cast<float>(narrow[j]);
+    for (int i = begin + Team::thread(); i < end; i += Team::kThreads) {
+      const int index = entries.tags[i];
+      if constexpr (sizeof(Score) == sizeof(float)) {
+        ptx::copy_async<4>(entries.scores + i, scores + index);
+        if (stream_.tags != nullptr) ptx::copy_async<4>(entries.tags + i, stream_.tags + index);
+      } else {
+        entries.scores[i] = static_cast<float>(scores[index]);
       }
     }
   }
@@ -212,13 +196,13 @@ class StreamSelect {
     int size = front_size();
 #pragma unroll 1
     for (int next = 0;;) {
-      const int fetched = size;
-      mark_passing(floor, next, size);
+      const int fetched = append_passing(floor, next, size);
       if (next < stream_.size && gives_up) {
         wait_for_copies();
         Team::sync();  // nothing more lands in the list
         return kGaveUp;
       }
+      Team::sync();  // the last tags are written
       fetch(fetched, size);
       if (next >= stream_.size) return finish_loading(size);
 
@@ -231,7 +215,9 @@ class StreamSelect {
   }
 
   // Appends the tags of the scores from `next` on that beat the floor, until the stream ends or the list is full.
-  __device__ void mark_passing(float floor, int& next, int& size) const {
+  // Each pass fetches the scores of the one before, which are still in L2. Returns the first entry that is not fetched.
+  __device__ int append_passing(float floor, int& next, int& size) const {
+    int fetched = size;
     Filter filter;
     const auto load = [&](int first) {
       const int run = first + Filter::run() * Filter::kRunScores;
@@ -243,6 +229,8 @@ class StreamSelect {
       const std::uint32_t mask = filter.passing(floor);
       if (next + Filter::kTeamScores < stream_.size) load(next + Filter::kTeamScores);
       const Team::Scan scan = Team::exclusive_sum(storage_.scans[turn], __popc(mask));
+      fetch(fetched, size);
+      fetched = size;
       const bool fits = size + scan.before + __popc(mask) <= room();
       Filter::write_indices(fits ? mask : 0, stream_.first_tag + next + Filter::kOwnScores * Team::thread(),
                             list_.entries().tags + size + scan.before);
@@ -250,11 +238,12 @@ class StreamSelect {
         const int taken = Team::exclusive_sum(storage_.scans[turn ^ 1], fits ? 1 << 16 | __popc(mask) : 0).total;
         size += taken & 0xffff;
         next += (taken >> 16) * Filter::kOwnScores;
-        return;
+        break;
       }
       size += scan.total;
       next += Filter::kTeamScores;
     }
+    return fetched;
   }
 
   StreamStorage& storage_;
