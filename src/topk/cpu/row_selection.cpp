@@ -13,7 +13,9 @@ namespace kvsieve::cpu {
 namespace {
 
 constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
-constexpr int kChunkScores = 1024;
+constexpr int kCacheLineBytes = 64;
+constexpr int kChunkScores = 256;
+constexpr int kPrefetchScores = 4 * kChunkScores;
 constexpr int kSampleRun = 16;  // neighbours, which share a cache line
 constexpr int kMaxSampleRuns = 256;
 constexpr int kMinRunSpacing = 16 * kSampleRun;
@@ -32,6 +34,13 @@ struct Scores {
     const auto widen = dtype == DType::kFloat16 ? scan.widen_float16 : scan.widen_bfloat16;
     widen(static_cast<const std::uint16_t*>(data) + offset + begin, count, buffer);
     return buffer;
+  }
+
+  // Asks for the cache lines from `begin` on that hold `count` scores.
+  void prefetch(int begin, int count) const {
+    const std::int64_t score_bytes = dtype == DType::kFloat32 ? 4 : 2;
+    const char* first = static_cast<const char*>(data) + (offset + begin) * score_bytes;
+    for (int byte = 0; byte < count * score_bytes; byte += kCacheLineBytes) __builtin_prefetch(first + byte);
   }
 };
 
@@ -65,6 +74,7 @@ Picks select_above(const Scan& scan, const Scores& scores, const ResultMap& map,
   std::array<std::int32_t, kChunkScores> positions;
   for (int first = begin; first < end; first += kChunkScores) {
     const int count = std::min(kChunkScores, end - first);
+    if (first + kPrefetchScores + kChunkScores <= end) scores.prefetch(first + kPrefetchScores, kChunkScores);
     const float* chunk = scores.read(scan, first, count, widened.data());
     const int num_above = find_above(scan, chunk, count, selector.threshold(), positions.data());
     std::size_t size = 0;
