@@ -27,7 +27,8 @@ inline constexpr int kTournamentScores = Warp::kThreads;  // the most for each t
 using Entrant = std::uint64_t;
 
 __device__ __forceinline__ Entrant entrant(float score, int position) {
-  return Entrant{static_cast<std::uint32_t>(score_order(score)) ^ 0x80000000U} << 32 | static_cast<std::uint32_t>(~position);
+  return Entrant{static_cast<std::uint32_t>(score_order(score)) ^ 0x80000000U} << 32 |
+         static_cast<std::uint32_t>(~position);
 }
 
 __device__ __forceinline__ int position_of(Entrant entrant) { return static_cast<int>(~entrant); }
@@ -59,7 +60,8 @@ class Tournament {
     Entrant best = 0;
     if (looks_up || length_ <= params_.k) {
 #pragma unroll 1
-      for (int position = thread(); position < length_; position += threads()) best = greater(best, read(position, looks_up));
+      for (int position = thread(); position < length_; position += threads())
+        best = greater(best, read(position, looks_up));
     } else {
       best = own_best();
     }
@@ -114,7 +116,7 @@ class Tournament {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int position = first + i * threads();
-        if (position < length_ && static_cast<float>(scores[i]) > best) {
+        if (position<length_&& static_cast<float>(scores[i])> best) {
           best = static_cast<float>(scores[i]);
           best_position = position;
         }
@@ -147,7 +149,8 @@ class Tournament {
 };
 
 template <class Score>
-__global__ void __launch_bounds__(kMaxTournamentThreads, 4) tournament_kernel(const __grid_constant__ SelectionParams params) {
+__global__ void __launch_bounds__(kMaxTournamentThreads, 4)
+    tournament_kernel(const __grid_constant__ SelectionParams params) {
   auto& storage = dynamic_shared<TournamentStorage>();
   ptx::let_next_kernel_launch();
   ptx::wait_for_earlier_kernels();
