@@ -21,7 +21,7 @@ PER_ROW = ("lengths", "starts", "table_rows", "table_starts", "offsets")
 PATHS = {
     "one_warp": (600, 100),
     "several_warps": (5, 4096),
-    "whole_rows": (5, 7001),
+    "whole_rows": (5, 8501),
     "sampled_rows": (5, 50_003),
     "two_blocks_an_sm": (280, 20_001),
     "split_rows": (5, 200_003),

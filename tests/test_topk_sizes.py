@@ -38,7 +38,18 @@ def on_gpu(backend, gpu, cpu):
 
 @EVERY_DTYPE
 def test_hard_scores_in_narrow_matrices(backend, dtype):
-    for width, k in [(33, 7), (128, 16), (500, 1), (1000, 100), (2049, 2048), (4096, 16), (4096, 2051)]:
+    for width, k in [
+        (33, 7),
+        (128, 16),
+        (500, 1),
+        (1000, 100),
+        (2049, 2048),
+        (4096, 16),
+        (4096, 2051),
+        (2000, 64),
+        (8192, 33),
+        (8192, 65),
+    ]:
         check_hard_rows(backend, width, k, dtype, batches=on_gpu(backend, [None, 300, 5000], [None]))
 
 
@@ -67,10 +78,19 @@ def test_hard_scores_in_rows_that_are_split(backend, dtype, k):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("k", [2, 16, 64])
+def test_best_scores_that_all_go_to_a_few_threads(backend, k):
+    for width, period, run in [(8192, 512, 4 * k - 4), (4096, 256, 4 * k - 4), (512, 32, k - 1), (2048, 128, k - 1)]:
+        scores = mixed_rows(backend.device, 3, width)
+        scores += 1e4 * (torch.arange(width, device=backend.device) % period < run)
+        check_topk(backend, scores, k, batches=on_gpu(backend, [None, 300], [None]))
+
+
+@pytest.mark.slow
 @EVERY_DTYPE
 def test_widths_and_row_counts_either_side_of_a_change_of_kernel(backend, dtype):
     batches = on_gpu(backend, [3, 130, 270, 1100, 4500], [None])
-    for i, width in enumerate([1, 2, 3, *around(32, 64, 128, 256, 512, 1024, 2048, 3072, 4096)]):
+    for i, width in enumerate([1, 2, 3, *around(32, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 8192)]):
         k = max(min((16, width // 2, width - 1)[i % 3], MAX_K), 1)
         check_topk(backend, mixed_rows(backend.device, 6, width, dtype, seed=i), k, batches=batches)
     for width in around(SPLIT_WIDTH):

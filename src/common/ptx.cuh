@@ -81,6 +81,10 @@ __device__ __forceinline__ std::uint32_t permute(std::uint32_t low, std::uint32_
   return result;
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

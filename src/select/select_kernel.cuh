@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
   const int k = params.k;
   const StreamList list(storage.stream.select, &storage + 1, params.list_capacity);
   const auto pick = [&]<class Any>(const ScoreStream<Any>& stream) {
-    return StreamSelect<Any>::pick(&storage.stream, &storage + 1, params.list_capacity, k, stream).count;
+    return StreamSelect<Any, kBlocksPerSm == 2>::pick(&storage.stream, &storage + 1, params.list_capacity, k, stream)
+        .count;
   };
   ptx::let_next_kernel_launch();
   storage.stream.select.init();

@@ -44,8 +44,9 @@ KVSIEVE_HOST_DEVICE constexpr int min_stream_capacity(int k) {
   return greater(round_up(k, 4) + 1024, kStreamSampleSize);
 }
 
-// Every method is called by the whole team.
-template <class Score>
+// Every method is called by the whole team. kFetchesEarly fetches each pass's candidates before it reads on, while they
+// are still cached. That suits a team whose SM has other work, and rows that together pass L2.
+template <class Score, bool kFetchesEarly = false>
 class StreamSelect {
  public:
   // Leaves the picks in StreamList(storage->select, list_memory, capacity). Syncs before and after. It is not inlined,
@@ -173,18 +174,34 @@ class StreamSelect {
     return just_below(list_.near_threshold(kStreamSampleSize, rank));
   }
 
-  // Starts to fetch the scores of entries begin .. end, whose tags so far count up as the stream's would.
+  // kThreads neighbouring threads fetch the scores of entries begin .. end, whose tags so far count up as the stream's
+  // would.
+  template <int kThreads>
   __device__ void fetch(int begin, int end) const {
+    constexpr int kBatch = kFetchesEarly ? 2 : 4;
     const Candidates& entries = list_.entries();
     const Score* scores = stream_.scores - stream_.first_tag;
 #pragma unroll 1
-    for (int i = begin + Team::thread(); i < end; i += Team::kThreads) {
-      const int index = entries.tags[i];
-      if constexpr (sizeof(Score) == sizeof(float)) {
-        ptx::copy_async<4>(entries.scores + i, scores + index);
-        if (stream_.tags != nullptr) ptx::copy_async<4>(entries.tags + i, stream_.tags + index);
-      } else {
-        entries.scores[i] = static_cast<float>(scores[index]);
+    for (int first = begin + Team::thread() % kThreads; first < end; first += kBatch * kThreads) {
+      int indices[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        indices[j] = first + j * kThreads < end ? entries.tags[first + j * kThreads] : stream_.first_tag;
+      }
+      Score narrow[kBatch] = {};
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const int i = first + j * kThreads;
+        if constexpr (sizeof(Score) == sizeof(float)) {
+          if (i < end) ptx::copy_async<4>(entries.scores + i, scores + indices[j]);
+          if (i < end && stream_.tags != nullptr) ptx::copy_async<4>(entries.tags + i, stream_.tags + indices[j]);
+        } else {
+          narrow[j] = scores[indices[j]];
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch && sizeof(Score) < sizeof(float); ++j) {
+        if (first + j * kThreads < end) entries.scores[first + j * kThreads] = static_cast<float>(narrow[j]);
       }
     }
   }
@@ -196,14 +213,17 @@ class StreamSelect {
     int size = front_size();
 #pragma unroll 1
     for (int next = 0;;) {
-      const int fetched = append_passing(floor, next, size);
+      const int fetched = size;
+      mark_passing(floor, next, size);
       if (next < stream_.size && gives_up) {
         wait_for_copies();
         Team::sync();  // nothing more lands in the list
         return kGaveUp;
       }
-      Team::sync();  // the last tags are written
-      fetch(fetched, size);
+      if (!kFetchesEarly) {
+        Team::sync();  // the tags are written
+        fetch<Team::kThreads>(fetched, size);
+      }
       if (next >= stream_.size) return finish_loading(size);
 
       wait_for_copies();
@@ -215,9 +235,7 @@ class StreamSelect {
   }
 
   // Appends the tags of the scores from `next` on that beat the floor, until the stream ends or the list is full.
-  // Each pass fetches the scores of the one before, which are still in L2. Returns the first entry that is not fetched.
-  __device__ int append_passing(float floor, int& next, int& size) const {
-    int fetched = size;
+  __device__ void mark_passing(float floor, int& next, int& size) const {
     Filter filter;
     const auto load = [&](int first) {
       const int run = first + Filter::run() * Filter::kRunScores;
@@ -227,23 +245,28 @@ class StreamSelect {
 #pragma unroll 1
     for (int turn = 0; next < stream_.size; turn ^= 1) {
       const std::uint32_t mask = filter.passing(floor);
-      if (next + Filter::kTeamScores < stream_.size) load(next + Filter::kTeamScores);
+      const bool has_more = next + Filter::kTeamScores < stream_.size;
+      if (!kFetchesEarly && has_more) load(next + Filter::kTeamScores);
       const Team::Scan scan = Team::exclusive_sum(storage_.scans[turn], __popc(mask));
-      fetch(fetched, size);
-      fetched = size;
       const bool fits = size + scan.before + __popc(mask) <= room();
       Filter::write_indices(fits ? mask : 0, stream_.first_tag + next + Filter::kOwnScores * Team::thread(),
                             list_.entries().tags + size + scan.before);
+      if (kFetchesEarly) {
+        __syncwarp();
+        fetch<Warp::kThreads>(size + Warp::from_lane(scan.before, 0),
+                              size + __reduce_max_sync(Warp::kAll, fits ? scan.before + __popc(mask) : 0));
+        filter = {};  // frees its registers until now
+        if (has_more) load(next + Filter::kTeamScores);
+      }
       if (size + scan.total > room()) {
         const int taken = Team::exclusive_sum(storage_.scans[turn ^ 1], fits ? 1 << 16 | __popc(mask) : 0).total;
         size += taken & 0xffff;
         next += (taken >> 16) * Filter::kOwnScores;
-        break;
+        return;
       }
       size += scan.total;
       next += Filter::kTeamScores;
     }
-    return fetched;
   }
 
   StreamStorage& storage_;

@@ -151,6 +151,7 @@ SelectionParams check_minimax(const char* call, const MinimaxInputs& inputs, con
   }
   BlockPages& pages = params.block_pages;
   pages.page_size = static_cast<int>(paging.page_size);
+  pages.pages_per_block = params.block_size / pages.page_size;
   const Argument tokens = score.sibling("req_to_token", paging.req_to_token).indices().shape({"lines", "keys"});
   pages.tokens = check_table(tokens, check_indices(score, "slot_ids", paging.slot_ids, score.size(1)));
 
@@ -158,7 +159,7 @@ SelectionParams check_minimax(const char* call, const MinimaxInputs& inputs, con
     score.sibling(name, tensor).dtype({DType::kInt32}).shape(shape).contiguous_from(0);
     return static_cast<std::int32_t*>(tensor.data);
   };
-  pages.page_table = check_output("page_table", outputs.page_table, {params.num_rows, topk * params.pages_per_block()});
+  pages.page_table = check_output("page_table", outputs.page_table, {params.num_rows, topk * pages.pages_per_block});
   pages.key_counts = check_output("key_counts", outputs.key_counts, {params.num_rows});
   return params;
 }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "common/divisor.h"
 #include "common/index_array.h"
 #include "common/portability.h"
 #include "kvsieve/limits.h"
@@ -20,7 +21,7 @@ struct ScoreRow {
 // How a row's positions become results.
 struct ResultMap {
   IndexArray pages;  // from the page of position 0 on; without them a result is the position plus `offset`
-  int page_size = 1;
+  Divisor page_size;
   int offset = 0;
 
   // Whether a position within the row's length can be picked: its page id is not negative, and its slot fits an int32.
@@ -29,7 +30,7 @@ struct ResultMap {
   }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex page(int position) const {
-    return pages.raw(static_cast<int>(static_cast<unsigned>(position) / static_cast<unsigned>(page_size)));
+    return pages.raw(page_size.quotient(position));
   }
 
   // -1 for an unseen position.
@@ -37,8 +38,7 @@ struct ResultMap {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int slot_on(RawIndex id, int position) const {
     const auto size = static_cast<unsigned>(page_size);
-    const std::uint64_t wide =
-        std::uint64_t{static_cast<unsigned>(id.low)} * size + static_cast<unsigned>(position) % size;
+    const std::uint64_t wide = std::uint64_t{static_cast<unsigned>(id.low)} * size + page_size.remainder(position);
     return id.high == 0 && wide <= kMaxSlots ? static_cast<int>(wide) : -1;
   }
 
@@ -66,8 +66,9 @@ struct IndexTable {
 
 // minimax_decode_topk_page_table's outputs, which take the place of SelectionParams::out.
 struct BlockPages {
-  IndexTable tokens;                   // req_to_token, with slot_ids as its lines
-  int page_size = 1;                   // divides the block size
+  IndexTable tokens;  // req_to_token, with slot_ids as its lines
+  Divisor page_size;  // divides the block size
+  Divisor pages_per_block;
   std::int32_t* page_table = nullptr;  // [rows, k * pages in a block], contiguous; null for the other calls
   std::int32_t* key_counts = nullptr;  // [rows]
 };
@@ -75,7 +76,7 @@ struct BlockPages {
 // Row r is head r % num_heads of request r / num_heads. Only MiniMax has more than one head.
 struct SelectionParams {
   int num_rows = 0;
-  int num_heads = 1;
+  Divisor num_heads;
   int k = 0;
 
   const void* scores = nullptr;  // float32, float16 or bfloat16; a row's are adjacent
@@ -86,14 +87,14 @@ struct SelectionParams {
 
   IndexArray lengths;  // optional, [requests]; by default a row runs to the end of the width
   IndexArray starts;   // optional, [requests]
-  int block_size = 1;  // the units of `lengths` that one score stands for
+  Divisor block_size;  // the units of `lengths` that one score stands for
 
   // NaN ranks as -inf, and -inf can be picked, so a row longer than k gets k picks unless too few are seen.
   bool fills = false;
 
   IndexTable table;         // optional
   IndexArray table_starts;  // optional, [requests]: the column of the page of position 0
-  int page_size = 1;        // any size
+  Divisor page_size;        // any size
   IndexArray offsets;       // optional, [requests]; not with a table
 
   std::int32_t* out = nullptr;  // k adjacent results for each row, then -1
@@ -103,8 +104,8 @@ struct SelectionParams {
   std::int64_t out_positions_stride = 0;
   BlockPages block_pages;
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const { return num_heads == 1 ? row : row / num_heads; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int head(int row) const { return num_heads == 1 ? 0 : row % num_heads; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const { return num_heads.quotient(row); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int head(int row) const { return num_heads.remainder(row); }
 
   // A start is clamped to the width, and a length to what the scores, the table and the row limit can hold. A row whose
   // table line is outside the table is empty.
@@ -113,7 +114,7 @@ struct SelectionParams {
     const RawIndex units = lengths.data != nullptr ? lengths.raw(owner) : RawIndex{.low = INT32_MAX};
     const int start = starts.data != nullptr ? starts.raw(owner).clamped(width) : 0;
     int length = units.clamped(INT32_MAX);
-    if (block_size > 1) length = static_cast<int>(ceil_div<unsigned>(length, block_size));
+    if (length > 0) length = block_size.quotient(length - 1) + 1;
     length = lesser(length, lesser(width - start, int{kMaxRowLength}));
     if (table.entries.data != nullptr) {
       const std::int64_t held =
@@ -125,7 +126,7 @@ struct SelectionParams {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE ResultMap result_map(int row) const {
     const int owner = request(row);
-    if (table.entries.data == nullptr) return {{}, 1, offsets.data != nullptr ? offsets.raw(owner).low : 0};
+    if (table.entries.data == nullptr) return {{}, {}, offsets.data != nullptr ? offsets.raw(owner).low : 0};
     const std::int64_t line = greater<std::int64_t>(table.line_of(owner), 0);
     return {table.entries.shifted(line * table.line_stride + table_start(owner) * table.entries.stride), page_size, 0};
   }
@@ -133,8 +134,6 @@ struct SelectionParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::int32_t* out_row(int row) const {
     return out + request(row) * out_request_stride + head(row) * out_head_stride;
   }
-
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int pages_per_block() const { return block_size / block_pages.page_size; }
 
   // An entry of MiniMax's page table: one of the pages of a picked block, or the padding if `block` is -1.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int block_page(int row, int block, int page) const {
@@ -144,7 +143,8 @@ struct SelectionParams {
     const std::int64_t token = std::int64_t{block} * block_size + std::int64_t{page} * block_pages.page_size;
     const int column = static_cast<int>(lesser<std::int64_t>(token, tokens.width - 1));
     const int slot = tokens.entries.shifted(line * tokens.line_stride).low(column);
-    return static_cast<int>(static_cast<std::uint32_t>(slot / block_pages.page_size) * num_heads + head(row));
+    const int base = slot >= 0 ? block_pages.page_size.quotient(slot) : slot / block_pages.page_size;
+    return static_cast<int>(static_cast<std::uint32_t>(base) * num_heads + head(row));
   }
 
   // The keys in a row's `count` picked blocks. Only the last can be short. A request with no line has none.

@@ -67,7 +67,7 @@ void write_picks(const SelectionParams& params, int row, const ResultMap& map, s
 
 void write_block_pages(const SelectionParams& params, int row, std::span<const std::int32_t> blocks) {
   const int count = static_cast<int>(blocks.size());
-  const int pages_per_block = params.pages_per_block();
+  const int pages_per_block = params.block_pages.pages_per_block;
   std::int32_t* entry = params.block_pages.page_table + std::int64_t{row} * params.k * pages_per_block;
   for (int i = 0; i < params.k; ++i) {
     for (int page = 0; page < pages_per_block; ++page)

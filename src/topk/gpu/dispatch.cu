@@ -2,8 +2,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,19 +20,11 @@ bool may_split(int num_rows, int width, int num_sms) {
   return width >= kMinSplitSize && max_row_parts(num_rows, max_blocks(num_sms)) > 1;
 }
 
-// With twice k threads, few of them hold more than one pick.
-int tournament_threads(const SelectionParams& params) {
-  const int least = std::max({ceil_div(params.width, kTournamentScores), 2 * params.k, Warp::kThreads});
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(least)));
-}
-
 template <class Score>
 void run(const SelectionParams& params, const Context& context) {
   const DeviceFacts& device = current_device_facts();
   if (params.k <= kMaxTournamentK && params.width <= kMaxTournamentThreads * kTournamentScores) {
-    const int threads = tournament_threads(params);
-    const LaunchShape shape{params.num_rows, threads, TournamentStorage::bytes(threads, params.width, params.k)};
-    return launch_dependent<tournament_kernel<Score>>(device, shape, context.stream, params);
+    return launch_tournament<Score>(device, params, context.stream);
   }
 
   SplitScratch split;

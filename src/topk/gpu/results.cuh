@@ -10,13 +10,14 @@ namespace kvsieve::gpu {
 // The whole block writes MiniMax's pages of a row.
 template <class PositionOf>
 __device__ void write_block_pages(const SelectionParams& params, int row, int count, PositionOf position_of) {
-  const unsigned pages_each = params.pages_per_block();
+  const Divisor pages_each = params.block_pages.pages_per_block;
   const unsigned width = params.k * pages_each;
   std::int32_t* entries = params.block_pages.page_table + std::int64_t{row} * width;
 #pragma unroll 1
   for (unsigned i = threadIdx.x; i < width; i += blockDim.x) {
-    const int pick = static_cast<int>(i / pages_each);
-    entries[i] = params.block_page(row, pick < count ? position_of(pick) : -1, static_cast<int>(i % pages_each));
+    const int pick = pages_each.quotient(static_cast<int>(i));
+    entries[i] =
+        params.block_page(row, pick < count ? position_of(pick) : -1, pages_each.remainder(static_cast<int>(i)));
   }
   if (threadIdx.x == blockDim.x - 1) {
     params.block_pages.key_counts[row] = params.key_count(row, count, count > 0 ? position_of(count - 1) : 0);

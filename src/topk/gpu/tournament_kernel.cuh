@@ -1,9 +1,12 @@
-// Exact top-k for a small k and short rows, with one block of one to eight warps for each row.
+// Exact top-k for a small k and short rows, with one block of one to sixteen warps for each row.
 //
-// A row is dealt out to the threads, and each finds the best of its scores. All picks are with the k threads whose best
-// ranks highest, and reach the lowest of those. That usually leaves few more than k to rank against each other.
+// A row is dealt out to at least 2 k groups of threads, and each finds the best of its scores. All picks reach the k-th
+// best of those, which usually leaves few more than k to rank against each other.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <cfloat>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -13,15 +16,14 @@
 #include "common/ptx.cuh"
 #include "common/team.cuh"
 #include "select/score_bins.cuh"
-#include "select/score_types.cuh"
 #include "topk/gpu/results.cuh"
 #include "topk/params.h"
 
 namespace kvsieve::gpu {
 
 inline constexpr int kMaxTournamentK = 64;
-inline constexpr int kMaxTournamentThreads = 256;
-inline constexpr int kTournamentScores = Warp::kThreads;  // the most for each thread
+inline constexpr int kMaxTournamentThreads = 512;
+inline constexpr int kTournamentScores = 16;  // the most for each thread
 
 // A score and its position, of which no two are equal. The better one is greater, and 0 stands for none.
 using Entrant = std::uint64_t;
@@ -33,110 +35,127 @@ __device__ __forceinline__ Entrant entrant(float score, int position) {
 
 __device__ __forceinline__ int position_of(Entrant entrant) { return static_cast<int>(~entrant); }
 
-// The entrants follow this: one for each thread, and later those that reach the floor.
+// The entrants follow this: one for each group, then those that reach the floor, and at last the picks.
 struct alignas(16) TournamentStorage {
   Entrant winners[kMaxTournamentK];  // best first
-  int picks[kMaxTournamentK];
+  Entrant floor;
   int num_finalists;
-
-  static std::size_t bytes(int threads, int width, int k) {
-    return sizeof(TournamentStorage) + sizeof(Entrant) * greater(threads, k * ceil_div(width, threads));
-  }
 };
 
-// Every method is called by the whole block, whose size is a power of two and at least k.
-template <class Score>
+// Every method is called by the whole block, whose size is a power of two. A group is kLanes neighbouring lanes.
+template <class Score, int kLanes>
 class Tournament {
  public:
   __device__ Tournament(TournamentStorage& storage, const SelectionParams& params, int row)
       : storage_(storage), params_(params), row_(row) {
     const ScoreRow scores = params.score_row(row);
-    scores_ = static_cast<const Score*>(params.scores) + scores.offset;
+    scores_ = static_cast<const Score*>(params.scores) + scores.offset + thread();
     length_ = scores.length;
   }
 
-  // Leaves the picks in the storage, ascending, and returns their number. Only `looks_up` leaves out unseen positions.
+  // Returns the number of picks. Only `looks_up` leaves out unseen positions.
   __device__ int pick(bool looks_up) const {
-    Entrant best = 0;
-    if (looks_up || length_ <= params_.k) {
-#pragma unroll 1
-      for (int position = thread(); position < length_; position += threads())
-        best = greater(best, read(position, looks_up));
-    } else {
-      best = own_best();
-    }
-    entrants()[thread()] = best;
-    if (thread() == 0) storage_.num_finalists = 0;
-    const int num_winners = lesser(__syncthreads_count(best != 0), params_.k);
-    rank(threads());
+    // A row of at most k scores is all ties. NaN stands for no score.
+    const float least = length_ > params_.k ? -INFINITY : INFINITY;
+    const unsigned present = own_positions(looks_up);
+    float scores[kTournamentScores];
+#pragma unroll
+    for (int i = 0; i < kTournamentScores; ++i) scores[i] = (present >> i & 1U) != 0 ? read(i) : 0.0F;
+#pragma unroll
+    for (int i = 0; i < kTournamentScores; ++i) scores[i] = (present >> i & 1U) != 0 ? fmaxf(scores[i], least) : NAN;
 
-    const Entrant floor = num_winners == params_.k ? storage_.winners[num_winners - 1] : 1;
-#pragma unroll 1
-    for (int i = Warp::index(); i < num_winners; i += threads() / Warp::kThreads) {
-      const int position = (position_of(storage_.winners[i]) & (threads() - 1)) + Warp::lane() * threads();
-      const Entrant finalist = position < length_ ? read(position, looks_up) : 0;
-      if (finalist >= floor) entrants()[atomicAdd(&storage_.num_finalists, 1)] = finalist;
+    const Entrant best = present != 0 ? best_of(scores) : 0;
+    const Entrant floor = greater(find_floor(best), params_.fills ? 1 : entrant(-FLT_MAX, -1));
+    if (best >= floor) {
+      const float floor_score = floor > 1 ? score_of_order(static_cast<int>(floor >> 32 ^ 0x80000000U)) : -INFINITY;
+      for (unsigned reach = bits_reaching(scores, floor_score); reach != 0; reach &= reach - 1) {
+        const int i = __ffs(static_cast<int>(reach)) - 1;
+        const Entrant finalist = entrant(fmaxf(read(i), least), thread() + i * threads());
+        if (finalist >= floor) entrants()[atomicAdd(&storage_.num_finalists, 1)] = finalist;
+      }
     }
     __syncthreads();  // the finalists are gathered
-    const int count = lesser(storage_.num_finalists, params_.k);
-    rank(storage_.num_finalists);
 
-    if (thread() < count) {
-      const int position = position_of(storage_.winners[thread()]);
-      int before = 0;
-#pragma unroll 4
-      for (int i = 0; i < count; ++i) before += position_of(storage_.winners[i]) < position;
-      storage_.picks[before] = position;
-    }
-    __syncthreads();  // the picks are written
+    const int count = lesser(storage_.num_finalists, params_.k);
+    rank<Entrant>(entrants(), storage_.num_finalists, [&](int place, Entrant own) {
+      if (place < count) storage_.winners[place] = own;
+    });
+    rank<std::uint32_t>(storage_.winners, count, [&](int place, Entrant own) { entrants()[place] = own; });
     return count;
   }
+
+  // In ascending order.
+  __device__ int position(int pick) const { return position_of(entrants()[pick]); }
 
  private:
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ static int threads() { return static_cast<int>(blockDim.x); }
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kLanes); }
+  __device__ static int group() { return static_cast<int>(threadIdx.x / kLanes); }
+  __device__ static int groups() { return static_cast<int>(blockDim.x / kLanes); }
   __device__ Entrant* entrants() const { return reinterpret_cast<Entrant*>(&storage_ + 1); }
+  __device__ float read(int i) const { return static_cast<float>(scores_[i * threads()]); }
 
-  // A row of at most k scores is all ties.
-  __device__ Entrant read(int position, bool looks_up) const {
-    if (looks_up && !params_.result_map(row_).sees(position)) return 0;
-    const float score = length_ > params_.k ? pickable(static_cast<float>(scores_[position])) : 0.0F;
-    return score > -INFINITY || params_.fills ? entrant(score, position) : 0;
+  // Bit i stands for position thread() + i * threads().
+  __device__ unsigned own_positions(bool looks_up) const {
+    const int count = (length_ + threads() - 1 - thread()) >> (31 - __clz(threads()));
+    unsigned present = (1U << count) - 1;
+#pragma unroll 1
+    for (int i = 0; looks_up && i < count; ++i) {
+      if (!params_.result_map(row_).sees(thread() + i * threads())) present ^= 1U << i;
+    }
+    return present;
   }
 
-  __device__ Entrant own_best() const {
-    constexpr int kBatch = 16;
-    float best = -INFINITY;
-    int best_position = thread();
+  __device__ static unsigned bits_reaching(const float (&scores)[kTournamentScores], float floor) {
+    unsigned bits = 0;
+#pragma unroll
+    for (int i = 0; i < kTournamentScores; ++i) bits |= scores[i] >= floor ? 1U << i : 0U;
+    return bits;
+  }
+
+  __device__ static Entrant best_of(const float (&scores)[kTournamentScores]) {
+    float tops[] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < kTournamentScores; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+    const float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
+    return entrant(top, thread() + (__ffs(static_cast<int>(bits_reaching(scores, top))) - 1) * threads());
+  }
+
+  // The k-th best of the groups' best, or 0.
+  __device__ Entrant find_floor(Entrant best) const {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2)
+      best = greater(best, __shfl_xor_sync(Warp::kAll, best, distance));
+    if (lane() == 0) entrants()[group()] = best;
+    if (thread() == 0) storage_.floor = storage_.num_finalists = 0;
+    __syncthreads();
+    rank<Entrant>(entrants(), groups(), [&](int place, Entrant own) {
+      if (place == params_.k - 1 && own != 0) storage_.floor = own;
+    });
+    return storage_.floor;
+  }
+
+  // Calls take(place, entrant) once for each of `count` entrants, ranked by the bits that fit a Key, and syncs. A group
+  // counts the rivals that beat one entrant.
+  template <class Key, class Take>
+  __device__ void rank(const Entrant* field, int count, Take take) const {
 #pragma unroll 1
-    for (int first = thread(); first < length_; first += kBatch * threads()) {
-      Score scores[kBatch];
+    for (int first = 0; first < count; first += groups()) {
+      const int index = first + group();
+      const Entrant own = field[lesser(index, count - 1)];
+      int place = 0;
+#pragma unroll 1
+      for (int i = lane(); i < count; i += 4 * kLanes) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) scores[i] = scores_[lesser(first + i * threads(), length_ - 1)];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int position = first + i * threads();
-        if (position<length_&& static_cast<float>(scores[i])> best) {
-          best = static_cast<float>(scores[i]);
-          best_position = position;
+        for (int j = 0; j < 4; ++j) {
+          const Key rival = i + j * kLanes < count ? static_cast<Key>(field[i + j * kLanes]) : 0;
+          if (rival > static_cast<Key>(own)) ++place;
         }
       }
-    }
-    return best > -INFINITY || (params_.fills && thread() < length_) ? entrant(best, best_position) : 0;
-  }
-
-  // Writes the k best of the first `count` entrants to the winners, and syncs.
-  __device__ void rank(int count) const {
-#pragma unroll 1
-    for (int own = thread(); own < count; own += threads()) {
-      const Entrant mine = entrants()[own];
-      int better = (count & 1) != 0 && entrants()[count - 1] > mine;
-#pragma unroll 4
-      for (int i = 0; i < count / 2; ++i) {
-        const ulonglong2 rivals = reinterpret_cast<const ulonglong2*>(entrants())[i];
-        better += (rivals.x > mine) + (rivals.y > mine);
-      }
-      if (mine != 0 && better < params_.k) storage_.winners[better] = mine;
+#pragma unroll
+      for (int distance = 1; distance < kLanes; distance *= 2) place += __shfl_xor_sync(Warp::kAll, place, distance);
+      if (lane() == 0 && index < count) take(place, own);
     }
     __syncthreads();
   }
@@ -144,25 +163,43 @@ class Tournament {
   TournamentStorage& storage_;
   const SelectionParams& params_;
   int row_;
-  const Score* scores_;
+  const Score* scores_;  // the thread's first
   int length_;
 };
 
-template <class Score>
-__global__ void __launch_bounds__(kMaxTournamentThreads, 4)
+template <class Score, int kLanes>
+__global__ void __launch_bounds__(kMaxTournamentThreads, 2)
     tournament_kernel(const __grid_constant__ SelectionParams params) {
   auto& storage = dynamic_shared<TournamentStorage>();
-  ptx::let_next_kernel_launch();
+  touch_parameters(params);
   ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_launch();  // any sooner, and waiting kernels crowd each one's blocks onto few SMs
 
   const int row = static_cast<int>(blockIdx.x);
-  const Tournament<Score> tournament(storage, params, row);
+  if (const IndexArray& lines = params.block_pages.tokens.lines; lines.data != nullptr) {
+    ptx::prefetch_to_l1(lines.shifted(params.request(row) * lines.stride).data);
+  }
+  const Tournament<Score, kLanes> tournament(storage, params, row);
 #pragma unroll 1
   for (bool looks_up = false;; looks_up = true) {
     const int count = tournament.pick(looks_up);
-    const bool met_unseen = write_results(params, row, count, [&](int i) { return storage.picks[i]; });
+    const bool met_unseen = write_results(params, row, count, [&](int i) { return tournament.position(i); });
     if (looks_up || params.table.entries.data == nullptr || __syncthreads_or(met_unseen) == 0) return;
   }
+}
+
+// Groups of four lanes rank sooner, and groups of one with less work in all.
+template <class Score>
+void launch_tournament(const DeviceFacts& device, const SelectionParams& params, void* stream) {
+  const auto power_of_two = [](int least) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(least))); };
+  const int least_groups = power_of_two(std::max(2 * params.k, Warp::kThreads));
+  const int least_threads = power_of_two(ceil_div(params.width, kTournamentScores));
+  const int lanes = params.num_rows > 2 * device.num_sms && least_threads <= least_groups ? 1 : 4;
+  const int threads = std::max(least_threads, lanes * least_groups);
+  const int entrants = std::max(threads, params.k * lanes * ceil_div(params.width, threads));
+  const LaunchShape shape{params.num_rows, threads, sizeof(TournamentStorage) + sizeof(Entrant) * entrants};
+  if (lanes == 1) return launch_dependent<tournament_kernel<Score, 1>>(device, shape, stream, params);
+  launch_dependent<tournament_kernel<Score, 4>>(device, shape, stream, params);
 }
 
 }  // namespace kvsieve::gpu
