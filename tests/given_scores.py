@@ -20,7 +20,7 @@ PER_ROW = ("lengths", "starts", "table_rows", "table_starts", "offsets")
 # A shape for each way that a GPU selects: rows, width.
 PATHS = {
     "one_warp": (600, 100),
-    "several_warps": (5, 4096),
+    "several_warps": (5, 900),
     "whole_rows": (5, 8501),
     "sampled_rows": (5, 50_003),
     "two_blocks_an_sm": (280, 20_001),
