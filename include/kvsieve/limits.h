@@ -14,4 +14,10 @@ inline constexpr int kMaxRowLength = 1 << 24;  // longer lengths are clamped
 inline constexpr int kMaxRows = std::numeric_limits<std::int32_t>::max();
 inline constexpr int kMaxSlots = std::numeric_limits<std::int32_t>::max();
 
+// Attention. A key's latent values are also its value vector.
+inline constexpr int kLatentDim = 512;
+inline constexpr int kRopeDim = 64;
+inline constexpr int kMaxQueries = 1 << 28;  // rows times heads
+inline constexpr int kMaxRequests = 1 << 24;
+
 }  // namespace kvsieve

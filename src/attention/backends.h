@@ -1,0 +1,31 @@
+// The back ends of attention. Arguments are checked, there is at least one row, and on CUDA the device is current.
+#pragma once
+
+#include <cstddef>
+
+#include "attention/params.h"
+#include "kvsieve/context.h"
+
+namespace kvsieve {
+
+namespace cpu {
+void mla_attention(const AttentionParams& params, const Context& context);
+void merge_states(const MergeParams& params, const Context& context);
+}  // namespace cpu
+
+namespace gpu {
+void merge_states(const MergeParams& params, const Context& context);
+
+// For either GPU back end and any batch.
+std::size_t attention_workspace_bytes(int num_sms);
+}  // namespace gpu
+
+namespace hopper {
+void mla_attention(const AttentionParams& params, const Context& context);
+}  // namespace hopper
+
+namespace portable {
+void mla_attention(const AttentionParams& params, const Context& context);
+}  // namespace portable
+
+}  // namespace kvsieve

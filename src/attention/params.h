@@ -1,0 +1,145 @@
+// Checked arguments of attention as the back ends take them, and the one reading of the indices that they all share.
+#pragma once
+
+#include <cstdint>
+
+#include "common/index_array.h"
+#include "common/portability.h"
+#include "kvsieve/limits.h"
+#include "kvsieve/tensor.h"
+
+namespace kvsieve {
+
+// A two-dimensional array of vectors whose values are adjacent: rows by heads, or pages by keys. On CUDA every vector
+// of 16-bit values starts at a multiple of 16 bytes.
+template <class T>
+struct Vectors {
+  T* data = nullptr;
+  std::int64_t outer_stride = 0;  // in elements
+  std::int64_t inner_stride = 0;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE T* at(int outer, int inner) const {
+    return data + outer * outer_stride + inner * inner_stride;
+  }
+};
+
+// Queries or keys, as the bits of float16 or bfloat16.
+struct LatentVectors {
+  Vectors<const std::uint16_t> latent;  // kLatentDim values
+  Vectors<const std::uint16_t> rope;    // kRopeDim values
+};
+
+struct AttentionRequest {
+  int first_row = 0;
+  int num_rows = 0;
+  int length = 0;               // its keys
+  std::int64_t first_page = 0;  // where its page ids start, in elements from AttentionParams::kv_indices.data
+};
+
+struct AttentionParams {
+  int num_rows = 0;  // times the heads, at most kMaxQueries
+  int num_heads = 0;
+  DType dtype = DType::kBFloat16;  // or float16; of the queries, the keys and the output
+  LatentVectors queries;           // [rows, heads]
+
+  LatentVectors keys;  // [pages, page_size]
+  int num_pages = 0;
+  int page_size = 1;  // any size
+
+  int num_requests = 0;   // at most kMaxRequests; num_rows without q_indptr
+  IndexArray q_indptr;    // optional, [num_requests + 1]
+  IndexArray kv_indptr;   // [num_requests + 1]; left out for a block table
+  IndexArray kv_indices;  // the list of page ids, or line 0 of the table
+  int num_indices = 0;    // in the list, or in a line
+  IndexArray kv_lens;     // [num_requests]; optional with kv_indptr
+
+  std::int64_t table_line_stride = 0;  // in elements
+  std::int64_t num_table_lines = 0;
+  IndexArray table_rows;  // optional, for a table: [num_requests]
+
+  float scale_log2 = 1.0F;  // sm_scale * log2(e); positive and finite
+  float lse_unit = 1.0F;    // multiplies the base-2 log-sum-exp: 1, or ln(2) for base e
+  bool causal = true;
+  bool batch_invariant = false;
+
+  Vectors<std::uint16_t> out;  // [rows, heads] of kLatentDim values
+  Vectors<float> lse;          // [rows, heads] of one value
+
+  // No request is longer.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_length() const { return keys_in(num_indices); }
+
+  // Requests -1 and num_requests have no keys. They hold the rows before and after those of the others, so that every
+  // row is in some request, and in exactly one unless q_indptr falls. Offsets are clamped to their arrays, and a length
+  // to its pages. A request whose line is outside the table has no keys.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE AttentionRequest request(int index) const {
+    const bool is_real = index >= 0 && index < num_requests;
+    const bool is_listed = kv_indptr.data != nullptr;
+    RawIndex begin{.low = index};
+    RawIndex end{.low = index + 1};
+    RawIndex first{.low = index};  // its first entry of the list, or its line
+    RawIndex last;
+    RawIndex length{.low = INT32_MAX};
+    if (q_indptr.data != nullptr && index >= 0) begin = q_indptr.raw(index);
+    if (q_indptr.data != nullptr && index < num_requests) end = q_indptr.raw(index + 1);
+    if (is_real && is_listed) {
+      first = kv_indptr.raw(index);
+      last = kv_indptr.raw(index + 1);
+    }
+    if (is_real && table_rows.data != nullptr) first = table_rows.raw(index);
+    if (is_real && kv_lens.data != nullptr) length = kv_lens.raw(index);
+
+    AttentionRequest result;
+    result.first_row = begin.clamped(num_rows);
+    result.num_rows = greater((index < num_requests ? end.clamped(num_rows) : num_rows) - result.first_row, 0);
+    const bool has_line = first.below(static_cast<int>(lesser<std::int64_t>(num_table_lines, INT32_MAX)));
+    const int start = is_listed ? first.clamped(num_indices) : first.low;
+    const int pages = is_listed ? greater(last.clamped(num_indices) - start, 0) : num_indices;
+    result.length = is_real && (is_listed || has_line) ? length.clamped(keys_in(pages)) : 0;
+    result.first_page = start * (is_listed ? kv_indices.stride : table_line_stride);
+    return result;
+  }
+
+  // How many of its request's first keys a row sees. Causal rows align to the end of the keys.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int visible(const AttentionRequest& request, int row) const {
+    return causal ? greater(request.length - (request.first_row + request.num_rows - 1 - row), 0) : request.length;
+  }
+
+  // The page id of a position within the request's length. Its keys are unseen unless it is below(num_pages).
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex page(const AttentionRequest& request, int position) const {
+    const auto index = static_cast<unsigned>(position) / static_cast<unsigned>(page_size);
+    return kv_indices.shifted(request.first_page).raw(static_cast<int>(index));
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int offset_in_page(int position) const {
+    return static_cast<int>(static_cast<unsigned>(position) % static_cast<unsigned>(page_size));
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int keys_in(int pages) const {
+    return static_cast<int>(lesser<std::int64_t>(std::int64_t{pages} * page_size, kMaxRowLength));
+  }
+};
+
+// merge_states. Strides are in elements. On CUDA every vector starts at a multiple of four elements.
+struct MergeParams {
+  int num_rows = 0;  // times the heads, at most kMaxQueries
+  int num_states = 0;
+  int num_heads = 0;
+  int dim = 0;                     // a multiple of four
+  DType dtype = DType::kBFloat16;  // float16 and float32 too; of `values` and `out`
+
+  const void* values = nullptr;  // [rows, states, heads, dim]
+  std::int64_t values_row_stride = 0;
+  std::int64_t values_state_stride = 0;
+  std::int64_t values_head_stride = 0;
+
+  Vectors<const float> lses;  // [rows, heads] of state 0. A state with -inf is left out, whatever its values.
+  std::int64_t lses_state_stride = 0;
+  float lse_unit = 1.0F;  // of `lses` and `out_lse`, as in AttentionParams
+
+  void* out = nullptr;  // [rows, heads, dim]
+  std::int64_t out_row_stride = 0;
+  std::int64_t out_head_stride = 0;
+  Vectors<float> out_lse;
+};
+
+}  // namespace kvsieve
