@@ -2,6 +2,7 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "kvsieve/attention.h"
 #include "kvsieve/cache.h"
 #include "kvsieve/context.h"
 #include "kvsieve/errors.h"

@@ -19,5 +19,7 @@ inline constexpr int kLatentDim = 512;
 inline constexpr int kRopeDim = 64;
 inline constexpr int kMaxQueries = 1 << 28;  // rows times heads
 inline constexpr int kMaxRequests = 1 << 24;
+inline constexpr int kMaxStates = 1 << 16;    // of merge_states
+inline constexpr int kMaxMergeDim = 1 << 16;  // the values in one of its vectors
 
 }  // namespace kvsieve

@@ -1,6 +1,7 @@
-"""kvsieve picks the keys that a sparse-attention model will read: the exact top k of each row, in one call."""
+"""kvsieve picks the keys that a sparse-attention model will read, exactly and in one call, and attends."""
 
 from kvsieve import reference
+from kvsieve._attention import merge_states, mla_attention
 from kvsieve._cache import gather_keys, new_cache, store_keys
 from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
 from kvsieve._info import BuildInfo, backend, build_info
@@ -18,8 +19,10 @@ __all__ = [
     "index_scores_flat",
     "index_topk",
     "index_topk_flat",
+    "merge_states",
     "minimax_decode_topk",
     "minimax_decode_topk_page_table",
+    "mla_attention",
     "new_cache",
     "new_workspace",
     "reference",

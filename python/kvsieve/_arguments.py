@@ -1,5 +1,6 @@
 """The checks that only Python can make: what kind of object an argument is. All others are in C++."""
 
+import numbers
 import operator
 from types import NoneType
 from typing import Any
@@ -50,6 +51,13 @@ def as_int(call: str, name: str, value: Any) -> int:
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"{call}: {name} is {number}, expected an int that fits 64 bits") from None
     return number  # type: ignore[no-any-return]
+
+
+def as_float(call: str, name: str, value: Any) -> float:
+    """Accepts Python's, NumPy's and a tracer's real numbers, and no tensor."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected a float") from None
+    return float(value)
 
 
 def as_pair(call: str, name: str, value: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -35,9 +35,12 @@ _index_scores_flat = LIBRARY.index_scores_flat
 _topk = LIBRARY.topk
 _minimax_decode_topk = LIBRARY.minimax_decode_topk
 _minimax_decode_topk_page_table = LIBRARY.minimax_decode_topk_page_table
+_mla_attention = LIBRARY.mla_attention
+_merge_states = LIBRARY.merge_states
 _gather_keys = LIBRARY.gather_keys
 _store_keys = LIBRARY.store_keys
 _workspace_bytes: Callable[[int, int, bool], int] = functools.cache(lambda *key: LIBRARY.workspace_bytes(*key))
+_attention_bytes: Callable[[int], int] = functools.cache(lambda device: LIBRARY.attention_workspace_bytes(device))
 
 
 def _op(schema: str, fake: Callable[..., Any] = lambda *arguments: None) -> Callable[[_Function], _Function]:
@@ -215,6 +218,43 @@ def minimax_decode_topk_page_table(
 
 
 @_op(
+    "(Tensor q_nope, Tensor q_pe, Tensor ckv, Tensor kpe, Tensor? q_indptr, Tensor? kv_indptr, Tensor kv_indices, "
+    "Tensor? kv_lens, Tensor? table_rows, float sm_scale, bool causal, bool batch_invariant, bool natural_lse, "
+    "Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? workspace) -> ()"
+)
+def mla_attention(
+    q_nope: Tensor,
+    q_pe: Tensor,
+    ckv: Tensor,
+    kpe: Tensor,
+    q_indptr: Tensor | None,
+    kv_indptr: Tensor | None,
+    kv_indices: Tensor,
+    kv_lens: Tensor | None,
+    table_rows: Tensor | None,
+    sm_scale: float,
+    causal: bool,
+    batch_invariant: bool,
+    natural_lse: bool,
+    out: Tensor,
+    lse: Tensor,
+    workspace: Tensor | None,
+) -> None:
+    is_clean = workspace is not None
+    if not is_clean and q_nope.is_cuda:
+        workspace = q_nope.new_empty(_attention_bytes(q_nope.get_device()), dtype=torch.uint8)
+    _mla_attention(
+        q_nope, q_pe, ckv, kpe, q_indptr, kv_indptr, kv_indices, kv_lens, table_rows,
+        sm_scale, causal, batch_invariant, natural_lse, out, lse, workspace, get_num_threads(), is_clean,
+    )  # fmt: skip
+
+
+@_op("(Tensor v, Tensor s, bool natural_lse, Tensor(a!) out, Tensor(b!) lse) -> ()")
+def merge_states(*arguments: Tensor | bool) -> None:
+    _merge_states(*arguments, get_num_threads())
+
+
+@_op(
     "(Tensor cache, Tensor block_table, Tensor key_indptr, Tensor? table_rows, bool preshuffled, Tensor(a!) keys, "
     "Tensor(b!) scales) -> ()"
 )
@@ -241,7 +281,9 @@ def new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = 
 
 
 def _empty_workspace(device: torch.device) -> Tensor:
-    return torch.empty(_workspace_bytes(device_index(device), MAX_K, False), dtype=torch.uint8, device=device)
+    index = device_index(device)
+    size = max(_workspace_bytes(index, MAX_K, False), _attention_bytes(index))
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 @_op("(Device device) -> Tensor", fake=_empty_workspace)

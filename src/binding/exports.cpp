@@ -131,6 +131,34 @@ TVMFFIAny minimax_decode_topk_page_table(Arguments& arguments) {
   return none();
 }
 
+TVMFFIAny mla_attention(Arguments& arguments) {
+  const AttentionInputs inputs{.q_nope = arguments.tensor(),
+                               .q_pe = arguments.tensor(),
+                               .ckv = arguments.tensor(),
+                               .kpe = arguments.tensor(),
+                               .q_indptr = arguments.tensor(),
+                               .kv_indptr = arguments.tensor(),
+                               .kv_indices = arguments.tensor(),
+                               .kv_lens = arguments.tensor(),
+                               .table_rows = arguments.tensor(),
+                               .sm_scale = arguments.real(),
+                               .causal = arguments.integer() != 0,
+                               .batch_invariant = arguments.integer() != 0,
+                               .natural_lse = arguments.integer() != 0};
+  const AttentionOutputs outputs{arguments.tensor(), arguments.tensor()};
+  Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
+  context.workspace_is_clean = arguments.integer() != 0;
+  kvsieve::mla_attention(inputs, outputs, context);
+  return none();
+}
+
+TVMFFIAny merge_states(Arguments& arguments) {
+  const MergeInputs inputs{arguments.tensor(), arguments.tensor(), arguments.integer() != 0};
+  const AttentionOutputs outputs{arguments.tensor(), arguments.tensor()};
+  kvsieve::merge_states(inputs, outputs, arguments.context(inputs.v.device));
+  return none();
+}
+
 TVMFFIAny gather_keys(Arguments& arguments) {
   const GatherInputs inputs{.cache = arguments.tensor(),
                             .block_table = arguments.tensor(),
@@ -182,12 +210,19 @@ TVMFFIAny topk_workspace_bytes(Arguments& arguments) {
   return to_any(static_cast<std::int64_t>(bytes));
 }
 
+TVMFFIAny attention_workspace_bytes(Arguments& arguments) {
+  return to_any(static_cast<std::int64_t>(kvsieve::attention_workspace_bytes(arguments.device())));
+}
+
 TVMFFIAny backend(Arguments& arguments) { return to_any(backend_name(arguments.device())); }
 TVMFFIAny version(Arguments& /*arguments*/) { return to_any(build_info().version); }
 TVMFFIAny cuda_version(Arguments& /*arguments*/) { return to_any(build_info().cuda_version); }
 TVMFFIAny cpu_simd(Arguments& /*arguments*/) { return to_any(cpu_simd_name()); }
 TVMFFIAny max_k(Arguments& /*arguments*/) { return to_any(kMaxK); }
 TVMFFIAny max_block_size(Arguments& /*arguments*/) { return to_any(kMaxBlockSize); }
+TVMFFIAny max_queries(Arguments& /*arguments*/) { return to_any(kMaxQueries); }
+TVMFFIAny max_merge_dim(Arguments& /*arguments*/) { return to_any(kMaxMergeDim); }
+TVMFFIAny latent_dim(Arguments& /*arguments*/) { return to_any(kLatentDim); }
 TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
 TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(kFp4KeyBytes); }
 
@@ -201,17 +236,23 @@ KVSIEVE_FFI_EXPORT(index_scores_flat)
 KVSIEVE_FFI_EXPORT(topk)
 KVSIEVE_FFI_EXPORT(minimax_decode_topk)
 KVSIEVE_FFI_EXPORT(minimax_decode_topk_page_table)
+KVSIEVE_FFI_EXPORT(mla_attention)
+KVSIEVE_FFI_EXPORT(merge_states)
 KVSIEVE_FFI_EXPORT(gather_keys)
 KVSIEVE_FFI_EXPORT(store_keys)
 KVSIEVE_FFI_EXPORT(read_pages)
 KVSIEVE_FFI_EXPORT(check_cache_size)
 KVSIEVE_FFI_EXPORT(workspace_bytes)
 KVSIEVE_FFI_EXPORT(topk_workspace_bytes)
+KVSIEVE_FFI_EXPORT(attention_workspace_bytes)
 KVSIEVE_FFI_EXPORT(backend)
 KVSIEVE_FFI_EXPORT(version)
 KVSIEVE_FFI_EXPORT(cuda_version)
 KVSIEVE_FFI_EXPORT(cpu_simd)
 KVSIEVE_FFI_EXPORT(max_k)
 KVSIEVE_FFI_EXPORT(max_block_size)
+KVSIEVE_FFI_EXPORT(max_queries)
+KVSIEVE_FFI_EXPORT(max_merge_dim)
+KVSIEVE_FFI_EXPORT(latent_dim)
 KVSIEVE_FFI_EXPORT(fp8_key_bytes)
 KVSIEVE_FFI_EXPORT(fp4_key_bytes)

@@ -99,6 +99,12 @@ std::int64_t Arguments::integer() {
   return *value;
 }
 
+double Arguments::real() {
+  const TVMFFIAny& value = next();
+  if (value.type_index != kTVMFFIFloat) fail<TypeError>(call_, "expected a float");
+  return value.v_float64;
+}
+
 Device Arguments::device() {
   const int index = static_cast<int>(integer());
   return index < 0 ? Device{} : Device{DeviceType::kCuda, index};

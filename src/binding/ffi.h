@@ -23,6 +23,7 @@ class Arguments {
   Tensor tensor();  // None is a tensor that is not given
   std::int64_t integer();
   std::optional<std::int64_t> optional_integer();
+  double real();
   Device device();  // from a CUDA device's index, or -1 for the CPU
 
   // From a count of CPU threads. The stream is the caller's current one on `device`.

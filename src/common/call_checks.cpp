@@ -6,12 +6,13 @@
 
 namespace kvsieve {
 
-void check_workspace(const char* call, const Context& context, std::size_t needed_bytes, int k) {
+void check_workspace(const char* call, const Context& context, std::size_t needed_bytes, std::optional<int> k) {
   constexpr int kAlignment = 16;
   if (needed_bytes == 0) return;
   const std::size_t bytes = context.workspace != nullptr ? context.workspace_bytes : 0;
   if (bytes < needed_bytes) {
-    fail(call, "workspace has ", bytes, " bytes, expected at least ", needed_bytes, " for k = ", k);
+    fail(call, "workspace has ", bytes, " bytes, expected at least ", needed_bytes,
+         k ? " for k = " + std::to_string(*k) : "");
   }
   const Tensor memory = contiguous(context.workspace, DType::kUInt8, {static_cast<std::int64_t>(bytes)});
   Argument(call, "workspace", memory).aligned(kAlignment, 0);

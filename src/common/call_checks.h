@@ -1,8 +1,9 @@
-// Checks on what the calls that pick have in common: their workspace, their outputs and their indices.
+// Checks on what several calls have in common: their workspace, their outputs and their indices.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "common/index_array.h"
 #include "kvsieve/context.h"
@@ -10,7 +11,7 @@
 namespace kvsieve {
 
 // Throws unless the context's workspace is aligned and large enough. If none is needed, anything passes.
-void check_workspace(const char* call, const Context& context, std::size_t needed_bytes, int k);
+void check_workspace(const char* call, const Context& context, std::size_t needed_bytes, std::optional<int> k = {});
 
 // Whether two [rows, k] outputs of 4-byte elements are known to overlap. Column slices of one buffer do not.
 bool rows_overlap(const void* a, std::int64_t a_stride, const void* b, std::int64_t b_stride, std::int64_t rows, int k);

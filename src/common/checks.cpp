@@ -97,6 +97,17 @@ Argument& Argument::disjoint(const char* what, std::int64_t extent) {
   return *this;
 }
 
+Argument& Argument::disjoint_grid(std::int64_t extent) {
+  const auto nests = [&](int outer, int inner) {
+    const std::int64_t step = stride(inner, extent);
+    return step >= extent && (size(outer) == 1 || stride(outer) >= step * (size(inner) - 1) + extent);
+  };
+  if (!empty() && !nests(0, 1) && !nests(1, 0)) {
+    fail(call_, name_, " has strides ", strides_text(), ", expected strides under which no two elements overlap");
+  }
+  return *this;
+}
+
 Argument& Argument::aligned(int bytes, int num_dims) {
   const auto excess = reinterpret_cast<std::uintptr_t>(tensor_->data) % bytes;
   if (excess != 0 && !empty()) {
@@ -104,7 +115,7 @@ Argument& Argument::aligned(int bytes, int num_dims) {
          bytes, " bytes");
   }
   for (int dim = 0; dim < num_dims; ++dim) {
-    if (stride(dim) % bytes != 0) {
+    if (stride(dim) * element_bytes() % bytes != 0) {
       fail(call_, name_, " has strides ", strides_text(), ", expected a multiple of ", bytes, " bytes in dimension ",
            dim);
     }
@@ -115,6 +126,21 @@ Argument& Argument::aligned(int bytes, int num_dims) {
 bool Argument::empty() const {
   const auto sizes = std::span(tensor_->shape).first(tensor_->rank);
   return std::ranges::find(sizes, 0) != sizes.end();
+}
+
+int Argument::element_bytes() const {
+  switch (tensor_->dtype) {
+    case DType::kInt64:
+      return 8;
+    case DType::kInt32:
+    case DType::kFloat32:
+      return 4;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+    default:
+      return 1;
+  }
 }
 
 std::string Argument::shape_text() const { return bracketed(std::span(tensor_->shape).first(tensor_->rank)); }

@@ -62,7 +62,9 @@ class Argument {
   Argument& contiguous_from(int first_dim);
   // Steps of the first dimension are at least `extent` elements apart. `what` names those steps, such as "rows".
   Argument& disjoint(const char* what, std::int64_t extent);
-  // For one-byte dtypes: the address and the strides of the first `num_dims` dimensions are multiples of `bytes`.
+  // The same for the first two dimensions together, whichever of them is the outer one.
+  Argument& disjoint_grid(std::int64_t extent);
+  // The address and the strides of the first `num_dims` dimensions are multiples of `bytes`.
   Argument& aligned(int bytes, int num_dims);
 
   [[nodiscard]] const char* call() const { return call_; }
@@ -70,6 +72,7 @@ class Argument {
   [[nodiscard]] const Tensor& tensor() const { return *tensor_; }
   [[nodiscard]] bool on_cuda() const { return tensor_->device.type == DeviceType::kCuda; }
   [[nodiscard]] bool empty() const;
+  [[nodiscard]] int element_bytes() const;  // of a dtype that some call accepts
   [[nodiscard]] std::int64_t size(int dim) const { return tensor_->shape[dim]; }
 
   // The stride of a dimension that is never stepped along may hold anything, so `otherwise` replaces it.

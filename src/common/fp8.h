@@ -58,4 +58,24 @@ constexpr float half_to_float(std::uint16_t bits) {
 
 constexpr float bfloat16_to_float(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
 
+// Rounds to nearest, ties to even, as the next does.
+constexpr std::uint16_t float_to_half(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
+  const std::uint32_t rounded = (magnitude + 0xFFFU + ((magnitude >> 13) & 1U)) >> 13;
+  std::uint32_t code = std::min(rounded - ((127U - 15U) << 10), 0x7C00U);
+  if (magnitude < std::bit_cast<std::uint32_t>(0x1p-14F)) {
+    // Floats above 0.5 lie 2^-24 apart, as float16's subnormals do.
+    code = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FFU;
+  }
+  if (magnitude > 0x7F800000U) code = 0x7E00U;
+  return static_cast<std::uint16_t>(((bits >> 16) & 0x8000U) | code);
+}
+
+constexpr std::uint16_t float_to_bfloat16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
+  return static_cast<std::uint16_t>(is_nan ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+}
+
 }  // namespace kvsieve

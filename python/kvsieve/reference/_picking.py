@@ -1,8 +1,6 @@
-"""The calls of kvsieve in plain float64 PyTorch, on any device.
+"""The indexer, its cache, and selection from given scores.
 
-This is the definition that the kernels are tested against, so it shares no code with them. It checks no arguments and
-reads lengths on the host. Keys are scored a block at a time: working memory is a few numbers for each key of the
-longest row, whatever the batch.
+Keys are scored a block at a time: working memory is a few numbers for each key of the longest row, whatever the batch.
 """
 
 import math
@@ -11,19 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-__all__ = [
-    "gather_keys",
-    "index_scores",
-    "index_scores_flat",
-    "index_topk",
-    "index_topk_flat",
-    "minimax_decode_topk",
-    "minimax_decode_topk_page_table",
-    "new_cache",
-    "store_keys",
-    "topk",
-]
 
 _Query = Tensor | tuple[Tensor, Tensor | None]
 

@@ -1,0 +1,128 @@
+"""The public calls of attention. They reach the library as those of `_indexer` do."""
+
+import torch
+from torch import Tensor
+
+from kvsieve import _ops
+from kvsieve._arguments import as_float, as_int, check_tensors, is_plain_eager
+from kvsieve._library import LATENT_DIM, MAX_MERGE_DIM, MAX_QUERIES
+
+_NAMES = (
+    *("q_nope", "q_pe", "ckv", "kpe", "kv_indices"),
+    *("q_indptr", "kv_indptr", "kv_lens", "table_rows", "out", "lse", "workspace"),
+)
+_MERGE_NAMES = ("v", "s", "out", "lse")
+
+
+def mla_attention(
+    q_nope: Tensor,
+    q_pe: Tensor,
+    ckv: Tensor,
+    kpe: Tensor,
+    q_indptr: Tensor | None,
+    kv_indptr: Tensor | None,
+    kv_indices: Tensor,
+    sm_scale: float,
+    *,
+    kv_lens: Tensor | None = None,
+    causal: bool = True,
+    table_rows: Tensor | None = None,
+    max_seq_len: int | None = None,
+    batch_invariant: bool = False,
+    natural_lse: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Absorbed multi-head latent attention over a paged cache, for any mix of prefill and decode.
+
+        logit[t, h, s] = sm_scale * (q_nope[t, h] . ckv[s] + q_pe[t, h] . kpe[s])
+        out[t, h] = sum over s of softmax(logit[t, h])[s] * ckv[s]
+
+    Args:
+        q_nope: bfloat16 or float16 [T, H, 512], with 1 to 128 heads.
+        q_pe: [T, H, 64], in the same dtype, as the keys are.
+        ckv: [pages, page_size, 512] or [pages, page_size, 1, 512], with any page size.
+        kpe: the same with 64 values. The two may be views of one tensor.
+        q_indptr: int32 or int64 [B + 1], as all indices are; request b owns rows q_indptr[b] .. q_indptr[b + 1].
+            With None each row is a request.
+        kv_indptr: [B + 1]; request b's pages are kv_indices[kv_indptr[b] : kv_indptr[b + 1]]. None for a block table.
+        kv_indices: a list of page ids, or a block table [B, P].
+        sm_scale: positive and finite.
+        kv_lens: [B], each request's keys. A table needs it; for a list it defaults to whole pages.
+        causal: whether a request's last row sees all of its keys, and each row before it one key fewer.
+        table_rows: [B]; request b uses line table_rows[b] of the table.
+        max_seq_len: accepted and not needed.
+        batch_invariant: whether a row's bits must not depend on the rest of the batch. A GPU then never splits a row,
+            so a few long rows are slow.
+        natural_lse: whether lse is in base e instead of base 2.
+        out: [T, H, 512], to receive the result.
+        lse: float32 [T, H], to receive the log-sum-exp of the logits.
+        workspace: from `new_workspace`, used by one call at a time.
+
+    Returns:
+        (out, lse). A row that sees no key gets zeros and -inf.
+    """
+    call, inputs = "mla_attention", (q_nope, q_pe, ckv, kpe, kv_indices)
+    options = (q_indptr, kv_indptr, kv_lens, table_rows, out, lse, workspace)
+    if max_seq_len is not None:
+        as_int(call, "max_seq_len", max_seq_len)
+    if is_plain_eager(inputs, options) and type(sm_scale) is float:
+        run = _ops.mla_attention
+    else:
+        check_tensors(call, _NAMES, inputs, options)
+        sm_scale = as_float(call, "sm_scale", sm_scale)
+        run = torch.ops.kvsieve.mla_attention.default
+    try:
+        if out is None or lse is None:
+            rows, heads = _rows_and_heads(q_nope, rank=3)
+            out = q_nope.new_empty(rows, heads, LATENT_DIM) if out is None else out
+            lse = q_nope.new_empty(rows, heads, dtype=torch.float32) if lse is None else lse
+        run(
+            q_nope, q_pe, ckv, kpe, q_indptr, kv_indptr, kv_indices, kv_lens, table_rows,
+            sm_scale, bool(causal), bool(batch_invariant), bool(natural_lse), out, lse, workspace,
+        )  # fmt: skip
+    except Exception:
+        check_tensors(call, _NAMES, inputs, options)
+        raise
+    return out, lse
+
+
+def merge_states(
+    v: Tensor, s: Tensor, *, natural_lse: bool = False, out: Tensor | None = None, lse: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Joins results of attention over disjoint sets of keys into the result over all of them.
+
+    Args:
+        v: float32, float16 or bfloat16 [T, states, H, D], each state's output. D is a multiple of 4.
+        s: float32 [T, states, H], each state's lse. A state with -inf is left out, whatever its values.
+        natural_lse: whether `s` and the returned lse are in base e instead of base 2.
+        out: [T, H, D] in the dtype of v, to receive the result.
+        lse: float32 [T, H], to receive its log-sum-exp.
+
+    Returns:
+        (out, lse). With no state left, they are zeros and -inf.
+    """
+    call, inputs, options = "merge_states", (v, s), (out, lse)
+    if is_plain_eager(inputs, options):
+        run = _ops.merge_states
+    else:
+        check_tensors(call, _MERGE_NAMES, inputs, options)
+        run = torch.ops.kvsieve.merge_states.default
+    try:
+        if out is None or lse is None:
+            rows, heads = _rows_and_heads(v, rank=4)
+            dim = v.shape[3] if v.dim() == 4 and v.shape[3] <= MAX_MERGE_DIM else 0
+            out = v.new_empty(rows, heads, dim) if out is None else out
+            lse = v.new_empty(rows, heads, dtype=torch.float32) if lse is None else lse
+        run(v, s, bool(natural_lse), out, lse)
+    except Exception:
+        check_tensors(call, _MERGE_NAMES, inputs, options)
+        raise
+    return out, lse
+
+
+def _rows_and_heads(vectors: Tensor, rank: int) -> tuple[int, int]:
+    """Outputs are allocated before the library has checked anything. For a bad shape they are empty."""
+    shape = vectors.shape
+    return (shape[0], shape[-2]) if len(shape) == rank and shape[0] * shape[-2] <= MAX_QUERIES else (0, 0)

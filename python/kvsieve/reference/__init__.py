@@ -1,0 +1,34 @@
+"""The calls of kvsieve in plain float64 PyTorch, on any device.
+
+This is the definition that the kernels are tested against, so it shares no code with them. It checks no arguments and
+reads lengths on the host.
+"""
+
+from kvsieve.reference._attention import merge_states, mla_attention
+from kvsieve.reference._picking import (
+    gather_keys,
+    index_scores,
+    index_scores_flat,
+    index_topk,
+    index_topk_flat,
+    minimax_decode_topk,
+    minimax_decode_topk_page_table,
+    new_cache,
+    store_keys,
+    topk,
+)
+
+__all__ = [
+    "gather_keys",
+    "index_scores",
+    "index_scores_flat",
+    "index_topk",
+    "index_topk_flat",
+    "merge_states",
+    "minimax_decode_topk",
+    "minimax_decode_topk_page_table",
+    "mla_attention",
+    "new_cache",
+    "store_keys",
+    "topk",
+]

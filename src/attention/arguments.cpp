@@ -1,0 +1,252 @@
+#include "attention/arguments.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "common/call_checks.h"
+#include "common/checks.h"
+#include "common/value_checks.h"
+
+namespace kvsieve {
+namespace {
+
+constexpr int kCudaVectorAlignment = 16;  // bytes
+constexpr int kMergeStep = 4;             // the values that a GPU thread merges at once
+
+float lse_unit(bool natural_lse) { return natural_lse ? std::numbers::ln2_v<float> : 1.0F; }
+
+// The last dimension holds the vectors' values.
+void check_layout(Argument& vectors, int cuda_alignment) {
+  const int last_dim = vectors.tensor().rank - 1;
+  vectors.contiguous_from(last_dim);
+  if (vectors.on_cuda()) vectors.aligned(cuda_alignment, last_dim);
+}
+
+template <class T>
+Vectors<T> vectors_of(const Argument& argument, int inner_dim = 1) {
+  return {static_cast<T*>(argument.tensor().data), argument.stride(0), argument.stride(inner_dim)};
+}
+
+LatentVectors check_latent_vectors(Argument& latent, Argument& rope) {
+  check_layout(latent, kCudaVectorAlignment);
+  check_layout(rope, kCudaVectorAlignment);
+  return {vectors_of<const std::uint16_t>(latent), vectors_of<const std::uint16_t>(rope)};
+}
+
+void check_query_count(const Argument& source, std::int64_t rows, std::int64_t heads) {
+  if (heads > kMaxQueries || rows > kMaxQueries / std::max<std::int64_t>(heads, 1)) {
+    source.fail_shape("rows * heads of at most ", kMaxQueries);
+  }
+}
+
+void check_queries(Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
+  q_nope.dtype({DType::kBFloat16, DType::kFloat16}).shape({"rows", "heads", kLatentDim});
+  if (q_nope.size(1) < 1 || q_nope.size(1) > kMaxHeads) q_nope.fail_shape("1 to ", kMaxHeads, " heads");
+  check_query_count(q_nope, q_nope.size(0), q_nope.size(1));
+  params.num_rows = static_cast<int>(q_nope.size(0));
+  params.num_heads = static_cast<int>(q_nope.size(1));
+  params.dtype = inputs.q_nope.dtype;
+
+  Argument q_pe = q_nope.sibling("q_pe", inputs.q_pe).dtype({params.dtype});
+  q_pe.shape({params.num_rows, params.num_heads, kRopeDim}, &q_nope);
+  params.queries = check_latent_vectors(q_nope, q_pe);
+}
+
+// A cache may have a dimension of one head before its values.
+Argument& cache_shape_of(Argument& cache, Size pages, Size page_size, int dim, const Argument* source) {
+  return cache.tensor().rank == 4 ? cache.shape({pages, page_size, 1, dim}, source)
+                                  : cache.shape({pages, page_size, dim}, source);
+}
+
+void check_keys(const Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
+  Argument ckv = q_nope.sibling("ckv", inputs.ckv).dtype({params.dtype});
+  cache_shape_of(ckv, "pages", "page_size", kLatentDim, nullptr);
+  if (ckv.size(1) < 1) ckv.fail_shape("a page size of at least 1");
+  if (std::max<std::int64_t>(ckv.size(0), 1) > kMaxSlots / ckv.size(1)) ckv.fail_shape("at most ", kMaxSlots, " slots");
+  params.num_pages = static_cast<int>(ckv.size(0));
+  params.page_size = static_cast<int>(ckv.size(1));
+
+  Argument kpe = q_nope.sibling("kpe", inputs.kpe).dtype({params.dtype});
+  cache_shape_of(kpe, params.num_pages, params.page_size, kRopeDim, &ckv);
+  params.keys = check_latent_vectors(ckv, kpe);
+}
+
+// Returns the argument that says how many requests there are.
+Argument check_requests(const Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
+  if (!inputs.q_indptr.given()) {
+    if (params.num_rows > kMaxRequests) q_nope.fail_shape("at most ", kMaxRequests, " rows unless q_indptr is given");
+    params.num_requests = params.num_rows;
+    return q_nope;
+  }
+  const Argument indptr = q_nope.sibling("q_indptr", inputs.q_indptr).indices().shape({"requests + 1"});
+  if (indptr.size(0) < 1 || indptr.size(0) > kMaxRequests + 1)
+    indptr.fail_shape("1 to ", kMaxRequests + 1, " elements");
+  params.num_requests = static_cast<int>(indptr.size(0) - 1);
+  params.q_indptr = indptr.index_array();
+  return indptr;
+}
+
+void check_page_ids(const Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
+  const char* const call = q_nope.call();
+  const Argument counter = check_requests(q_nope, inputs, params);
+  const auto per_request = [&](const char* name, const Tensor& tensor) {
+    if (!tensor.given()) return IndexArray{};
+    return q_nope.sibling(name, tensor).indices().shape_or_column({params.num_requests}, &counter).index_array();
+  };
+
+  Argument pages = q_nope.sibling("kv_indices", inputs.kv_indices).indices();
+  if (inputs.kv_indptr.given()) {
+    Argument indptr = q_nope.sibling("kv_indptr", inputs.kv_indptr).indices();
+    params.kv_indptr = indptr.shape({params.num_requests + 1}, &counter).index_array();
+    if (inputs.kv_indices.rank != 1) pages.fail_shape("[pages], or a block table and no kv_indptr");
+    if (inputs.table_rows.given()) fail(call, "got table_rows and kv_indptr, expected at most one of them");
+  } else {
+    if (inputs.kv_indices.rank != 2) pages.fail_shape("a block table [requests, pages], or a list and kv_indptr");
+    if (!inputs.table_rows.given()) pages.shape({params.num_requests, pages.size(1)}, &counter);
+    if (!inputs.kv_lens.given()) fail(call, "got a block table without kv_lens, expected each request's length");
+    params.table_rows = per_request("table_rows", inputs.table_rows);
+    params.table_line_stride = pages.stride(0);
+    params.num_table_lines = pages.size(0);
+  }
+  const int last_dim = inputs.kv_indices.rank - 1;
+  if (pages.size(last_dim) > kMaxSlots) pages.fail_shape("at most ", kMaxSlots, " page ids in its last dimension");
+  params.kv_indices = pages.index_array(last_dim);
+  params.num_indices = static_cast<int>(pages.size(last_dim));
+  params.kv_lens = per_request("kv_lens", inputs.kv_lens);
+}
+
+float check_scale(const char* call, double sm_scale) {
+  const auto scale_log2 = static_cast<float>(sm_scale * std::numbers::log2e);
+  if (!std::isnormal(scale_log2) || scale_log2 < 0) {
+    fail(call, "sm_scale is ", sm_scale, ", expected a positive and finite number within the range of float32");
+  }
+  return scale_log2;
+}
+
+Argument check_out(const Argument& source, const Tensor& tensor, int rows, int heads, int dim, int cuda_alignment) {
+  Argument out = source.sibling("out", tensor).dtype({source.tensor().dtype}).shape({rows, heads, dim}, &source);
+  check_layout(out, cuda_alignment);
+  if (!out.empty() && tensor.data == source.tensor().data) {
+    fail(source.call(), "out and ", source.name(), " overlap, expected separate memory");
+  }
+  return out.disjoint_grid(dim);
+}
+
+Vectors<float> check_lse(const Argument& source, const Tensor& tensor, int rows, int heads) {
+  Argument lse = source.sibling("lse", tensor).dtype({DType::kFloat32});
+  return vectors_of<float>(lse.shape({rows, heads}, &source).disjoint_grid(1));
+}
+
+void check_indptr(const char* call, const char* name, const IndexArray& indptr, int num_requests, int most) {
+  if (indptr.data == nullptr) return;
+  std::int64_t previous = 0;
+  for (int i = 0; i <= num_requests; ++i) {
+    if (indptr[i] < previous || indptr[i] > most) {
+      fail(call, "request ", std::max(i - 1, 0), ": ", name, "[", i, "] is ", indptr[i], ", expected ", previous,
+           " to ", most);
+    }
+    previous = indptr[i];
+  }
+}
+
+// After check_indptr has passed kv_indptr.
+void check_request_values(const char* call, const AttentionParams& params, int index) {
+  const bool is_listed = params.kv_indptr.data != nullptr;
+  const std::int64_t first = is_listed ? params.kv_indptr[index] : 0;
+  const std::int64_t held = (is_listed ? params.kv_indptr[index + 1] - first : params.num_indices) * params.page_size;
+  std::int64_t length = held;
+  if (params.kv_lens.data != nullptr) {
+    length =
+        check_element(call, "request", "kv_lens", params.kv_lens, index, lesser<std::int64_t>(held, kMaxRowLength));
+  } else if (held > kMaxRowLength) {
+    fail(call, "request ", index, ": its pages hold ", held, " keys, expected at most ", kMaxRowLength);
+  }
+  if (length == 0) return;
+
+  std::int64_t line = index;
+  if (params.table_rows.data != nullptr) {
+    line = check_element(call, "request", "table_rows", params.table_rows, index, params.num_table_lines - 1);
+  }
+  const IndexArray pages = params.kv_indices.shifted(params.request(index).first_page);
+  for (std::int64_t i = 0; i * params.page_size < length; ++i) {
+    if (pages[i] >= 0 && pages[i] < params.num_pages) continue;
+    fail(call, "request ", index, ": kv_indices[", is_listed ? "" : std::to_string(line) + ", ", first + i, "] is ",
+         pages[i], ", expected one of the cache's ", params.num_pages, " pages");
+  }
+}
+
+}  // namespace
+
+AttentionParams check_attention(const char* call, const AttentionInputs& inputs, const AttentionOutputs& outputs) {
+  AttentionParams params;
+  Argument q_nope(call, "q_nope", inputs.q_nope);
+  check_queries(q_nope, inputs, params);
+  check_keys(q_nope, inputs, params);
+  check_page_ids(q_nope, inputs, params);
+
+  params.scale_log2 = check_scale(call, inputs.sm_scale);
+  params.lse_unit = lse_unit(inputs.natural_lse);
+  params.causal = inputs.causal;
+  params.batch_invariant = inputs.batch_invariant;
+
+  params.out = vectors_of<std::uint16_t>(
+      check_out(q_nope, outputs.out, params.num_rows, params.num_heads, kLatentDim, kCudaVectorAlignment));
+  params.lse = check_lse(q_nope, outputs.lse, params.num_rows, params.num_heads);
+  return params;
+}
+
+MergeParams check_merge(const char* call, const MergeInputs& inputs, const AttentionOutputs& outputs) {
+  Argument v(call, "v", inputs.v);
+  v.floats().shape({"rows", "states", "heads", "dim"});
+  check_query_count(v, v.size(0), v.size(2));
+  if (v.size(1) > kMaxStates) v.fail_shape("at most ", kMaxStates, " states");
+  if (v.size(3) < 1 || v.size(3) > kMaxMergeDim || v.size(3) % kMergeStep != 0) {
+    v.fail_shape("a last dimension of ", kMergeStep, " to ", kMaxMergeDim, " that is a multiple of ", kMergeStep);
+  }
+  const int cuda_alignment = kMergeStep * v.element_bytes();
+  check_layout(v, cuda_alignment);
+
+  MergeParams params{.num_rows = static_cast<int>(v.size(0)),
+                     .num_states = static_cast<int>(v.size(1)),
+                     .num_heads = static_cast<int>(v.size(2)),
+                     .dim = static_cast<int>(v.size(3)),
+                     .dtype = inputs.v.dtype,
+                     .values = inputs.v.data,
+                     .values_row_stride = v.stride(0),
+                     .values_state_stride = v.stride(1),
+                     .values_head_stride = v.stride(2),
+                     .lses = {},
+                     .lse_unit = lse_unit(inputs.natural_lse),
+                     .out_lse = {}};
+
+  Argument s = v.sibling("s", inputs.s).dtype({DType::kFloat32});
+  s.shape({params.num_rows, params.num_states, params.num_heads}, &v);
+  params.lses = vectors_of<const float>(s, 2);
+  params.lses_state_stride = s.stride(1);
+
+  const Argument out = check_out(v, outputs.out, params.num_rows, params.num_heads, params.dim, cuda_alignment);
+  params.out = outputs.out.data;
+  params.out_row_stride = out.stride(0);
+  params.out_head_stride = out.stride(1);
+  params.out_lse = check_lse(v, outputs.lse, params.num_rows, params.num_heads);
+  if (!s.empty() && outputs.lse.data == inputs.s.data) fail(call, "lse and s overlap, expected separate memory");
+  return params;
+}
+
+void check_values(const char* call, const AttentionInputs& inputs, AttentionParams params, const Context& context) {
+  HostMirror host(context);
+  params.q_indptr.data = host.data(inputs.q_indptr);
+  params.kv_indptr.data = host.data(inputs.kv_indptr);
+  params.kv_indices.data = host.data(inputs.kv_indices);
+  params.kv_lens.data = host.data(inputs.kv_lens);
+  params.table_rows.data = host.data(inputs.table_rows);
+
+  check_indptr(call, "q_indptr", params.q_indptr, params.num_requests, params.num_rows);
+  check_indptr(call, "kv_indptr", params.kv_indptr, params.num_requests, params.num_indices);
+  for (int index = 0; index < params.num_requests; ++index) {
+    if (params.request(index).num_rows > 0) check_request_values(call, params, index);
+  }
+}
+
+}  // namespace kvsieve
