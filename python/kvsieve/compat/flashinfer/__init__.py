@@ -1,5 +1,14 @@
 """FlashInfer's calls under one import, from a module for each job."""
 
+from . import mla
+from .mla import BatchMLAPagedAttentionWrapper
 from .selection import TopKTieBreak, top_k, top_k_page_table_transform, top_k_ragged_transform
 
-__all__ = ["TopKTieBreak", "top_k", "top_k_page_table_transform", "top_k_ragged_transform"]
+__all__ = [
+    "BatchMLAPagedAttentionWrapper",
+    "TopKTieBreak",
+    "mla",
+    "top_k",
+    "top_k_page_table_transform",
+    "top_k_ragged_transform",
+]

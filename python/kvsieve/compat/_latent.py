@@ -1,0 +1,11 @@
+"""What the shims over `mla_attention` share: its sizes, and the refusal of options that it lacks."""
+
+LATENT_DIM = 512
+ROPE_DIM = 64
+
+
+def refuse(call: str, reason: str, **options: object) -> None:
+    """Raises for the first option that is given."""
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{call}: {name} is given, expected None: {reason}")
