@@ -14,6 +14,9 @@ import torch
 import kvsieve
 from kvsieve import cli
 from kvsieve.bench import check, inputs, machine, measure, peers, runner
+from kvsieve.bench.attention import inputs as attention
+from kvsieve.bench.attention import peers as attention_peers
+from kvsieve.bench.attention.check import AttentionChecker
 from kvsieve.bench.case import Case
 from kvsieve.bench.check import Checker, WrongResultError, check_scorer
 from kvsieve.bench.contenders import CONTENDERS
@@ -21,8 +24,8 @@ from kvsieve.bench.patterns import PATTERNS
 from kvsieve.bench.report import Report, Row, Section
 from kvsieve.bench.selection.check import SelectionChecker
 from kvsieve.bench.selection.inputs import ScoreBatch
-from kvsieve.bench.suites import SUITES, causal, drafted, given, joined, minimax_blocks, uniform
-from kvsieve.compat import deep_gemm, flashinfer, sglang
+from kvsieve.bench.suites import SUITES, attending, causal, drafted, given, joined, minimax_blocks, uniform
+from kvsieve.compat import deep_gemm, flash_mla, flashinfer, sglang
 
 CPU = torch.device("cpu")
 RAGGED = Case("ragged", (1000, 70, 256, 3001), k=256)
@@ -33,6 +36,11 @@ SMALL_CASES = [
     dataclasses.replace(PROMPT, pattern="rising"),
     drafted(uniform(3, 700, k=64), 2),
     joined(uniform(2, 900), drafted(uniform(2, 300), 4), causal(20, 500), causal(30, 30), k=64),
+]
+ATTENTION_CASES = [
+    attending(uniform(3, 100), 1, apart=True),
+    attending(drafted(uniform(2, 130), 2), 64, heads=128),
+    attending(joined(uniform(2, 70), causal(30, 41)), 16),
 ]
 SMALL_RUN = ("bench", "decode", "--device", "cpu", "--filter", "1x4K", "--filter", "mooncake-b1")
 
@@ -217,6 +225,31 @@ def test_a_large_batch_is_checked_on_a_sample_and_for_unwritten_rows(monkeypatch
                 "1 of 2 | 4096x128K | 1.20x | 1.50x | 1.10x | met",
             ],
         ),
+        (
+            "mla_prefill",
+            {
+                "prefill-14-t805": {"kvsieve-mla": 10, "flashinfer-mla": 90},
+                "prefill-17-t15092": {"kvsieve-mla": 1000, "flashinfer-mla": 500},
+            },
+            [
+                "2 of 19 | prefill-17-t15092 | 2.12x | 1.20x | 2.00x | aim",
+                "2 of 19 | prefill-17-t15092 | 0.50x | 0.90x |  | MISSED",
+                "1 of 5 | prefill-17-t15092 | 0.50x | 1.00x | 1.20x | MISSED",
+            ],
+        ),
+        (
+            "mla_long",
+            {
+                "64x8K-p1": {"floor": 190, "kvsieve-mla": 200, "flashinfer-mla": 220},
+                "64x8K-n2-h128-p64": {"floor": 190, "kvsieve-mla": 400, "flashinfer-mla": 300, "flashmla": 380},
+            },
+            [
+                "1 of 2 | 64x8K-p1 | 1.10x | 1.00x |  | met",
+                "1 of 2 | 64x8K-p1 | 0.95x |  | 0.97x | short of aim",
+                "1 of 1 | 64x8K-n2-h128-p64 | 0.95x | 0.90x | 1.10x | met",
+            ],
+        ),
+        ("mla_causal", {"8192on8K-p1": {"kvsieve-mla": 2013}}, ["1 of 2 | 8192on8K-p1 | 580 | 551 | 690 | met"]),
         (
             "minimax",
             {"32x4K-blocks": {"kvsieve-minimax": 6}, "256x4K-blocks": {"kvsieve-minimax": 12}},
@@ -496,3 +529,82 @@ def test_the_minimax_check_covers_both_outputs(output):
     result[output][5] += 1
     with pytest.raises(WrongResultError, match="row 5"):
         SelectionChecker(batch).block_pages(result)
+
+
+def attention_batch(case):
+    return attention.AttentionBatch(case, attention.new_pool(attention.pool_pages(case, CPU), CPU))
+
+
+def test_every_attention_contender_passes_its_check_and_reports_its_error(command, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(attention, "num_layers", lambda case, device: 2)
+    monkeypatch.setattr(measure, "_CPU_SECONDS", 0)
+    everyone = dataclasses.replace(SUITES["mla_cpu"], contenders=tuple(CONTENDERS), cases=lambda: iter(ATTENTION_CASES))
+    monkeypatch.setitem(SUITES, "mla_cpu", everyone)
+    outputs = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
+    done = command("bench", "mla_cpu", "--device", "cpu", "--no-peers", *outputs)
+    report = Report.load(tmp_path / "run.json")
+    assert done.code == 0 and not report.failures() and "torch-mla error" in done.out
+    for case, row in zip(ATTENTION_CASES, report.sections[0].rows, strict=True):
+        assert ("floor" in row.values) != case.has_prefill and ("torch-mla" in row.values) != case.apart
+        assert all(1e-4 < row.deviations[name] < 5e-3 for name in CONTENDERS if name.startswith("kvsieve-mla"))
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES, ids=lambda case: case.name)
+def test_the_attention_peers_are_called_as_their_shims_expect(monkeypatch, case):
+    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
+    monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)
+    monkeypatch.setattr(attention_peers, "_is_hopper", lambda device: True)
+    batch = attention_batch(case)
+    for name, ways in (("flashinfer-mla", 2), ("flashmla", int(case.page_size == 64))):
+        calls = CONTENDERS[name].prepare(batch)
+        assert len(calls) == ways
+        assert all(CONTENDERS[name].check(AttentionChecker(batch), call(batch.layers[-1])) for call in calls.values())
+
+
+def test_a_back_end_of_flashinfer_that_fails_leaves_the_other_its_figure(monkeypatch):
+    def wrapper(workspace, backend):
+        return flashinfer.BatchMLAPagedAttentionWrapper(workspace, backend=backend.replace("fa3", "absent"))
+
+    peer = SimpleNamespace(mla=SimpleNamespace(BatchMLAPagedAttentionWrapper=wrapper))
+    monkeypatch.setitem(sys.modules, "flashinfer", peer)
+    monkeypatch.setattr(attention_peers, "_is_hopper", lambda device: True)
+    report = Report({}, {}, sections=[Section("mla", "", "time", ["flashinfer-mla"])])
+    list(runner.run(report, [runner.Job(report.sections[0], ATTENTION_CASES[0], CPU, ["flashinfer-mla"])], CPU))
+    (row,) = report.sections[0].rows
+    assert row.algorithms == {"flashinfer-mla": "fa2"} and "'absent'" in row.errors["flashinfer-mla"]
+
+
+@pytest.mark.parametrize("output", [0, 1], ids=["out", "lse"])
+def test_the_attention_check_catches_a_wrong_row_and_any_unwritten_one(output):
+    batch = attention_batch(ATTENTION_CASES[2])
+    checker, result = AttentionChecker(batch), result_of("kvsieve-mla", batch)
+    assert checker.near(result) < 5e-3
+    for row, value in [(31, 0.5), *((row, value) for row in range(32) for value in (-2, math.nan))]:
+        spoilt = list(result)
+        spoilt[output] = result[output].index_fill(0, torch.tensor(row), value)
+        with pytest.raises(WrongResultError, match=f"row {row} "):
+            checker.near(tuple(spoilt))
+
+
+def test_an_error_goal_compares_with_the_peers_fastest_algorithm(command, tmp_path):
+    report, _ = runner.plan([(SUITES["mla_causal"], [])], CONTENDERS, CPU)
+    row = Row("8192on8K-p1", "8192on8K-p1", "normal", 1, 1)
+    row.record("kvsieve-mla", "", 100, 0.004)
+    row.record("flashinfer-mla", "fa3", 100, 0.002)
+    row.record("flashinfer-mla", "fa2", 200, 0.008)
+    report.sections[0].rows.append(row)
+    report.save(tmp_path / "run.json")
+    assert command("bench", "--from", tmp_path / "run.json", "--markdown", tmp_path / "run.md").code == 0
+    tables = (tmp_path / "run.md").read_text()
+    assert "| 0.400% | 0.200% |" in tables and "| 2.00x | 1.50x |  | MISSED |" in tables
+
+
+def test_attention_on_a_gpu_finds_its_keys_cold_within_a_bounded_pool(monkeypatch):
+    l2_bytes, gpu = 50 << 20, torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=l2_bytes))
+    for case in (case for name, suite in SUITES.items() if name.startswith("mla") for case in suite.cases()):
+        count = attention._num_layers(case, gpu)
+        order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
+        assert len(order) == count or count * case.num_pages * case.page_bytes > 4 * l2_bytes
+        assert len(order) < 256 and attention.pool_pages(case, gpu) * 64 * 1152 < 1 << 30

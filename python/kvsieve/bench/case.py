@@ -7,16 +7,19 @@ from typing import Literal, NamedTuple
 
 PAGE_SIZE = 64
 HEAD_DIM = 128
-KEY_BYTES = {"fp8": HEAD_DIM + 4, "fp4": HEAD_DIM // 2 + 4}
+LATENT_DIM = 512
+ROPE_DIM = 64
+KEY_BYTES = {"fp8": HEAD_DIM + 4, "fp4": HEAD_DIM // 2 + 4, "latent": 2 * (LATENT_DIM + ROPE_DIM)}
 MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
 
 Metric = Literal["time", "host", "scratch"]
-JobKind = Literal["index", "topk", "minimax"]  # scoring keys, selecting on given scores, or MiniMax's form of that
+# Scoring keys, selecting on given scores, MiniMax's form of that, or dense attention.
+JobKind = Literal["index", "topk", "minimax", "attention"]
 
 
-def pages_of(length: int) -> int:
-    return -(-length // PAGE_SIZE)
+def pages_of(length: int, page_size: int = PAGE_SIZE) -> int:
+    return -(-length // page_size)
 
 
 class Target(NamedTuple):
@@ -37,6 +40,8 @@ class Case:
     k: int = 2048
     job: JobKind = "index"
     format: str = "fp8"  # of the keys, or the name of the dtype of given scores
+    page_size: int = PAGE_SIZE  # attention takes any that divides this one
+    apart: bool = False  # in attention, latent and positional values are two tensors and not views of one
     pattern: str = NORMAL  # or a key of patterns.PATTERNS
     shared_pages: bool = False  # every request reads the same pages, so that a huge batch fits in memory
     device_type: Literal["cuda", "cpu"] | None = None  # None: the device that the run is on
@@ -74,18 +79,20 @@ class Case:
 
     @property
     def flop(self) -> int:
-        return 2 * self.num_keys * self.heads * HEAD_DIM
+        return 2 * self.num_keys * self.heads * (2 * LATENT_DIM + ROPE_DIM if self.job == "attention" else HEAD_DIM)
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_SIZE * KEY_BYTES[self.format]
+        return self.page_size * KEY_BYTES[self.format]
 
     @property
     def num_pages(self) -> int:
         """Distinct pages that the batch holds."""
-        return (max if self.shared_pages else sum)(pages_of(length) for length in self.request_lens)
+        return (max if self.shared_pages else sum)(pages_of(length, self.page_size) for length in self.request_lens)
 
     @property
     def num_scored_pages(self) -> int:
-        """Pages that have to be read: those of requests longer than k."""
+        """Pages that have to be read: all in attention, and otherwise those of requests longer than k."""
+        if self.job == "attention":
+            return self.num_pages
         return sum(pages_of(length) for length in self.request_lens if length > self.k)

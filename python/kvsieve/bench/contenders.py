@@ -11,7 +11,9 @@ import kvsieve
 from kvsieve import _ops
 
 from . import peers
-from .case import MAX_DECODE_ROWS, PAGE_SIZE
+from .attention.contenders import ATTENTION_CONTENDERS
+from .attention.inputs import AttentionBatch
+from .case import KEY_BYTES, MAX_DECODE_ROWS, PAGE_SIZE
 from .check import Checker
 from .contender import Call, Contender, shared_workspace
 from .inputs import Batch, split_pages
@@ -19,7 +21,9 @@ from .selection.contenders import SELECTION_CONTENDERS
 from .selection.inputs import ScoreBatch
 
 
-def _floor(batch: Batch | ScoreBatch) -> dict[str, Call]:
+def _floor(batch: Batch | ScoreBatch | AttentionBatch) -> dict[str, Call]:
+    if isinstance(batch, AttentionBatch):
+        return {} if batch.case.has_prefill else {"": _latent_reader(batch)}
     if isinstance(batch, ScoreBatch):
         read = _reader(torch.arange(len(batch.pages), dtype=torch.int32, device=batch.device))
         return {"": lambda scores: read(batch.pages)}
@@ -36,6 +40,16 @@ def _reader(page_ids: Tensor) -> Call:
         return nothing
 
     return read
+
+
+def _latent_reader(batch: AttentionBatch) -> Call:
+    """Reads as many of a layer's bytes as the batch's keys have, as shuffled FP8 pages: those are what it can read."""
+    page_bytes = PAGE_SIZE * KEY_BYTES["fp8"]
+    count = batch.layers[0].nbytes // page_bytes
+    pages = {layer: layer.flatten().view(torch.uint8)[: count * page_bytes].view(count, -1) for layer in batch.layers}
+    wanted = max(sum(batch.case.request_lens) * KEY_BYTES[batch.case.format] // page_bytes, 1)
+    read = _reader(torch.randperm(count, dtype=torch.int32, device=batch.device)[:wanted])
+    return lambda layer: read(pages[layer])
 
 
 def _buffers(batch: Batch, own: bool) -> tuple[Tensor | None, Tensor | None]:
@@ -141,7 +155,7 @@ def _flat_variant(name: str, title: str, *, own_buffers: bool) -> Contender:
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender("floor", "read floor", _floor, None, jobs=("index", "topk", "minimax")),
+        Contender("floor", "read floor", _floor, None, jobs=("index", "topk", "minimax", "attention")),
         _variant("kvsieve", "kvsieve", wide=False, own_buffers=True),
         _variant("kvsieve-wide", "kvsieve, wide table", wide=True, own_buffers=True),
         _variant("kvsieve-default", "kvsieve, default scratch", wide=False, own_buffers=False),
@@ -158,5 +172,6 @@ CONTENDERS = {
         ),
         Contender("sglang", "DeepGEMM + SGLang", peers.sglang, Checker.near_picks, ("deep_gemm", "sgl_kernel")),
         *SELECTION_CONTENDERS,
+        *ATTENTION_CONTENDERS,
     )
 }

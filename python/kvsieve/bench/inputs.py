@@ -14,8 +14,8 @@ from .case import HEAD_DIM, KEY_BYTES, NORMAL, PAGE_SIZE, Case, pages_of
 from .patterns import PATTERNS, Draw
 
 WIDE_TABLE_PAGES = 16384
+ENOUGH_LAUNCHES = 128  # a replay costs a few microseconds of its own, which so many make small
 _L2_MULTIPLE = 4
-_LAYERS_WITHOUT_READS = 128
 _REPLAY_FLOP = 4e12  # a few milliseconds
 
 Queries = Tensor | tuple[Tensor, Tensor]
@@ -36,7 +36,7 @@ def num_layers(case: Case, device: torch.device) -> int:
     if device.type != "cuda":
         return 1
     if case.num_scored_pages == 0:
-        return _LAYERS_WITHOUT_READS  # a peer may still read these keys
+        return ENOUGH_LAUNCHES  # a peer may still read these keys
     cold_bytes = _L2_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size
     read_bytes = min(case.num_scored_pages, case.num_pages) * case.page_bytes
     return min(int(cold_bytes // read_bytes) + 1, most_launches(case))

@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .attention.inputs import AttentionBatch
 from .case import Case
-from .contender import Call, Result
-from .inputs import Batch, most_launches
+from .contender import POISON, Call, Result
+from .inputs import ENOUGH_LAUNCHES, Batch, most_launches
 from .selection.inputs import ScoreBatch, score_bytes
 
 _REPEATS = 5
 _LONG_CALL_REPEATS = 3
 _LONG_CALL_FLOP = 3e13  # tens of milliseconds
-_POISON = -2
-# A replay costs a few microseconds of its own, so it should hold about this many bytes of reads, or this many launches.
-_REPLAY_BYTES = 2 << 30
-_ENOUGH_LAUNCHES = 128
+_REPLAY_BYTES = 2 << 30  # a replay with so many bytes of reads needs no more launches
 _SLOW_LAUNCHES = 2
 # On given scores a replay is bounded by its rows' length too, since some kernels walk a row with a single block.
 _ENOUGH_WARM_LAUNCHES = 64
@@ -33,13 +31,13 @@ class Measurement(NamedTuple):
     result: Any  # of the last call that was measured, which reads the batch's last layer
 
 
-def launch_order(batch: Batch, slow: bool) -> Sequence[Tensor]:
+def launch_order(batch: Batch | AttentionBatch, slow: bool) -> Sequence[Tensor]:
     """The layer that each launch of a graph reads: whole rotations, so that every layer waits equally long."""
     if slow:
         return batch.layers[-_SLOW_LAUNCHES:]
     case = batch.case
     enough_reads = _REPLAY_BYTES // (max(case.num_scored_pages, 1) * case.page_bytes) + 2
-    launches = min(enough_reads, _ENOUGH_LAUNCHES, most_launches(case))
+    launches = min(enough_reads, ENOUGH_LAUNCHES, most_launches(case))
     return batch.layers * -(-launches // len(batch.layers))
 
 
@@ -51,7 +49,7 @@ def warm_launches(batch: ScoreBatch) -> Sequence[Tensor]:
 
 def _poison(result: Result) -> None:
     for tensor in result if isinstance(result, tuple) else (result,):
-        tensor.fill_(_POISON)
+        tensor.fill_(POISON)
 
 
 def num_replays(case: Case) -> int:

@@ -17,6 +17,7 @@ from .inputs import ALL_ROWS, Batch
 PACKAGES = {
     "deep_gemm": "sgl-deep-gemm",
     "flashinfer": "flashinfer-python",
+    "flash_mla": "sgl-flash-mla",
     "sgl_kernel": "sglang-kernel",
     "sglang": "sglang",
 }

@@ -31,10 +31,14 @@ _STYLES: dict[str, dict[str, Any]] = {
     "sglang": {"color": "#862e9c", "marker": "^", "markersize": 6},
     "sglang-jit": {"color": "#e64980", "marker": "^", "markersize": 8, "markerfacecolor": "none"},
 }
-# A selection call looks like the whole job by the same makers.
+# A selection or attention call looks like `index_topk`'s job by the same makers.
 _STYLES |= {f"{name}-topk": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer", "sglang")}
 _STYLES |= {f"{name}-minimax": _STYLES[name] for name in ("kvsieve", "sglang")}
 _STYLES["kvsieve-topk-default"] = _STYLES["kvsieve-default"]
+_STYLES |= {f"{name}-mla": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer")}
+_STYLES["kvsieve-mla-default"] = _STYLES["kvsieve-default"]
+_STYLES["kvsieve-mla-invariant"] = _STYLES["kvsieve-wide"]
+_STYLES["kvsieve-mla-wrapper"] = _STYLES["kvsieve-flat"]
 _OTHER_STYLE: dict[str, Any] = {"color": "#2b8a3e", "marker": "v", "markersize": 6}
 _MAX_LABELLED_CASES = 40
 _LINE_INCHES = 0.24

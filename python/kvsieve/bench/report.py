@@ -32,17 +32,25 @@ class Row:
     algorithms: dict[str, str] = field(default_factory=dict)  # the fastest, where a contender has several
     errors: dict[str, str] = field(default_factory=dict)
     baseline: str | None = None  # the row that this one is compared with
-    flop: int | None = None  # of a case with prefill rows, where arithmetic is the bound
+    flop: int | None = None  # of attention or of a case with prefill rows, where arithmetic may be the bound
+    deviations: dict[str, float] = field(default_factory=dict)  # from float64, as a share of the output's norm
 
-    def record(self, contender: str, algorithm: str, value: float) -> None:
+    def record(self, contender: str, algorithm: str, value: float, deviation: float | None = None) -> None:
         """Keeps the contender's best figure."""
         if value < self.values.get(contender, math.inf):
             self.values[contender] = round(value, 3)
             if algorithm:
                 self.algorithms[contender] = algorithm
+            if deviation is not None:
+                self.deviations[contender] = deviation
 
     def teraflops(self, contender: str) -> float | None:
         return self.flop / self.values[contender] / 1e6 if self.flop and contender in self.values else None
+
+    def error_ratio(self, contender: str, rival: str) -> float | None:
+        if contender in self.deviations and self.deviations.get(rival):
+            return self.deviations[contender] / self.deviations[rival]
+        return None
 
     def ratio(self, numerator: str, denominator: str) -> float | None:
         if numerator in self.values and self.values.get(denominator):
@@ -55,10 +63,10 @@ class Goal:
     """A figure that the worst of some cases must reach, and a better one to aim for."""
 
     title: str
-    quantity: Literal["speedup", "slowdown", "TFLOP/s", "MiB", "us"]
+    quantity: Literal["speedup", "slowdown", "error", "TFLOP/s", "MiB", "us"]
     must: float | None
     aim: float | None = None
-    against: str = BASELINE  # what a speedup or a slowdown compares with: a contender, or each case's baseline
+    against: str = BASELINE  # what a speedup, slowdown or error compares with: a contender, or each case's baseline
     cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
     mean: bool = False  # judge the cases' geometric mean, not the worst
 
@@ -119,6 +127,8 @@ class Section:
                 return row.values.get(contender)
             if goal.quantity == "TFLOP/s":
                 return row.teraflops(contender)
+            if goal.quantity == "error":
+                return row.error_ratio(contender, goal.against)
             own_baseline = goal.against == BASELINE
             slowdown = slowdowns.get((row.pattern, row.shape)) if own_baseline else row.ratio(contender, goal.against)
             return 1 / slowdown if slowdown and goal.quantity == "speedup" else slowdown

@@ -12,7 +12,10 @@ from typing import NamedTuple
 import torch
 
 from . import machine, measure, peers
-from .case import Case, Metric
+from .attention import inputs as attention
+from .attention.check import AttentionChecker
+from .attention.inputs import AttentionBatch
+from .case import KEY_BYTES, PAGE_SIZE, Case, Metric
 from .check import Checker, WrongResultError, check_scorer
 from .contender import Call, Contender
 from .contenders import CONTENDERS
@@ -23,8 +26,11 @@ from .selection.check import SelectionChecker
 from .selection.inputs import ScoreBatch, score_bytes
 from .suites import Suite
 
-_MAX_CPU_KEYS = 1 << 19  # larger cases would take minutes
-_MAX_CPU_SCORES = 1 << 23
+# Pairs of a row and a key. Larger cases would take minutes.
+_MAX_CPU_KEYS = {"index": 1 << 19, "topk": 1 << 23, "minimax": 1 << 23, "attention": 1 << 16}
+
+AnyBatch = Batch | ScoreBatch | AttentionBatch
+AnyChecker = Checker | SelectionChecker | AttentionChecker
 
 
 class Job(NamedTuple):
@@ -60,15 +66,20 @@ def _goals(suite: Suite) -> list[Goal]:
     ]
 
 
+def _input_bytes(case: Case, device: torch.device) -> int:
+    if case.job == "index":
+        return pool_pages(case, device) * case.page_bytes
+    if case.job == "attention":
+        return attention.pool_pages(case, device) * PAGE_SIZE * KEY_BYTES[case.format]
+    return 2 * score_bytes(case)  # beside given scores there may be a table with an entry for each key
+
+
 def _reason_to_skip(case: Case, device: torch.device) -> str | None:
-    scores_keys = case.job == "index"
     if device.type == "cpu":
         if case.device_type == "cuda":
             return "GPU only"
-        return "too large for a CPU" if case.num_keys > (_MAX_CPU_KEYS if scores_keys else _MAX_CPU_SCORES) else None
-    # Beside given scores there may be a table with an entry for each key.
-    num_bytes = pool_pages(case, device) * case.page_bytes if scores_keys else 2 * score_bytes(case)
-    if num_bytes > torch.cuda.mem_get_info(device)[0] // 2:
+        return "too large for a CPU" if case.num_keys > _MAX_CPU_KEYS[case.job] else None
+    if _input_bytes(case, device) > torch.cuda.mem_get_info(device)[0] // 2:
         return "more than half of the GPU's free memory"
     return None
 
@@ -121,7 +132,13 @@ class Bench:
             self._pools[case.format] = new_pool(pages, self._device, case.format)
         return Batch(case, self._pools[case.format])
 
-    def measure(self, metric: Metric, call: Call, batch: Batch | ScoreBatch, slow: bool = False) -> measure.Measurement:
+    def attention_batch(self, case: Case) -> AttentionBatch:
+        if case.format not in self._pools:
+            pages = max(attention.pool_pages(other, self._device) for other in self._cases if other.job == case.job)
+            self._pools[case.format] = attention.new_pool(pages, self._device)
+        return AttentionBatch(case, self._pools[case.format])
+
+    def measure(self, metric: Metric, call: Call, batch: AnyBatch, slow: bool = False) -> measure.Measurement:
         if metric == "host":
             return measure.host_time(call, batch.layers[-1])
         if metric == "scratch":
@@ -210,7 +227,7 @@ def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection
 def _run_job(job: Job, bench: Bench) -> _Outcome:
     case = job.case
     row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
-    if case.has_prefill and job.section.metric == "time":
+    if (case.has_prefill or case.job == "attention") and job.section.metric == "time":
         row.flop = case.flop
     try:
         with _recording_errors(row, "kvsieve-inputs", job.device):
@@ -223,7 +240,11 @@ def _run_job(job: Job, bench: Bench) -> _Outcome:
 
 
 @contextmanager
-def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[Batch | ScoreBatch, Checker | SelectionChecker]]:
+def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChecker]]:
+    if job.case.job == "attention":
+        latent = bench.attention_batch(job.case)
+        yield latent, AttentionChecker(latent)
+        return
     if job.case.job != "index":
         given = ScoreBatch(job.case, job.device)
         yield given, SelectionChecker(given)
@@ -236,19 +257,17 @@ def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[Batch | ScoreBat
 
 
 def _measure_contenders(job: Job, bench: Bench, row: Row) -> None:
-    def checked_figure(contender: Contender, call: Call) -> float:
-        """The result, which may take gigabytes, does not outlive this call."""
+    def checked_figure(contender: Contender, call: Call) -> tuple[float, float | None]:
+        """The figure and the result's error. The result, which may take gigabytes, does not outlive this call."""
         value, result = bench.measure(job.section.metric, call, batch, contender.slow)
-        if contender.check is not None:
-            contender.check(checker, result)
-        return value
+        return value, None if contender.check is None else contender.check(checker, result)
 
     with _inputs(job, bench, row) as (batch, checker):
         for contender in (CONTENDERS[name] for name in job.contenders):
             with _recording_errors(row, contender.name, job.device):
                 for algorithm, call in contender.prepare(batch).items():
                     with _recording_errors(row, contender.name, job.device):
-                        row.record(contender.name, algorithm, checked_figure(contender, call))
+                        row.record(contender.name, algorithm, *checked_figure(contender, call))
 
 
 def _is_usable(device: torch.device) -> bool:

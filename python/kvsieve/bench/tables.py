@@ -34,6 +34,10 @@ def _cell(row: Row, contender: str) -> str:
     return figure(row.values[contender]) if contender in row.values else "failed" if contender in row.errors else ""
 
 
+def _deviation(row: Row, contender: str) -> str:
+    return f"{row.deviations[contender]:.3%}" if contender in row.deviations else ""
+
+
 def _case_grid(section: Section) -> _Grid:
     rows, subject = section.rows, section.subject
     slowdowns = section.slowdowns(subject)
@@ -45,6 +49,8 @@ def _case_grid(section: Section) -> _Grid:
     columns["/ baseline"] = [_times(slowdowns.get((row.pattern, row.shape))) if row.baseline else "" for row in rows]
     for rival in [name for name in section.rivals if name in section.columns][:1]:
         columns[f"vs {rival}"] = [_times(row.ratio(rival, subject)) for row in rows]
+    for name in (subject, *section.rivals):
+        columns[f"{name.removeprefix('kvsieve-')} error"] = [_deviation(row, name) for row in rows]
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     lines = [list(line) for line in zip(*columns.values(), strict=True)]
     return _Grid(f"{section.title} ({section.unit})", list(columns), lines)
@@ -108,7 +114,7 @@ def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None
     failed = any(contender in row.errors for row in section.rows if row.name in goal.cases)
     if not figures and not failed:
         return None
-    show = _times if goal.quantity in ("speedup", "slowdown") else _optional
+    show = _times if goal.quantity in ("speedup", "slowdown", "error") else _optional
     measured, worst, verdict = None, "", "FAILED"
     if figures:
         worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)

@@ -1,0 +1,58 @@
+"""Judges a timed attention call against the float64 reference, on the batch's last layer."""
+
+import math
+import random
+from bisect import bisect_right
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvsieve import reference
+
+from ..check import require
+from ..contender import POISON, Result
+from .inputs import SM_SCALE, AttentionBatch
+
+_TOLERANCE = 0.02  # of the norm of a head's output, and of its log-sum-exp; rounding to bfloat16 takes a tenth of it
+_SAMPLE_ROWS = 24
+
+
+class AttentionChecker:
+    """Runs the reference once for all of a case's contenders, on the first, last and longest rows and a sample."""
+
+    def __init__(self, batch: AttentionBatch) -> None:
+        self._batch = batch
+        sample = random.Random(0).sample(range(batch.rows), min(batch.rows, _SAMPLE_ROWS))
+        self._sample = sorted({0, batch.rows - 1, batch.case.seq_lens.index(batch.longest), *sample})
+        self._rows = torch.tensor(self._sample, device=batch.device)
+
+    def near(self, result: Result) -> float:
+        """Takes the output, with or without its base-2 log-sum-exp. Returns its error as a share of its norm."""
+        out, lse = result if isinstance(result, tuple) else (result, None)
+        expected, expected_lse = self._expected
+        every_row = torch.arange(len(out), device=out.device)
+        require((out != POISON).any(dim=2) & out.isfinite().all(dim=2), every_row, "is not all written and finite")
+        errors, norms = (out[self._rows] - expected).norm(dim=2), expected.norm(dim=2)
+        require(errors <= _TOLERANCE * norms, self._rows, "has an output that differs from the reference")
+        if lse is not None:
+            require((lse != POISON).any(dim=1) & lse.isfinite().all(dim=1), every_row, "has no finite log-sum-exp")
+            require((lse[self._rows] - expected_lse).abs() <= _TOLERANCE, self._rows, "has the wrong log-sum-exp")
+        return float(errors.norm() / norms.norm())
+
+    def near_by_request(self, result: tuple[Tensor, Tensor]) -> float:
+        """The same for FlashMLA's output [B, S, H, 512] and its log-sum-exp [B, H, S] in base e."""
+        out, lse = result
+        return self.near((out.flatten(0, 1), lse.mT.flatten(0, 1) / math.log(2)))
+
+    @cached_property
+    def _expected(self) -> tuple[Tensor, Tensor]:
+        """Each sampled row is a request of its own."""
+        batch, rows = self._batch, self._rows
+        ends = [request.stop for request in batch.case.requests]
+        table = batch.table[batch.ints([bisect_right(ends, row) for row in self._sample])]
+        lengths = batch.ints([batch.case.seq_lens[row] for row in self._sample])
+        ckv, kpe = batch.keys[batch.layers[-1]]
+        return reference.mla_attention(
+            batch.q_nope[rows], batch.q_pe[rows], ckv, kpe, None, None, table, SM_SCALE, kv_lens=lengths
+        )
