@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 
+import pytest
 import torch
 
 import kvsieve
@@ -274,6 +275,14 @@ def group_scales(scales):
 def causal(num_rows, last_length):
     """The lengths of a prompt's last rows."""
     return [max(length, 0) for length in range(last_length - num_rows + 1, last_length + 1)]
+
+
+def log_uniform(rng, largest):
+    return int((largest + 1) ** rng.random())
+
+
+def seeds(everywhere, on_gpus):
+    return [pytest.param(seed, marks=pytest.mark.gpu if seed >= everywhere else ()) for seed in range(on_gpus)]
 
 
 def seeded(device, seed=0):

@@ -7,16 +7,8 @@ import pytest
 import torch
 
 from checks import assert_same_picks, check_picks, check_scores, run_topk
-from inputs import HEAD_COUNTS, MAX_K, PAGE_SIZES, make_batch
+from inputs import HEAD_COUNTS, MAX_K, PAGE_SIZES, log_uniform, make_batch, seeds
 from patterns import PATTERNS, pattern_scores
-
-
-def log_uniform(rng, largest):
-    return int((largest + 1) ** rng.random())
-
-
-def seeds(everywhere, on_gpus):
-    return [pytest.param(seed, marks=pytest.mark.gpu if seed >= everywhere else ()) for seed in range(on_gpus)]
 
 
 @pytest.mark.parametrize("seed", seeds(25, 60))
