@@ -49,7 +49,7 @@ void check_queries(Argument& q_nope, const AttentionInputs& inputs, AttentionPar
   params.dtype = inputs.q_nope.dtype;
 
   Argument q_pe = q_nope.sibling("q_pe", inputs.q_pe).dtype({params.dtype});
-  q_pe.shape({params.num_rows, params.num_heads, kRopeDim}, &q_nope);
+  q_pe.shape({q_nope.size(0), q_nope.size(1), kRopeDim}, &q_nope);
   params.queries = check_latent_vectors(q_nope, q_pe);
 }
 
@@ -68,7 +68,7 @@ void check_keys(const Argument& q_nope, const AttentionInputs& inputs, Attention
   params.page_size = static_cast<int>(ckv.size(1));
 
   Argument kpe = q_nope.sibling("kpe", inputs.kpe).dtype({params.dtype});
-  cache_shape_of(kpe, params.num_pages, params.page_size, kRopeDim, &ckv);
+  cache_shape_of(kpe, ckv.size(0), ckv.size(1), kRopeDim, &ckv);
   params.keys = check_latent_vectors(ckv, kpe);
 }
 

@@ -17,6 +17,7 @@
 #include <limits>
 
 #include "attention/cpu/attender.h"
+#include "attention/cpu/prefetcher.h"
 
 namespace kvsieve::cpu {
 
@@ -42,12 +43,13 @@ class LaneAttender final : public Attender {
     Block block = locate(segment * kSegmentKeys);
     for (int begin = segment * kSegmentKeys; begin < end; begin += kBlockKeys) {
       const Block next = locate(begin + kBlockKeys);
+      start_fetching(next);
       decode_keys(block);
       for (int vector = 0; vector < num_vectors_; vector += kVectorsAtOnce) {
         if (vector + kVectorsAtOnce <= num_vectors_) {
-          add_block<kVectorsAtOnce>(block, next, vector * kLanes, state);
+          add_block<kVectorsAtOnce>(block, vector * kLanes, state);
         } else {
-          add_block<1>(block, next, vector * kLanes, state);
+          add_block<1>(block, vector * kLanes, state);
         }
       }
       block = next;
@@ -64,9 +66,11 @@ class LaneAttender final : public Attender {
   static constexpr int kKeyDim = kLatentDim + kRopeDim;
   static constexpr int kKeyStride = kKeyDim + 16;  // an odd number of cache lines, so that keys use every set
   static constexpr int kBlockKeys = 48;
-  static constexpr int kValuesPerCacheLine = 32;
+  // Both products go in steps of about kBlockKeys terms, and each step fetches its share of the next block.
+  static constexpr int kStepsPerBlock = (kKeyDim + SoftmaxState::kDims) / kLinesAtOnce;
+  static constexpr int kFetchesPerStep = ceil_div(KeyPrefetcher<kBlockKeys>::kMaxLines, kStepsPerBlock);
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  static_assert(kSegmentKeys % kBlockKeys == 0 && kBlockKeys % kLinesAtOnce == 0);
+  static_assert(kSegmentKeys % kBlockKeys == 0 && kKeyDim % kBlockKeys == 0 && kBlockKeys % kLinesAtOnce == 0);
   static_assert(SoftmaxState::kDims % kLinesAtOnce == 0 && SoftmaxState::kDims <= kKeyDim);
 
   template <int kVectors>
@@ -139,6 +143,14 @@ class LaneAttender final : public Attender {
     return block;
   }
 
+  KVSIEVE_TARGET void start_fetching(const Block& block) {
+    prefetcher_.clear();
+    for (int key = 0; key < block.num_keys; ++key) {
+      prefetcher_.add(block.sources[key].latent, kLatentDim);
+      prefetcher_.add(block.sources[key].rope, kRopeDim);
+    }
+  }
+
   KVSIEVE_TARGET void decode_keys(const Block& block) {
     for (int key = 0; key < block.num_keys; ++key) decode(block.sources[key], keys_[key]);
     for (int key = block.num_keys; key % kLinesAtOnce != 0; ++key) std::ranges::fill(keys_[key], 0.0F);
@@ -146,24 +158,16 @@ class LaneAttender final : public Attender {
 
   // Adds the block's keys to kVectors vectors of queries, from `lane` on.
   template <int kVectors>
-  KVSIEVE_TARGET void add_block(const Block& block, const Block& next, int lane, SoftmaxState& state) {
+  KVSIEVE_TARGET void add_block(const Block& block, int lane, SoftmaxState& state) {
     for (int key = 0; key < block.num_keys; key += kLinesAtOnce) find_logits<kVectors>(key, lane);
 
     Vector rescales[kVectors];
     for (int i = 0; i < kVectors; ++i) rescales[i] = to_weights(block, lane + i * kLanes, state);
 
-    // The next block is fetched in even shares, so that its misses hide behind the arithmetic.
-    constexpr int kSteps = SoftmaxState::kDims / kLinesAtOnce;
-    int fetched = lane == 0 ? 0 : next.num_keys;
-    for (int step = 0; step < kSteps; ++step) {
-      for (; fetched * kSteps < (step + 1) * next.num_keys; ++fetched) prefetch(next.sources[fetched]);
-      add_values<kVectors>(block, step * kLinesAtOnce, lane, rescales, state);
+    for (int dim = 0; dim < SoftmaxState::kDims; dim += kLinesAtOnce) {
+      prefetcher_.fetch(kFetchesPerStep);
+      add_values<kVectors>(block, dim, lane, rescales, state);
     }
-  }
-
-  [[gnu::always_inline]] KVSIEVE_TARGET static void prefetch(const Source& key) {
-    for (int i = 0; i < kLatentDim; i += kValuesPerCacheLine) __builtin_prefetch(key.latent + i, 0, 2);
-    for (int i = 0; i < kRopeDim; i += kValuesPerCacheLine) __builtin_prefetch(key.rope + i, 0, 2);
   }
 
   // sums[line] += lanes * values[line * stride]
@@ -193,8 +197,13 @@ class LaneAttender final : public Attender {
   KVSIEVE_TARGET void find_logits(int first_key, int lane) {
     Sums<kVectors> sums = {};
     const float* const keys = &keys_[0][0] + std::ptrdiff_t{first_key} * kKeyStride;
+    for (int first_dim = 0; first_dim < kKeyDim; first_dim += kBlockKeys) {
+      prefetcher_.fetch(kFetchesPerStep);
 #pragma GCC unroll 2
-    for (int dim = 0; dim < kKeyDim; ++dim) add_products<kVectors>(&queries_[dim][lane], keys + dim, kKeyStride, sums);
+      for (int dim = first_dim; dim < first_dim + kBlockKeys; ++dim) {
+        add_products<kVectors>(&queries_[dim][lane], keys + dim, kKeyStride, sums);
+      }
+    }
     store_sums<kVectors>(sums, &weights_[first_key], lane);
   }
 
@@ -257,6 +266,7 @@ class LaneAttender final : public Attender {
   const AttentionParams& params_;
   QueryTile tile_;
   int num_vectors_;
+  KeyPrefetcher<kBlockKeys> prefetcher_;
   alignas(64) Lanes visible_;  // how many keys each query sees; it never falls
   alignas(64) Lanes queries_[kKeyDim];
   alignas(64) Lanes weights_[kBlockKeys];
