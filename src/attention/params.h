@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/divisor.h"
 #include "common/index_array.h"
 #include "common/portability.h"
 #include "kvsieve/limits.h"
@@ -38,13 +39,13 @@ struct AttentionRequest {
 
 struct AttentionParams {
   int num_rows = 0;  // times the heads, at most kMaxQueries
-  int num_heads = 0;
+  Divisor num_heads;
   DType dtype = DType::kBFloat16;  // or float16; of the queries, the keys and the output
   LatentVectors queries;           // [rows, heads]
 
   LatentVectors keys;  // [pages, page_size]
   int num_pages = 0;
-  int page_size = 1;  // any size
+  Divisor page_size;  // any size
 
   int num_requests = 0;   // at most kMaxRequests; num_rows without q_indptr
   IndexArray q_indptr;    // optional, [num_requests + 1]
@@ -74,28 +75,22 @@ struct AttentionParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE AttentionRequest request(int index) const {
     const bool is_real = index >= 0 && index < num_requests;
     const bool is_listed = kv_indptr.data != nullptr;
-    RawIndex begin{.low = index};
-    RawIndex end{.low = index + 1};
-    RawIndex first{.low = index};  // its first entry of the list, or its line
-    RawIndex last;
-    RawIndex length{.low = INT32_MAX};
-    if (q_indptr.data != nullptr && index >= 0) begin = q_indptr.raw(index);
-    if (q_indptr.data != nullptr && index < num_requests) end = q_indptr.raw(index + 1);
-    if (is_real && is_listed) {
-      first = kv_indptr.raw(index);
-      last = kv_indptr.raw(index + 1);
-    }
-    if (is_real && table_rows.data != nullptr) first = table_rows.raw(index);
-    if (is_real && kv_lens.data != nullptr) length = kv_lens.raw(index);
+    const RawIndex begin = q_indptr.raw_or(index >= 0, index, greater(index, 0));
+    const RawIndex end = q_indptr.raw_or(index < num_requests, index + 1, index < num_requests ? index + 1 : num_rows);
+    const RawIndex first_entry = kv_indptr.raw_or(is_real, index, 0);
+    const RawIndex end_entry = kv_indptr.raw_or(is_real, index + 1, 0);
+    const RawIndex line = table_rows.raw_or(is_real, index, greater(index, 0));
+    const RawIndex length = kv_lens.raw_or(is_real, index, INT32_MAX);
 
     AttentionRequest result;
     result.first_row = begin.clamped(num_rows);
-    result.num_rows = greater((index < num_requests ? end.clamped(num_rows) : num_rows) - result.first_row, 0);
-    const bool has_line = first.below(static_cast<int>(lesser<std::int64_t>(num_table_lines, INT32_MAX)));
-    const int start = is_listed ? first.clamped(num_indices) : first.low;
-    const int pages = is_listed ? greater(last.clamped(num_indices) - start, 0) : num_indices;
-    result.length = is_real && (is_listed || has_line) ? length.clamped(keys_in(pages)) : 0;
-    result.first_page = start * (is_listed ? kv_indices.stride : table_line_stride);
+    result.num_rows = greater(end.clamped(num_rows) - result.first_row, 0);
+    const int start = first_entry.clamped(num_indices);
+    const bool has_line = is_real && line.below(static_cast<int>(lesser<std::int64_t>(num_table_lines, INT32_MAX)));
+    const int line_pages = has_line ? num_indices : 0;
+    result.length =
+        length.clamped(keys_in(is_listed ? greater(end_entry.clamped(num_indices) - start, 0) : line_pages));
+    result.first_page = is_listed ? start * kv_indices.stride : line.low * table_line_stride;
     return result;
   }
 
@@ -106,13 +101,10 @@ struct AttentionParams {
 
   // The page id of a position within the request's length. Its keys are unseen unless it is below(num_pages).
   [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex page(const AttentionRequest& request, int position) const {
-    const auto index = static_cast<unsigned>(position) / static_cast<unsigned>(page_size);
-    return kv_indices.shifted(request.first_page).raw(static_cast<int>(index));
+    return kv_indices.shifted(request.first_page).raw(page_size.quotient(position));
   }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int offset_in_page(int position) const {
-    return static_cast<int>(static_cast<unsigned>(position) % static_cast<unsigned>(page_size));
-  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int offset_in_page(int position) const { return page_size.remainder(position); }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int keys_in(int pages) const {
     return static_cast<int>(lesser<std::int64_t>(std::int64_t{pages} * page_size, kMaxRowLength));

@@ -48,6 +48,24 @@ struct IndexArray {
     return element;
   }
 
+  // The same if `reads` and the array is given, or else `otherwise`, which is not negative. On a GPU it takes no
+  // branch.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex raw_or(bool reads, int i, int otherwise) const {
+    RawIndex element{otherwise, 0, is_int64};
+    reads = reads && data != nullptr;
+#ifdef __CUDA_ARCH__
+    const auto* words = static_cast<const std::int32_t*>(data) + static_cast<unsigned>(i) * (stride << is_int64);
+    asm volatile(
+        "{ .reg .pred p, q; setp.ne.b32 p, %3, 0; setp.ne.and.b32 q, %4, 0, p; @p ld.global.b32 %0, [%2]; @q "
+        "ld.global.b32 %1, [%2 + 4]; }"
+        : "+r"(element.low), "+r"(element.high)
+        : "l"(words), "r"(static_cast<int>(reads)), "r"(static_cast<int>(is_int64)));
+#else
+    if (reads) element = raw(i);
+#endif
+    return element;
+  }
+
   // The low 32 bits of an element.
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::int32_t low(int i) const {
 #ifdef __CUDA_ARCH__

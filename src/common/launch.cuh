@@ -47,6 +47,20 @@ void launch_dependent(const DeviceFacts& device, LaunchShape shape, void* stream
   check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
 }
 
+// Stops the compiler from dropping a read that only warms a cache.
+__device__ __forceinline__ void keep(std::uint32_t value) {
+  if (value == 0x9e3779b9U) __nanosleep(0);
+}
+
+// Brings a kernel's parameters into the constant cache, while it waits for the kernel before.
+template <class Params>
+__device__ __forceinline__ void touch_parameters(const Params& params) {
+  std::uint32_t any = 0;
+#pragma unroll
+  for (std::size_t i = 0; i < sizeof(Params) / 4; i += 16) any |= reinterpret_cast<const std::uint32_t*>(&params)[i];
+  keep(any);
+}
+
 template <class Storage>
 __device__ __forceinline__ Storage& dynamic_shared() {
   extern __shared__ __align__(1024) unsigned char dynamic_shared_bytes[];

@@ -29,6 +29,17 @@ __device__ __forceinline__ void named_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
+template <int kThreads>
+__device__ __forceinline__ void named_barrier_at(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// Counts this thread at a named barrier, and goes on.
+template <int kThreads>
+__device__ __forceinline__ void named_arrive_at(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 // A named barrier that also tells whether any thread passed true.
 template <int kId, int kThreads>
 __device__ __forceinline__ bool named_barrier_or(bool value) {
@@ -73,6 +84,13 @@ __device__ __forceinline__ float relu(float value) {
   return result;
 }
 
+// Flushes to zero, which saves three instructions.
+__device__ __forceinline__ float exp2(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 // Byte i of the result is the one that nibble i of `selector` names, or with the nibble's top bit that byte's sign in
 // every bit. __byte_perm would spend an instruction on masking the top bits.
 __device__ __forceinline__ std::uint32_t permute(std::uint32_t low, std::uint32_t high, std::uint32_t selector) {
@@ -102,6 +120,14 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
   }
 }
 
+// Copies 16 bytes, or else writes zeros and reads nothing.
+__device__ __forceinline__ void copy_async_or_zero(void* shared, const void* global, bool copies) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(static_cast<int>(copies))
+               : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's committed groups of copy_async, but for the newest kPending.
@@ -117,6 +143,33 @@ __device__ __forceinline__ void mma_16x8x16(float (&d)[4], const std::uint32_t (
       "{%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with bfloat16 operands.
+__device__ __forceinline__ void mma_16x8x16_bfloat(float (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
+                                                   std::uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8.
+template <bool kTransposed = false>
+__device__ __forceinline__ uint4 load_matrices(const void* shared_row) {
+  uint4 four;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w)
+                 : "r"(shared_address(shared_row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w)
+                 : "r"(shared_address(shared_row))
+                 : "memory");
+  }
+  return four;
 }
 
 }  // namespace kvsieve::ptx

@@ -1,4 +1,4 @@
-// Named wrappers for the barriers and bulk copies of sm_90 and later.
+// Named wrappers for the barriers, copies and register moves of sm_90 and later.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +27,11 @@ class MemoryBarrier {
   // Holds the phase open until this thread's earlier copy_async calls have landed. It is not an arrival.
   __device__ void track_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Arrives once this thread's earlier copy_async calls have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // Waits until the phase of this parity is complete.
@@ -87,6 +92,31 @@ __device__ __forceinline__ void tensor_copy_3d(void* shared, const void* tensor_
 
 __device__ __forceinline__ void prefetch_tensor_map(const void* tensor_map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(tensor_map) : "memory");
+}
+
+// By a whole warp. True for one lane, as the compiler knows.
+__device__ __forceinline__ bool elect_one() {
+  int is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected != 0;
+}
+
+// The reverse of load_matrices.
+__device__ __forceinline__ void store_matrices(void* shared_row, uint4 four) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared_row)),
+               "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w)
+               : "memory");
+}
+
+// A warpgroup gives up registers, or waits for those that others give up.
+template <int kEach>
+__device__ __forceinline__ void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kEach));
+}
+
+template <int kEach>
+__device__ __forceinline__ void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kEach));
 }
 
 }  // namespace kvsieve::ptx

@@ -19,6 +19,9 @@ struct Warp {
     return __shfl_sync(kAll, value, source);
   }
 
+  // By whole warps. The compiler knows that its lanes agree on this one, and so on any branch that depends on it.
+  __device__ static int uniform_index() { return from_lane(index(), 0); }
+
   __device__ static int sum(int value) { return __reduce_add_sync(kAll, value); }
 
   __device__ static int inclusive_sum(int value) {

@@ -6,12 +6,12 @@
 
 #include "common/ptx_sm90.cuh"
 #include "common/team.cuh"
+#include "common/wgmma.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/group_schedule.cuh"
 #include "indexer/hopper/key_pipeline.cuh"
 #include "indexer/hopper/operands.cuh"
 #include "indexer/hopper/scorer.cuh"
-#include "indexer/hopper/wgmma.cuh"
 
 namespace kvsieve::hopper {
 

@@ -5,8 +5,8 @@
 
 #include "common/ptx_sm90.cuh"
 #include "common/team.cuh"
+#include "common/wgmma.cuh"
 #include "indexer/hopper/key_source.cuh"
-#include "indexer/hopper/wgmma.cuh"
 #include "indexer/params.h"
 #include "select/row_pieces.cuh"
 

@@ -6,10 +6,10 @@
 
 #include "common/ptx_sm90.cuh"
 #include "common/team.cuh"
+#include "common/wgmma.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/query.cuh"
 #include "indexer/hopper/key_pipeline.cuh"
-#include "indexer/hopper/wgmma.cuh"
 
 namespace kvsieve::hopper {
 

@@ -5,11 +5,11 @@
 #include <cstddef>
 
 #include "common/team.cuh"
+#include "common/wgmma.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/schedule.cuh"
 #include "indexer/hopper/key_pipeline.cuh"
 #include "indexer/hopper/operands.cuh"
-#include "indexer/hopper/wgmma.cuh"
 
 namespace kvsieve::hopper {
 

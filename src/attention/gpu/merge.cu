@@ -1,0 +1,190 @@
+// Joins results over parts of the keys by their log-sum-exp: attention's own partial results, or a caller's states.
+#include "attention/gpu/merge.cuh"
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#include "attention/backends.h"
+#include "attention/gpu/halves.cuh"
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+#include "select/score_types.cuh"
+
+namespace kvsieve::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kPartialThreads = 512;
+
+// Some values of a result, over the states so far.
+template <int kFours>
+class State {
+ public:
+  // Adds the states first, first + step .. below end. read(i, values) loads a state's values and returns its lse.
+  template <class Read>
+  __device__ void add_all(int first, int end, int step, Read read) {
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (; first < end; first += kBatch * step) {
+      float4 values[kBatch][kFours] = {};
+      float lses[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) lses[i] = first + i * step < end ? read(first + i * step, values[i]) : -INFINITY;
+      raise_top(fmaxf(fmaxf(lses[0], lses[1]), fmaxf(lses[2], lses[3])));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (lses[i] == -INFINITY) continue;  // its values may be anything
+        const float weight = ptx::exp2(lses[i] - top_);
+        total_ += weight;
+#pragma unroll
+        for (int j = 0; j < 4 * kFours; ++j) sums_[j] = fmaf((&values[i][j / 4].x)[j % 4], weight, sums_[j]);
+      }
+    }
+  }
+
+  // By a whole warp. Adds up the lanes that are multiples of `step` apart.
+  __device__ void add_lanes(int step) {
+    if (step == Warp::kThreads) return;
+    float top = top_;
+#pragma unroll 1
+    for (int distance = step; distance < Warp::kThreads; distance *= 2)
+      top = fmaxf(top, __shfl_xor_sync(Warp::kAll, top, distance));
+    raise_top(top);
+#pragma unroll 1
+    for (int distance = step; distance < Warp::kThreads; distance *= 2) {
+      total_ += __shfl_xor_sync(Warp::kAll, total_, distance);
+      for (float& sum : sums_) sum += __shfl_xor_sync(Warp::kAll, sum, distance);
+    }
+  }
+
+  __device__ float lse() const { return top_ + __log2f(total_); }
+
+  __device__ float4 result(int four) const {
+    const float scale = total_ == 0.0F ? 0.0F : __fdividef(1.0F, total_);
+    const float* sums = sums_ + 4 * four;
+    return {sums[0] * scale, sums[1] * scale, sums[2] * scale, sums[3] * scale};
+  }
+
+ private:
+  __device__ void raise_top(float top) {
+    top = fmaxf(top, top_);
+    const float factor = ptx::exp2(top_ - top);
+    top_ = top;
+    total_ *= factor;
+    for (float& sum : sums_) sum *= factor;
+  }
+
+  float sums_[4 * kFours] = {};
+  float top_ = -FLT_MAX;
+  float total_ = 0.0F;
+};
+
+// A warp for each partial. Those of a query divide its values among them, so that each reads about one vector's worth.
+// A lane takes two fours of values, half a vector apart.
+template <class Half>
+__global__ void __launch_bounds__(kPartialThreads, 2)
+    merge_partials_kernel(const __grid_constant__ AttentionLaunch params) {
+  constexpr int kFours = kLatentDim / 4;
+  ptx::let_next_kernel_launch();
+  touch_parameters(params);
+  ptx::wait_for_earlier_kernels();
+
+  const AttentionScratch& scratch = params.scratch;
+  const int warps = static_cast<int>(gridDim.x * blockDim.x / Warp::kThreads);
+#pragma unroll 1
+  for (int index = static_cast<int>(Warp::index() * gridDim.x + blockIdx.x); index < scratch.capacity; index += warps) {
+    const int4 fields = __ldcg(reinterpret_cast<const int4*>(scratch.partials + index));
+    const auto& own = reinterpret_cast<const Partial&>(fields);
+    const int count = __ldcg(scratch.num_partials);
+    const int lanes_shift = 6 - lesser(31 - __clz(own.num_pieces), 5);
+    // Every partial has two pieces or more. Asking keeps the compiler from reading it only after the count.
+    if (lesser(count - index, own.num_pieces - 1) <= 0) return;
+    const int lanes = 1 << lanes_shift;
+    const int four = own.piece * lanes + (Warp::lane() & (lanes - 1));
+    if (own.piece * lanes >= kFours / 2) continue;
+
+    State<2> state;
+    const int first = index - own.piece;
+    state.add_all(first + (Warp::lane() >> lanes_shift), first + own.num_pieces, Warp::kThreads >> lanes_shift,
+                  [&](int i, float4(&values)[2]) {
+                    const float4* vector = reinterpret_cast<const float4*>(scratch.values) + i * kFours;
+                    values[0] = vector[four];
+                    values[1] = vector[four + kFours / 2];
+                    return scratch.partials[i].lse;
+                  });
+    state.add_lanes(lanes);
+    if (Warp::lane() >= lanes) continue;
+
+    const int row = params.num_heads.quotient(own.query);
+    const int head = params.num_heads.remainder(own.query);
+    std::uint32_t* pairs = reinterpret_cast<std::uint32_t*>(params.out.at(row, head)) + four / 4 * 8 + four % 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float4 result = state.result(i);
+      pairs[i * kFours] = pack_pair<Half>(result.x, result.y);
+      pairs[i * kFours + 4] = pack_pair<Half>(result.z, result.w);
+    }
+    if (four == 0) *params.lse.at(row, head) = state.lse() * params.lse_unit;
+  }
+}
+
+// A thread for each four values.
+template <class Value>
+__global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ MergeParams params) {
+  ptx::let_next_kernel_launch();
+  ptx::wait_for_earlier_kernels();
+
+  const int fours = params.dim / 4;
+  const float to_base_2 = 1.0F / params.lse_unit;
+  const std::int64_t count = std::int64_t{params.num_rows} * params.num_heads * fours;
+  for (std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count;
+       index += gridDim.x * kThreads) {
+    const int query = static_cast<int>(index / fours);
+    const int column = 4 * static_cast<int>(index % fours);
+    const int row = query / params.num_heads;
+    const int head = query % params.num_heads;
+    const Value* source = static_cast<const Value*>(params.values) + row * params.values_row_stride +
+                          head * params.values_head_stride + column;
+    State<1> state;
+    state.add_all(0, params.num_states, 1, [&](int i, float4(&values)[1]) {
+      values[0] = reinterpret_cast<const FourScores<Value>*>(source + i * params.values_state_stride)->widened();
+      return params.lses.at(row, head)[i * params.lses_state_stride] * to_base_2;
+    });
+    const float4 result = state.result(0);
+    Value* target =
+        static_cast<Value*>(params.out) + row * params.out_row_stride + head * params.out_head_stride + column;
+    *reinterpret_cast<FourScores<Value>*>(target) = {
+        {Value(result.x), Value(result.y), Value(result.z), Value(result.w)}};
+    if (column == 0) *params.out_lse.at(row, head) = state.lse() * params.lse_unit;
+  }
+}
+
+}  // namespace
+
+void merge_partials(const DeviceFacts& device, const AttentionLaunch& params, void* stream) {
+  const LaunchShape shape{lesser(params.scratch.capacity, device.num_sms), kPartialThreads};
+  if (params.dtype == DType::kFloat16)
+    return launch_dependent<merge_partials_kernel<__half>>(device, shape, stream, params);
+  launch_dependent<merge_partials_kernel<__nv_bfloat16>>(device, shape, stream, params);
+}
+
+void merge_states(const MergeParams& params, const Context& context) {
+  const DeviceFacts& device = current_device_facts();
+  const std::int64_t blocks =
+      ceil_div<std::int64_t>(std::int64_t{params.num_rows} * params.num_heads * (params.dim / 4), kThreads);
+  const LaunchShape shape{static_cast<int>(lesser<std::int64_t>(greater<std::int64_t>(blocks, 1), 32 * device.num_sms)),
+                          kThreads};
+  if (params.dtype == DType::kFloat32)
+    return launch_dependent<merge_states_kernel<float>>(device, shape, context.stream, params);
+  if (params.dtype == DType::kFloat16)
+    return launch_dependent<merge_states_kernel<__half>>(device, shape, context.stream, params);
+  launch_dependent<merge_states_kernel<__nv_bfloat16>>(device, shape, context.stream, params);
+}
+
+std::size_t attention_workspace_bytes(int num_sms) {
+  return AttentionScratch::bytes(AttentionScratch::max_capacity(num_sms));
+}
+
+}  // namespace kvsieve::gpu

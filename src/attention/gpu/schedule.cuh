@@ -1,0 +1,95 @@
+// Finds a block's work items. Blocks take them in order, the first by their index and the rest by ticket.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/gpu/split_choice.cuh"
+#include "attention/gpu/work_item.cuh"
+#include "common/launch.cuh"
+#include "common/portability.h"
+#include "common/team.cuh"
+
+namespace kvsieve::gpu {
+
+// Lives in shared memory.
+template <int kTileQueries, int kTileKeys>
+class Schedule {
+ public:
+  using Cut = RequestCut<kTileQueries, kTileKeys>;
+  using Choice = SplitChoice<Cut>;
+
+  // By the whole block; its first warp writes the item. `spare` is free again at the block's next sync.
+  template <class Spare>
+  __device__ void first(const AttentionLaunch& params, Spare& spare, WorkItem& item) {
+    static_assert(sizeof(Spare) >= sizeof(Choice));
+    auto& choice = reinterpret_cast<Choice&>(spare);
+    const bool may_split = params.scratch.num_partials != nullptr;
+    const int warp = Warp::uniform_index();
+    if (warp >= Choice::kWarps) return;
+    if (warp >= Choice::kWarps - 4) warm_indices(params, warp % 4);
+    if (may_split) choice.try_lengths(params, warp);
+    if (warp != 0) return;
+
+    const Split split = may_split ? choice.best() : Split{.items = params.max_items};
+    density_ = split.density;
+    has_more_ = split.items > static_cast<int>(gridDim.x) && params.scratch.tickets != nullptr;
+    if (may_split && blockIdx.x == 0) *params.scratch.num_partials = split.partials;
+    find(params, split.density, split.own_group, static_cast<int>(blockIdx.x), item,
+         [&](int index) { return may_split ? choice.request(index) : params.request(index); });
+  }
+
+  // By the first warp, after each item.
+  __device__ void next(const AttentionLaunch& params, WorkItem& item) {
+    if (!has_more_) {
+      item.num_queries = 0;
+      return;
+    }
+    const int ticket = Warp::from_lane(Warp::lane() == 0 ? atomicAdd(params.scratch.tickets, 1U) : 0U, 0);
+    const int total = find(params, density_, group_, static_cast<int>(gridDim.x) + ticket, item,
+                           [&](int index) { return params.request(index); });
+    if (ticket + 1 == total) *params.scratch.tickets = 0;  // there is one for each item, so this is the last
+  }
+
+ private:
+  // A thread's loads for a request wait for each other. Warps that have nothing else to do bring the first 256 entries
+  // of each array into L1 at the same time.
+  __device__ static void warm_indices(const AttentionParams& params, int which) {
+    const IndexArray& array = which < 2 ? (which == 0 ? params.q_indptr : params.kv_indptr)
+                                        : (which == 2 ? params.kv_lens : params.table_rows);
+    const int index = 8 * Warp::lane();
+    keep(array.raw_or(index < params.num_requests, index, 0).low);
+  }
+
+  // Looks from `group` on. Returns the number of items if `index` is past them, and otherwise 0.
+  template <class Read>
+  __device__ int find(const AttentionLaunch& params, float density, RequestGroup group, int index, WorkItem& item,
+                      Read read) {
+#pragma unroll 1
+    for (; group.first_request <= params.num_requests && group.first_item < params.max_items;
+         group.first_request += Warp::kThreads) {
+      const int own = group.first_request + Warp::lane();
+      const AttentionRequest request = own <= params.num_requests ? read(own) : AttentionRequest{};
+      const Cut cut(params, request, density);
+      const int first_item = group.first_item + Warp::inclusive_sum(cut.items()) - cut.items();
+      const int first_partial = group.first_partial + Warp::inclusive_sum(cut.partials()) - cut.partials();
+      const int end_item = group.first_item + Warp::sum(cut.items());
+      if (index < lesser(end_item, params.max_items)) {
+        if (index >= first_item && index < first_item + cut.items()) {
+          item = cut.item(params, request, index - first_item, first_partial);
+          group_ = group;
+        }
+        return 0;
+      }
+      group.first_item = end_item;
+      group.first_partial += Warp::sum(cut.partials());
+    }
+    item.num_queries = 0;
+    return lesser(group.first_item, params.max_items);
+  }
+
+  float density_;
+  RequestGroup group_;  // the one with the block's last item
+  bool has_more_;       // whether there may be more items than blocks
+};
+
+}  // namespace kvsieve::gpu

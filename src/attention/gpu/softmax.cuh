@@ -1,0 +1,93 @@
+// A softmax that takes its logits tile by tile, in the layout of a matrix product's results: lane l has rows l / 4 and
+// 8 further on, and of each 8 columns the two from 2 (l % 4) on.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+
+namespace kvsieve::gpu {
+
+// Sets the logits to -inf whose column has no bit in its row's mask.
+template <int kValues, class Mask>
+__device__ __forceinline__ void mask_logits(float (&logits)[kValues], Mask first_row, Mask second_row) {
+  const Mask rows[] = {first_row >> 2 * (Warp::lane() % 4), second_row >> 2 * (Warp::lane() % 4)};
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    if ((rows[i / 2 % 2] >> (i / 4 * 8 + i % 2) & 1U) == 0) logits[i] = -INFINITY;
+  }
+}
+
+template <class Mask>
+__device__ __forceinline__ Mask low_bits(int count) {
+  return count >= static_cast<int>(8 * sizeof(Mask)) ? ~Mask{0} : (Mask{1} << greater(count, 0)) - 1;
+}
+
+template <int kValues>
+__device__ __forceinline__ bool are_finite(const float (&logits)[kValues]) {
+  float zeros[4] = {};
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) zeros[i % 4] = fmaf(logits[i], 0.0F, zeros[i % 4]);
+  return (zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) == 0.0F;
+}
+
+// By whole warps. Multiplying by one changes no bit, so it is skipped where it can be.
+template <int kValues>
+__device__ __forceinline__ void rescale(float (&sums)[kValues], float2 factors) {
+  if (__all_sync(Warp::kAll, factors.x == 1.0F && factors.y == 1.0F)) return;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) sums[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
+}
+
+// Methods are called by whole warps.
+class OnlineSoftmax {
+ public:
+  struct Total {
+    float scale;  // turns the weighted sum into the result
+    float lse;    // base 2
+  };
+
+  // Turns logits into weights. Returns the factors that bring each row's earlier weights to the same unit.
+  template <int kValues>
+  __device__ float2 weigh(float (&logits)[kValues], float scale_log2) {
+    float factors[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float tops[] = {logits[2 * row], logits[2 * row + 1]};
+#pragma unroll
+      for (int i = 4 + 2 * row; i < kValues; i += 4) {
+        tops[0] = fmaxf(tops[0], logits[i]);
+        tops[1] = fmaxf(tops[1], logits[i + 1]);
+      }
+      float top = fmaxf(tops[0], tops[1]);
+      top = fmaxf(top, __shfl_xor_sync(Warp::kAll, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(Warp::kAll, top, 2));
+      top = fmaxf(__fmul_rn(top, scale_log2), top_[row]);
+      factors[row] = ptx::exp2(top_[row] - top);
+      top_[row] = top;
+      sum_[row] = __fmul_rn(sum_[row], factors[row]);
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      logits[i] = ptx::exp2(fmaf(logits[i], scale_log2, -top_[i / 2 % 2]));
+      sum_[i / 2 % 2] += logits[i];
+    }
+    return {factors[0], factors[1]};
+  }
+
+  // Of the lane's first or second row. One that saw no key gets 0 and -inf.
+  __device__ Total total(int row) const {
+    float sum = sum_[row] + __shfl_xor_sync(Warp::kAll, sum_[row], 1);
+    sum += __shfl_xor_sync(Warp::kAll, sum, 2);
+    return {sum == 0.0F ? 0.0F : __fdividef(1.0F, sum), top_[row] + __log2f(sum)};
+  }
+
+ private:
+  float top_[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that -inf less it is not NaN
+  float sum_[2] = {};
+};
+
+}  // namespace kvsieve::gpu
