@@ -69,7 +69,7 @@ TEST(Topk, TakesNegativeRowStrides) {
 
 TEST(Topk, ALongRowGetsTheSamePicksOnAnyNumberOfThreads) {
   constexpr int kLength = 400'003;
-  std::mt19937 random(kLength);
+  std::mt19937 random(kLength);  // NOLINT(bugprone-random-generator-seed)
   std::vector<float> scores(kLength);
   for (const unsigned num_values : {3U, 1000U, 1U << 24}) {
     for (float& score : scores) score = static_cast<float>(random() % num_values);
@@ -137,7 +137,7 @@ TEST(CpuScan, EveryLevelWidensAndComparesEvery16BitValue) {
   constexpr int kCount = 1 << 16;
   std::vector<std::uint16_t> bits(kCount);
   std::iota(bits.begin(), bits.end(), 0);
-  std::ranges::shuffle(bits, std::mt19937(kCount));
+  std::ranges::shuffle(bits, std::mt19937(kCount));  // NOLINT(bugprone-random-generator-seed)
   std::vector<float> scores(kCount);
   std::vector<std::uint64_t> masks(kCount / cpu::kScoresPerMask);
   for (const SimdLevel level : kSimdLevels) {
