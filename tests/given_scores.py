@@ -21,6 +21,7 @@ PER_ROW = ("lengths", "starts", "table_rows", "table_starts", "offsets")
 PATHS = {
     "one_warp": (600, 100),
     "several_warps": (5, 900),
+    "narrow_rows": (5, 4000),
     "whole_rows": (5, 8501),
     "sampled_rows": (5, 50_003),
     "two_blocks_an_sm": (280, 20_001),

@@ -84,10 +84,22 @@ __device__ __forceinline__ float relu(float value) {
   return result;
 }
 
-// Flushes to zero, which saves three instructions.
+// These three flush to zero, which saves three instructions each.
 __device__ __forceinline__ float exp2(float value) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+__device__ __forceinline__ float log2(float value) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+__device__ __forceinline__ float reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
   return result;
 }
 

@@ -49,25 +49,40 @@ struct SelectStorage {
 // Each thread owns a run of neighbouring scores, with one bit for each in a Mask. A histogram splits the scores into
 // those that are surely picked, those in the boundary bin and the rest. The boundary bin is split again until it is
 // small enough to rank directly, or all its scores are equal. One prefix sum then puts the picks in list order.
-template <class Mask>
+//
+// kOwnGroups fixes the groups of four scores that each thread has, for a size that gives every thread as many.
+template <class Mask, int kOwnGroups = 0>
 class TeamSelect {
  public:
   static constexpr int kMaxSize = (8 * sizeof(Mask) - 4) * Team::kThreads;
+
+  // A thread's picks, how many come before them, and the team's number.
+  struct Places {
+    Mask own;
+    int first;
+    int total;
+  };
 
   // `scores` is aligned to 16 bytes, holds no NaN and is padded with -inf to a multiple of four; 0 < size <= kMaxSize.
   __device__ TeamSelect(SelectStorage& storage, const float* scores, int size)
       : storage_(storage), scores_(scores), size_(size) {
     // An odd number of 16-byte groups for each thread keeps their loads in different banks.
     const int groups_each = static_cast<int>(ceil_div<unsigned>(num_groups(), Team::kThreads)) | 1;
-    first_group_ = Team::thread() * groups_each;
-    own_groups_ = lesser(num_groups() - first_group_, groups_each);
+    first_group_ = Team::thread() * (kOwnGroups > 0 ? kOwnGroups : groups_each);
+    own_groups_ = kOwnGroups > 0 ? kOwnGroups : lesser(num_groups() - first_group_, groups_each);
   }
 
   // Writes the indices of the k best scores to `picks`, ascending, and syncs. Equal scores go to the lower index.
   // Unless `is_exact`, it only finds a threshold that a few more may reach.
   __device__ Selection pick(int k, std::uint16_t* picks, bool is_exact) {
+    const float threshold = decide(k, reinterpret_cast<const float2*>(scores_)[Warp::lane() * size_ >> 6], is_exact);
+    return {is_exact ? write_picks(picks) : 0, threshold};
+  }
+
+  // The first part of that, which returns the threshold. It reads no other thread's scores. All warps pass one sample.
+  __device__ float decide(int k, float2 sample, bool is_exact) {
     wanted_ = lesser(k, size_);
-    int undecided = narrow(LinearBins(reinterpret_cast<const float2*>(scores_)[Warp::lane() * size_ >> 6]));
+    int undecided = narrow(LinearBins(sample));
     float threshold;
     while (true) {
       const bool are_few = undecided <= SelectStorage::kMaxFinalists;
@@ -82,9 +97,18 @@ class TeamSelect {
       }
       undecided = narrow(OrderBins(range.x, range.y));
     }
-    if (!is_exact) return {0, threshold};
     if (threshold == -INFINITY) wanted_ = 0;
-    return {write_picks(picks), threshold};
+    return threshold;
+  }
+
+  // After an exact decide(), the undecided scores are all equal, so the first `wanted_` of them are picks.
+  __device__ Places places() const {
+    static_assert(kMaxSize < 1 << 15, "two counts share one prefix sum");
+    const Team::Scan scan = Team::exclusive_sum(storage_.scan, count_bits(picked_) | count_bits(undecided_) << 16);
+    const int ties_before = scan.before >> 16;
+    Mask ties = ties_before < wanted_ ? undecided_ : 0;
+    while (ties != 0 && ties_before + count_bits(ties) > wanted_) ties ^= Mask{1} << top_bit(ties);
+    return {picked_ | ties, (scan.before & 0xffff) + lesser(ties_before, wanted_), (scan.total & 0xffff) + wanted_};
   }
 
  private:
@@ -96,7 +120,8 @@ class TeamSelect {
   // Calls visit(bit, score) for this thread's scores, from the last to the first.
   template <class Visit>
   __device__ void for_each_score(Visit visit) const {
-#pragma unroll 1
+    constexpr int kUnroll = greater(kOwnGroups, 1);
+#pragma unroll kUnroll
     for (int i = own_groups_ - 1; i >= 0; --i) {
       const float4 four = reinterpret_cast<const float4*>(scores_)[first_group_ + i];
       visit(4 * i + 3, four.w);
@@ -208,25 +233,20 @@ class TeamSelect {
     return threshold;
   }
 
-  // The undecided scores are all equal, so the first `wanted_` of them are picks. Returns the number of picks.
-  __device__ int write_picks(std::uint16_t* picks) {
-    static_assert(kMaxSize < 1 << 15, "two counts share one prefix sum");
-    const Team::Scan scan = Team::exclusive_sum(storage_.scan, count_bits(picked_) | count_bits(undecided_) << 16);
-    const int ties_before = scan.before >> 16;
-    Mask ties = ties_before < wanted_ ? undecided_ : 0;
-    while (ties != 0 && ties_before + count_bits(ties) > wanted_) ties ^= Mask{1} << top_bit(ties);
-
-    std::uint16_t* next = picks + (scan.before & 0xffff) + lesser(ties_before, wanted_);
+  // Returns the number of picks.
+  __device__ int write_picks(std::uint16_t* picks) const {
+    const Places placed = places();
+    std::uint16_t* next = picks + placed.first;
     int index = 4 * first_group_;
 #pragma unroll 1
-    for (Mask own = picked_ | ties; own != 0; own >>= 4, index += 4) {
+    for (Mask own = placed.own; own != 0; own >>= 4, index += 4) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (own >> i & 1U) *next++ = static_cast<std::uint16_t>(index + i);
       }
     }
     Team::sync();  // the picks are written
-    return (scan.total & 0xffff) + wanted_;
+    return placed.total;
   }
 
   SelectStorage& storage_;

@@ -107,21 +107,30 @@ struct SelectionParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const { return num_heads.quotient(row); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int head(int row) const { return num_heads.remainder(row); }
 
-  // A start is clamped to the width, and a length to what the scores, the table and the row limit can hold. A row whose
+  // A row as long as the scores, the table and the row limit can hold. A start is clamped to the width, and a row whose
   // table line is outside the table is empty.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE ScoreRow score_row(int row) const {
+  [[nodiscard]] KVSIEVE_HOST_DEVICE ScoreRow widest_row(int row) const {
     const int owner = request(row);
-    const RawIndex units = lengths.data != nullptr ? lengths.raw(owner) : RawIndex{.low = INT32_MAX};
     const int start = starts.data != nullptr ? starts.raw(owner).clamped(width) : 0;
-    int length = units.clamped(INT32_MAX);
-    if (length > 0) length = block_size.quotient(length - 1) + 1;
-    length = lesser(length, lesser(width - start, int{kMaxRowLength}));
+    int length = lesser(width - start, int{kMaxRowLength});
     if (table.entries.data != nullptr) {
       const std::int64_t held =
           table.line_of(owner) >= 0 ? std::int64_t{table.width - table_start(owner)} * page_size : 0;
       length = static_cast<int>(lesser<std::int64_t>(length, held));
     }
     return {owner * request_stride + head(row) * head_stride + start, length};
+  }
+
+  // In units of `lengths`.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex raw_length(int row) const {
+    return lengths.raw_or(true, request(row), INT32_MAX);
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE ScoreRow score_row(int row) const {
+    const RawIndex raw = raw_length(row);
+    const ScoreRow most = widest_row(row);
+    const int units = raw.clamped(INT32_MAX);
+    return {most.offset, units > 0 ? lesser(block_size.quotient(units - 1) + 1, most.length) : 0};
   }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE ResultMap result_map(int row) const {

@@ -115,7 +115,7 @@ class Section:
         return {
             (row.pattern, row.shape): row.values[contender] / normal[row.baseline or row.shape]
             for row in rows
-            if (row.baseline or row.shape) in normal
+            if normal.get(row.baseline or row.shape)
         }
 
     def figures(self, goal: Goal, contender: str) -> dict[str, float]:

@@ -18,8 +18,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kPartialThreads = 512;
 
-// Some values of a result, over the states so far.
-template <int kFours>
+// Some values of a result, over the states so far. Unless kEmptyIsZero, a state of no keys may hold anything.
+template <int kFours, bool kEmptyIsZero>
 class State {
  public:
   // Adds the states first, first + step .. below end. read(i, values) loads a state's values and returns its lse.
@@ -28,18 +28,22 @@ class State {
     constexpr int kBatch = 4;
 #pragma unroll 1
     for (; first < end; first += kBatch * step) {
-      float4 values[kBatch][kFours] = {};
+      float4 values[kBatch][kFours];
       float lses[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) lses[i] = first + i * step < end ? read(first + i * step, values[i]) : -INFINITY;
+      for (int i = 0; i < kBatch; ++i) lses[i] = read(first + i * step < end ? first + i * step : first, values[i]);
+#pragma unroll
+      for (int i = 1; i < kBatch; ++i) lses[i] = first + i * step < end ? lses[i] : -INFINITY;
       raise_top(fmaxf(fmaxf(lses[0], lses[1]), fmaxf(lses[2], lses[3])));
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (lses[i] == -INFINITY) continue;  // its values may be anything
         const float weight = ptx::exp2(lses[i] - top_);
         total_ += weight;
 #pragma unroll
-        for (int j = 0; j < 4 * kFours; ++j) sums_[j] = fmaf((&values[i][j / 4].x)[j % 4], weight, sums_[j]);
+        for (int j = 0; j < 4 * kFours; ++j) {
+          const float value = (&values[i][j / 4].x)[j % 4];
+          sums_[j] = fmaf(kEmptyIsZero || lses[i] != -INFINITY ? value : 0.0F, weight, sums_[j]);
+        }
       }
     }
   }
@@ -59,10 +63,10 @@ class State {
     }
   }
 
-  __device__ float lse() const { return top_ + __log2f(total_); }
+  __device__ float lse() const { return top_ + ptx::log2(total_); }
 
   __device__ float4 result(int four) const {
-    const float scale = total_ == 0.0F ? 0.0F : __fdividef(1.0F, total_);
+    const float scale = total_ == 0.0F ? 0.0F : ptx::reciprocal(total_);
     const float* sums = sums_ + 4 * four;
     return {sums[0] * scale, sums[1] * scale, sums[2] * scale, sums[3] * scale};
   }
@@ -94,7 +98,8 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
   const AttentionScratch& scratch = params.scratch;
   const int warps = static_cast<int>(gridDim.x * blockDim.x / Warp::kThreads);
 #pragma unroll 1
-  for (int index = static_cast<int>(Warp::index() * gridDim.x + blockIdx.x); index < scratch.capacity; index += warps) {
+  for (int index = static_cast<int>(Warp::uniform_index() * gridDim.x + blockIdx.x); index < scratch.capacity;
+       index += warps) {
     const int4 fields = __ldcg(reinterpret_cast<const int4*>(scratch.partials + index));
     const auto& own = reinterpret_cast<const Partial&>(fields);
     const int count = __ldcg(scratch.num_partials);
@@ -105,7 +110,7 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
     const int four = own.piece * lanes + (Warp::lane() & (lanes - 1));
     if (own.piece * lanes >= kFours / 2) continue;
 
-    State<2> state;
+    State<2, true> state;
     const int first = index - own.piece;
     state.add_all(first + (Warp::lane() >> lanes_shift), first + own.num_pieces, Warp::kThreads >> lanes_shift,
                   [&](int i, float4(&values)[2]) {
@@ -147,7 +152,7 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
     const int head = query % params.num_heads;
     const Value* source = static_cast<const Value*>(params.values) + row * params.values_row_stride +
                           head * params.values_head_stride + column;
-    State<1> state;
+    State<1, false> state;
     state.add_all(0, params.num_states, 1, [&](int i, float4(&values)[1]) {
       values[0] = reinterpret_cast<const FourScores<Value>*>(source + i * params.values_state_stride)->widened();
       return params.lses.at(row, head)[i * params.lses_state_stride] * to_base_2;

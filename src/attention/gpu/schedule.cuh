@@ -27,10 +27,10 @@ class Schedule {
     const int warp = Warp::uniform_index();
     if (warp >= Choice::kWarps) return;
     if (warp >= Choice::kWarps - 4) warm_indices(params, warp % 4);
-    if (may_split) choice.try_lengths(params, warp);
+    Split split{.items = params.max_items};
+    if (may_split) split = choice.choose(params, warp);
     if (warp != 0) return;
 
-    const Split split = may_split ? choice.best() : Split{.items = params.max_items};
     density_ = split.density;
     has_more_ = split.items > static_cast<int>(gridDim.x) && params.scratch.tickets != nullptr;
     if (may_split && blockIdx.x == 0) *params.scratch.num_partials = split.partials;

@@ -82,7 +82,7 @@ class OnlineSoftmax {
   __device__ Total total(int row) const {
     float sum = sum_[row] + __shfl_xor_sync(Warp::kAll, sum_[row], 1);
     sum += __shfl_xor_sync(Warp::kAll, sum, 2);
-    return {sum == 0.0F ? 0.0F : __fdividef(1.0F, sum), top_[row] + __log2f(sum)};
+    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top_[row] + ptx::log2(sum)};
   }
 
  private:

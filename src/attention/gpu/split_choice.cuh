@@ -35,29 +35,31 @@ class SplitChoice {
  public:
   static constexpr int kWarps = 8;
 
-  // By the block's first kWarps warps. Each tries one length, as a multiple of a block's even share of the work. The
-  // last splits nothing.
-  __device__ void try_lengths(const AttentionLaunch& params, int warp) {
+  // By the block's first kWarps warps. A small batch gives each tile of keys a block of its own. Otherwise each warp
+  // tries one length, as a multiple of a block's even share of the work, and the last splits nothing.
+  __device__ Split choose(const AttentionLaunch& params, int warp) {
     constexpr std::uint64_t kShares = 0x80'60'53'4a'40'20'15;  // in 64ths, the first warp's last
-    const float shares = __fdividef(static_cast<float>(static_cast<int>(kShares >> 8 * warp) & 0xff),
-                                    static_cast<float>(64 * gridDim.x));
-    read_requests(params);
+    constexpr int kFewPartials = 16;                           // for each block
+    const int blocks = static_cast<int>(gridDim.x);
+    read_requests(params, warp);
     sync();
-    float work = 0.0F;
-    for (const float part : work_) work += part;
-    const float piece_tiles = ceilf(fmaxf(shares * work, 1.0F));
-    candidates_[warp] = estimate(params, work, warp == kWarps - 1 ? 0.0F : __fdividef(kAlmostOne, piece_tiles));
-    sync();
-  }
+    const Totals own = Warp::lane() < kWarps ? totals_[Warp::lane()] : Totals{};
+    const Totals finest{Warp::sum(own.work), Warp::sum(own.items), Warp::sum(own.partials)};
+    if (finest.items <= blocks && finest.partials <= lesser(kFewPartials * blocks, params.scratch.capacity)) {
+      return {.density = kAlmostOne, .items = finest.items, .partials = finest.partials};
+    }
 
-  // By a warp.
-  __device__ const Split& best() const {
-    const unsigned own = Warp::lane() % kWarps;
-    const unsigned rank = __float_as_uint(candidates_[own].cost) / kWarps * kWarps + own;
+    const auto work = static_cast<float>(finest.work);
+    const auto shares = static_cast<float>(static_cast<int>(kShares >> 8 * warp) & 0xff);
+    const float piece_tiles = ceilf(fmaxf(divide(shares * work, static_cast<float>(64 * blocks)), 1.0F));
+    candidates_[warp] = estimate(params, work, warp == kWarps - 1 ? 0.0F : divide(kAlmostOne, piece_tiles));
+    sync();
+    const unsigned index = Warp::lane() % kWarps;
+    const unsigned rank = __float_as_uint(candidates_[index].cost) / kWarps * kWarps + index;
     return candidates_[__reduce_min_sync(Warp::kAll, rank) % kWarps];
   }
 
-  // As try_lengths() has read it.
+  // As choose() has read it.
   __device__ const AttentionRequest& request(int index) const { return requests_[index + 1]; }
 
  private:
@@ -66,15 +68,33 @@ class SplitChoice {
 
   __device__ static void sync() { ptx::named_barrier<15, kWarps * Warp::kThreads>(); }
 
-  __device__ void read_requests(const AttentionParams& params) {
+  // With a piece for each tile of keys.
+  struct alignas(16) Totals {
+    int work;
+    int items;
+    int partials;
+  };
+
+  __device__ void read_requests(const AttentionParams& params, int warp) {
+    constexpr int kMany = 1 << 12;  // more than there are blocks, so that larger counts need not be exact
     float work = 0.0F;
+    int items = 0;
+    int partials = 0;
 #pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < params.num_requests + 2; i += kWarps * Warp::kThreads) {
-      const AttentionRequest request = params.request(i - 1);
-      requests_[i] = request;
-      work += Cut(params, request, 0.0F).work(params, request);
+    for (int first = warp * Warp::kThreads; first < params.num_requests + 2; first += kWarps * Warp::kThreads) {
+      const int index = lesser(first + Warp::lane() - 1, params.num_requests);
+      const AttentionRequest request = params.request(index);
+      if (index + 1 != first + Warp::lane()) continue;
+      requests_[index + 1] = request;
+      Cut cut(params, request, 0.0F);
+      work += cut.work(params, request);
+      cut.queries = lesser(cut.queries, kMany);
+      cut.pieces = lesser(greater(cut.key_tiles, 1), kMany);
+      items += lesser(cut.query_tiles, kMany) * cut.pieces;
+      partials += cut.partials();
     }
-    work_[Warp::index()] = static_cast<float>(Warp::sum(static_cast<int>(fminf(work, kCeiling))));
+    const auto total = [](int count) { return Warp::sum(lesser(count, kCeiling / kWarps)); };
+    totals_[warp] = {total(static_cast<int>(fminf(work, kCeiling))), total(items), total(partials)};
   }
 
   // By a warp.
@@ -89,7 +109,8 @@ class SplitChoice {
     for (; group.first_request <= params.num_requests; group.first_request += Warp::kThreads) {
       if (group.first_item <= static_cast<int>(blockIdx.x)) own_group = group;
       const int own = group.first_request + Warp::lane();
-      const Cut cut(params, own <= params.num_requests ? request(own) : AttentionRequest{}, density);
+      Cut cut(params, own <= params.num_requests ? request(own) : AttentionRequest{}, density);
+      cut.queries = lesser(cut.queries, 1 << 20);  // too many to split, and few enough to multiply
       const auto add = [](int before, int count) {
         return lesser(before + Warp::sum(lesser(count, kCeiling)), kCeiling);
       };
@@ -98,11 +119,11 @@ class SplitChoice {
       most_tiles = greater(most_tiles, cut.key_tiles);
     }
     const auto tiles = static_cast<float>(__reduce_max_sync(Warp::kAll, most_tiles));
-    const float longest = ceilf(__fdividef(kAlmostOne * tiles, fmaxf(ceilf(tiles * density), 1.0F)));
+    const float longest = ceilf(divide(kAlmostOne * tiles, fmaxf(ceilf(tiles * density), 1.0F)));
 
     const auto items = static_cast<float>(greater(group.first_item, 1));
-    const float mean = __fdividef(work, items);
-    const float rounds = ceilf(__fdividef(items - 0.5F, static_cast<float>(gridDim.x)));
+    const float mean = divide(work, items);
+    const float rounds = ceilf(divide(items - 0.5F, static_cast<float>(gridDim.x)));
     float cost = fmaxf(longest + kItemCost, rounds * (mean + kItemCost));
     if (rounds > 1.0F) cost += 0.5F * fmaxf(longest - mean, 0.0F);  // a long item may start late
     if (group.first_partial > 0) cost += kMergeCost + kPartialCost * static_cast<float>(group.first_partial);
@@ -113,7 +134,7 @@ class SplitChoice {
     return {density == 0.0F || fits ? cost : INFINITY, density, group.first_item, group.first_partial, own_group};
   }
 
-  alignas(16) float work_[kWarps];
+  Totals totals_[kWarps];
   Split candidates_[kWarps];
   AttentionRequest requests_[kMaxSplitRequests + 2];
 };

@@ -7,8 +7,12 @@
 #include "attention/gpu/scratch.cuh"
 #include "attention/params.h"
 #include "common/portability.h"
+#include "common/ptx.cuh"
 
 namespace kvsieve::gpu {
+
+// To about two units in the last place.
+__device__ __forceinline__ float divide(float dividend, float divisor) { return dividend * ptx::reciprocal(divisor); }
 
 struct AttentionLaunch : AttentionParams {
   AttentionScratch scratch;
@@ -64,14 +68,14 @@ struct RequestCut {
   // enough for them.
   __device__ WorkItem item(const AttentionParams& params, const AttentionRequest& request, int index,
                            int first_partial) const {
-    const int piece = lesser(
-        static_cast<int>(__fdividef(static_cast<float>(index) + 0.5F, static_cast<float>(query_tiles))), pieces - 1);
+    const int piece =
+        lesser(static_cast<int>(divide(static_cast<float>(index) + 0.5F, static_cast<float>(query_tiles))), pieces - 1);
     const int skipped = ((piece + 1) * query_tiles - 1 - index) * kTileQueries;
     const int first = request.first_row * params.num_heads + skipped;
     const int count = lesser(queries - skipped, kTileQueries);
     const int length = params.visible(request, params.num_heads.quotient(first + count - 1));
     const float tiles_each =
-        __fdividef(static_cast<float>(ceil_div<unsigned>(length, kTileKeys)), static_cast<float>(pieces));
+        divide(static_cast<float>(ceil_div<unsigned>(length, kTileKeys)), static_cast<float>(pieces));
     const auto first_key = [&](int of) { return __float2int_rn(static_cast<float>(of) * tiles_each) * kTileKeys; };
     const int end_key = piece + 1 < pieces ? lesser(first_key(piece + 1), length) : length;
     return {.request = request,

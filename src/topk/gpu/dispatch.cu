@@ -1,4 +1,4 @@
-// Chooses topk's kernel from the width and the number of rows.
+// Chooses topk's kernel from k, the width and the number of rows.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -10,6 +10,7 @@
 #include "select/counters.cuh"
 #include "select/select_kernel.cuh"
 #include "topk/backends.h"
+#include "topk/gpu/narrow_kernel.cuh"
 #include "topk/gpu/tournament_kernel.cuh"
 #include "topk/gpu/wide_rows.cuh"
 
@@ -26,6 +27,7 @@ void run(const SelectionParams& params, const Context& context) {
   if (params.k <= kMaxTournamentK && params.width <= kMaxTournamentThreads * kTournamentScores) {
     return launch_tournament<Score>(device, params, context.stream);
   }
+  if (params.width <= kMaxNarrowWidth && !params.fills) return launch_narrow<Score>(device, params, context.stream);
 
   SplitScratch split;
   int blocks =

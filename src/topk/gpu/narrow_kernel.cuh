@@ -1,0 +1,144 @@
+// Exact top-k for rows of up to 4,096 scores, with one team for each row. A thread has eight neighbouring positions. It
+// loads their scores and page ids along with the row's length, and later writes its own picks.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/launch.cuh"
+#include "common/portability.h"
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+#include "select/score_types.cuh"
+#include "select/team_select.cuh"
+#include "topk/params.h"
+
+namespace kvsieve::gpu {
+
+inline constexpr int kNarrowScores = 8;  // for each thread
+inline constexpr int kMaxNarrowWidth = kNarrowScores * Team::kThreads;
+
+struct NarrowStorage {
+  SelectStorage select;
+  alignas(16) float scores[kMaxNarrowWidth];
+};
+
+// Loads the thread's scores, of which `count` exist.
+template <class Score>
+__device__ __forceinline__ void load_own_scores(const Score* own, int count, FourScores<Score> (&fours)[2]) {
+  if (count >= kNarrowScores && reinterpret_cast<std::uintptr_t>(own) % sizeof(fours[0]) == 0) {
+    fours[0] = reinterpret_cast<const FourScores<Score>*>(own)[0];
+    fours[1] = reinterpret_cast<const FourScores<Score>*>(own)[1];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kNarrowScores; ++i) {
+    if (i < count) fours[i / 4].values[i % 4] = own[i];
+  }
+}
+
+// The results of the thread's positions, of which the table holds `count`. Returns a bit for each that is seen.
+template <bool kOnePage>
+__device__ __forceinline__ unsigned load_own_results(const ResultMap& map, int first, int count,
+                                                     int (&results)[kNarrowScores]) {
+  constexpr int kPages = kOnePage ? 1 : kNarrowScores;
+  RawIndex pages[kPages];
+#pragma unroll
+  for (int i = 0; i < kPages; ++i) pages[i] = map.pages.raw_or(i < count, map.page_size.quotient(first + i), 0);
+
+  unsigned seen = 0;
+  if constexpr (kOnePage) {
+    // The first slot is a multiple of eight, so the others fit if it does.
+    const int slot = map.pages.data != nullptr ? map.slot_on(pages[0], first) : map.result(first);
+    seen = slot >= 0 || map.pages.data == nullptr ? ~0U : 0U;
+#pragma unroll
+    for (int i = 0; i < kNarrowScores; ++i) results[i] = static_cast<int>(static_cast<unsigned>(slot) + i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kNarrowScores; ++i) {
+      results[i] = map.slot_on(pages[i], first + i);
+      seen |= results[i] >= 0 ? 1U << i : 0U;
+    }
+  }
+  return seen;
+}
+
+// Not for `fills`. kOnePage is for a page size that is a multiple of eight, or no table.
+template <class Score, bool kOnePage>
+__global__ void __launch_bounds__(Team::kThreads, 3) narrow_kernel(const __grid_constant__ SelectionParams params) {
+  using Select = TeamSelect<std::uint32_t, kNarrowScores / 4>;
+  auto& storage = dynamic_shared<NarrowStorage>();
+  storage.select.init();
+  touch_parameters(params);
+  Team::sync();
+
+  // Unless they depend on arrays, the addresses are worked out while the kernel before still runs.
+  if (params.starts.data != nullptr || params.table.lines.data != nullptr || params.table_starts.data != nullptr ||
+      params.offsets.data != nullptr) {
+    ptx::wait_for_earlier_kernels();
+  }
+  const int row = static_cast<int>(blockIdx.x);
+  const int first = kNarrowScores * Team::thread();
+  const ScoreRow most = params.widest_row(row);
+  const ResultMap map = params.result_map(row);
+  const Score* scores = static_cast<const Score*>(params.scores) + most.offset;
+  std::int32_t* out = params.out_row(row);
+  asm volatile("" : "+l"(scores), "+l"(out));
+  __builtin_assume(__isGlobal(scores));
+  __builtin_assume(__isGlobal(out));
+  ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_launch();  // any sooner, and waiting kernels crowd each one's blocks onto few SMs
+
+  const RawIndex units = params.raw_length(row);
+  FourScores<Score> fours[2] = {};
+  load_own_scores(scores + first, most.length - first, fours);
+  int results[kNarrowScores];
+  unsigned seen = load_own_results<kOnePage>(map, first, most.length - first, results);
+  const int length = units.clamped(most.length);
+  seen &= (1U << lesser(greater(length - first, 0), kNarrowScores)) - 1;
+
+  Select::Places places;
+  if (length > params.k) {
+    const auto sampled = [&](int i) {
+      return pickable(static_cast<float>(scores[(2 * Warp::lane() + i) * length >> 6]));
+    };
+    const float2 sample{sampled(0), sampled(1)};
+    const auto own = [&](int i) {
+      return (seen >> i & 1U) != 0 ? pickable(static_cast<float>(fours[i / 4].values[i % 4])) : -INFINITY;
+    };
+#pragma unroll
+    for (int i = 0; i < kNarrowScores; i += 4) {
+      *reinterpret_cast<float4*>(storage.scores + first + i) = {own(i), own(i + 1), own(i + 2), own(i + 3)};
+    }
+    Select select(storage.select, storage.scores, kMaxNarrowWidth);
+    select.decide(params.k, sample, true);
+    places = select.places();
+  } else {
+    const Team::Scan scan = Team::exclusive_sum(storage.select.scan, __popc(seen));
+    places = {seen, scan.before, scan.total};
+  }
+
+  const auto write = [&](std::int32_t* target, auto value) {
+    std::int32_t* next = target + places.first;
+#pragma unroll
+    for (int i = 0; i < kNarrowScores; ++i) {
+      if ((places.own >> i & 1U) != 0) *next++ = value(i);
+    }
+#pragma unroll 1
+    for (int i = places.total + Team::thread(); i < params.k; i += Team::kThreads) target[i] = -1;
+  };
+  write(out, [&](int i) { return results[i]; });
+  if (params.out_positions != nullptr)
+    write(params.out_positions + row * params.out_positions_stride, [&](int i) { return first + i; });
+}
+
+template <class Score>
+void launch_narrow(const DeviceFacts& device, const SelectionParams& params, void* stream) {
+  const LaunchShape shape{params.num_rows, Team::kThreads, sizeof(NarrowStorage)};
+  if (params.table.entries.data == nullptr || params.page_size % kNarrowScores == 0) {
+    return launch_dependent<narrow_kernel<Score, true>>(device, shape, stream, params);
+  }
+  launch_dependent<narrow_kernel<Score, false>>(device, shape, stream, params);
+}
+
+}  // namespace kvsieve::gpu
