@@ -214,7 +214,11 @@ def test_a_large_batch_is_checked_on_a_sample_and_for_unwritten_rows(monkeypatch
             {"64x128K": {"kvsieve": 150}, "64x128K-fp4": {"kvsieve": 100}},
             ["1 of 2 | 64x128K-fp4 | 1.50x | 1.20x | 1.70x | met"],
         ),
-        ("topk_scratch", {"256x1M-k8192": {"kvsieve-topk-default": 0}}, ["1 of 6 | 256x1M-k8192 | 0.00 | 64.0 |  | met"]),
+        (
+            "topk_scratch",
+            {"256x1M-k8192": {"kvsieve-topk-default": 0}},
+            ["1 of 6 | 256x1M-k8192 | 0.00 | 64.0 |  | met"],
+        ),
         ("prefill_scratch", {"16384on1M": {"kvsieve-default": 300}}, ["1 of 2 | 16384on1M | 300 | 256 |  | MISSED"]),
         (
             "topk",

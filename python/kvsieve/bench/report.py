@@ -45,7 +45,7 @@ class Row:
                 self.deviations[contender] = deviation
 
     def teraflops(self, contender: str) -> float | None:
-        return self.flop / self.values[contender] / 1e6 if self.flop and contender in self.values else None
+        return self.flop / self.values[contender] / 1e6 if self.flop and self.values.get(contender) else None
 
     def error_ratio(self, contender: str, rival: str) -> float | None:
         if contender in self.deviations and self.deviations.get(rival):
