@@ -1,9 +1,6 @@
 """Contract point 8 for attention: scratch memory, graphs, streams, threads and torch.compile."""
 
 import itertools
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +12,7 @@ from attention_checks import MARKER, assert_close, assert_identical, check, mark
 from attention_inputs import EITHER_FORM, MIXED, make_batch, running_sums
 from checks import assert_same_picks, expected_picks, run_topk
 from kvsieve import reference
+from processes import run_in_new_process
 
 DELAY_CYCLES = 20_000_000  # about 10 ms
 
@@ -137,12 +135,7 @@ def capture_first(device):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_first_call_of_a_process_is_made_during_capture(backend):
-    program = f"import torch, test_attention_engine as t; t.capture_first(torch.device('{backend.device}'))"
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120, check=False
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
+    run_in_new_process(capture_first, backend.device)
 
 
 @pytest.mark.gpu

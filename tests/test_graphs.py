@@ -1,9 +1,6 @@
 """Contract point 8: calls can be captured in CUDA graphs, which stay right when the inputs change."""
 
-import os
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,6 +9,7 @@ import kvsieve
 from checks import assert_same, assert_same_picks, expected_picks, poisoned_picks, run_scores, run_topk
 from inputs import HEAD_DIM, MAX_K, causal, make_batch, make_prefill, seeded
 from kvsieve import reference
+from processes import run_in_new_process
 
 pytestmark = pytest.mark.gpu
 
@@ -189,9 +187,4 @@ def capture_first(device):
 
 @pytest.mark.slow
 def test_the_first_call_of_a_process_is_made_during_capture(backend):
-    program = f"import torch, test_graphs; test_graphs.capture_first(torch.device('{backend.device}'))"
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120, check=False
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
+    run_in_new_process(capture_first, backend.device)

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "common/fp4.h"
+#include "common/fp8.h"
 #include "common/portability.h"
 #include "kvsieve/cache.h"
 
@@ -38,8 +39,7 @@ KVSIEVE_HOST_DEVICE float scale_onto(float largest_code, std::uint32_t amax_bits
 
 // The scale of an FP8 key.
 KVSIEVE_HOST_DEVICE float key_scale(std::uint32_t amax_bits, ScaleRounding rounding) {
-  constexpr float kLargestE4M3 = 448.0F;
-  return scale_onto(kLargestE4M3, amax_bits, rounding);
+  return scale_onto(kE4m3Max, amax_bits, rounding);
 }
 
 // The scale of a group of FP4 values. A group that holds a NaN or an infinity gets the NaN byte and codes of zero.
