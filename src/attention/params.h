@@ -37,12 +37,24 @@ struct AttentionRequest {
   std::int64_t first_page = 0;  // where its page ids start, in elements from AttentionParams::kv_indices.data
 };
 
-struct AttentionParams {
+// What dense and sparse attention share: the queries, and what becomes of them.
+struct QueryParams {
   int num_rows = 0;  // times the heads, at most kMaxQueries
   Divisor num_heads;
-  DType dtype = DType::kBFloat16;  // or float16; of the queries, the keys and the output
-  LatentVectors queries;           // [rows, heads]
+  DType dtype = DType::kBFloat16;  // or float16; of the queries, 16-bit keys and the output
+  LatentVectors queries;           // [rows, heads]; `rope.data` is null if keys have only their latent values
 
+  float scale_log2 = 1.0F;  // sm_scale * log2(e); positive and finite
+  float lse_unit = 1.0F;    // multiplies the base-2 log-sum-exp: 1, or ln(2) for base e
+  bool batch_invariant = false;
+  Vectors<const float> sinks;  // optional, [1, heads] of one logit, in base e
+
+  Vectors<std::uint16_t> out;  // [rows, heads] of kLatentDim values
+  Vectors<float> lse;          // [rows, heads] of one value
+  Vectors<float> max_logits;   // optional; like `lse`, and in its unit
+};
+
+struct AttentionParams : QueryParams {
   LatentVectors keys;  // [pages, page_size]
   int num_pages = 0;
   Divisor page_size;  // any size
@@ -58,13 +70,7 @@ struct AttentionParams {
   std::int64_t num_table_lines = 0;
   IndexArray table_rows;  // optional, for a table: [num_requests]
 
-  float scale_log2 = 1.0F;  // sm_scale * log2(e); positive and finite
-  float lse_unit = 1.0F;    // multiplies the base-2 log-sum-exp: 1, or ln(2) for base e
   bool causal = true;
-  bool batch_invariant = false;
-
-  Vectors<std::uint16_t> out;  // [rows, heads] of kLatentDim values
-  Vectors<float> lse;          // [rows, heads] of one value
 
   // No request is longer.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_length() const { return keys_in(num_indices); }
