@@ -42,6 +42,11 @@ class Exchange {
     return Candidates::at(memory_ + piece_offset(piece_index(row, piece)), piece_capacity_);
   }
 
+  // Once the shortlists are read, their room takes the picks so far, laid out as a piece is.
+  __device__ Candidates saved_picks(const RowPieces& row) const {
+    return Candidates::at(shortlists(row).scores, piece_capacity_);
+  }
+
   // How many entries after a row's first piece this one starts.
   __device__ int piece_distance(int piece) const { return greater(2 * piece - 1, 0) * 2 * piece_capacity_; }
 

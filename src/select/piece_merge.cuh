@@ -21,15 +21,16 @@
 namespace kvsieve::gpu {
 
 struct MergeStorage {
-  // Where a piece's candidates go when the list is built anew: the one at `source` goes to `target`.
+  // Where a piece's candidates go when the list is built anew. They are its picks, or staged ones if it is reopened.
   struct alignas(16) Move {
-    int source;  // among the picks, or among the staged candidates if the piece is reopened
-    int target;
-    int picks;  // how many of them move
+    int shift;   // from their place among those to their place in the list
+    int source;  // from a staged one's name to its distance from the saved picks
+    int first_pick;
+    int end_pick;
   };
   Move moves[kMaxBlocks];
 
-  int priorities[kMaxBlocks];
+  alignas(16) int priorities[kMaxBlocks];
   std::uint8_t ranks[kMaxBlocks];
   int open_pieces[kMaxBlocks];     // those that may have better candidates, most promising first
   int staged_through[kMaxBlocks];  // in that order: where their staged candidates end
@@ -101,7 +102,7 @@ class PieceMerge {
 
       rank_open_pieces();
       // The picks wait in global memory while the list is built anew.
-      list_.store_picks(exchange_.shortlists(row_), best.count, best.count);
+      list_.store_picks(exchange_.saved_picks(row_), best.count, best.count);
       const int staged = stage(num_open, just_below(best.floor(k_)));
 
       const int rank = is_open ? storage_.ranks[piece] : 0;
@@ -109,7 +110,11 @@ class PieceMerge {
       const int source = reopen ? (rank > 0 ? storage_.staged_through[rank - 1] : 0) : begin;
       const int new_size = (reopen ? storage_.staged_through[rank] : end) - source;
       const Team::Scan scan = Team::exclusive_sum(storage_.scans[0], new_size);
-      if (has_piece) storage_.moves[piece] = {source, scan.before, reopen ? 0 : new_size};
+      if (has_piece) {
+        const auto distance =
+            static_cast<int>(exchange_.whole_piece(row_, piece).scores - exchange_.saved_picks(row_).scores);
+        storage_.moves[piece] = {scan.before - source, distance - (piece << kPieceShift), begin, reopen ? begin : end};
+      }
       if (reopen) cutoff = -INFINITY;
       begin = scan.before;
       end = begin + new_size;
@@ -125,6 +130,7 @@ class PieceMerge {
 
   // After a trend or a run of ties, the best few pieces rule out the rest, and more would only slow the selection.
   static constexpr int kRoundSize = 4800;
+  static constexpr int kPickLanes = 8;  // move one piece's picks
 
   __device__ int room() const { return lesser(list_.capacity() - k_, greater(kRoundSize, max_piece_size(k_))); }
 
@@ -172,26 +178,25 @@ class PieceMerge {
     return (score_order(cutoff) | 255) - piece;
   }
 
-  // A warp ranks one piece at a time.
+  // Two threads rank each piece.
   __device__ void rank_open_pieces() const {
-    int others[kMaxBlocks / Warp::kThreads];
-#pragma unroll
-    for (int i = 0; i < kMaxBlocks / Warp::kThreads; ++i)
-      others[i] = storage_.priorities[i * Warp::kThreads + Warp::lane()];
-#pragma unroll 1
-    for (int piece = Warp::index(); piece < row_.count(); piece += Team::kWarps) {
-      const int priority = storage_.priorities[piece];
-      if (priority == kClosed) continue;
-      int better = 0;
-#pragma unroll
-      for (const int other : others) better += other > priority;
-      const int rank = Warp::sum(better);
-      storage_.ranks[piece] = static_cast<std::uint8_t>(rank);
-      storage_.open_pieces[rank] = piece;
+    static_assert(2 * kMaxBlocks <= Team::kThreads && kMaxBlocks % 16 == 0);
+    if (Warp::index() * (Warp::kThreads / 2) >= row_.count()) return;
+    const int piece = Team::thread() / 2;
+    const int priority = storage_.priorities[piece];
+    int better = 0;
+#pragma unroll 2
+    for (int i = Team::thread() % 2; i < round_up(row_.count(), 16) / 4; i += 2) {
+      const int4 others = reinterpret_cast<const int4*>(storage_.priorities)[i];
+      better += (others.x > priority) + (others.y > priority) + (others.z > priority) + (others.w > priority);
     }
+    const int rank = better + __shfl_xor_sync(Warp::kAll, better, 1);
+    if (priority == kClosed) return;
+    storage_.ranks[piece] = static_cast<std::uint8_t>(rank);
+    storage_.open_pieces[rank] = piece;
   }
 
-  // A candidate in a whole piece is named by piece << kPieceShift | index, and a stored pick by ~index.
+  // A staged candidate is named by piece << kPieceShift | index.
   static constexpr int kPieceShift = 16;
 
   __device__ int* staged_names() const { return reinterpret_cast<int*>(list_.entries().scores); }
@@ -208,7 +213,7 @@ class PieceMerge {
     int staged = 0;
 
     Team::sync();  // the open pieces are listed, and the picks stored
-                   // A turn loads one pass and stages the one before.
+  // A turn loads one pass and stages the one before.
 #pragma unroll 1
     for (int first = 0; first < (num_open << shift) + Filter::kTeamRuns && total <= room();
          first += Filter::kTeamRuns) {
@@ -233,7 +238,7 @@ class PieceMerge {
       total += scan.total;
     }
     Team::sync();  // the names and their ends are written
-                   // Only whole pieces count.
+  // Only whole pieces count.
 #pragma unroll 1
     for (int rank = Warp::lane(); rank < num_open; rank += Warp::kThreads) {
       if (storage_.staged_through[rank] <= room()) staged = storage_.staged_through[rank];
@@ -241,48 +246,54 @@ class PieceMerge {
     return __reduce_max_sync(Warp::kAll, staged);
   }
 
-  // Sets each tag of the new list to the name of its candidate.
-  __device__ void name_sources(int staged) const {
-    int* __restrict__ names = list_.entries().tags;
-    Team::sync();  // the moves are written
+  // Calls write(i, read(i)) for the team's indices below `size`, with several reads in flight.
+  template <class Read, class Write>
+  __device__ static void for_each(int size, Read read, Write write) {
+    constexpr int kBatch = 4;
 #pragma unroll 1
-    for (int i = Team::thread(); i < staged; i += Team::kThreads) {
-      const int name = staged_names()[i];
-      const MergeStorage::Move& move = storage_.moves[name >> kPieceShift];
-      names[i - move.source + move.target] = name;
+    for (int first = Team::thread(); first < size; first += kBatch * Team::kThreads) {
+      decltype(read(0)) values[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) values[j] = read(lesser(first + j * Team::kThreads, size - 1));
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        if (first + j * Team::kThreads < size) write(first + j * Team::kThreads, values[j]);
+      }
     }
+  }
+
+  // Sets each tag of the new list to its candidate's distance from the saved picks.
+  __device__ void name_sources(int staged) const {
+    int* sources = list_.entries().tags;
+    Team::sync();  // the moves are written
+    for_each(
+        staged,
+        [&](int i) {
+          const int name = staged_names()[i];
+          const MergeStorage::Move move = storage_.moves[name >> kPieceShift];
+          return int2{i + move.shift, name + move.source};
+        },
+        [&](int, int2 target_and_source) { sources[target_and_source.x] = target_and_source.y; });
 #pragma unroll 1
-    for (int piece = Filter::run(); piece < row_.count(); piece += Filter::kTeamRuns) {
+    for (int piece = Team::thread() / kPickLanes; piece < row_.count(); piece += Team::kThreads / kPickLanes) {
       const MergeStorage::Move move = storage_.moves[piece];
 #pragma unroll 1
-      for (int i = Filter::lane(); i < move.picks; i += Filter::kLanes) {
-        names[move.target + i] = ~(move.source + i);
+      for (int i = move.first_pick + Team::thread() % kPickLanes; i < move.end_pick; i += kPickLanes) {
+        sources[i + move.shift] = i;
       }
     }
   }
 
   __device__ void load_sources(int size) const {
-    constexpr int kBatch = 2;
     const Candidates& entries = list_.entries();
-    const Candidates pieces = exchange_.whole_piece(row_, 0);
-    const Candidates picks = exchange_.shortlists(row_);
+    const Candidates picks = exchange_.saved_picks(row_);
     Team::sync();  // the sources are named
-#pragma unroll 1
-    for (int first = Team::thread(); first < size; first += kBatch * Team::kThreads) {
-      int names[kBatch];
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j)
-        names[j] = first + j * Team::kThreads < size ? entries.tags[first + j * Team::kThreads] : 0;
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        const int i = first + j * Team::kThreads;
-        if (i >= size) break;
-        const int in_pieces = exchange_.piece_distance(names[j] >> kPieceShift) + (names[j] & ((1 << kPieceShift) - 1));
-        const Candidates source = names[j] >= 0 ? pieces.from(in_pieces) : picks.from(~names[j]);
-        List::start_loading(entries.scores + i, source.scores);
-        List::start_loading(entries.tags + i, source.tags);
-      }
-    }
+    for_each(
+        size, [&](int i) { return entries.tags[i]; },
+        [&](int i, int source) {
+          List::start_loading(entries.scores + i, picks.scores + source);
+          List::start_loading(entries.tags + i, picks.tags + source);
+        });
     ptx::commit_copies();
     ptx::wait_copies<0>();
   }

@@ -29,6 +29,7 @@ class GroupScorer {
   static constexpr int kRowsEach = kHeads > 64 ? 1 : 2;
   static constexpr int kMaxRows = kWarpgroups * kRowsEach;
   using Query = QueryOperand<kFormat, kHeads, kRowsEach>;
+  using Sum = HeadSum<kFormat>;
 
   // Shared equally by the warps of one, two or three warpgroups.
   static constexpr int kReleasesPerWarp = 6;
@@ -130,7 +131,7 @@ class GroupScorer {
     bool is_within = false;
     const auto finish_tile = [&] {
       float score =
-          (kRowsEach == 1 ? HeadSum::total(parts[0]) : HeadSum::totals(parts[0], parts[kRowsEach - 1])) * scale;
+          (kRowsEach == 1 ? Sum::total(parts[0]) : Sum::totals(parts[0], parts[kRowsEach - 1])) * scale;
       if constexpr (kIsFp4) score = gpu::settle_fp4_score(params_, span.row + member, is_within ? slot : -1, score);
       score = slot >= 0 ? score : -INFINITY;
       if (is_within) *score_address = score;
@@ -157,7 +158,7 @@ class GroupScorer {
       finish_product(dots);
       keys_.release(current, releases);
 
-      HeadSum sums[kRowsEach];
+      Sum sums[kRowsEach];
 #pragma unroll
       for (int i = 0; i < Query::kColumns / 16; ++i) {
         sums[16 * i / kHeads].add(dots + 8 * i, kIsFp4 ? query.weights(16 * i) : weights[i]);

@@ -2,6 +2,7 @@
 // columns.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "common/ptx_sm90.cuh"
@@ -43,7 +44,7 @@ struct KeyOperand<KeyFormat::kFp4> {
     const uint4 second = groups[4 * 8];
     const gpu::Fp4Scales first_scales(__float_as_uint(keys.scale(cursor, key)));
     const gpu::Fp4Scales second_scales(__float_as_uint(keys.scale(cursor, key + 8)));
-    scale = gpu::Fp4Scales::factor(Warp::lane() % 2 == 0 ? first_scales.top() : second_scales.top());
+    scale = 0.5F * gpu::Fp4Scales::factor(Warp::lane() % 2 == 0 ? first_scales.top() : second_scales.top());
 
     const gpu::E2m1Table first_table = first_scales.table(group);
     const gpu::E2m1Table second_table = second_scales.table(group);
@@ -120,6 +121,10 @@ class QueryOperand {
 
 // The weighted sum over a query row's heads. Its order is part of the contract: it must not depend on where the key or
 // the row is.
+//
+// Unpacking FP4 keeps the integer pipe busy, which also finds maxima. There x + |x| stands for max(x, 0), and the key's
+// scale makes up for the factor of two.
+template <KeyFormat kFormat>
 class HeadSum {
  public:
   // The lane's products and weights for the next 16 heads.
@@ -128,7 +133,7 @@ class HeadSum {
     for (int i = 0; i < 8; ++i) {
       const float weight = i & 4 ? (i & 1 ? weights.w : weights.z) : (i & 1 ? weights.y : weights.x);
       float& sum = sums_[i / 2 % 2][i % 2];
-      sum = fmaf(ptx::relu(dots[i]), weight, sum);
+      sum = fmaf(kFormat == KeyFormat::kFp4 ? dots[i] + fabsf(dots[i]) : ptx::relu(dots[i]), weight, sum);
     }
   }
 

@@ -75,7 +75,7 @@ class Scorer {
     for (; tile < end_tile; tile += kWarpgroups, cursor_.advance(kWarpgroups)) {
       keys_.wait_until_filled(cursor_);
       const int position = tile * kTileKeys + own_key();
-      const int slot = position < span.length ? keys_.slot(cursor_, own_key()) : -1;
+      const int slot = keys_.slot(cursor_, own_key()) | (span.length - 1 - position) >> 31;  // -1 past the end
       float score = score_tile();
       if constexpr (kFormat == KeyFormat::kFp4)
         score = gpu::settle_fp4_score(params_, span.row, answers ? slot : -1, score);
@@ -88,7 +88,7 @@ class Scorer {
   // The score of own_key() in the current tile, which it releases.
   __device__ float score_tile() {
     const KeyOperand<kFormat> keys(keys_, cursor_);
-    HeadSum sum;
+    HeadSum<kFormat> sum;
 #pragma unroll
     for (int first_head = 0; first_head < kHeads; first_head += kHeadsPerProduct) {
       float dots[kHeadsPerProduct / 2];
@@ -101,7 +101,7 @@ class Scorer {
 #pragma unroll
       for (int i = 0; i < kHeadsPerProduct / 16; ++i) sum.add(dots + 8 * i, weights[i]);
     }
-    return HeadSum::total(sum.parts()) * keys.scale;
+    return sum.total(sum.parts()) * keys.scale;
   }
 
   Storage& storage_;
