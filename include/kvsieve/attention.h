@@ -1,4 +1,4 @@
-// Absorbed multi-head latent attention over a paged cache, and the merge of partial results.
+// Absorbed multi-head latent attention over a paged cache, dense or sparse, and the merge of partial results.
 //
 //   logit[t, h, s] = sm_scale * (q_nope[t, h, :] . ckv[s, :] + q_pe[t, h, :] . kpe[s, :])
 //   out[t, h, :]   = sum over s of softmax(logit[t, h, :])[s] * ckv[s, :]
@@ -46,7 +46,43 @@ struct AttentionOutputs {
 // On CUDA it needs a workspace.
 void mla_attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const Context& context = {});
 
-// The workspace that mla_attention needs, whatever the batch; 0 on the CPU.
+// A cache, and the slots in it that each row attends to.
+struct SparseKeys {
+  Tensor ckv{};  // as in AttentionInputs, or a packed FP8 cache (kvsieve/mla_cache.h), which needs bfloat16 queries
+  Tensor kpe{};  // as in AttentionInputs. Left out for a packed cache, and for keys of 512 values.
+  // [rows, k] or [rows, 1, k], each page * page_size + offset. One outside the cache, such as -1, is unseen, and one
+  // that is repeated counts each time.
+  Tensor slots{};
+  Tensor slot_counts{};  // optional, [rows]: only so many of a row's first slots count
+};
+
+// All on one device. Queries and 16-bit keys are all bfloat16 or all float16, and indices are int32 or int64.
+struct SparseAttentionInputs {
+  Tensor q_nope{};  // [rows, heads, 512]
+  Tensor q_pe{};    // [rows, heads, 64]; left out for keys of 512 values
+  SparseKeys keys{};
+  SparseKeys extra{};  // optional: more keys for the same softmax, in the same format, with a page size of their own
+  // Optional, float32 [heads], in base e: a logit that takes its share of the softmax and has no value. The lse and the
+  // largest logits leave it out.
+  Tensor sink{};
+
+  double sm_scale = 0.0;  // must be set: positive and finite
+  bool batch_invariant = false;
+  bool natural_lse = false;
+};
+
+// A row that sees no key gets zeros, -inf and -inf.
+struct SparseAttentionOutputs {
+  Tensor out{};         // [rows, heads, 512] in the dtype of the queries
+  Tensor lse{};         // float32 [rows, heads]
+  Tensor max_logits{};  // optional, float32 [rows, heads]: the largest logit, in the unit of `lse`
+};
+
+// Attention of each row over its own slots. On CUDA it needs a workspace.
+void sparse_mla_attention(const SparseAttentionInputs& inputs, const SparseAttentionOutputs& outputs,
+                          const Context& context = {});
+
+// The workspace that mla_attention and sparse_mla_attention need, whatever the batch; 0 on the CPU.
 std::size_t attention_workspace_bytes(Device device);
 
 // Results of attention over disjoint sets of keys.

@@ -9,6 +9,7 @@
 #include "kvsieve/indexer.h"
 #include "kvsieve/info.h"
 #include "kvsieve/limits.h"
+#include "kvsieve/mla_cache.h"
 #include "kvsieve/tensor.h"
 #include "kvsieve/topk.h"
 // IWYU pragma: end_exports

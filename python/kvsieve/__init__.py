@@ -1,11 +1,12 @@
 """kvsieve picks the keys that a sparse-attention model will read, exactly and in one call, and attends."""
 
 from kvsieve import reference
-from kvsieve._attention import merge_states, mla_attention
+from kvsieve._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve._cache import gather_keys, new_cache, store_keys
 from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
 from kvsieve._info import BuildInfo, backend, build_info
 from kvsieve._library import VERSION
+from kvsieve._mla_cache import new_mla_cache, store_mla_tokens
 from kvsieve._topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
 
 __version__ = VERSION
@@ -24,8 +25,11 @@ __all__ = [
     "minimax_decode_topk_page_table",
     "mla_attention",
     "new_cache",
+    "new_mla_cache",
     "new_workspace",
     "reference",
+    "sparse_mla_attention",
     "store_keys",
+    "store_mla_tokens",
     "topk",
 ]

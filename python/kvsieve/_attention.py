@@ -11,6 +11,10 @@ _NAMES = (
     *("q_nope", "q_pe", "ckv", "kpe", "kv_indices"),
     *("q_indptr", "kv_indptr", "kv_lens", "table_rows", "out", "lse", "workspace"),
 )
+_SPARSE_NAMES = (
+    *("q_nope", "ckv", "slots", "q_pe", "kpe", "slot_counts", "sink"),
+    *("extra_ckv", "extra_kpe", "extra_slots", "extra_slot_counts", "out", "lse", "max_logits", "workspace"),
+)
 _MERGE_NAMES = ("v", "s", "out", "lse")
 
 
@@ -84,6 +88,78 @@ def mla_attention(
         )  # fmt: skip
     except Exception:
         check_tensors(call, _NAMES, inputs, options)
+        raise
+    return out, lse
+
+
+def sparse_mla_attention(
+    q_nope: Tensor,
+    q_pe: Tensor | None,
+    ckv: Tensor,
+    kpe: Tensor | None,
+    slots: Tensor,
+    sm_scale: float,
+    *,
+    slot_counts: Tensor | None = None,
+    sink: Tensor | None = None,
+    extra_ckv: Tensor | None = None,
+    extra_kpe: Tensor | None = None,
+    extra_slots: Tensor | None = None,
+    extra_slot_counts: Tensor | None = None,
+    max_seq_len: int | None = None,
+    batch_invariant: bool = False,
+    natural_lse: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    max_logits: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The attention of `mla_attention`, each row over its own slots of the cache.
+
+    Args:
+        q_nope: bfloat16 or float16 [T, H, 512], with 1 to 128 heads.
+        q_pe: [T, H, 64] in the same dtype, or None for keys of 512 values, such as DeepSeek-V4's.
+        ckv: [pages, page_size, 512] in the same dtype, or a packed FP8 cache as `new_mla_cache` makes it, which needs
+            bfloat16 queries. Either may have any page size, and a dimension of 1 before the last.
+        kpe: the same with 64 values. None for a packed cache, and for keys of 512 values.
+        slots: int32 or int64 [T, k] or [T, 1, k], as `index_topk` returns them. One outside the cache, such as -1, is
+            unseen, and one that is repeated counts each time.
+        sm_scale: positive and finite.
+        slot_counts: int32 or int64 [T]; only so many of a row's first slots count.
+        sink: float32 [H], in base e. It multiplies `out` by 1 / (1 + exp(sink - lse)), and leaves lse as it is.
+        extra_ckv, extra_kpe, extra_slots, extra_slot_counts: more keys for the same softmax, from a second cache in
+            the same format, with a page size of its own.
+        max_seq_len: accepted and not needed.
+        batch_invariant, natural_lse, out, lse, workspace: as in `mla_attention`.
+        max_logits: float32 [T, H], to receive the largest logit in the unit of lse.
+
+    Returns:
+        (out [T, H, 512], lse float32 [T, H]). A row that sees no key gets zeros and -inf.
+    """
+    call, inputs = "sparse_mla_attention", (q_nope, ckv, slots)
+    options = (
+        q_pe, kpe, slot_counts, sink, extra_ckv, extra_kpe, extra_slots, extra_slot_counts,
+        out, lse, max_logits, workspace,
+    )  # fmt: skip
+    if max_seq_len is not None:
+        as_int(call, "max_seq_len", max_seq_len)
+    if is_plain_eager(inputs, options) and type(sm_scale) is float:
+        run = _ops.sparse_mla_attention
+    else:
+        check_tensors(call, _SPARSE_NAMES, inputs, options)
+        sm_scale = as_float(call, "sm_scale", sm_scale)
+        run = torch.ops.kvsieve.sparse_mla_attention.default
+    try:
+        if out is None or lse is None:
+            rows, heads = _rows_and_heads(q_nope, rank=3)
+            out = q_nope.new_empty(rows, heads, LATENT_DIM) if out is None else out
+            lse = q_nope.new_empty(rows, heads, dtype=torch.float32) if lse is None else lse
+        run(
+            q_nope, q_pe, ckv, kpe, slots, slot_counts, extra_ckv, extra_kpe, extra_slots, extra_slot_counts, sink,
+            sm_scale, bool(batch_invariant), bool(natural_lse), out, lse, max_logits, workspace,
+        )  # fmt: skip
+    except Exception:
+        check_tensors(call, _SPARSE_NAMES, inputs, options)
         raise
     return out, lse
 

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor, get_num_threads
 
 from kvsieve._arguments import check_tensors, device_index
-from kvsieve._library import FP4_KEY_BYTES, FP8_KEY_BYTES, LIBRARY, MAX_K
+from kvsieve._library import (
+    FP4_KEY_BYTES,
+    FP8_KEY_BYTES,
+    LIBRARY,
+    MAX_K,
+    V4_TOKEN_BYTES,
+    V4_VALUE_BYTES,
+    V32_TOKEN_BYTES,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,6 +44,8 @@ _topk = LIBRARY.topk
 _minimax_decode_topk = LIBRARY.minimax_decode_topk
 _minimax_decode_topk_page_table = LIBRARY.minimax_decode_topk_page_table
 _mla_attention = LIBRARY.mla_attention
+_sparse_mla_attention = LIBRARY.sparse_mla_attention
+_store_mla_tokens = LIBRARY.store_mla_tokens
 _merge_states = LIBRARY.merge_states
 _gather_keys = LIBRARY.gather_keys
 _store_keys = LIBRARY.store_keys
@@ -249,6 +259,41 @@ def mla_attention(
     )  # fmt: skip
 
 
+@_op(
+    "(Tensor q_nope, Tensor? q_pe, Tensor ckv, Tensor? kpe, Tensor slots, Tensor? slot_counts, Tensor? extra_ckv, "
+    "Tensor? extra_kpe, Tensor? extra_slots, Tensor? extra_slot_counts, Tensor? sink, float sm_scale, "
+    "bool batch_invariant, bool natural_lse, Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? max_logits, "
+    "Tensor(d!)? workspace) -> ()"
+)
+def sparse_mla_attention(
+    q_nope: Tensor,
+    q_pe: Tensor | None,
+    ckv: Tensor,
+    kpe: Tensor | None,
+    slots: Tensor,
+    slot_counts: Tensor | None,
+    extra_ckv: Tensor | None,
+    extra_kpe: Tensor | None,
+    extra_slots: Tensor | None,
+    extra_slot_counts: Tensor | None,
+    sink: Tensor | None,
+    sm_scale: float,
+    batch_invariant: bool,
+    natural_lse: bool,
+    out: Tensor,
+    lse: Tensor,
+    max_logits: Tensor | None,
+    workspace: Tensor | None,
+) -> None:
+    is_clean = workspace is not None
+    if not is_clean and q_nope.is_cuda:
+        workspace = q_nope.new_empty(_attention_bytes(q_nope.get_device()), dtype=torch.uint8)
+    _sparse_mla_attention(
+        q_nope, q_pe, ckv, kpe, slots, slot_counts, extra_ckv, extra_kpe, extra_slots, extra_slot_counts, sink,
+        sm_scale, batch_invariant, natural_lse, out, lse, max_logits, workspace, get_num_threads(), is_clean,
+    )  # fmt: skip
+
+
 @_op("(Tensor v, Tensor s, bool natural_lse, Tensor(a!) out, Tensor(b!) lse) -> ()")
 def merge_states(*arguments: Tensor | bool) -> None:
     _merge_states(*arguments, get_num_threads())
@@ -278,6 +323,26 @@ def _empty_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool
 def new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
     LIBRARY.check_cache_size(num_pages, page_size)
     return _empty_cache(num_pages, page_size, device, fp4).zero_()
+
+
+@_op("(Tensor(a!) cache, Tensor ckv, Tensor? kpe, Tensor slots, bool power_of_two_scales) -> ()")
+def store_mla_tokens(*arguments: Tensor | bool | None) -> None:
+    _store_mla_tokens(*arguments, get_num_threads())
+
+
+def _zeroed_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
+    token_bytes, page_unit = (V4_TOKEN_BYTES, V4_VALUE_BYTES) if v4 else (V32_TOKEN_BYTES, 1)
+    page_stride = (page_size * token_bytes + page_unit - 1) // page_unit * page_unit
+    memory = torch.zeros(num_pages * page_stride, dtype=torch.uint8, device=device)
+    return memory.as_strided(
+        (num_pages, page_size, 1, token_bytes), (page_stride, token_bytes, token_bytes, 1)
+    ).detach()
+
+
+@_op("(SymInt num_pages, SymInt page_size, Device device, bool v4) -> Tensor", fake=_zeroed_mla_cache)
+def new_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
+    LIBRARY.check_mla_cache_size(num_pages, page_size)
+    return _zeroed_mla_cache(num_pages, page_size, device, v4)
 
 
 def _empty_workspace(device: torch.device) -> Tensor:

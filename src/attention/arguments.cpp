@@ -1,9 +1,8 @@
 #include "attention/arguments.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
+#include "attention/vector_checks.h"
 #include "common/call_checks.h"
 #include "common/checks.h"
 #include "common/value_checks.h"
@@ -11,65 +10,14 @@
 namespace kvsieve {
 namespace {
 
-constexpr int kCudaVectorAlignment = 16;  // bytes
-constexpr int kMergeStep = 4;             // the values that a GPU thread merges at once
-
-float lse_unit(bool natural_lse) { return natural_lse ? std::numbers::ln2_v<float> : 1.0F; }
-
-// The last dimension holds the vectors' values.
-void check_layout(Argument& vectors, int cuda_alignment) {
-  const int last_dim = vectors.tensor().rank - 1;
-  vectors.contiguous_from(last_dim);
-  if (vectors.on_cuda()) vectors.aligned(cuda_alignment, last_dim);
-}
-
-template <class T>
-Vectors<T> vectors_of(const Argument& argument, int inner_dim = 1) {
-  return {static_cast<T*>(argument.tensor().data), argument.stride(0), argument.stride(inner_dim)};
-}
-
-LatentVectors check_latent_vectors(Argument& latent, Argument& rope) {
-  check_layout(latent, kCudaVectorAlignment);
-  check_layout(rope, kCudaVectorAlignment);
-  return {vectors_of<const std::uint16_t>(latent), vectors_of<const std::uint16_t>(rope)};
-}
-
-void check_query_count(const Argument& source, std::int64_t rows, std::int64_t heads) {
-  if (heads > kMaxQueries || rows > kMaxQueries / std::max<std::int64_t>(heads, 1)) {
-    source.fail_shape("rows * heads of at most ", kMaxQueries);
-  }
-}
-
-void check_queries(Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
-  q_nope.dtype({DType::kBFloat16, DType::kFloat16}).shape({"rows", "heads", kLatentDim});
-  if (q_nope.size(1) < 1 || q_nope.size(1) > kMaxHeads) q_nope.fail_shape("1 to ", kMaxHeads, " heads");
-  check_query_count(q_nope, q_nope.size(0), q_nope.size(1));
-  params.num_rows = static_cast<int>(q_nope.size(0));
-  params.num_heads = static_cast<int>(q_nope.size(1));
-  params.dtype = inputs.q_nope.dtype;
-
-  Argument q_pe = q_nope.sibling("q_pe", inputs.q_pe).dtype({params.dtype});
-  q_pe.shape({q_nope.size(0), q_nope.size(1), kRopeDim}, &q_nope);
-  params.queries = check_latent_vectors(q_nope, q_pe);
-}
-
-// A cache may have a dimension of one head before its values.
-Argument& cache_shape_of(Argument& cache, Size pages, Size page_size, int dim, const Argument* source) {
-  return cache.tensor().rank == 4 ? cache.shape({pages, page_size, 1, dim}, source)
-                                  : cache.shape({pages, page_size, dim}, source);
-}
+constexpr int kMergeStep = 4;  // the values that a GPU thread merges at once
 
 void check_keys(const Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
-  Argument ckv = q_nope.sibling("ckv", inputs.ckv).dtype({params.dtype});
-  cache_shape_of(ckv, "pages", "page_size", kLatentDim, nullptr);
-  if (ckv.size(1) < 1) ckv.fail_shape("a page size of at least 1");
-  if (std::max<std::int64_t>(ckv.size(0), 1) > kMaxSlots / ckv.size(1)) ckv.fail_shape("at most ", kMaxSlots, " slots");
+  Argument ckv = q_nope.sibling("ckv", inputs.ckv);
+  Argument kpe = q_nope.sibling("kpe", inputs.kpe);
+  params.keys = check_half_keys(ckv, &kpe, params.dtype);
   params.num_pages = static_cast<int>(ckv.size(0));
   params.page_size = static_cast<int>(ckv.size(1));
-
-  Argument kpe = q_nope.sibling("kpe", inputs.kpe).dtype({params.dtype});
-  cache_shape_of(kpe, ckv.size(0), ckv.size(1), kRopeDim, &ckv);
-  params.keys = check_latent_vectors(ckv, kpe);
 }
 
 // Returns the argument that says how many requests there are.
@@ -116,28 +64,6 @@ void check_page_ids(const Argument& q_nope, const AttentionInputs& inputs, Atten
   params.kv_lens = per_request("kv_lens", inputs.kv_lens);
 }
 
-float check_scale(const char* call, double sm_scale) {
-  const auto scale_log2 = static_cast<float>(sm_scale * std::numbers::log2e);
-  if (!std::isnormal(scale_log2) || scale_log2 < 0) {
-    fail(call, "sm_scale is ", sm_scale, ", expected a positive and finite number within the range of float32");
-  }
-  return scale_log2;
-}
-
-Argument check_out(const Argument& source, const Tensor& tensor, int rows, int heads, int dim, int cuda_alignment) {
-  Argument out = source.sibling("out", tensor).dtype({source.tensor().dtype}).shape({rows, heads, dim}, &source);
-  check_layout(out, cuda_alignment);
-  if (!out.empty() && tensor.data == source.tensor().data) {
-    fail(source.call(), "out and ", source.name(), " overlap, expected separate memory");
-  }
-  return out.disjoint_grid(dim);
-}
-
-Vectors<float> check_lse(const Argument& source, const Tensor& tensor, int rows, int heads) {
-  Argument lse = source.sibling("lse", tensor).dtype({DType::kFloat32});
-  return vectors_of<float>(lse.shape({rows, heads}, &source).disjoint_grid(1));
-}
-
 void check_indptr(const char* call, const char* name, const IndexArray& indptr, int num_requests, int most) {
   if (indptr.data == nullptr) return;
   std::int64_t previous = 0;
@@ -181,7 +107,7 @@ void check_request_values(const char* call, const AttentionParams& params, int i
 AttentionParams check_attention(const char* call, const AttentionInputs& inputs, const AttentionOutputs& outputs) {
   AttentionParams params;
   Argument q_nope(call, "q_nope", inputs.q_nope);
-  check_queries(q_nope, inputs, params);
+  check_queries(q_nope, &inputs.q_pe, params);
   check_keys(q_nope, inputs, params);
   check_page_ids(q_nope, inputs, params);
 
@@ -189,10 +115,7 @@ AttentionParams check_attention(const char* call, const AttentionInputs& inputs,
   params.lse_unit = lse_unit(inputs.natural_lse);
   params.causal = inputs.causal;
   params.batch_invariant = inputs.batch_invariant;
-
-  params.out = vectors_of<std::uint16_t>(
-      check_out(q_nope, outputs.out, params.num_rows, params.num_heads, kLatentDim, kCudaVectorAlignment));
-  params.lse = check_lse(q_nope, outputs.lse, params.num_rows, params.num_heads);
+  check_results(q_nope, outputs, params);
   return params;
 }
 
@@ -229,7 +152,7 @@ MergeParams check_merge(const char* call, const MergeInputs& inputs, const Atten
   params.out = outputs.out.data;
   params.out_row_stride = out.stride(0);
   params.out_head_stride = out.stride(1);
-  params.out_lse = check_lse(v, outputs.lse, params.num_rows, params.num_heads);
+  params.out_lse = check_statistic(v, "lse", outputs.lse, params.num_rows, params.num_heads);
   if (!s.empty() && outputs.lse.data == inputs.s.data) fail(call, "lse and s overlap, expected separate memory");
   return params;
 }

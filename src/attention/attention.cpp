@@ -1,8 +1,11 @@
 // The calls of attention: check the arguments, then hand them to a back end.
 #include "kvsieve/attention.h"
 
+#include <stdexcept>
+
 #include "attention/arguments.h"
 #include "attention/backends.h"
+#include "attention/sparse_arguments.h"
 #include "common/call_checks.h"
 #include "common/cuda_calls.h"
 #include "common/device.h"
@@ -39,6 +42,21 @@ void mla_attention(const AttentionInputs& inputs, const AttentionOutputs& output
     if (backend == Backend::kPortable) return portable::mla_attention(params, context);
   }
   cpu::mla_attention(params, context);
+}
+
+void sparse_mla_attention(const SparseAttentionInputs& inputs, const SparseAttentionOutputs& outputs,
+                          const Context& context) {
+  const char* const call = "sparse_mla_attention";
+  const SparseParams params = check_sparse_attention(call, inputs, outputs);
+  const Device device = inputs.q_nope.device;
+  const Backend backend = choose_backend(call, device);
+  check_workspace(call, context, workspace_bytes(backend, device));
+
+  const DeviceGuard guard(device);
+  if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
+  if (params.num_rows == 0) return;
+  if (backend != Backend::kCpu) throw std::runtime_error("sparse_mla_attention: this build has no GPU kernel for it");
+  cpu::sparse_mla_attention(params, context);
 }
 
 void merge_states(const MergeInputs& inputs, const AttentionOutputs& outputs, const Context& context) {

@@ -4,12 +4,14 @@
 #include <cstddef>
 
 #include "attention/params.h"
+#include "attention/sparse_params.h"
 #include "kvsieve/context.h"
 
 namespace kvsieve {
 
 namespace cpu {
 void mla_attention(const AttentionParams& params, const Context& context);
+void sparse_mla_attention(const SparseParams& params, const Context& context);
 void merge_states(const MergeParams& params, const Context& context);
 }  // namespace cpu
 
@@ -22,10 +24,12 @@ std::size_t attention_workspace_bytes(int num_sms);
 
 namespace hopper {
 void mla_attention(const AttentionParams& params, const Context& context);
+void sparse_mla_attention(const SparseParams& params, const Context& context);
 }  // namespace hopper
 
 namespace portable {
 void mla_attention(const AttentionParams& params, const Context& context);
+void sparse_mla_attention(const SparseParams& params, const Context& context);
 }  // namespace portable
 
 }  // namespace kvsieve

@@ -2,6 +2,7 @@
 #include "binding/ffi.h"
 #include "common/checks.h"
 #include "common/paged_cache.h"
+#include "common/token_formats.h"
 #include "kvsieve/kvsieve.h"
 
 namespace kvsieve::ffi {
@@ -9,6 +10,10 @@ namespace {
 
 CacheLayout layout(Arguments& arguments) {
   return arguments.integer() != 0 ? CacheLayout::kPreshuffled : CacheLayout::kPlain;
+}
+
+ScaleRounding scale_rounding(Arguments& arguments) {
+  return arguments.integer() != 0 ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone;
 }
 
 IndexerInputs indexer_inputs(Arguments& arguments) {
@@ -152,6 +157,29 @@ TVMFFIAny mla_attention(Arguments& arguments) {
   return none();
 }
 
+SparseKeys sparse_keys(Arguments& arguments) {
+  return {.ckv = arguments.tensor(),
+          .kpe = arguments.tensor(),
+          .slots = arguments.tensor(),
+          .slot_counts = arguments.tensor()};
+}
+
+TVMFFIAny sparse_mla_attention(Arguments& arguments) {
+  const SparseAttentionInputs inputs{.q_nope = arguments.tensor(),
+                                     .q_pe = arguments.tensor(),
+                                     .keys = sparse_keys(arguments),
+                                     .extra = sparse_keys(arguments),
+                                     .sink = arguments.tensor(),
+                                     .sm_scale = arguments.real(),
+                                     .batch_invariant = arguments.integer() != 0,
+                                     .natural_lse = arguments.integer() != 0};
+  const SparseAttentionOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
+  Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
+  context.workspace_is_clean = arguments.integer() != 0;
+  kvsieve::sparse_mla_attention(inputs, outputs, context);
+  return none();
+}
+
 TVMFFIAny merge_states(Arguments& arguments) {
   const MergeInputs inputs{arguments.tensor(), arguments.tensor(), arguments.integer() != 0};
   const AttentionOutputs outputs{arguments.tensor(), arguments.tensor()};
@@ -175,9 +203,19 @@ TVMFFIAny store_keys(Arguments& arguments) {
   const Tensor cache = arguments.tensor();
   const Tensor keys = arguments.tensor();
   const Tensor slots = arguments.tensor();
-  const ScaleRounding rounding = arguments.integer() != 0 ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone;
+  const ScaleRounding rounding = scale_rounding(arguments);
   const CacheLayout cache_layout = layout(arguments);
   kvsieve::store_keys(cache, keys, slots, rounding, arguments.context(cache.device), cache_layout);
+  return none();
+}
+
+TVMFFIAny store_mla_tokens(Arguments& arguments) {
+  const Tensor cache = arguments.tensor();
+  const Tensor ckv = arguments.tensor();
+  const Tensor kpe = arguments.tensor();
+  const Tensor slots = arguments.tensor();
+  const ScaleRounding rounding = scale_rounding(arguments);
+  kvsieve::store_mla_tokens(cache, ckv, kpe, slots, rounding, arguments.context(cache.device));
   return none();
 }
 
@@ -191,6 +229,12 @@ TVMFFIAny read_pages(Arguments& arguments) {
 TVMFFIAny check_cache_size(Arguments& arguments) {
   const std::int64_t num_pages = arguments.integer();
   cache_shape(num_pages, arguments.integer());
+  return none();
+}
+
+TVMFFIAny check_mla_cache_size(Arguments& arguments) {
+  const std::int64_t num_pages = arguments.integer();
+  mla_cache_view(num_pages, arguments.integer());
   return none();
 }
 
@@ -225,6 +269,9 @@ TVMFFIAny max_merge_dim(Arguments& /*arguments*/) { return to_any(kMaxMergeDim);
 TVMFFIAny latent_dim(Arguments& /*arguments*/) { return to_any(kLatentDim); }
 TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
 TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(kFp4KeyBytes); }
+TVMFFIAny v32_token_bytes(Arguments& /*arguments*/) { return to_any(V32Token::kBytes); }
+TVMFFIAny v4_token_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kBytes); }
+TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kValueBytes); }
 
 }  // namespace
 }  // namespace kvsieve::ffi
@@ -237,11 +284,14 @@ KVSIEVE_FFI_EXPORT(topk)
 KVSIEVE_FFI_EXPORT(minimax_decode_topk)
 KVSIEVE_FFI_EXPORT(minimax_decode_topk_page_table)
 KVSIEVE_FFI_EXPORT(mla_attention)
+KVSIEVE_FFI_EXPORT(sparse_mla_attention)
 KVSIEVE_FFI_EXPORT(merge_states)
 KVSIEVE_FFI_EXPORT(gather_keys)
 KVSIEVE_FFI_EXPORT(store_keys)
+KVSIEVE_FFI_EXPORT(store_mla_tokens)
 KVSIEVE_FFI_EXPORT(read_pages)
 KVSIEVE_FFI_EXPORT(check_cache_size)
+KVSIEVE_FFI_EXPORT(check_mla_cache_size)
 KVSIEVE_FFI_EXPORT(workspace_bytes)
 KVSIEVE_FFI_EXPORT(topk_workspace_bytes)
 KVSIEVE_FFI_EXPORT(attention_workspace_bytes)
@@ -256,3 +306,6 @@ KVSIEVE_FFI_EXPORT(max_merge_dim)
 KVSIEVE_FFI_EXPORT(latent_dim)
 KVSIEVE_FFI_EXPORT(fp8_key_bytes)
 KVSIEVE_FFI_EXPORT(fp4_key_bytes)
+KVSIEVE_FFI_EXPORT(v32_token_bytes)
+KVSIEVE_FFI_EXPORT(v4_token_bytes)
+KVSIEVE_FFI_EXPORT(v4_value_bytes)

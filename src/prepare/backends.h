@@ -1,10 +1,11 @@
-// The back ends of store_keys and gather_keys. Arguments are checked, there is at least one key, and on CUDA the device
-// is current.
+// The back ends of the calls that fill and read caches. Arguments are checked, there is at least one key or token, and
+// on CUDA the device is current.
 #pragma once
 
 #include <cstdint>
 
 #include "common/index_array.h"
+#include "common/packed_cache.h"
 #include "common/paged_cache.h"
 #include "common/portability.h"
 #include "indexer/params.h"
@@ -34,6 +35,27 @@ struct StoreParams {
   }
 };
 
+// [tokens, values] in any float dtype. Strides are in elements.
+struct TokenValues {
+  const void* data = nullptr;
+  std::int64_t token_stride = 0;
+  std::int64_t value_stride = 0;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int64_t index(std::int64_t token, int value) const {
+    return token * token_stride + value * value_stride;
+  }
+};
+
+struct StoreTokensParams {
+  PackedCache cache;
+  int num_tokens = 0;
+  DType dtype = DType::kFloat32;                  // float16 and bfloat16 too
+  TokenValues latent;                             // kLatentDim values
+  TokenValues rope;                               // kRopeDim values, for V3.2
+  IndexArray slots;                               // a token is skipped unless its slot is below(cache.num_slots)
+  ScaleRounding rounding = ScaleRounding::kNone;  // of V3.2's scales
+};
+
 // The scale of a flat key that holds no key of the cache. It is NaN as a float32 and as UE8M0 bytes.
 inline constexpr std::uint32_t kNoKeyScale = 0xFFFFFFFFU;
 
@@ -55,11 +77,13 @@ struct GatherParams {
 namespace cpu {
 void gather_keys(const GatherParams& params, const Context& context);
 void store_keys(const StoreParams& params, const Context& context);
+void store_mla_tokens(const StoreTokensParams& params, const Context& context);
 }  // namespace cpu
 
 namespace gpu {
 void gather_keys(const GatherParams& params, const Context& context);
 void store_keys(const StoreParams& params, const Context& context);
+void store_mla_tokens(const StoreTokensParams& params, const Context& context);
 }  // namespace gpu
 
 }  // namespace kvsieve

@@ -37,7 +37,10 @@ KVSIEVE_HOST_DEVICE float scale_onto(float largest_code, std::uint32_t amax_bits
   return float_from_bits((magnitude_bits(scale) + kMantissaMask) & kExponentMask);
 }
 
-// The scale of an FP8 key.
+// The UE8M0 byte of a power of two. An infinity and a NaN both give the NaN byte.
+KVSIEVE_HOST_DEVICE std::uint8_t scale_byte(float scale) { return magnitude_bits(scale) >> 23; }
+
+// The scale of an FP8 key, or of a group of a token's FP8 values.
 KVSIEVE_HOST_DEVICE float key_scale(std::uint32_t amax_bits, ScaleRounding rounding) {
   return scale_onto(kE4m3Max, amax_bits, rounding);
 }
@@ -48,7 +51,7 @@ class GroupScale {
   KVSIEVE_HOST_DEVICE explicit GroupScale(std::uint32_t amax_bits)
       : scale_(scale_onto(kE2m1Max, amax_bits, ScaleRounding::kUpToPowerOfTwo)) {}
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t byte() const { return magnitude_bits(scale_) >> 23; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t byte() const { return scale_byte(scale_); }
 
   // The byte of two neighbouring values.
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t encode(float even, float odd) const {

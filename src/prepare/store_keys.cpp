@@ -6,6 +6,7 @@
 #include "kvsieve/cache.h"
 #include "kvsieve/limits.h"
 #include "prepare/backends.h"
+#include "prepare/slot_checks.h"
 
 namespace kvsieve {
 namespace {
@@ -28,17 +29,6 @@ StoreParams check_arguments(const Tensor& cache, const Tensor& keys, const Tenso
           .rounding = rounding};
 }
 
-void check_slots(StoreParams params, const Tensor& slots, const Context& context) {
-  HostMirror host(context);
-  params.slots.data = host.data(slots);
-  for (int key = 0; key < params.num_keys; ++key) {
-    if (params.slot(key) != params.slots[key]) {
-      fail(kCall, "row ", key, ": slots[", key, "] is ", params.slots[key], ", expected -1 or one of the cache's ",
-           params.cache.num_pages * params.cache.page_size(), " slots");
-    }
-  }
-}
-
 }  // namespace
 
 void store_keys(const Tensor& cache, const Tensor& keys, const Tensor& slots, ScaleRounding rounding,
@@ -47,7 +37,9 @@ void store_keys(const Tensor& cache, const Tensor& keys, const Tensor& slots, Sc
   const Backend backend = choose_backend(kCall, cache.device);
 
   const DeviceGuard guard(cache.device);
-  if (should_check_values(kCall, cache.device, context)) check_slots(params, slots, context);
+  if (should_check_values(kCall, cache.device, context)) {
+    check_slots(kCall, slots, params.slots, params.cache.num_pages * params.cache.page_size(), context);
+  }
   if (params.num_keys == 0) return;
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) return gpu::store_keys(params, context);

@@ -1,43 +1,26 @@
 // store_keys on sm_80 and later: a warp quantises a key, four adjacent values to a lane.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-
 #include "common/cuda_device.h"
 #include "prepare/backends.h"
 #include "prepare/key_scale.h"
+#include "prepare/quantise_gpu.cuh"
 
 namespace kvsieve::gpu {
 namespace {
 
-constexpr int kLanes = 32;
-constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 constexpr int kKeysPerBlock = 8;
-constexpr int kValuesPerLane = kHeadDim / kLanes;
+static_assert(kHeadDim == kLanes * kValuesPerLane);
 
-// In both, `amax_bits` is that of the lane's own values.
-__device__ void store_fp8(const StoreParams& params, int slot, int lane, const float (&values)[kValuesPerLane],
-                          std::uint32_t amax_bits) {
+__device__ void store_fp8(const StoreParams& params, int slot, int lane, const LaneValues& values) {
   constexpr int kLanesPerChunk = kChunkBytes / kValuesPerLane;
-  const float scale = key_scale(__reduce_max_sync(kAllLanes, amax_bits), params.rounding);
-  std::uint32_t bytes = 0;
-#pragma unroll
-  for (int i = 0; i < kValuesPerLane; ++i) {
-    bytes |= std::uint32_t{__nv_cvt_float_to_fp8(values[i] / scale, __NV_SATFINITE, __NV_E4M3)} << (8 * i);
-  }
+  const float scale = key_scale(group_amax_bits<kHeadDim>(values), params.rounding);
   std::uint8_t* const chunk = params.cache.values(slot) + lane / kLanesPerChunk * params.cache.chunk_stride();
-  reinterpret_cast<std::uint32_t*>(chunk)[lane % kLanesPerChunk] = bytes;
+  reinterpret_cast<std::uint32_t*>(chunk)[lane % kLanesPerChunk] = encode_e4m3(values, scale);
   if (lane == 0) *params.cache.scale(slot) = scale;
 }
 
-__device__ void store_fp4(const PagedCache& cache, int slot, int lane, const float (&values)[kValuesPerLane],
-                          std::uint32_t amax_bits) {
+__device__ void store_fp4(const PagedCache& cache, int slot, int lane, const LaneValues& values) {
   constexpr int kLanesPerGroup = kFp4GroupValues / kValuesPerLane;
-#pragma unroll
-  for (int distance = 1; distance < kLanesPerGroup; distance *= 2) {
-    amax_bits = greater(amax_bits, __shfl_xor_sync(kAllLanes, amax_bits, distance));
-  }
-  const GroupScale scale(amax_bits);
+  const GroupScale scale(group_amax_bits<kFp4GroupValues>(values));
   reinterpret_cast<uchar2*>(cache.values(slot))[lane] = {scale.encode(values[0], values[1]),
                                                          scale.encode(values[2], values[3])};
   if (lane % kLanesPerGroup == 0)
@@ -54,16 +37,14 @@ __global__ void __launch_bounds__(kKeysPerBlock* kLanes) store_keys_kernel(const
 
   const int lane = static_cast<int>(threadIdx.x % kLanes);
   const Value* const source = static_cast<const Value*>(params.keys) + key * params.key_stride;
-  float values[kValuesPerLane];
-  std::uint32_t amax_bits = 0;
+  LaneValues values;
 #pragma unroll
   for (int i = 0; i < kValuesPerLane; ++i) {
     values[i] = static_cast<float>(source[(lane * kValuesPerLane + i) * params.value_stride]);
-    amax_bits = greater(amax_bits, magnitude_bits(values[i]));
   }
 
-  if (params.cache.format == KeyFormat::kFp4) return store_fp4(params.cache, slot, lane, values, amax_bits);
-  store_fp8(params, slot, lane, values, amax_bits);
+  if (params.cache.format == KeyFormat::kFp4) return store_fp4(params.cache, slot, lane, values);
+  store_fp8(params, slot, lane, values);
 }
 
 }  // namespace

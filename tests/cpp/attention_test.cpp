@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "attention/arguments.h"
+#include "attention/cpu/paged_keys.h"
 #include "common/fp8.h"
 #include "common/simd.h"
 #include "host_support.h"
@@ -145,9 +146,9 @@ struct TallBlocks {
 TEST(Attention, TheSharedLoopTakesAnyBlockOfSums) {
   Problem problem(DType::kBFloat16);
   const AttentionParams params = check_attention("test", problem.inputs(), problem.outputs());
-  const cpu::QueryTile tile{
-      .request = params.request(0), .first_query = 5, .num_queries = 14, .length = Problem::kLength};
-  const auto attender = std::make_unique<cpu::LaneAttender<TallBlocks>>(params, tile);
+  const cpu::QueryTile tile{.request = 0, .first_query = 5, .num_queries = 14, .length = Problem::kLength};
+  const cpu::PagedKeys keys(params);
+  const auto attender = std::make_unique<cpu::LaneAttender<TallBlocks>>(params, keys, tile);
   std::vector<cpu::SoftmaxState> states(2);
   states[0].clear();
   for (int segment = 0; segment < tile.num_segments(); ++segment) {

@@ -4,7 +4,8 @@ This is the definition that the kernels are tested against, so it shares no code
 reads lengths on the host.
 """
 
-from kvsieve.reference._attention import merge_states, mla_attention
+from kvsieve.reference._attention import merge_states, mla_attention, sparse_mla_attention
+from kvsieve.reference._mla_cache import new_mla_cache, store_mla_tokens
 from kvsieve.reference._picking import (
     gather_keys,
     index_scores,
@@ -29,6 +30,9 @@ __all__ = [
     "minimax_decode_topk_page_table",
     "mla_attention",
     "new_cache",
+    "new_mla_cache",
+    "sparse_mla_attention",
     "store_keys",
+    "store_mla_tokens",
     "topk",
 ]

@@ -8,7 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvsieve.reference._mla_cache import read_packed
+
 _MAX_ROW_KEYS = 1 << 24
+_LATENT_DIM = 512
 
 
 def mla_attention(
@@ -42,8 +45,7 @@ def mla_attention(
     device = q_nope.device
     out = q_nope.new_zeros(q_nope.shape, dtype=torch.float64) if out is None else out.zero_()
     natural = q_nope.new_full((num_rows, heads), -math.inf, dtype=torch.float64)
-    ckv, kpe = ckv.flatten(2), kpe.flatten(2)
-    num_pages, page_size, _ = ckv.shape
+    num_pages, page_size = ckv.shape[:2]
     queries_at_once, keys_at_once = (1024, 8192) if q_nope.is_cuda else (512, 2048)
     rows_at_once = max(queries_at_once // heads, 1)
 
@@ -62,7 +64,8 @@ def mla_attention(
                 pages = request.pages[positions // page_size].long()
                 held = pages.clamp(0, num_pages - 1)
                 seen = (pages == held) & (positions < visible) if causal else (pages == held)[None]
-                block = _attend(queries, ckv[held, positions % page_size], kpe[held, positions % page_size], seen)
+                keys = _read(ckv, kpe, held, positions % page_size)
+                block = _softmax_sum(_logits(queries, keys, seen), keys)
                 if state is not None:
                     block = _merge(torch.stack([state[0], block[0]], dim=1), torch.stack([state[1], block[1]], dim=1))
                 state = block
@@ -71,6 +74,61 @@ def mla_attention(
 
     result = natural if natural_lse else natural / math.log(2)
     return out, result if lse is None else lse.copy_(result)
+
+
+def sparse_mla_attention(
+    q_nope: Tensor,
+    q_pe: Tensor | None,
+    ckv: Tensor,
+    kpe: Tensor | None,
+    slots: Tensor,
+    sm_scale: float,
+    *,
+    slot_counts: Tensor | None = None,
+    sink: Tensor | None = None,
+    extra_ckv: Tensor | None = None,
+    extra_kpe: Tensor | None = None,
+    extra_slots: Tensor | None = None,
+    extra_slot_counts: Tensor | None = None,
+    max_seq_len: int | None = None,
+    batch_invariant: bool = False,
+    natural_lse: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    max_logits: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns float64 (out [T, H, 512], lse [T, H]) of each row over its slots, or the given tensors filled with them.
+
+    A row that sees no key gets zeros and -inf, and one that sees a key with a NaN or an infinity gets NaN.
+    """
+    num_rows, heads, _ = q_nope.shape
+    out = q_nope.new_empty(q_nope.shape, dtype=torch.float64) if out is None else out
+    natural = q_nope.new_empty((num_rows, heads), dtype=torch.float64)
+    largest = torch.full_like(natural, -math.inf)
+    lists = [_SlotList(ckv, kpe, slots.flatten(1), slot_counts)]
+    if extra_ckv is not None and extra_slots is not None:
+        lists.append(_SlotList(extra_ckv, extra_kpe, extra_slots.flatten(1), extra_slot_counts))
+    keys_at_once = 1 << 16 if q_nope.is_cuda else 1 << 11
+    rows_at_once = max(keys_at_once // max(heads, *(entry.slots.shape[1] for entry in lists)), 1)
+
+    for first in range(0, num_rows, rows_at_once):
+        rows = slice(first, first + rows_at_once)
+        queries = (q_nope[rows] if q_pe is None else torch.cat([q_nope[rows], q_pe[rows]], dim=2)).double() * sm_scale
+        values, total = torch.zeros_like(queries[:, :, :_LATENT_DIM]), torch.full_like(natural[rows], -math.inf)
+        for keys, seen in itertools.chain(*(entry.blocks(rows, keys_at_once) for entry in lists)):
+            logits = _logits(queries, keys, seen)
+            block_values, block_lse = _softmax_sum(logits, keys)
+            values, total = _merge(torch.stack([values, block_values], dim=1), torch.stack([total, block_lse], dim=1))
+            largest[rows] = largest[rows].maximum(logits.amax(dim=2))
+        if sink is not None:
+            values *= (total - sink).sigmoid().masked_fill(total == -math.inf, 0.0)[:, :, None]
+        out[rows], natural[rows] = values, total
+
+    unit = 1.0 if natural_lse else math.log(2)
+    if max_logits is not None:
+        max_logits.copy_(largest / unit)
+    return out, natural / unit if lse is None else lse.copy_(natural / unit)
 
 
 def merge_states(
@@ -115,14 +173,47 @@ def _requests(
         yield _Request(first_row, end_row, min(length, len(pages) * page_size), pages)
 
 
-def _attend(queries: Tensor, latent: Tensor, rope: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the output and the natural lse of scaled queries [R, H, 576]. `seen` is [R or 1, keys]."""
-    keys = torch.cat([latent, rope], dim=1).double()
-    is_finite = keys.sum(dim=1).isfinite()
-    keys.masked_fill_(~is_finite[:, None], 0.0)
-    logits = (queries @ keys.T).masked_fill_(~is_finite, math.nan).masked_fill_(~seen[:, None], -math.inf)
+class _SlotList(NamedTuple):
+    ckv: Tensor
+    kpe: Tensor | None
+    slots: Tensor
+    counts: Tensor | None
+
+    def blocks(self, rows: slice, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the keys [R, n, D] of some rows' entries, at most `width` at a time, and whether they are seen."""
+        num_pages, page_size = self.ckv.shape[:2]
+        for start in range(0, self.slots.shape[1] if num_pages else 0, width):
+            slots = self.slots[rows, start : start + width].long()
+            held = slots.clamp(0, num_pages * page_size - 1)
+            seen = slots == held
+            if self.counts is not None:
+                entries = torch.arange(start, start + slots.shape[1], device=slots.device)
+                seen &= entries < self.counts.flatten()[rows, None]
+            yield _read(self.ckv, self.kpe, held // page_size, held % page_size), seen
+
+
+def _read(ckv: Tensor, kpe: Tensor | None, pages: Tensor, offsets: Tensor) -> Tensor:
+    """Returns a float64 copy [..., 576 or 512] of the keys at these places."""
+    if ckv.element_size() == 1:
+        return read_packed(ckv, pages, offsets)
+    return torch.cat([part.flatten(2)[pages, offsets] for part in (ckv, kpe) if part is not None], dim=-1).double()
+
+
+def _logits(queries: Tensor, keys: Tensor, seen: Tensor) -> Tensor:
+    """Returns [R, H, n] from scaled queries [R, H, D], keys [n, D] or [R, n, D], and `seen` [R or 1, n].
+
+    Keys that are not finite give NaN where they are seen, and are set to zero so that they spoil no other row.
+    """
+    is_spoilt = ~keys.sum(dim=-1).isfinite()
+    keys.masked_fill_(is_spoilt[..., None], 0.0)
+    logits = (queries @ keys.mT).masked_fill_(is_spoilt[..., None, :], math.nan)
+    return logits.masked_fill_(~seen[:, None], -math.inf)
+
+
+def _softmax_sum(logits: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the output and the natural lse."""
     lse = logits.logsumexp(dim=2)
-    return _weights(logits, lse[:, :, None]) @ keys[:, : latent.shape[1]], lse
+    return _weights(logits, lse[:, :, None]) @ keys[..., :_LATENT_DIM], lse
 
 
 def _merge(values: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:

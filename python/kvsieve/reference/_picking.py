@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvsieve.reference._scales import LARGEST_E4M3, from_ue8m0, scale_onto, to_ue8m0
+
 _Query = Tensor | tuple[Tensor, Tensor | None]
 
 _HEAD_DIM = 128
@@ -18,10 +20,7 @@ _VALUE_BYTES = {"fp8": _HEAD_DIM, "fp4": _HEAD_DIM // 2}
 _MAX_ROW_KEYS = 1 << 24
 _MAX_SLOT = 2**31 - 1
 _SCORES_SORTED_AT_ONCE = 1 << 22
-_LARGEST_E4M3 = 448.0
 _E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_UE8M0_NAN = 255
-_SMALLEST_AMAX = 1e-4
 
 
 def new_cache(
@@ -283,43 +282,31 @@ def _best(scores: Tensor, pickable: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return positions.clamp(max=longest - 1), positions < longest
 
 
-def _scale_onto(largest_code: float, values: Tensor, power_of_two: bool) -> Tensor:
-    amax = values.abs().amax(dim=-1, keepdim=True).clamp(min=_SMALLEST_AMAX)
-    scale = amax / torch.full_like(amax, largest_code)  # CUDA divides by a Python number through its reciprocal
-    if not power_of_two:
-        return scale
-    mantissa, _ = torch.frexp(scale)
-    return torch.where(mantissa == 0.5, scale, scale / mantissa)
-
-
 def _to_fp8(keys: Tensor, power_of_two_scales: bool) -> tuple[Tensor, Tensor]:
     """Returns the bytes of the values [N, 128] and of the scales [N, 4]."""
-    scale = _scale_onto(_LARGEST_E4M3, keys, power_of_two_scales)
+    scale = scale_onto(LARGEST_E4M3, keys, power_of_two_scales)
     return (keys / scale).to(torch.float8_e4m3fn).view(torch.uint8), scale.view(torch.uint8)
 
 
 def _to_fp4(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the bytes of the values [N, 64] and of the scales [N, 4]. A group that is not finite is NaN and zeros."""
     groups = keys.unflatten(1, (_SCALE_BYTES, -1))
-    scale = _scale_onto(_E2M1_SIZES[-1], groups, power_of_two=True)
+    scale = scale_onto(_E2M1_SIZES[-1], groups, power_of_two=True)
     sizes = torch.tensor(_E2M1_SIZES, device=keys.device)
     midpoints, scaled = (sizes[:-1] + sizes[1:]) / 2, (groups / scale).abs().contiguous()
     # The two differ only for a tie, which goes to the even code.
     down, up = torch.bucketize(scaled, midpoints), torch.bucketize(scaled, midpoints, right=True)
     codes = torch.where(down % 2 == 0, down, up) + 8 * groups.signbit()
 
-    finite = groups.isfinite().all(dim=2, keepdim=True)
-    codes = (codes * finite).flatten(1)
-    exponents = torch.where(finite, torch.frexp(scale)[1] + 126, _UE8M0_NAN)
-    return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), exponents[:, :, 0].byte()
+    codes = (codes * scale.isfinite()).flatten(1)
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), to_ue8m0(scale[:, :, 0])
 
 
 def _from_fp4(values: Tensor, scales: Tensor) -> Tensor:
     """Returns float64 [..., 128] from the bytes of the values [..., 64] and of the scales [..., 4]."""
     numbers = values.new_tensor([*_E2M1_SIZES, *(-size for size in _E2M1_SIZES)], dtype=torch.float64)
-    powers = values.new_tensor([*(2.0 ** (byte - 127) for byte in range(_UE8M0_NAN)), math.nan], dtype=torch.float64)
     codes = torch.stack([values % 16, values // 16], dim=-1).flatten(-2)
-    return numbers[codes.int()] * powers[scales.int()].repeat_interleave(_HEAD_DIM // _SCALE_BYTES, dim=-1)
+    return numbers[codes.int()] * from_ue8m0(scales).repeat_interleave(_HEAD_DIM // _SCALE_BYTES, dim=-1)
 
 
 def _scale_bytes(scales: Tensor) -> Tensor:

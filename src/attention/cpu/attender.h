@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "attention/cpu/key_source.h"
 #include "attention/cpu/tile.h"
 #include "common/simd.h"
 
@@ -16,11 +17,14 @@ class Attender {
   virtual void attend(int segment, SoftmaxState& state) = 0;
 };
 
-// The result borrows `params`.
-std::unique_ptr<Attender> make_attender(SimdLevel level, const AttentionParams& params, const QueryTile& tile);
+// The result borrows `params` and `source`.
+std::unique_ptr<Attender> make_attender(SimdLevel level, const QueryParams& params, const KeySource& source,
+                                        const QueryTile& tile);
 
-std::unique_ptr<Attender> make_scalar_attender(const AttentionParams& params, const QueryTile& tile);
-std::unique_ptr<Attender> make_avx2_attender(const AttentionParams& params, const QueryTile& tile);
-std::unique_ptr<Attender> make_avx512_attender(const AttentionParams& params, const QueryTile& tile);
+std::unique_ptr<Attender> make_scalar_attender(const QueryParams& params, const KeySource& source,
+                                               const QueryTile& tile);
+std::unique_ptr<Attender> make_avx2_attender(const QueryParams& params, const KeySource& source, const QueryTile& tile);
+std::unique_ptr<Attender> make_avx512_attender(const QueryParams& params, const KeySource& source,
+                                               const QueryTile& tile);
 
 }  // namespace kvsieve::cpu

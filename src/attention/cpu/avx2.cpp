@@ -30,8 +30,9 @@ struct Avx2 {
 
 }  // namespace
 
-std::unique_ptr<Attender> make_avx2_attender(const AttentionParams& params, const QueryTile& tile) {
-  return std::make_unique<LaneAttender<Avx2>>(params, tile);
+std::unique_ptr<Attender> make_avx2_attender(const QueryParams& params, const KeySource& source,
+                                             const QueryTile& tile) {
+  return std::make_unique<LaneAttender<Avx2>>(params, source, tile);
 }
 
 }  // namespace kvsieve::cpu

@@ -30,8 +30,9 @@ struct Avx512 {
 
 }  // namespace
 
-std::unique_ptr<Attender> make_avx512_attender(const AttentionParams& params, const QueryTile& tile) {
-  return std::make_unique<LaneAttender<Avx512>>(params, tile);
+std::unique_ptr<Attender> make_avx512_attender(const QueryParams& params, const KeySource& source,
+                                               const QueryTile& tile) {
+  return std::make_unique<LaneAttender<Avx512>>(params, source, tile);
 }
 
 }  // namespace kvsieve::cpu

@@ -18,31 +18,37 @@
 
 #include "attention/cpu/attender.h"
 #include "attention/cpu/prefetcher.h"
+#include "attention/cpu/token_decoder.h"
 
 namespace kvsieve::cpu {
 
 template <class Level>
 class LaneAttender final : public Attender {
  public:
-  KVSIEVE_TARGET LaneAttender(const AttentionParams& params, const QueryTile& tile)
-      : params_(params), tile_(tile), num_vectors_(ceil_div(tile.num_queries, kLanes)) {
+  KVSIEVE_TARGET LaneAttender(const QueryParams& params, const KeySource& source, const QueryTile& tile)
+      : params_(params),
+        source_(source),
+        format_(source.format()),
+        tile_(tile),
+        num_vectors_(ceil_div(tile.num_queries, kLanes)) {
     // Lanes past the last query repeat it.
     for (int lane = 0; lane < num_vectors_ * kLanes; ++lane) {
       const int query = tile.first_query + std::min(lane, tile.num_queries - 1);
       const int row = query / params.num_heads;
       alignas(64) float values[kKeyDim];
-      decode(source_of(params.queries, row, query % params.num_heads), values);
+      const Token token = token_at(params.queries.latent, params.queries.rope, row, query % params.num_heads);
+      Decoder::decode(token, TokenFormat::kHalves, params.dtype, values);
       for (int dim = 0; dim < kKeyDim; ++dim) queries_[dim][lane] = values[dim];
-      visible_[lane] = static_cast<float>(params.visible(tile.request, row));
+      visible_[lane] = static_cast<float>(source.visible(tile, row));
     }
   }
 
   KVSIEVE_TARGET void attend(int segment, SoftmaxState& state) override {
     state.clear();
     const int end = std::min((segment + 1) * kSegmentKeys, tile_.length);
-    Block block = locate(segment * kSegmentKeys);
+    KeyBlock block = locate(segment * kSegmentKeys);
     for (int begin = segment * kSegmentKeys; begin < end; begin += kBlockKeys) {
-      const Block next = locate(begin + kBlockKeys);
+      const KeyBlock next = locate(begin + kBlockKeys);
       start_fetching(next);
       decode_keys(block);
       for (int vector = 0; vector < num_vectors_; vector += kVectorsAtOnce) {
@@ -58,6 +64,7 @@ class LaneAttender final : public Attender {
 
  private:
   using Vector = typename Level::Vector;
+  using Decoder = TokenDecoder<Level>;
   using Lanes = SoftmaxState::Lanes;
 
   static constexpr int kLanes = sizeof(Vector) / sizeof(float);
@@ -65,7 +72,6 @@ class LaneAttender final : public Attender {
   static constexpr int kLinesAtOnce = Level::kLinesAtOnce;
   static constexpr int kKeyDim = kLatentDim + kRopeDim;
   static constexpr int kKeyStride = kKeyDim + 16;  // an odd number of cache lines, so that keys use every set
-  static constexpr int kBlockKeys = 48;
   // Both products go in steps of about kBlockKeys terms, and each step fetches its share of the next block.
   static constexpr int kStepsPerBlock = (kKeyDim + SoftmaxState::kDims) / kLinesAtOnce;
   static constexpr int kFetchesPerStep = ceil_div(KeyPrefetcher<kBlockKeys>::kMaxLines, kStepsPerBlock);
@@ -75,23 +81,6 @@ class LaneAttender final : public Attender {
 
   template <int kVectors>
   using Sums = Vector[kLinesAtOnce][kVectors];
-
-  struct Source {
-    const std::uint16_t* latent;
-    const std::uint16_t* rope;
-  };
-
-  // The keys of kBlockKeys positions, less those that no query sees. Positions are exact as floats.
-  struct Block {
-    int num_keys = 0;
-    int num_shared = 0;  // the first keys, which every query sees
-    std::array<Source, kBlockKeys> sources{};
-    std::array<float, kBlockKeys> positions{};
-  };
-
-  KVSIEVE_TARGET static Source source_of(const LatentVectors& vectors, int outer, int inner) {
-    return {vectors.latent.at(outer, inner), vectors.rope.at(outer, inner)};
-  }
 
   KVSIEVE_TARGET static Vector load(const float* lanes) {
     Vector vector;
@@ -116,49 +105,24 @@ class LaneAttender final : public Attender {
     return x < -120.0F ? Vector{} : (series + 1.0F) * power;
   }
 
-  KVSIEVE_TARGET void decode(const std::uint16_t* bits, int count, float* values) const {
-    if (params_.dtype == DType::kFloat16) {
-#pragma GCC unroll 4
-      for (int i = 0; i < count; i += kLanes) store(values + i, Level::from_half(bits + i));
-    } else {
-#pragma GCC unroll 4
-      for (int i = 0; i < count; i += kLanes) store(values + i, Level::from_bfloat16(bits + i));
-    }
+  [[nodiscard]] KVSIEVE_TARGET KeyBlock locate(int begin) const {
+    return source_.locate(tile_, std::min(begin, tile_.length), std::min(begin + kBlockKeys, tile_.length));
   }
 
-  KVSIEVE_TARGET void decode(const Source& source, float* values) const {
-    decode(source.latent, kLatentDim, values);
-    decode(source.rope, kRopeDim, values + kLatentDim);
-  }
-
-  [[nodiscard]] KVSIEVE_TARGET Block locate(int begin) const {
-    Block block;
-    for (int position = begin; position < std::min(begin + kBlockKeys, tile_.length); ++position) {
-      const RawIndex page = params_.page(tile_.request, position);
-      if (!page.below(params_.num_pages)) continue;
-      block.sources[block.num_keys] = source_of(params_.keys, page.low, params_.offset_in_page(position));
-      block.positions[block.num_keys++] = static_cast<float>(position);
-      if (static_cast<float>(position) < visible_[0]) ++block.num_shared;
-    }
-    return block;
-  }
-
-  KVSIEVE_TARGET void start_fetching(const Block& block) {
+  KVSIEVE_TARGET void start_fetching(const KeyBlock& block) {
     prefetcher_.clear();
-    for (int key = 0; key < block.num_keys; ++key) {
-      prefetcher_.add(block.sources[key].latent, kLatentDim);
-      prefetcher_.add(block.sources[key].rope, kRopeDim);
-    }
+    for (int key = 0; key < block.num_keys; ++key) prefetcher_.add(block.tokens[key], format_);
   }
 
-  KVSIEVE_TARGET void decode_keys(const Block& block) {
-    for (int key = 0; key < block.num_keys; ++key) decode(block.sources[key], keys_[key]);
+  KVSIEVE_TARGET void decode_keys(const KeyBlock& block) {
+    for (int key = 0; key < block.num_keys; ++key)
+      Decoder::decode(block.tokens[key], format_, params_.dtype, keys_[key]);
     for (int key = block.num_keys; key % kLinesAtOnce != 0; ++key) std::ranges::fill(keys_[key], 0.0F);
   }
 
   // Adds the block's keys to kVectors vectors of queries, from `lane` on.
   template <int kVectors>
-  KVSIEVE_TARGET void add_block(const Block& block, int lane, SoftmaxState& state) {
+  KVSIEVE_TARGET void add_block(const KeyBlock& block, int lane, SoftmaxState& state) {
     for (int key = 0; key < block.num_keys; key += kLinesAtOnce) find_logits<kVectors>(key, lane);
 
     Vector rescales[kVectors];
@@ -209,7 +173,7 @@ class LaneAttender final : public Attender {
 
   // Turns one vector's dot products into weights, and brings its max and sum up to date. Returns the factor that
   // brings its values up to date.
-  KVSIEVE_TARGET Vector to_weights(const Block& block, int lane, SoftmaxState& state) {
+  KVSIEVE_TARGET Vector to_weights(const KeyBlock& block, int lane, SoftmaxState& state) {
     const Vector visible = load(&visible_[lane]);
     const Vector old_max = load(&state.max[lane]);
     Vector max = old_max;
@@ -235,7 +199,7 @@ class LaneAttender final : public Attender {
 
   // Adds the weighted keys to kLinesAtOnce dimensions of the values.
   template <int kVectors>
-  KVSIEVE_TARGET void add_values(const Block& block, int first_dim, int lane, const Vector* rescales,
+  KVSIEVE_TARGET void add_values(const KeyBlock& block, int first_dim, int lane, const Vector* rescales,
                                  SoftmaxState& state) const {
     Lanes* const lines = &state.values[first_dim];
     Sums<kVectors> sums;
@@ -263,7 +227,9 @@ class LaneAttender final : public Attender {
     }
   }
 
-  const AttentionParams& params_;
+  const QueryParams& params_;
+  const KeySource& source_;
+  TokenFormat format_;
   QueryTile tile_;
   int num_vectors_;
   KeyPrefetcher<kBlockKeys> prefetcher_;

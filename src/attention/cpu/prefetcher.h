@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 
+#include "attention/cpu/key_source.h"
+#include "common/token_formats.h"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::cpu {
@@ -18,10 +20,18 @@ class KeyPrefetcher {
 
   void clear() { num_lines_ = num_fetched_ = 0; }
 
-  // A vector's first line is fetched at once. Scattered keys miss the TLB, and so their page walks overlap.
-  void add(const std::uint16_t* vector, int num_values) {
-    prefetch(vector);
-    for (int i = kValuesPerLine; i < num_values; i += kValuesPerLine) lines_[num_lines_++] = vector + i;
+  void add(const Token& token, TokenFormat format) {
+    switch (format) {
+      case TokenFormat::kHalves:
+        add(token.values, kLatentDim);
+        if (token.rest != nullptr) add(token.rest, kRopeDim);
+        return;
+      case TokenFormat::kV32:
+        return add(token.values, V32Token::kBytes / 2);
+      case TokenFormat::kV4:
+        add(token.values, V4Token::kValueBytes / 2);
+        return add(token.rest, V4Token::kScaleBytes / 2);
+    }
   }
 
   void fetch(int count) {
@@ -30,6 +40,12 @@ class KeyPrefetcher {
   }
 
  private:
+  // A vector's first line is fetched at once. Scattered keys miss the TLB, and so their page walks overlap.
+  void add(const std::uint16_t* vector, int num_values) {
+    prefetch(vector);
+    for (int i = kValuesPerLine; i < num_values; i += kValuesPerLine) lines_[num_lines_++] = vector + i;
+  }
+
   // Into L2: the first level is full of what is being worked on.
   [[gnu::always_inline]] static void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 

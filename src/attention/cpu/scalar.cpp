@@ -30,8 +30,9 @@ struct Scalar {
 
 }  // namespace
 
-std::unique_ptr<Attender> make_scalar_attender(const AttentionParams& params, const QueryTile& tile) {
-  return std::make_unique<LaneAttender<Scalar>>(params, tile);
+std::unique_ptr<Attender> make_scalar_attender(const QueryParams& params, const KeySource& source,
+                                               const QueryTile& tile) {
+  return std::make_unique<LaneAttender<Scalar>>(params, source, tile);
 }
 
 }  // namespace kvsieve::cpu

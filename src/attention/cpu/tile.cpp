@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "common/fp8.h"
 
@@ -38,14 +39,17 @@ void SoftmaxState::join(const SoftmaxState& other) {
   for (int dim = 0; dim < kLatentDim; ++dim) join_lanes(values[dim], other.values[dim]);
 }
 
-void SoftmaxState::write(const AttentionParams& params, const QueryTile& tile) const {
+void SoftmaxState::write(const QueryParams& params, const QueryTile& tile) const {
   for (int query = 0; query < tile.num_queries; ++query) {
     const int row = (tile.first_query + query) / params.num_heads;
     const int head = (tile.first_query + query) % params.num_heads;
     *params.lse.at(row, head) = (max[query] + std::log2(sum[query])) * params.lse_unit;
+    if (params.max_logits.data != nullptr) *params.max_logits.at(row, head) = max[query] * params.lse_unit;
 
+    const float sink =
+        params.sinks.data != nullptr ? *params.sinks.at(0, head) * std::numbers::log2e_v<float> : -kInfinity;
+    const float inverse = sum[query] == 0.0F ? 0.0F : 1.0F / (sum[query] + std::exp2(sink - max[query]));
     std::array<float, kLatentDim> result;
-    const float inverse = sum[query] == 0.0F ? 0.0F : 1.0F / sum[query];
     // Joining an empty segment turns -0.0 into 0.0, so that is done to every result.
     for (int dim = 0; dim < kLatentDim; ++dim) result[dim] = (values[dim][query] + 0.0F) * inverse;
     if (params.dtype == DType::kFloat16) {

@@ -1,4 +1,4 @@
-// The CPU back end's unit of work. A query is a (row, head) pair, and a tile is a few queries of one request.
+// The CPU back end's unit of work. A query is a (row, head) pair, and a tile is a few queries that share their keys.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ inline constexpr int kTileQueries = 16;
 inline constexpr int kSegmentKeys = 384;
 
 struct QueryTile {
-  AttentionRequest request;
+  int request = 0;      // whose keys they are; in sparse attention, a row
   int first_query = 0;  // row * num_heads + head
   int num_queries = 0;
   int length = 0;  // the keys that its last query sees; no other sees more
@@ -39,7 +39,7 @@ struct alignas(64) SoftmaxState {
   void join(const SoftmaxState& other);
 
   // Writes the tile's part of the outputs.
-  void write(const AttentionParams& params, const QueryTile& tile) const;
+  void write(const QueryParams& params, const QueryTile& tile) const;
 };
 
 }  // namespace kvsieve::cpu

@@ -1,0 +1,162 @@
+#include "attention/sparse_arguments.h"
+
+#include <optional>
+
+#include "attention/vector_checks.h"
+#include "common/call_checks.h"
+#include "common/checks.h"
+#include "common/token_checks.h"
+#include "common/value_checks.h"
+
+namespace kvsieve {
+namespace {
+
+// What the tensors of a SparseKeys are called in messages.
+struct KeyNames {
+  const char* ckv;
+  const char* kpe;
+  const char* slots;
+  const char* slot_counts;
+};
+
+constexpr KeyNames kNames{"ckv", "kpe", "slots", "slot_counts"};
+constexpr KeyNames kExtraNames{"extra_ckv", "extra_kpe", "extra_slots", "extra_slot_counts"};
+
+struct CheckedCache {
+  TokenFormat format;
+  TokenCache tokens;
+};
+
+CheckedCache check_half_cache(const Argument& q_nope, Argument ckv, const SparseKeys& keys, const KeyNames& names,
+                              bool has_rope) {
+  const DType dtype = q_nope.tensor().dtype;
+  ckv.dtype({dtype, DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
+  if (keys.kpe.given() != has_rope) {
+    fail(ckv.call(), "got ", has_rope ? "q_pe" : names.kpe, " without ", has_rope ? names.kpe : "q_pe",
+         ", expected both or neither for a 16-bit cache");
+  }
+  std::optional<Argument> kpe;
+  if (has_rope) kpe = q_nope.sibling(names.kpe, keys.kpe);
+  const LatentVectors vectors = check_half_keys(ckv, kpe ? &*kpe : nullptr, dtype);
+  return {TokenFormat::kHalves,
+          {vectors.latent, vectors.rope, static_cast<int>(ckv.size(1)), static_cast<int>(ckv.size(0) * ckv.size(1))}};
+}
+
+CheckedCache check_fp8_cache(const Argument& q_nope, Argument ckv, const SparseKeys& keys, const KeyNames& names,
+                             const Tensor& q_pe) {
+  const PackedCache cache = check_packed_cache(ckv);
+  if (keys.kpe.given()) fail(ckv.call(), names.kpe, " is given, expected none since ", names.ckv, " is a packed cache");
+  check_rope_matches(ckv, cache.format, "q_pe", q_pe);
+  if (q_nope.tensor().dtype != DType::kBFloat16) {
+    fail<TypeError>(ckv.call(), "q_nope has dtype ", name(q_nope.tensor().dtype), ", expected bfloat16 since ",
+                    names.ckv, " is a packed cache");
+  }
+  const auto part = [&](const std::uint8_t* data, std::int64_t stride) {
+    return Vectors<const std::uint16_t>{reinterpret_cast<const std::uint16_t*>(data), cache.page_stride / 2,
+                                        stride / 2};
+  };
+  return {
+      cache.format,
+      {part(cache.values, cache.values_stride), part(cache.rest, cache.rest_stride), cache.page_size, cache.num_slots}};
+}
+
+CheckedCache check_cache(const Argument& q_nope, const Tensor& q_pe, const SparseKeys& keys, const KeyNames& names) {
+  const Argument ckv = q_nope.sibling(names.ckv, keys.ckv);
+  return is_packed(keys.ckv.dtype) ? check_fp8_cache(q_nope, ckv, keys, names, q_pe)
+                                   : check_half_cache(q_nope, ckv, keys, names, q_pe.given());
+}
+
+SlotList check_slots(const Argument& q_nope, const SparseKeys& keys, const KeyNames& names, const TokenCache& cache) {
+  const std::int64_t rows = q_nope.size(0);
+  Argument slots = q_nope.sibling(names.slots, keys.slots).indices();
+  if (keys.slots.rank == 3) {
+    slots.shape({rows, 1, "k"}, &q_nope);
+  } else {
+    slots.shape({rows, "k"}, &q_nope);
+  }
+  const int last_dim = keys.slots.rank - 1;
+  if (slots.size(last_dim) > kMaxRowLength) slots.fail_shape("at most ", kMaxRowLength, " slots in a row");
+
+  SlotList list{cache, slots.index_array(last_dim), slots.stride(0), static_cast<int>(slots.size(last_dim)), {}};
+  if (keys.slot_counts.given()) {
+    Argument counts = q_nope.sibling(names.slot_counts, keys.slot_counts).indices();
+    list.counts = counts.shape_or_column({rows}, &q_nope).index_array();
+  }
+  return list;
+}
+
+SlotList check_extra(const Argument& q_nope, const SparseAttentionInputs& inputs, TokenFormat format) {
+  const SparseKeys& extra = inputs.extra;
+  const auto refuse_if = [&](bool is_wrong, const char* given, const char* missing) {
+    if (is_wrong) fail(q_nope.call(), "got ", given, " without ", missing, ", expected ", missing, " too");
+  };
+  if (!extra.ckv.given()) {
+    refuse_if(extra.kpe.given(), kExtraNames.kpe, kExtraNames.ckv);
+    refuse_if(extra.slots.given(), kExtraNames.slots, kExtraNames.ckv);
+    refuse_if(extra.slot_counts.given(), kExtraNames.slot_counts, kExtraNames.ckv);
+    return {};
+  }
+  refuse_if(!extra.slots.given(), kExtraNames.ckv, kExtraNames.slots);
+
+  // Whether there is a q_pe tells the two packed formats apart.
+  if (is_packed(extra.ckv.dtype) != (format != TokenFormat::kHalves)) {
+    fail<TypeError>(q_nope.call(), "extra_ckv has dtype ", name(extra.ckv.dtype), ", expected ",
+                    name(inputs.keys.ckv.dtype), " to match ckv");
+  }
+  return check_slots(q_nope, extra, kExtraNames, check_cache(q_nope, inputs.q_pe, extra, kExtraNames).tokens);
+}
+
+void check_list_values(const char* call, const SparseKeys& keys, const KeyNames& names, SlotList list, int num_rows,
+                       const Context& context) {
+  HostMirror host(context);
+  list.slots.data = host.data(keys.slots);
+  list.counts.data = host.data(keys.slot_counts);
+  for (int row = 0; row < num_rows; ++row) {
+    if (list.counts.data != nullptr) check_element(call, "row", names.slot_counts, list.counts, row, list.width);
+    for (int index = 0, count = list.count(row); index < count; ++index) {
+      const std::int64_t slot = list.slots.shifted(row * list.row_stride)[index];
+      if (slot >= -1 && slot < list.cache.num_slots) continue;
+      fail(call, "row ", row, ": ", names.slots, "[", row, ", ", index, "] is ", slot,
+           ", expected -1 or one of the cache's ", list.cache.num_slots, " slots");
+    }
+  }
+}
+
+}  // namespace
+
+SparseParams check_sparse_attention(const char* call, const SparseAttentionInputs& inputs,
+                                    const SparseAttentionOutputs& outputs) {
+  SparseParams params;
+  Argument q_nope(call, "q_nope", inputs.q_nope);
+  check_queries(q_nope, inputs.q_pe.given() ? &inputs.q_pe : nullptr, params);
+
+  const CheckedCache cache = check_cache(q_nope, inputs.q_pe, inputs.keys, kNames);
+  params.format = cache.format;
+  params.lists[0] = check_slots(q_nope, inputs.keys, kNames, cache.tokens);
+  params.lists[1] = check_extra(q_nope, inputs, cache.format);
+
+  params.scale_log2 = check_scale(call, inputs.sm_scale);
+  params.lse_unit = lse_unit(inputs.natural_lse);
+  params.batch_invariant = inputs.batch_invariant;
+  if (inputs.sink.given()) {
+    const Argument sink = q_nope.sibling("sink", inputs.sink).dtype({DType::kFloat32}).shape({q_nope.size(1)}, &q_nope);
+    params.sinks = {static_cast<const float*>(inputs.sink.data), 0, sink.stride(0)};
+  }
+
+  check_results(q_nope, {outputs.out, outputs.lse}, params);
+  if (outputs.max_logits.given()) {
+    params.max_logits = check_statistic(q_nope, "max_logits", outputs.max_logits, params.num_rows, params.num_heads);
+    if (params.num_rows > 0 && params.max_logits.data == params.lse.data) {
+      fail(call, "max_logits and lse overlap, expected separate memory");
+    }
+  }
+  return params;
+}
+
+void check_values(const char* call, const SparseAttentionInputs& inputs, const SparseParams& params,
+                  const Context& context) {
+  check_list_values(call, inputs.keys, kNames, params.lists[0], params.num_rows, context);
+  check_list_values(call, inputs.extra, kExtraNames, params.lists[1], params.num_rows, context);
+}
+
+}  // namespace kvsieve

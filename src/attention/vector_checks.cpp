@@ -1,0 +1,82 @@
+#include "attention/vector_checks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "common/token_checks.h"
+
+namespace kvsieve {
+namespace {
+
+Vectors<const std::uint16_t> check_halves(Argument& vectors) {
+  check_layout(vectors, kCudaVectorAlignment);
+  return vectors_of<const std::uint16_t>(vectors);
+}
+
+}  // namespace
+
+void check_layout(Argument& vectors, int cuda_alignment) {
+  const int last_dim = vectors.tensor().rank - 1;
+  vectors.contiguous_from(last_dim);
+  if (vectors.on_cuda()) vectors.aligned(cuda_alignment, last_dim);
+}
+
+void check_query_count(const Argument& source, std::int64_t rows, std::int64_t heads) {
+  if (heads > kMaxQueries || rows > kMaxQueries / std::max<std::int64_t>(heads, 1)) {
+    source.fail_shape("rows * heads of at most ", kMaxQueries);
+  }
+}
+
+void check_queries(Argument& q_nope, const Tensor* q_pe, QueryParams& params) {
+  q_nope.dtype({DType::kBFloat16, DType::kFloat16}).shape({"rows", "heads", kLatentDim});
+  if (q_nope.size(1) < 1 || q_nope.size(1) > kMaxHeads) q_nope.fail_shape("1 to ", kMaxHeads, " heads");
+  check_query_count(q_nope, q_nope.size(0), q_nope.size(1));
+  params.num_rows = static_cast<int>(q_nope.size(0));
+  params.num_heads = static_cast<int>(q_nope.size(1));
+  params.dtype = q_nope.tensor().dtype;
+  params.queries.latent = check_halves(q_nope);
+  if (q_pe == nullptr) return;
+
+  Argument rope = q_nope.sibling("q_pe", *q_pe).dtype({params.dtype});
+  params.queries.rope = check_halves(rope.shape({q_nope.size(0), q_nope.size(1), kRopeDim}, &q_nope));
+}
+
+LatentVectors check_half_keys(Argument& ckv, Argument* kpe, DType dtype) {
+  check_token_cache_shape(ckv.dtype({dtype}), "pages", "page_size", kLatentDim);
+  if (kpe == nullptr) return {check_halves(ckv), {}};
+  check_token_cache_shape(kpe->dtype({dtype}), ckv.size(0), ckv.size(1), kRopeDim, &ckv);
+  return {check_halves(ckv), check_halves(*kpe)};
+}
+
+float lse_unit(bool natural_lse) { return natural_lse ? std::numbers::ln2_v<float> : 1.0F; }
+
+float check_scale(const char* call, double sm_scale) {
+  const auto scale_log2 = static_cast<float>(sm_scale * std::numbers::log2e);
+  if (!std::isnormal(scale_log2) || scale_log2 < 0) {
+    fail(call, "sm_scale is ", sm_scale, ", expected a positive and finite number within the range of float32");
+  }
+  return scale_log2;
+}
+
+Argument check_out(const Argument& source, const Tensor& tensor, int rows, int heads, int dim, int cuda_alignment) {
+  Argument out = source.sibling("out", tensor).dtype({source.tensor().dtype}).shape({rows, heads, dim}, &source);
+  check_layout(out, cuda_alignment);
+  if (!out.empty() && tensor.data == source.tensor().data) {
+    fail(source.call(), "out and ", source.name(), " overlap, expected separate memory");
+  }
+  return out.disjoint_grid(dim);
+}
+
+Vectors<float> check_statistic(const Argument& source, const char* name, const Tensor& tensor, int rows, int heads) {
+  Argument values = source.sibling(name, tensor).dtype({DType::kFloat32});
+  return vectors_of<float>(values.shape({rows, heads}, &source).disjoint_grid(1));
+}
+
+void check_results(const Argument& q_nope, const AttentionOutputs& outputs, QueryParams& params) {
+  params.out = vectors_of<std::uint16_t>(
+      check_out(q_nope, outputs.out, params.num_rows, params.num_heads, kLatentDim, kCudaVectorAlignment));
+  params.lse = check_statistic(q_nope, "lse", outputs.lse, params.num_rows, params.num_heads);
+}
+
+}  // namespace kvsieve
