@@ -24,7 +24,10 @@ from kvsieve.bench.patterns import PATTERNS
 from kvsieve.bench.report import Report, Row, Section
 from kvsieve.bench.selection.check import SelectionChecker
 from kvsieve.bench.selection.inputs import ScoreBatch
-from kvsieve.bench.suites import SUITES, attending, causal, drafted, given, joined, minimax_blocks, uniform
+from kvsieve.bench.suites import SUITES
+from kvsieve.bench.suites.attention import attending
+from kvsieve.bench.suites.selection import given, minimax_blocks
+from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform
 from kvsieve.compat import deep_gemm, flash_mla, flashinfer, sglang
 
 CPU = torch.device("cpu")

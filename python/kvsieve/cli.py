@@ -17,7 +17,8 @@ from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.demo import demo
 from kvsieve.bench.report import Report, is_ours
-from kvsieve.bench.suites import SUITES, mooncake
+from kvsieve.bench.suites import SUITES
+from kvsieve.bench.suites.shapes import mooncake
 
 _PIPE_COLUMNS = 200  # tables are never folded in a log
 

@@ -1,0 +1,57 @@
+"""Batches of rows, from which the suites make their cases."""
+
+import json
+from dataclasses import replace
+from importlib import resources
+from typing import Any
+
+from ..case import Case
+
+K = 1 << 10
+M = 1 << 20
+
+
+def workload(name: str, lengths: str = "seq_lens") -> list[tuple[int, ...]]:
+    """The lengths of each batch in a file of workloads/."""
+    text = (resources.files("kvsieve.bench") / "workloads" / f"{name}.jsonl").read_text()
+    return [tuple(json.loads(line)[lengths]) for line in text.splitlines()]
+
+
+def mooncake() -> dict[int, Case]:
+    """Real decode batches, by their number of rows."""
+    return {
+        len(lengths): Case(f"mooncake-b{len(lengths)}", lengths, quick=len(lengths) in (8, 64))
+        for lengths in workload("mooncake_decode")
+    }
+
+
+def _size(length: int) -> str:
+    return f"{length // M}M" if length % M == 0 else f"{length // K}K" if length % K == 0 else str(length)
+
+
+def uniform(rows: int, length: int, **conditions: Any) -> Case:
+    """A batch of equally long rows, named like 8x32K."""
+    return Case(f"{rows}x{_size(length)}", (length,) * rows, **conditions)
+
+
+def causal(rows: int, length: int, **conditions: Any) -> Case:
+    """The last rows of one causal prompt, named like 4096on32K."""
+    return Case(f"{rows}on{_size(length)}", tuple(range(length - rows + 1, length + 1)), (rows,), **conditions)
+
+
+def drafted(case: Case, rows: int) -> Case:
+    """A decode batch in which each request has this many causal rows, named like 64x32K-n4."""
+    seq_lens = tuple(length - back for length in case.seq_lens for back in reversed(range(rows)))
+    return replace(case, shape=f"{case.shape}-n{rows}", seq_lens=seq_lens, request_rows=(rows,) * len(case.seq_lens))
+
+
+def joined(*parts: Case, **conditions: Any) -> Case:
+    """The requests of several cases in one batch."""
+    seq_lens = tuple(length for part in parts for length in part.seq_lens)
+    request_rows = tuple(len(rows) for part in parts for rows in part.requests)
+    return Case("+".join(part.shape for part in parts), seq_lens, request_rows, **conditions)
+
+
+def with_both_k(*cases: Case) -> list[Case]:
+    """The cases, and then each with k = 512, named like 8x32K-k512."""
+    return [*cases, *(replace(case, shape=f"{case.shape}-k512", k=512, quick=False) for case in cases)]
