@@ -562,7 +562,7 @@ def test_every_attention_contender_passes_its_check_and_reports_its_error(comman
 def test_the_attention_peers_are_called_as_their_shims_expect(monkeypatch, case):
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
     monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)
-    monkeypatch.setattr(attention_peers, "_is_hopper", lambda device: True)
+    monkeypatch.setattr(attention_peers, "is_hopper", lambda device: True)
     batch = attention_batch(case)
     for name, ways in (("flashinfer-mla", 2), ("flashmla", int(case.page_size == 64))):
         calls = CONTENDERS[name].prepare(batch)
@@ -576,7 +576,7 @@ def test_a_back_end_of_flashinfer_that_fails_leaves_the_other_its_figure(monkeyp
 
     peer = SimpleNamespace(mla=SimpleNamespace(BatchMLAPagedAttentionWrapper=wrapper))
     monkeypatch.setitem(sys.modules, "flashinfer", peer)
-    monkeypatch.setattr(attention_peers, "_is_hopper", lambda device: True)
+    monkeypatch.setattr(attention_peers, "is_hopper", lambda device: True)
     report = Report({}, {}, sections=[Section("mla", "", "time", ["flashinfer-mla"])])
     list(runner.run(report, [runner.Job(report.sections[0], ATTENTION_CASES[0], CPU, ["flashinfer-mla"])], CPU))
     (row,) = report.sections[0].rows

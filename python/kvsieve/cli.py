@@ -90,12 +90,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvsieve", description="Exact top-k over a paged, quantised key cache.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="name the version, device, back end and installed peers")
-    demo = commands.add_parser("demo", help="run, check and time index_topk on a real batch")
+    demo = commands.add_parser("demo", help="run, check and time a whole sparse-attention step on a real batch")
     listing = [
         "suites:",
-        *(f"  {suite.name:22}{suite.title}" for suite in SUITES.values()),
+        *(f"  {suite.name:24}{suite.title}" for suite in SUITES.values()),
         "\ncontenders:",
-        *(f"  {contender.name:22}{contender.title}" for contender in CONTENDERS.values()),
+        *(f"  {contender.name:24}{contender.title}" for contender in CONTENDERS.values()),
     ]
     bench = commands.add_parser(
         "bench",
@@ -133,7 +133,9 @@ def _info(options: argparse.Namespace, console: Console) -> int:
 def _demo(options: argparse.Namespace, console: Console) -> int:
     device = options.device or machine.best_device()
     case = mooncake()[options.rows or (64 if device.type == "cuda" else 8)]
-    tables.print_facts(console, demo(case, device))
+    facts, growth = demo(case, device)
+    tables.print_facts(console, facts)
+    tables.print_grid(console, growth)
     return 0
 
 

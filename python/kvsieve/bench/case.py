@@ -9,13 +9,24 @@ PAGE_SIZE = 64
 HEAD_DIM = 128
 LATENT_DIM = 512
 ROPE_DIM = 64
-KEY_BYTES = {"fp8": HEAD_DIM + 4, "fp4": HEAD_DIM // 2 + 4, "latent": 2 * (LATENT_DIM + ROPE_DIM)}
+KEY_BYTES = {
+    # The indexer
+    "fp8": HEAD_DIM + 4,
+    "fp4": HEAD_DIM // 2 + 4,
+    # Dense attention
+    "latent": 2 * (LATENT_DIM + ROPE_DIM),
+    # Sparse attention
+    "bf16": 2 * (LATENT_DIM + ROPE_DIM),
+    "v32": 656,
+    "v4": 584,
+}
 MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
 
 Metric = Literal["time", "host", "scratch"]
-# Scoring keys, selecting on given scores, MiniMax's form of that, or dense attention.
-JobKind = Literal["index", "topk", "minimax", "attention"]
+# Scoring keys, selecting on given scores, MiniMax's form of that, dense or sparse attention, or a step: scoring
+# keys and then attending to the picks.
+JobKind = Literal["index", "topk", "minimax", "attention", "sparse", "step"]
 
 
 def pages_of(length: int, page_size: int = PAGE_SIZE) -> int:
@@ -42,6 +53,7 @@ class Case:
     format: str = "fp8"  # of the keys, or the name of the dtype of given scores
     page_size: int = PAGE_SIZE  # attention takes any that divides this one
     apart: bool = False  # in attention, latent and positional values are two tensors and not views of one
+    window: int = 0  # in sparse attention, a row's latest tokens in a second cache; a sink comes with them
     pattern: str = NORMAL  # or a key of patterns.PATTERNS
     shared_pages: bool = False  # every request reads the same pages, so that a huge batch fits in memory
     device_type: Literal["cuda", "cpu"] | None = None  # None: the device that the run is on
@@ -61,6 +73,10 @@ class Case:
         return [range(first, end) for first, end in pairwise(bounds)]
 
     @property
+    def request_of_row(self) -> list[int]:
+        return [request for request, rows in enumerate(self.requests) for _ in rows]
+
+    @property
     def request_lens(self) -> list[int]:
         return [self.seq_lens[rows[-1]] for rows in self.requests]
 
@@ -78,8 +94,27 @@ class Case:
         return sum(self.seq_lens)
 
     @property
+    def attends(self) -> bool:
+        return self.job in ("attention", "sparse")
+
+    @property
+    def query_dim(self) -> int:
+        return HEAD_DIM if not self.attends else LATENT_DIM if self.format == "v4" else LATENT_DIM + ROPE_DIM
+
+    @property
     def flop(self) -> int:
-        return 2 * self.num_keys * self.heads * (2 * LATENT_DIM + ROPE_DIM if self.job == "attention" else HEAD_DIM)
+        pairs = self.num_keys
+        if self.job == "sparse":
+            pairs = sum(min(length, self.k) + min(length, self.window) for length in self.seq_lens)
+        return 2 * pairs * self.heads * (self.query_dim + (LATENT_DIM if self.attends else 0))
+
+    @property
+    def num_read_tokens(self) -> int:
+        """Distinct tokens that attention reads. The rows of a request are taken to pick different ones."""
+        if self.job == "attention":
+            return sum(self.request_lens)
+        requests = zip(self.requests, self.request_lens, strict=True)
+        return sum(min(length, len(rows) * self.k) + min(length, self.window) for rows, length in requests)
 
     @property
     def page_bytes(self) -> int:
@@ -92,7 +127,9 @@ class Case:
 
     @property
     def num_scored_pages(self) -> int:
-        """Pages that have to be read: all in attention, and otherwise those of requests longer than k."""
+        """Pages that have to be read: those of requests longer than k, or in attention all, or the picks' worth."""
         if self.job == "attention":
             return self.num_pages
+        if self.job == "sparse":
+            return max(self.num_read_tokens // PAGE_SIZE, 1)
         return sum(pages_of(length) for length in self.request_lens if length > self.k)

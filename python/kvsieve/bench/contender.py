@@ -14,7 +14,7 @@ from .case import JobKind
 
 POISON = -2  # what a result is filled with before the calls that are timed
 
-Result = Tensor | tuple[Tensor, Tensor]
+Result = Tensor | tuple[Tensor, ...]
 Call = Callable[[Tensor], Result]  # takes one of a batch's layers
 
 

@@ -3,53 +3,22 @@
 import math
 from functools import partial
 from itertools import groupby
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve import _ops
 
 from . import peers
 from .attention.contenders import ATTENTION_CONTENDERS
-from .attention.inputs import AttentionBatch
-from .case import KEY_BYTES, MAX_DECODE_ROWS, PAGE_SIZE
+from .case import MAX_DECODE_ROWS, PAGE_SIZE, JobKind
 from .check import Checker
 from .contender import Call, Contender, shared_workspace
+from .floor import floor
 from .inputs import Batch, split_pages
 from .selection.contenders import SELECTION_CONTENDERS
-from .selection.inputs import ScoreBatch
-
-
-def _floor(batch: Batch | ScoreBatch | AttentionBatch) -> dict[str, Call]:
-    if isinstance(batch, AttentionBatch):
-        return {} if batch.case.has_prefill else {"": _latent_reader(batch)}
-    if isinstance(batch, ScoreBatch):
-        read = _reader(torch.arange(len(batch.pages), dtype=torch.int32, device=batch.device))
-        return {"": lambda scores: read(batch.pages)}
-    if batch.case.num_scored_pages == 0 or batch.case.has_prefill:
-        return {}
-    return {"": _reader(batch.table[batch.in_use & (batch.request_lens > batch.case.k)[:, None]])}
-
-
-def _reader(page_ids: Tensor) -> Call:
-    nothing = page_ids.new_empty(0)
-
-    def read(layer: Tensor) -> Tensor:
-        _ops.read_pages(layer, page_ids)
-        return nothing
-
-    return read
-
-
-def _latent_reader(batch: AttentionBatch) -> Call:
-    """Reads as many of a layer's bytes as the batch's keys have, as shuffled FP8 pages: those are what it can read."""
-    page_bytes = PAGE_SIZE * KEY_BYTES["fp8"]
-    count = batch.layers[0].nbytes // page_bytes
-    pages = {layer: layer.flatten().view(torch.uint8)[: count * page_bytes].view(count, -1) for layer in batch.layers}
-    wanted = max(sum(batch.case.request_lens) * KEY_BYTES[batch.case.format] // page_bytes, 1)
-    read = _reader(torch.randperm(count, dtype=torch.int32, device=batch.device)[:wanted])
-    return lambda layer: read(pages[layer])
+from .sparse.contenders import SPARSE_CONTENDERS, step_contenders
 
 
 def _buffers(batch: Batch, own: bool) -> tuple[Tensor | None, Tensor | None]:
@@ -155,7 +124,7 @@ def _flat_variant(name: str, title: str, *, own_buffers: bool) -> Contender:
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender("floor", "read floor", _floor, None, jobs=("index", "topk", "minimax", "attention")),
+        Contender("floor", "read floor", floor, None, jobs=get_args(JobKind)),
         _variant("kvsieve", "kvsieve", wide=False, own_buffers=True),
         _variant("kvsieve-wide", "kvsieve, wide table", wide=True, own_buffers=True),
         _variant("kvsieve-default", "kvsieve, default scratch", wide=False, own_buffers=False),
@@ -173,5 +142,7 @@ CONTENDERS = {
         Contender("sglang", "DeepGEMM + SGLang", peers.sglang, Checker.near_picks, ("deep_gemm", "sgl_kernel")),
         *SELECTION_CONTENDERS,
         *ATTENTION_CONTENDERS,
+        *SPARSE_CONTENDERS,
     )
 }
+CONTENDERS |= {contender.name: contender for contender in step_contenders(CONTENDERS)}

@@ -78,6 +78,20 @@ def _take(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor.view(torch.uint8)[rows].view(tensor.dtype)  # PyTorch indexes float8 on some devices only
 
 
+def _pages_in_use(request_lens: Tensor) -> Tensor:
+    width = pages_of(int(request_lens.max()))
+    return torch.arange(width, device=request_lens.device) * PAGE_SIZE < request_lens[:, None]
+
+
+def shuffled_table(request_lens: Tensor, num_pages: int, generator: torch.Generator, shared: bool = False) -> Tensor:
+    """A block table [requests, width] over a cache of so many pages. Unless they are shared, none is in it twice."""
+    in_use = _pages_in_use(request_lens)
+    page_ids = torch.randperm(num_pages, dtype=torch.int32, device=request_lens.device, generator=generator)
+    if shared:
+        return page_ids[: in_use.shape[1]].repeat(len(in_use), 1)
+    return torch.zeros_like(in_use, dtype=torch.int32).masked_scatter_(in_use, page_ids)
+
+
 class Batch:
     """A case's inputs. As in a model, one table of shuffled pages serves many layers, each a slice of the pool."""
 
@@ -90,7 +104,7 @@ class Batch:
         self.longest = max(case.seq_lens)
         self.seq_lens = self.ints(list(case.seq_lens))
         self.request_lens = self.ints(case.request_lens)
-        self.request_of_row = self.ints([request for request, rows in enumerate(case.requests) for _ in rows])
+        self.request_of_row = self.ints(case.request_of_row)
         self.q_indptr = self.ints([0, *(rows.stop for rows in case.requests)]) if case.request_rows else None
         self._last_rows = self.ints([rows[-1] for rows in case.requests])
 
@@ -98,14 +112,8 @@ class Batch:
         self.layer_pages = len(pool) // count
         self.layers: tuple[Tensor, ...] = pool.split(self.layer_pages)[:count]
 
-        width = pages_of(self.longest)
-        self.in_use = torch.arange(width, device=self.device) * PAGE_SIZE < self.request_lens[:, None]
-        page_ids = torch.randperm(self.layer_pages, dtype=torch.int32, device=self.device, generator=self._generator)
-        self.table = torch.zeros_like(self.in_use, dtype=torch.int32)  # [requests, width]
-        if case.shared_pages:
-            self.table[:] = page_ids[:width]
-        else:
-            self.table[self.in_use] = page_ids[: case.num_pages]
+        self.in_use = _pages_in_use(self.request_lens)
+        self.table = shuffled_table(self.request_lens, self.layer_pages, self._generator, case.shared_pages)
 
         self.q, self.weights = self._normal_queries()
         if case.pattern != NORMAL:

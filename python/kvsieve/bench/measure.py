@@ -13,6 +13,7 @@ from .case import Case
 from .contender import POISON, Call, Result
 from .inputs import ENOUGH_LAUNCHES, Batch, most_launches
 from .selection.inputs import ScoreBatch, score_bytes
+from .sparse.inputs import SparseBatch, StepBatch
 
 _REPEATS = 5
 _LONG_CALL_REPEATS = 3
@@ -31,7 +32,7 @@ class Measurement(NamedTuple):
     result: Any  # of the last call that was measured, which reads the batch's last layer
 
 
-def launch_order(batch: Batch | AttentionBatch, slow: bool) -> Sequence[Tensor]:
+def launch_order(batch: Batch | AttentionBatch | SparseBatch | StepBatch, slow: bool) -> Sequence[Tensor]:
     """The layer that each launch of a graph reads: whole rotations, so that every layer waits equally long."""
     if slow:
         return batch.layers[-_SLOW_LAUNCHES:]

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean, geometric_mean
 from typing import Any, Literal
 
 from .case import NORMAL, Metric
@@ -68,11 +69,15 @@ class Goal:
     aim: float | None = None
     against: str = BASELINE  # what a speedup, slowdown or error compares with: a contender, or each case's baseline
     cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
-    mean: bool = False  # judge the cases' geometric mean, not the worst
+    mean: bool = False  # judge the cases' mean, not the worst
 
     @property
     def higher_is_better(self) -> bool:
         return self.quantity in ("speedup", "TFLOP/s")
+
+    def average(self, figures: Collection[float]) -> float:
+        """Arithmetic for microseconds, and geometric for ratios and rates."""
+        return fmean(figures) if self.quantity == "us" else geometric_mean(figures)
 
     def reaches(self, figure: float, bound: float | None) -> bool:
         return bound is not None and (figure >= bound if self.higher_is_better else figure <= bound)

@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -20,17 +20,28 @@ from .check import Checker, WrongResultError, check_scorer
 from .contender import Call, Contender
 from .contenders import CONTENDERS
 from .environment import environment
+from .floor import AnyBatch
 from .inputs import Batch, new_pool, pool_pages
 from .report import Goal, Report, Row, Section, is_ours
 from .selection.check import SelectionChecker
 from .selection.inputs import ScoreBatch, score_bytes
+from .sparse import inputs as sparse
+from .sparse import tokens
+from .sparse.check import SparseChecker, StepChecker
+from .sparse.inputs import SparseBatch, StepBatch
 from .suites import Suite
 
 # Pairs of a row and a key. Larger cases would take minutes.
-_MAX_CPU_KEYS = {"index": 1 << 19, "topk": 1 << 23, "minimax": 1 << 23, "attention": 1 << 16}
+_MAX_CPU_KEYS = {
+    "index": 1 << 19,
+    "topk": 1 << 23,
+    "minimax": 1 << 23,
+    "attention": 1 << 16,
+    "sparse": 1 << 18,
+    "step": 1 << 19,
+}
 
-AnyBatch = Batch | ScoreBatch | AttentionBatch
-AnyChecker = Checker | SelectionChecker | AttentionChecker
+AnyChecker = Checker | SelectionChecker | AttentionChecker | SparseChecker | StepChecker
 
 
 class Job(NamedTuple):
@@ -66,11 +77,17 @@ def _goals(suite: Suite) -> list[Goal]:
     ]
 
 
+def _pool_pages(case: Case, device: torch.device) -> dict[str, int]:
+    """The pages that a case needs in the pool of each format."""
+    if case.job == "step":
+        return dict.fromkeys((case.format, sparse.STEP_FORMAT), pool_pages(case, device))
+    count = {"index": pool_pages, "attention": attention.pool_pages, "sparse": sparse.pool_pages}.get(case.job)
+    return {case.format: count(case, device)} if count else {}
+
+
 def _input_bytes(case: Case, device: torch.device) -> int:
-    if case.job == "index":
-        return pool_pages(case, device) * case.page_bytes
-    if case.job == "attention":
-        return attention.pool_pages(case, device) * PAGE_SIZE * KEY_BYTES[case.format]
+    if pools := _pool_pages(case, device):
+        return sum(pages * PAGE_SIZE * KEY_BYTES[format] for format, pages in pools.items())
     return 2 * score_bytes(case)  # beside given scores there may be a table with an entry for each key
 
 
@@ -127,16 +144,22 @@ class Bench:
         self._graph_timer = measure.GraphTimer(device) if device.type == "cuda" else None
 
     def batch(self, case: Case) -> Batch:
-        if case.format not in self._pools:
-            pages = max(pool_pages(other, self._device) for other in self._cases if other.format == case.format)
-            self._pools[case.format] = new_pool(pages, self._device, case.format)
-        return Batch(case, self._pools[case.format])
+        return Batch(case, self._pool(case.format, new_pool))
 
     def attention_batch(self, case: Case) -> AttentionBatch:
-        if case.format not in self._pools:
-            pages = max(attention.pool_pages(other, self._device) for other in self._cases if other.job == case.job)
-            self._pools[case.format] = attention.new_pool(pages, self._device)
-        return AttentionBatch(case, self._pools[case.format])
+        return AttentionBatch(case, self._pool(case.format, lambda pages, device, _: attention.new_pool(pages, device)))
+
+    def sparse_batch(self, case: Case) -> SparseBatch:
+        return SparseBatch(case, self._pool(case.format, tokens.new_pool))
+
+    def step_batch(self, case: Case) -> StepBatch:
+        return StepBatch(case, self._pool(case.format, new_pool), self._pool(sparse.STEP_FORMAT, tokens.new_pool))
+
+    def _pool(self, format: str, make: Callable[[int, torch.device, str], torch.Tensor]) -> torch.Tensor:
+        if format not in self._pools:
+            pages = max(_pool_pages(case, self._device).get(format, 0) for case in self._cases)
+            self._pools[format] = make(pages, self._device, format)
+        return self._pools[format]
 
     def measure(self, metric: Metric, call: Call, batch: AnyBatch, slow: bool = False) -> measure.Measurement:
         if metric == "host":
@@ -227,7 +250,7 @@ def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection
 def _run_job(job: Job, bench: Bench) -> _Outcome:
     case = job.case
     row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
-    if (case.has_prefill or case.job == "attention") and job.section.metric == "time":
+    if (case.has_prefill or case.attends) and job.section.metric == "time":
         row.flop = case.flop
     try:
         with _recording_errors(row, "kvsieve-inputs", job.device):
@@ -244,6 +267,16 @@ def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChe
     if job.case.job == "attention":
         latent = bench.attention_batch(job.case)
         yield latent, AttentionChecker(latent)
+        return
+    if job.case.job == "sparse":
+        picked = bench.sparse_batch(job.case)
+        yield picked, SparseChecker(picked, picked.slots)
+        return
+    if job.case.job == "step":
+        step = bench.step_batch(job.case)
+        with _recording_errors(row, "kvsieve-scorer", job.device):
+            check_scorer(step.indexer)
+        yield step, StepChecker(step)
         return
     if job.case.job != "index":
         given = ScoreBatch(job.case, job.device)

@@ -11,7 +11,7 @@ from rich.table import Table
 from .report import Goal, Report, Row, Section, is_ours
 
 
-class _Grid(NamedTuple):
+class Grid(NamedTuple):
     title: str
     header: list[str]
     lines: list[list[str]]
@@ -38,7 +38,7 @@ def _deviation(row: Row, contender: str) -> str:
     return f"{row.deviations[contender]:.3%}" if contender in row.deviations else ""
 
 
-def _case_grid(section: Section) -> _Grid:
+def _case_grid(section: Section) -> Grid:
     rows, subject = section.rows, section.subject
     slowdowns = section.slowdowns(subject)
     columns = {"case": [row.name for row in rows]}
@@ -53,16 +53,16 @@ def _case_grid(section: Section) -> _Grid:
         columns[f"{name.removeprefix('kvsieve-')} error"] = [_deviation(row, name) for row in rows]
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     lines = [list(line) for line in zip(*columns.values(), strict=True)]
-    return _Grid(f"{section.title} ({section.unit})", list(columns), lines)
+    return Grid(f"{section.title} ({section.unit})", list(columns), lines)
 
 
-def _pattern_grid(section: Section, contender: str) -> _Grid:
+def _pattern_grid(section: Section, contender: str) -> Grid:
     slowdowns = section.slowdowns(contender)
     cells = {(row.pattern, row.shape): _cell(row, contender) for row in section.rows}
     cells |= {key: f"{cells[key]} ({_times(slowdown)})" for key, slowdown in slowdowns.items()}
     patterns, shapes = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     lines = [[pattern, *(cells.get((pattern, shape), "") for shape in shapes)] for pattern in patterns]
-    return _Grid(f"{section.title}: {contender} ({section.unit})", ["pattern", *shapes], lines)
+    return Grid(f"{section.title}: {contender} ({section.unit})", ["pattern", *shapes], lines)
 
 
 def _spread(ratios: dict[str, float | None], *, higher_is_worse: bool) -> str:
@@ -94,11 +94,11 @@ def _summary(section: Section, name: str) -> dict[str, str]:
     return cells
 
 
-def _summary_grid(section: Section) -> _Grid:
+def _summary_grid(section: Section) -> Grid:
     summaries = [_summary(section, name) for name in section.columns]
     header = list(dict.fromkeys(key for summary in summaries for key, cell in summary.items() if cell))
     lines = [[summary.get(key, "") for key in header] for summary in summaries]
-    return _Grid(f"Summary of {section.name} (ratios are geometric means)", header, lines)
+    return Grid(f"Summary of {section.name} (ratios are geometric means)", header, lines)
 
 
 def _verdict(goal: Goal, measured: float) -> str:
@@ -118,14 +118,14 @@ def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None
     measured, worst, verdict = None, "", "FAILED"
     if figures:
         worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)
-        measured = geometric_mean(figures.values()) if goal.mean else figures[worst]
+        measured = goal.average(figures.values()) if goal.mean else figures[worst]
         if not failed:
             verdict = _verdict(goal, measured)
     counted = f"{len(figures)} of {len(goal.cases)}"
     return [goal.title, contender, counted, worst, show(measured), show(goal.must), show(goal.aim), verdict]
 
 
-def _goal_grid(report: Report) -> _Grid:
+def _goal_grid(report: Report) -> Grid:
     lines = [
         line
         for section in report.sections
@@ -134,10 +134,10 @@ def _goal_grid(report: Report) -> _Grid:
         if is_ours(contender) and contender not in section.rivals and (line := _goal_line(section, goal, contender))
     ]
     header = ["goal", "contender", "cases", "worst case", "measured", "must", "aim", "verdict"]
-    return _Grid("Goals, as set for an H100", header, lines)
+    return Grid("Goals, as set for an H100", header, lines)
 
 
-def _grids(report: Report) -> Iterator[_Grid]:
+def _grids(report: Report) -> Iterator[Grid]:
     for section in report.sections:
         if not section.columns:
             continue
@@ -164,17 +164,21 @@ def print_facts(console: Console, facts: dict[str, str]) -> None:
     console.print(table)
 
 
+def print_grid(console: Console, grid: Grid) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(grid.header):
+        style = "bold cyan" if header == "kvsieve" else None
+        table.add_column(header, justify="right" if index else "left", style=style, overflow="fold")
+    for line in grid.lines:
+        table.add_row(*line)
+    console.print(f"\n{grid.title}", style="bold")
+    console.print(table)
+
+
 def print_report(console: Console, report: Report) -> None:
     print_facts(console, report.machine)
     for grid in _grids(report):
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for index, header in enumerate(grid.header):
-            style = "bold cyan" if header == "kvsieve" else None
-            table.add_column(header, justify="right" if index else "left", style=style, overflow="fold")
-        for line in grid.lines:
-            table.add_row(*line)
-        console.print(f"\n{grid.title}", style="bold")
-        console.print(table)
+        print_grid(console, grid)
     if notes := _notes(report):
         console.print("", *notes, sep="\n", style="yellow")
 

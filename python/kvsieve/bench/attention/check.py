@@ -2,6 +2,7 @@
 
 import math
 import random
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from kvsieve import reference
 
+from ..case import Case
 from ..check import require
 from ..contender import POISON, Result
 from .inputs import SM_SCALE, AttentionBatch
@@ -18,14 +20,14 @@ _TOLERANCE = 0.02  # of the norm of a head's output, and of its log-sum-exp; rou
 _SAMPLE_ROWS = 24
 
 
-class AttentionChecker:
+class OutputChecker(ABC):
     """Runs the reference once for all of a case's contenders, on the first, last and longest rows and a sample."""
 
-    def __init__(self, batch: AttentionBatch) -> None:
-        self._batch = batch
-        sample = random.Random(0).sample(range(batch.rows), min(batch.rows, _SAMPLE_ROWS))
-        self._sample = sorted({0, batch.rows - 1, batch.case.seq_lens.index(batch.longest), *sample})
-        self._rows = torch.tensor(self._sample, device=batch.device)
+    def __init__(self, case: Case, device: torch.device) -> None:
+        count = len(case.seq_lens)
+        sample = random.Random(0).sample(range(count), min(count, _SAMPLE_ROWS))
+        self._sample = sorted({0, count - 1, case.seq_lens.index(max(case.seq_lens)), *sample})
+        self._rows = torch.tensor(self._sample, device=device)
 
     def near(self, result: Result) -> float:
         """Takes the output, with or without its base-2 log-sum-exp. Returns its error as a share of its norm."""
@@ -40,8 +42,19 @@ class AttentionChecker:
             require((lse[self._rows] - expected_lse).abs() <= _TOLERANCE, self._rows, "has the wrong log-sum-exp")
         return float(errors.norm() / norms.norm())
 
+    @cached_property
+    @abstractmethod
+    def _expected(self) -> tuple[Tensor, Tensor]:
+        """The reference's output and log-sum-exp on the sampled rows."""
+
+
+class AttentionChecker(OutputChecker):
+    def __init__(self, batch: AttentionBatch) -> None:
+        super().__init__(batch.case, batch.device)
+        self._batch = batch
+
     def near_by_request(self, result: tuple[Tensor, Tensor]) -> float:
-        """The same for FlashMLA's output [B, S, H, 512] and its log-sum-exp [B, H, S] in base e."""
+        """Takes FlashMLA's output [B, S, H, 512] and its log-sum-exp [B, H, S] in base e."""
         out, lse = result
         return self.near((out.flatten(0, 1), lse.mT.flatten(0, 1) / math.log(2)))
 

@@ -21,8 +21,13 @@ def _flashinfer_workspace(device: torch.device) -> Tensor:
     return torch.empty(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-def _is_hopper(device: torch.device) -> bool:
+def is_hopper(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def hopper_options(flash_mla_call: Any) -> dict[str, Any]:
+    """sgl-flash-mla keeps its Hopper kernels behind a keyword."""
+    return {"use_legacy": True} if "use_legacy" in inspect.signature(flash_mla_call).parameters else {}
 
 
 def wrapper_call(wrapper_type: Any, backend: str, batch: AttentionBatch) -> Call:
@@ -49,22 +54,21 @@ def wrapper_call(wrapper_type: Any, backend: str, batch: AttentionBatch) -> Call
 
 def flashinfer(batch: AttentionBatch) -> dict[str, Call]:
     wrapper_type = import_module("flashinfer").mla.BatchMLAPagedAttentionWrapper
-    backends = ("fa3", "fa2") if _is_hopper(batch.device) else ("fa2",)
+    backends = ("fa3", "fa2") if is_hopper(batch.device) else ("fa2",)
     return {backend: wrapper_call(wrapper_type, backend, batch) for backend in backends}
 
 
 def flash_mla(batch: AttentionBatch) -> dict[str, Call]:
     case = batch.case
     is_decode = not case.has_prefill and len(set(map(len, case.requests))) == 1
-    if not is_decode or case.apart or case.page_size != _FLASH_MLA_PAGE_SIZE or not _is_hopper(batch.device):
+    if not is_decode or case.apart or case.page_size != _FLASH_MLA_PAGE_SIZE or not is_hopper(batch.device):
         return {}
     module = import_module("flash_mla")
     attend = module.flash_mla_with_kvcache
     q = batch.q.unflatten(0, (len(case.requests), -1))
     caches = {layer: layer.unsqueeze(2) for layer in batch.layers}
     schedule = module.get_mla_metadata(batch.kv_lens, q.shape[1] * case.heads, 1)
-    # sgl-flash-mla keeps the dense kernel behind this keyword.
-    options = {"use_legacy": True} if "use_legacy" in inspect.signature(attend).parameters else {}
+    options = hopper_options(attend)
     return {
         "": lambda layer: attend(
             q, caches[layer], batch.table, batch.kv_lens, LATENT_DIM, *schedule, SM_SCALE, causal=True, **options

@@ -1,0 +1,121 @@
+"""The tensors of a sparse attention case, and of a whole step."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import inputs as indexer
+from ..attention.inputs import DTYPE
+from ..case import LATENT_DIM, PAGE_SIZE, Case, pages_of
+from ..check import best_positions
+from ..inputs import ALL_ROWS, ENOUGH_LAUNCHES, Batch, Rows, shuffled_table
+
+STEP_HEADS = 16
+STEP_FORMAT = "v32"
+_MAX_LAYERS = 2 * ENOUGH_LAUNCHES  # enough for one row's 2,048 FP8 tokens to pass four times an H100's L2
+_DRAWS_AT_ONCE = 1 << 24
+_SINK_MEAN = 10.0  # near a row's log-sum-exp, so that a sink which is left out shows
+
+
+def num_layers(case: Case, device: torch.device) -> int:
+    """A batch of a few tokens would need thousands to fill L2, so each launch gets one of its own."""
+    return min(indexer.num_layers(case, device), _MAX_LAYERS)
+
+
+def _layer_pages(case: Case) -> int:
+    return case.num_pages + len(case.requests) * pages_of(case.window)
+
+
+def pool_pages(case: Case, device: torch.device) -> int:
+    return _layer_pages(case) * num_layers(case, device)
+
+
+def attention_of(step: Case) -> Case:
+    return replace(step, job="sparse", format=STEP_FORMAT, heads=STEP_HEADS)
+
+
+class SparseBatch:
+    """A case's inputs. One list of slots serves many layers: slices of the pool, with any window's cache at the end."""
+
+    def __init__(self, case: Case, pool: Tensor, count: int | None = None) -> None:
+        self.case = case
+        self.device = pool.device
+        self.rows = len(case.seq_lens)
+        self._generator = torch.Generator(self.device).manual_seed(1)
+        self._seq_lens = self._ints(case.seq_lens)
+        self._request_of_row = self._ints(case.request_of_row)
+
+        count = count or num_layers(case, self.device)
+        self.layers: tuple[Tensor, ...] = pool[: count * _layer_pages(case)].split(_layer_pages(case))
+
+        self.q = self._normal(self.rows, case.heads, case.query_dim, dtype=DTYPE)
+        self.sink = _SINK_MEAN + self._normal(case.heads, dtype=torch.float32) if case.window else None
+        self.window_slots = self._window_slots() if case.window else None
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """Each row's own random picks among the keys that it sees, ascending and then -1, on shuffled pages."""
+        case = self.case
+        table = shuffled_table(self._ints(case.request_lens), case.num_pages, self._generator)
+        positions = torch.arange(max(case.seq_lens), device=self.device)
+        slots = torch.full((self.rows, case.k), -1, dtype=torch.int32, device=self.device)
+        step = max(_DRAWS_AT_ONCE // len(positions), 1)
+        for rows in (slice(first, first + step) for first in range(0, self.rows, step)):
+            unseen = positions >= self._seq_lens[rows, None]
+            draws = torch.rand(unseen.shape, device=self.device, generator=self._generator)
+            picks = best_positions(draws.masked_fill_(unseen, -math.inf), case.k)
+            slots[rows, : picks.shape[1]] = _slots_of(picks, table[self._request_of_row[rows]])
+        return slots
+
+    def caches(self, layer: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The cache that the picks are in, and the window's."""
+        return layer[: self.case.num_pages], layer[self.case.num_pages :] if self.case.window else None
+
+    def arguments(self, layer: Tensor, rows: Rows = ALL_ROWS) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What `sparse_mla_attention` takes before the slots, and its keywords."""
+        q, (cache, window) = self.q[rows], self.caches(layer)
+        if self.window_slots is not None:
+            keywords = {"sink": self.sink, "extra_ckv": window, "extra_slots": self.window_slots[rows]}
+        else:
+            keywords = {}
+        queries = (q, None) if self.case.format == "v4" else (q[..., :LATENT_DIM], q[..., LATENT_DIM:])
+        keys = (cache[..., :LATENT_DIM], cache[..., LATENT_DIM:]) if self.case.format == "bf16" else (cache, None)
+        return (*queries, *keys), keywords
+
+    def new_outputs(self) -> tuple[Tensor, Tensor]:
+        shape = (self.rows, self.case.heads)
+        return self.q.new_empty(*shape, LATENT_DIM), self.q.new_empty(shape, dtype=torch.float32)
+
+    def _window_slots(self) -> Tensor:
+        """A row's latest tokens, which its request keeps in a ring of pages."""
+        window, requests = self.case.window, len(self.case.requests)
+        table = shuffled_table(self._ints([window] * requests), requests * pages_of(window), self._generator)
+        positions = self._seq_lens[:, None] - window + torch.arange(window, device=self.device)
+        return _slots_of(torch.where(positions < 0, -1, positions % window), table[self._request_of_row])
+
+    def _ints(self, values: list[int] | tuple[int, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _normal(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+
+def _slots_of(positions: Tensor, table: Tensor) -> Tensor:
+    """The table has a line for each row. A position of -1 stays -1."""
+    pages = table.gather(1, positions.clamp(min=0) // PAGE_SIZE)
+    return (pages * PAGE_SIZE + positions % PAGE_SIZE).masked_fill_(positions < 0, -1).int()
+
+
+class StepBatch:
+    """An indexer's batch, with a layer of attention's tokens on the same pages for each of its layers of keys."""
+
+    def __init__(self, case: Case, key_pool: Tensor, token_pool: Tensor) -> None:
+        self.case = case
+        self.indexer = Batch(case, key_pool[: indexer.pool_pages(case, key_pool.device)])
+        self.layers = self.indexer.layers
+        self.attention = SparseBatch(attention_of(case), token_pool, len(self.layers))
+        self.tokens = dict(zip(self.layers, self.attention.layers, strict=True))
