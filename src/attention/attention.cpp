@@ -1,8 +1,6 @@
 // The calls of attention: check the arguments, then hand them to a back end.
 #include "kvsieve/attention.h"
 
-#include <stdexcept>
-
 #include "attention/arguments.h"
 #include "attention/backends.h"
 #include "attention/sparse_arguments.h"
@@ -55,7 +53,10 @@ void sparse_mla_attention(const SparseAttentionInputs& inputs, const SparseAtten
   const DeviceGuard guard(device);
   if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0) return;
-  if (backend != Backend::kCpu) throw std::runtime_error("sparse_mla_attention: this build has no GPU kernel for it");
+  if constexpr (kWithCuda) {
+    if (backend == Backend::kHopper) return hopper::sparse_mla_attention(params, context);
+    if (backend == Backend::kPortable) return portable::sparse_mla_attention(params, context);
+  }
   cpu::sparse_mla_attention(params, context);
 }
 

@@ -41,12 +41,12 @@ __device__ __forceinline__ void named_arrive_at(int id) {
 }
 
 // A named barrier that also tells whether any thread passed true.
-template <int kId, int kThreads>
-__device__ __forceinline__ bool named_barrier_or(bool value) {
+template <int kThreads>
+__device__ __forceinline__ bool named_barrier_or(int id, bool value) {
   int result;
   asm volatile("{ .reg .pred p, q; setp.ne.b32 p, %1, 0; bar.red.or.pred q, %2, %3, p; selp.b32 %0, 1, 0, q; }"
                : "=r"(result)
-               : "r"(static_cast<int>(value)), "n"(kId), "n"(kThreads)
+               : "r"(static_cast<int>(value)), "r"(id), "n"(kThreads)
                : "memory");
   return result != 0;
 }
@@ -136,12 +136,21 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
   }
 }
 
-// Copies 16 bytes, or else writes zeros and reads nothing.
+// Copies, or else writes zeros and reads nothing.
+template <int kBytes = 16>
 __device__ __forceinline__ void copy_async_or_zero(void* shared, const void* global, bool copies) {
-  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
-                   shared_address(shared)),
-               "l"(global), "r"(static_cast<int>(copies))
-               : "memory");
+  static_assert(kBytes == 8 || kBytes == 16);
+  if constexpr (kBytes == 16) {
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "r"(static_cast<int>(copies))
+                 : "memory");
+  } else {
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p; }" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "r"(static_cast<int>(copies))
+                 : "memory");
+  }
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

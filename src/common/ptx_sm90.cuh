@@ -3,53 +3,10 @@
 
 #include <cstdint>
 
+#include "common/memory_barrier.cuh"
 #include "common/ptx.cuh"
 
 namespace kvsieve::ptx {
-
-// A barrier in shared memory that counts arrivals and copied bytes. Arriving releases, waiting acquires.
-class MemoryBarrier {
- public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-  }
-
-  __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
-
-  __device__ void arrive(int count) {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
-  }
-
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
-  }
-
-  // Holds the phase open until this thread's earlier copy_async calls have landed. It is not an arrival.
-  __device__ void track_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
-
-  // Arrives once this thread's earlier copy_async calls have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
-
-  // Waits until the phase of this parity is complete.
-  __device__ void wait(int parity) {
-    int done;
-    do {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-                   : "=r"(done)
-                   : "r"(address()), "r"(parity)
-                   : "memory");
-    } while (done == 0);
-  }
-
-  [[nodiscard]] __device__ std::uint32_t address() const { return shared_address(&state_); }
-
- private:
-  std::uint64_t state_;
-};
 
 // Makes this thread's MemoryBarrier::init calls visible to the copy engine, once the block has synced.
 __device__ __forceinline__ void fence_barrier_init() {

@@ -56,7 +56,7 @@ struct Team {
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ static bool is_last_warp() { return Warp::index() == kWarps - 1; }
   __device__ static void sync() { ptx::named_barrier<1, kThreads>(); }
-  __device__ static bool sync_any(bool value) { return ptx::named_barrier_or<1, kThreads>(value); }
+  __device__ static bool sync_any(bool value) { return ptx::named_barrier_or<kThreads>(1, value); }
   __device__ static int sync_count(bool value) { return ptx::named_barrier_count<1, kThreads>(value); }
 
   // Counts this team among `teams`, and tells whether it is the last. That one sees all that the others wrote before.

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "common/fp8.h"
-#include "indexer/portable/widen.cuh"
+#include "common/widen.cuh"
 
 namespace kvsieve::portable {
 namespace {

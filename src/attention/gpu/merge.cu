@@ -7,6 +7,7 @@
 
 #include "attention/backends.h"
 #include "attention/gpu/halves.cuh"
+#include "attention/gpu/results.cuh"
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "common/team.cuh"
@@ -65,8 +66,8 @@ class State {
 
   __device__ float lse() const { return top_ + ptx::log2(total_); }
 
-  __device__ float4 result(int four) const {
-    const float scale = total_ == 0.0F ? 0.0F : ptx::reciprocal(total_);
+  __device__ float4 result(int four, float share = 1.0F) const {
+    const float scale = total_ == 0.0F ? 0.0F : share * ptx::reciprocal(total_);
     const float* sums = sums_ + 4 * four;
     return {sums[0] * scale, sums[1] * scale, sums[2] * scale, sums[3] * scale};
   }
@@ -85,23 +86,35 @@ class State {
   float total_ = 0.0F;
 };
 
+// By a warp, from all of a query's partials.
+__device__ void write_max_logit(const QueryParams& params, const Partial* partials, const Partial& own) {
+  float top = -INFINITY;
+#pragma unroll 1
+  for (int i = Warp::lane(); i < own.num_pieces; i += Warp::kThreads) top = fmaxf(top, partials[i].top);
+#pragma unroll 1
+  for (int distance = 1; distance < Warp::kThreads; distance *= 2)
+    top = fmaxf(top, __shfl_xor_sync(Warp::kAll, top, distance));
+  *query_vector(params, params.max_logits, own.query) = top * params.lse_unit;
+}
+
 // A warp for each partial. Those of a query divide its values among them, so that each reads about one vector's worth.
 // A lane takes two fours of values, half a vector apart.
 template <class Half>
 __global__ void __launch_bounds__(kPartialThreads, 2)
-    merge_partials_kernel(const __grid_constant__ AttentionLaunch params) {
+    merge_partials_kernel(const __grid_constant__ QueryParams params,
+                          const __grid_constant__ AttentionScratch scratch) {
   constexpr int kFours = kLatentDim / 4;
   ptx::let_next_kernel_launch();
   touch_parameters(params);
+  touch_parameters(scratch);
   ptx::wait_for_earlier_kernels();
 
-  const AttentionScratch& scratch = params.scratch;
   const int warps = static_cast<int>(gridDim.x * blockDim.x / Warp::kThreads);
 #pragma unroll 1
   for (int index = static_cast<int>(Warp::uniform_index() * gridDim.x + blockIdx.x); index < scratch.capacity;
        index += warps) {
     const int4 fields = __ldcg(reinterpret_cast<const int4*>(scratch.partials + index));
-    const auto& own = reinterpret_cast<const Partial&>(fields);
+    const auto own = __builtin_bit_cast(Partial, fields);
     const int count = __ldcg(scratch.num_partials);
     const int lanes_shift = 6 - lesser(31 - __clz(own.num_pieces), 5);
     // Every partial has two pieces or more. Asking keeps the compiler from reading it only after the count.
@@ -120,18 +133,19 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
                     return scratch.partials[i].lse;
                   });
     state.add_lanes(lanes);
+    if (params.max_logits.data != nullptr && own.piece == 0) write_max_logit(params, scratch.partials + first, own);
     if (Warp::lane() >= lanes) continue;
 
-    const int row = params.num_heads.quotient(own.query);
-    const int head = params.num_heads.remainder(own.query);
-    std::uint32_t* pairs = reinterpret_cast<std::uint32_t*>(params.out.at(row, head)) + four / 4 * 8 + four % 4;
+    std::uint32_t* pairs =
+        reinterpret_cast<std::uint32_t*>(query_vector(params, params.out, own.query)) + four / 4 * 8 + four % 4;
+    const float share = share_beside_sink(params, own.query, state.lse());
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float4 result = state.result(i);
+      const float4 result = state.result(i, share);
       pairs[i * kFours] = pack_pair<Half>(result.x, result.y);
       pairs[i * kFours + 4] = pack_pair<Half>(result.z, result.w);
     }
-    if (four == 0) *params.lse.at(row, head) = state.lse() * params.lse_unit;
+    if (four == 0) *query_vector(params, params.lse, own.query) = state.lse() * params.lse_unit;
   }
 }
 
@@ -168,11 +182,12 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
 
 }  // namespace
 
-void merge_partials(const DeviceFacts& device, const AttentionLaunch& params, void* stream) {
-  const LaunchShape shape{lesser(params.scratch.capacity, device.num_sms), kPartialThreads};
+void merge_partials(const DeviceFacts& device, const QueryParams& params, const AttentionScratch& scratch,
+                    void* stream) {
+  const LaunchShape shape{lesser(scratch.capacity, device.num_sms), kPartialThreads};
   if (params.dtype == DType::kFloat16)
-    return launch_dependent<merge_partials_kernel<__half>>(device, shape, stream, params);
-  launch_dependent<merge_partials_kernel<__nv_bfloat16>>(device, shape, stream, params);
+    return launch_dependent<merge_partials_kernel<__half>>(device, shape, stream, params, scratch);
+  launch_dependent<merge_partials_kernel<__nv_bfloat16>>(device, shape, stream, params, scratch);
 }
 
 void merge_states(const MergeParams& params, const Context& context) {

@@ -1,40 +1,48 @@
 // Writes what an item gives for its queries: their results, or partial ones for the merge.
 #pragma once
 
-#include "attention/gpu/tiles.cuh"
+#include <cmath>
+#include <cstdint>
+
+#include "attention/gpu/places.cuh"
+#include "attention/gpu/softmax.cuh"
 #include "attention/gpu/work_item.cuh"
-#include "common/team.cuh"
+#include "common/ptx.cuh"
 
 namespace kvsieve::gpu {
 
-__device__ __forceinline__ void write_lse(const AttentionLaunch& params, const WorkItem& item, int index, float lse) {
-  if (index >= item.num_queries) return;
-  if (item.num_pieces == 1) {
-    *query_vector(params, params.lse, item, index) = lse * params.lse_unit;
-  } else {
-    params.scratch.partials[item.first_partial + index * item.num_pieces] = {lse, item.first_query + index, item.piece,
-                                                                             item.num_pieces};
-  }
+// What a sink leaves of a query's weights.
+__device__ __forceinline__ float share_beside_sink(const QueryParams& params, int query, float lse) {
+  constexpr float kLog2E = 1.442695041F;
+  if (params.sinks.data == nullptr || lse == -INFINITY) return 1.0F;
+  return ptx::reciprocal(1.0F + ptx::exp2(fmaf(*params.sinks.at(0, params.num_heads.remainder(query)), kLog2E, -lse)));
 }
 
-// A warp writes a product's results for 16 queries, from value `first_value` on.
-template <int kValues>
-__device__ __forceinline__ void write_partial_values(const AttentionLaunch& params, const WorkItem& item,
-                                                     int first_index, int first_value, const float (&sums)[kValues],
-                                                     float2 scales) {
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int index = first_index + 8 * row + Warp::lane() / 4;
-    if (index >= item.num_queries) break;
-    float* values = params.scratch.values + (item.first_partial + index * item.num_pieces) * kLatentDim + first_value;
-    float4* target = reinterpret_cast<float4*>(values) + Warp::lane() % 4;
-    const float scale = row == 0 ? scales.x : scales.y;
-#pragma unroll
-    for (int i = 0; i < kValues; i += 8) {
-      const float* own = sums + i + 2 * row;
-      target[i / 2] = {own[0] * scale, own[1] * scale, own[4] * scale, own[5] * scale};
-    }
+// Turns the weighted sum of query `index` into its result, or its partial one.
+template <class Launch>
+__device__ __forceinline__ float result_scale(const Launch& params, const WorkItem& item, int index,
+                                              OnlineSoftmax::Total total) {
+  if (kIsDense<Launch> || item.num_pieces > 1) return total.scale;
+  return total.scale * share_beside_sink(params, item.first_query + index, total.lse);
+}
+
+template <class Launch>
+__device__ __forceinline__ void write_lse(const Launch& params, const WorkItem& item, int index,
+                                          OnlineSoftmax::Total total) {
+  if (index >= item.num_queries) return;
+  const int query = item.first_query + index;
+  if (item.num_pieces > 1) {
+    params.scratch.partials[item.first_partial + index * item.num_pieces] = {
+        total.lse, total.top, query, static_cast<std::uint16_t>(item.piece),
+        static_cast<std::uint16_t>(item.num_pieces)};
+    return;
   }
+  *query_vector(params, params.lse, query) = total.lse * params.lse_unit;
+  if (params.max_logits.data != nullptr) *query_vector(params, params.max_logits, query) = total.top * params.lse_unit;
+}
+
+__device__ __forceinline__ float* partial_values(const AttentionScratch& scratch, const WorkItem& item, int index) {
+  return scratch.values + (item.first_partial + index * item.num_pieces) * kLatentDim;
 }
 
 }  // namespace kvsieve::gpu

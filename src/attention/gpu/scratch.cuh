@@ -13,9 +13,10 @@ namespace kvsieve::gpu {
 // A query's result over one piece of its keys. Those of a query are neighbours, in the order of the pieces.
 struct alignas(16) Partial {
   float lse;  // base 2
+  float top;  // the largest logit, likewise
   int query;  // row * heads + head
-  int piece;
-  int num_pieces;
+  std::uint16_t piece;
+  std::uint16_t num_pieces;
 };
 
 struct AttentionScratch {
@@ -25,7 +26,7 @@ struct AttentionScratch {
   float* values = nullptr;  // kLatentDim for each partial; each 16 go in the order 0 1 8 9 2 3 10 11 ..
   int capacity = 0;         // in partials
 
-  // Enough for four rounds of pieces with 64 queries.
+  // Enough for four rounds of pieces with 64 queries. It also bounds a query's pieces.
   static int max_capacity(int num_sms) { return 4 * 64 * std::min(num_sms, 240); }
 
   static std::size_t bytes(int capacity) {

@@ -34,6 +34,12 @@ __device__ __forceinline__ bool are_finite(const float (&logits)[kValues]) {
   return (zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) == 0.0F;
 }
 
+// Over the four lanes that hold a row.
+__device__ __forceinline__ float row_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(Warp::kAll, value, 1));
+  return fmaxf(value, __shfl_xor_sync(Warp::kAll, value, 2));
+}
+
 // By whole warps. Multiplying by one changes no bit, so it is skipped where it can be.
 template <int kValues>
 __device__ __forceinline__ void rescale(float (&sums)[kValues], float2 factors) {
@@ -48,6 +54,7 @@ class OnlineSoftmax {
   struct Total {
     float scale;  // turns the weighted sum into the result
     float lse;    // base 2
+    float top;    // the largest logit, likewise
   };
 
   // Turns logits into weights. Returns the factors that bring each row's earlier weights to the same unit.
@@ -62,10 +69,7 @@ class OnlineSoftmax {
         tops[0] = fmaxf(tops[0], logits[i]);
         tops[1] = fmaxf(tops[1], logits[i + 1]);
       }
-      float top = fmaxf(tops[0], tops[1]);
-      top = fmaxf(top, __shfl_xor_sync(Warp::kAll, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(Warp::kAll, top, 2));
-      top = fmaxf(__fmul_rn(top, scale_log2), top_[row]);
+      const float top = fmaxf(__fmul_rn(row_max(fmaxf(tops[0], tops[1])), scale_log2), top_[row]);
       factors[row] = ptx::exp2(top_[row] - top);
       top_[row] = top;
       sum_[row] = __fmul_rn(sum_[row], factors[row]);
@@ -78,11 +82,11 @@ class OnlineSoftmax {
     return {factors[0], factors[1]};
   }
 
-  // Of the lane's first or second row. One that saw no key gets 0 and -inf.
+  // Of the lane's first or second row. One that saw no key gets 0, and -inf twice.
   __device__ Total total(int row) const {
     float sum = sum_[row] + __shfl_xor_sync(Warp::kAll, sum_[row], 1);
     sum += __shfl_xor_sync(Warp::kAll, sum, 2);
-    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top_[row] + ptx::log2(sum)};
+    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top_[row] + ptx::log2(sum), sum == 0.0F ? -INFINITY : top_[row]};
   }
 
  private:

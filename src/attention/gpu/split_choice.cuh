@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "attention/gpu/work_item.cuh"
+#include "attention/gpu/request_cut.cuh"
 #include "common/portability.h"
 #include "common/ptx.cuh"
 #include "common/team.cuh"

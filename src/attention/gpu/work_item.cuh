@@ -2,23 +2,33 @@
 // is one tile of queries against one piece.
 #pragma once
 
-#include <cmath>
+#include <type_traits>
 
 #include "attention/gpu/scratch.cuh"
 #include "attention/params.h"
+#include "attention/sparse_params.h"
 #include "common/portability.h"
-#include "common/ptx.cuh"
 
 namespace kvsieve::gpu {
-
-// To about two units in the last place.
-__device__ __forceinline__ float divide(float dividend, float divisor) { return dividend * ptx::reciprocal(divisor); }
 
 struct AttentionLaunch : AttentionParams {
   AttentionScratch scratch;
   int max_items = 0;  // only a falling q_indptr makes more, and those are dropped
 };
 
+// Every row has as many items: its heads in tiles, times the pieces.
+struct SparseLaunch : SparseParams {
+  AttentionScratch scratch;
+  int num_items = 0;
+  Divisor query_tiles;
+  Divisor pieces;
+};
+
+template <class Launch>
+inline constexpr bool kIsDense = std::is_same_v<Launch, AttentionLaunch>;
+
+// In sparse attention a row is a request. Its positions count through the first list, up to `request.length`, and then
+// through the second.
 struct WorkItem {
   AttentionRequest request;
   int first_query;
@@ -32,62 +42,6 @@ struct WorkItem {
 
   // Even an item without keys has one tile of them.
   __device__ bool has_tile(int first_position) const { return first_position < greater(end_key, first_key + 1); }
-};
-
-// How a request is divided.
-template <int kTileQueries, int kTileKeys>
-struct RequestCut {
-  int queries;
-  int query_tiles;
-  int key_tiles;
-  int pieces;
-
-  // `density` is the number of pieces for each tile of keys, below 1.
-  __device__ RequestCut(const AttentionParams& params, const AttentionRequest& request, float density)
-      : queries(request.num_rows * params.num_heads),
-        query_tiles(ceil_div<unsigned>(queries, kTileQueries)),
-        key_tiles(queries > 0 ? ceil_div<unsigned>(request.length, kTileKeys) : 0),
-        pieces(greater(static_cast<int>(ceilf(static_cast<float>(key_tiles) * density)), 1)) {}
-
-  // The items of a batch in which no row is split.
-  static int max_whole_items(const AttentionParams& params) {
-    if (params.q_indptr.data == nullptr) return params.num_rows * ceil_div<int>(params.num_heads, kTileQueries);
-    return params.num_rows * params.num_heads / kTileQueries + lesser(params.num_requests + 2, params.num_rows);
-  }
-
-  __device__ int items() const { return query_tiles * pieces; }
-  __device__ int partials() const { return pieces > 1 ? queries * pieces : 0; }
-
-  // The tiles of keys that the tiles of queries see, roughly.
-  __device__ float work(const AttentionParams& params, const AttentionRequest& request) const {
-    const int unseen = params.causal ? lesser(request.num_rows, request.length) / (2 * kTileKeys) : 0;
-    return static_cast<float>(query_tiles) * static_cast<float>(key_tiles - unseen);
-  }
-
-  // Neighbouring items share keys, and the longest come first. Floats divide faster, and a split request is small
-  // enough for them.
-  __device__ WorkItem item(const AttentionParams& params, const AttentionRequest& request, int index,
-                           int first_partial) const {
-    const int piece =
-        lesser(static_cast<int>(divide(static_cast<float>(index) + 0.5F, static_cast<float>(query_tiles))), pieces - 1);
-    const int skipped = ((piece + 1) * query_tiles - 1 - index) * kTileQueries;
-    const int first = request.first_row * params.num_heads + skipped;
-    const int count = lesser(queries - skipped, kTileQueries);
-    const int length = params.visible(request, params.num_heads.quotient(first + count - 1));
-    const float tiles_each =
-        divide(static_cast<float>(ceil_div<unsigned>(length, kTileKeys)), static_cast<float>(pieces));
-    const auto first_key = [&](int of) { return __float2int_rn(static_cast<float>(of) * tiles_each) * kTileKeys; };
-    const int end_key = piece + 1 < pieces ? lesser(first_key(piece + 1), length) : length;
-    return {.request = request,
-            .first_query = first,
-            .num_queries = count,
-            .first_key = first_key(piece),
-            .common_end = lesser(params.visible(request, params.num_heads.quotient(first)), end_key),
-            .end_key = end_key,
-            .piece = piece,
-            .num_pieces = pieces,
-            .first_partial = first_partial + skipped * pieces + piece};
-  }
 };
 
 }  // namespace kvsieve::gpu

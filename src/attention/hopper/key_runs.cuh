@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "attention/gpu/tiles.cuh"
+#include "attention/gpu/places.cuh"
 #include "attention/params.h"
 #include "common/ptx_sm90.cuh"
 #include "common/team.cuh"
@@ -54,7 +54,8 @@ struct KeyRuns {
   }
 
   // By a warp, whose lane l has key l % 16.
-  __device__ Start find(const AttentionParams& params, const gpu::KeyPlace& key, bool is_seen) const {
+  __device__ Start find(const AttentionParams& params, const gpu::KeyPlace<gpu::AttentionLaunch>& key,
+                        bool is_seen) const {
     const bool is_flat = params.page_size == 1;
     const Start own{is_flat ? key.page() : key.offset(), is_flat ? 0 : key.page()};
     const int first = gpu::Warp::from_lane(own.y, 0);

@@ -7,8 +7,10 @@
 
 #include <cstdint>
 
-#include "attention/gpu/schedule.cuh"
-#include "attention/gpu/tiles.cuh"
+#include "attention/gpu/dense_schedule.cuh"
+#include "attention/gpu/sparse_schedule.cuh"
+#include "attention/hopper/kernels.h"
+#include "attention/hopper/tile.cuh"
 #include "common/ptx_sm90.cuh"
 #include "common/wgmma.cuh"
 
@@ -16,8 +18,11 @@ namespace kvsieve::hopper {
 
 struct AttentionStorage {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
-  static constexpr int kTileQueries = 64;
-  static constexpr int kTileKeys = 64;
+  static constexpr int kTileQueries = kWideQueries;
+  static constexpr int kTileKeys = Tile::kRows;
+  static constexpr int kCutKeys = kTileKeys;
+  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kMaxRounds = 4;
   static constexpr int kStages = 3;
   static constexpr int kSharedSteps = 5;  // the last of the queries' 36, for which there are no registers
 
@@ -26,8 +31,6 @@ struct AttentionStorage {
   static constexpr int kFirstHalfBarrier = 2;
   static constexpr int kSecondHalfBarriers = 5;  // one for each stage
   static constexpr int kHandoverBarriers = 3;    // one for each half
-
-  using Tile = gpu::Tile<kTileKeys>;
 
   // Each barrier has one phase for each use of its stage.
   struct Stage {
@@ -45,7 +48,13 @@ struct AttentionStorage {
   };
   Stage stages[kStages];
   gpu::WorkItem items[2];  // in turn
-  gpu::Schedule<kTileQueries, kTileKeys> schedule;
+  union {
+    gpu::DenseSchedule<kTileQueries, kTileKeys> dense_schedule;
+    gpu::SparseSchedule<kTileQueries, kTileKeys, true> sparse_schedule;
+  };
+
+  __device__ auto& schedule(const gpu::AttentionLaunch&) { return dense_schedule; }
+  __device__ auto& schedule(const gpu::SparseLaunch&) { return sparse_schedule; }
 
   // By one thread.
   __device__ void init() {

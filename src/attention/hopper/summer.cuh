@@ -8,20 +8,20 @@
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
 #include "attention/hopper/key_runs.cuh"
+#include "attention/hopper/packed_half.cuh"
 #include "attention/hopper/storage.cuh"
 #include "attention/hopper/warp_rows.cuh"
 
 namespace kvsieve::hopper {
 
-template <class Half>
+template <class Half, TokenFormat kFormat, class Launch>
 class Summer {
  public:
-  __device__ Summer(AttentionStorage& storage, const gpu::AttentionLaunch& params, const KeyRuns& runs, int half)
+  __device__ Summer(AttentionStorage& storage, const Launch& params, const KeyRuns& runs, int half)
       : storage_(storage), params_(params), runs_(runs), half_(half) {}
 
   // It writes an item's results while the next one's queries load.
   __device__ void run() {
-    if (half_ == 1 && params_.scratch.num_partials != nullptr) prefetch_any_tile();
     bool has_item = storage_.begin_item(0);
 #pragma unroll 1
     for (int turn = 0; has_item; turn ^= 1) {
@@ -36,10 +36,10 @@ class Summer {
   }
 
  private:
-  using Warp = gpu::Warp;
-  using Tile = AttentionStorage::Tile;
+  using Place = gpu::KeyPlace<Launch>;
+  static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
   static constexpr int kValues = kLatentDim / 2;
-  static constexpr int kPanels = gpu::kLatentPanels / 2;
+  static constexpr int kPanels = kLatentPanels / 2;
   static constexpr int kStages = AttentionStorage::kStages;
   static constexpr int kTileKeys = AttentionStorage::kTileKeys;
   static_assert(WarpRows::kCount == KeyRuns::kKeys);
@@ -56,11 +56,11 @@ class Summer {
   __device__ void sum(float (&sums)[kValues / 2], const gpu::WorkItem& item) {
     const int first_key = Warp::from_lane(item.first_key, 0);
     const int end_key = Warp::from_lane(item.end_key, 0);
-    gpu::KeyPlace next(params_, item, first_key + rows_.looked_up());
+    Place next(params_, item, first_key + rows_.looked_up());
     const auto take_source = [&](int position) {
-      const std::uint16_t* vector = next.vector(params_, WarpRows::looked_up_part(params_.keys));
-      const Source source{vector, runs_.find(params_, next, vector != nullptr)};
-      next = gpu::KeyPlace(params_, item, position + kTileKeys + rows_.looked_up());
+      Source source{next.part(params_, WarpRows::looks_up_rest())};
+      if constexpr (gpu::kIsDense<Launch>) source.run = runs_.find(params_, next, source.looked_up != nullptr);
+      next = Place(params_, item, position + kTileKeys + rows_.looked_up());
       return source;
     };
 
@@ -72,11 +72,13 @@ class Summer {
       start_loading(source, item);
       __syncwarp();
     }
+    if constexpr (kIsFp8) unpack_first_tiles(end_key - first_key);
 #pragma unroll
     for (float& value : sums) value = 0.0F;
 
     cursor_.rewind();
-    const bool takes_turns = half_ == 1 || !is_read_once(item);  // waiting holds up the loads
+    // Waiting holds up the loads, and the unpacking.
+    const bool takes_turns = !kIsFp8 && (half_ == 1 || !gpu::is_read_once<kWideQueries>(params_, item));
     int position = first_key;
 #pragma unroll 1
     do {
@@ -94,15 +96,14 @@ class Summer {
         start_loading(source, item);
       }
       __syncwarp();
+      if constexpr (kIsFp8) {
+        if (!refills) ptx::commit_copies();
+        if (position + (kStages - 1) * kTileKeys < end_key) unpack<1>(cursor_.previous());
+      }
       cursor_.end_phase();
       cursor_.advance();
       position += kTileKeys;
     } while (position < end_key);
-  }
-
-  // Whether no other item reads this one's keys, so that memory binds.
-  __device__ bool is_read_once(const gpu::WorkItem& item) const {
-    return item.request.num_rows * params_.num_heads <= AttentionStorage::kTileQueries;
   }
 
   // The second summer's loads overwrite the weights, which both read.
@@ -113,22 +114,8 @@ class Summer {
     ptx::named_barrier<AttentionStorage::kFirstHalfBarrier, kWarpgroupThreads>();
   }
 
-  // Memory would be idle while the blocks divide the work. So each fetches a tile from the front of the list or of a
-  // line of the table, which some item very likely needs.
-  __device__ void prefetch_any_tile() const {
-    const bool is_listed = params_.kv_indptr.data != nullptr;
-    if (params_.table_rows.data != nullptr || params_.num_requests == 0) return;
-    const unsigned lines = is_listed ? 1 : params_.num_requests;
-    const gpu::WorkItem line{.request = {.first_page = blockIdx.x % lines * params_.table_line_stride},
-                             .end_key = params_.max_length()};
-    const gpu::KeyPlace place(params_, line, static_cast<int>(blockIdx.x / lines) * kTileKeys + rows_.looked_up());
-    const std::uint16_t* vector = place.vector(params_, WarpRows::looked_up_part(params_.keys));
-    if (vector != nullptr) ptx::prefetch_to_l2(vector, 2 * (Warp::lane() < WarpRows::kCount ? kLatentDim : kRopeDim));
-    __syncwarp();
-  }
-
   __device__ void start_adding(float (&sums)[kValues / 2]) const {
-    const SharedOperand weights(tile().panels[gpu::kLatentPanels]);
+    const SharedOperand weights(tile().panels[kLatentPanels]);
     const SharedOperand values(tile().panels[half_ * kPanels]);
     begin_steps();
 #pragma unroll
@@ -140,6 +127,12 @@ class Summer {
   __device__ void start_loading(const Source& source, const gpu::WorkItem& item) const {
     const unsigned seen = __ballot_sync(Warp::kAll, source.looked_up != nullptr);
     ptx::MemoryBarrier& landed = stage().landed[half_];
+    if constexpr (kIsFp8) {
+      PackedHalf<kFormat>(tile(), half_, rows_).start_loading(source.looked_up);
+      if (half_ == 1 && ptx::elect_one())
+        stage().seen[rows_.first() / WarpRows::kCount] = static_cast<std::uint16_t>(seen);
+      return;
+    }
     if (!source.run.exists()) rows_.start_loading<kPanels>(tile(), half_ * kPanels, half_ == 1, source.looked_up);
     landed.arrive_after_copies();
     if (!ptx::elect_one()) return;
@@ -147,23 +140,45 @@ class Summer {
     if (half_ == 1) stage().seen[rows_.first() / WarpRows::kCount] = static_cast<std::uint16_t>(seen);
     landed.arrive_expecting(source.run.exists() ? (kPanels + half_) * KeyRuns::kBoxBytes : 0);
     if (!source.run.exists()) return;
-    const std::uint64_t policy = is_read_once(item) ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+    const std::uint64_t policy =
+        gpu::is_read_once<kWideQueries>(params_, item) ? ptx::evict_first_policy() : ptx::evict_normal_policy();
     const auto copy = [&](int panel, const CUtensorMap& map, int first_panel) {
       ptx::tensor_copy_3d(tile().panels[panel] + rows_.first() * 128, &map, (panel - first_panel) * 128, source.run.y,
                           source.run.z, landed, policy);
     };
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) copy(half_ * kPanels + i, runs_.latent, 0);
-    if (half_ == 1) copy(gpu::kLatentPanels, runs_.rope, gpu::kLatentPanels);
+    if (half_ == 1) copy(kLatentPanels, runs_.rope, kLatentPanels);
+  }
+
+  // The copies for a tile are one group, and kLater groups have been started since.
+  template <int kLater>
+  __device__ void unpack(int index) const {
+    ptx::wait_copies<kLater>();
+    __syncwarp();
+    PackedHalf<kFormat>(storage_.tiles[index], half_, rows_).unpack();
+    __syncwarp();
+    if (ptx::elect_one()) storage_.stages[index].landed[half_].arrive(Warp::kThreads + 1);
+  }
+
+  // The loop unpacks each later one, a turn after it has asked for it.
+  __device__ void unpack_first_tiles(int num_keys) const {
+    static_assert(kStages == 3);
+    if (num_keys <= kTileKeys) ptx::commit_copies();
+    if (num_keys <= 2 * kTileKeys) ptx::commit_copies();
+#pragma unroll 1
+    for (int i = 0; i < (num_keys > kTileKeys ? 2 : 1); ++i) {
+      if (i == 1) ptx::commit_copies();
+      unpack<2>(i);
+    }
   }
 
   // Results pass through the warp's own part of a stage, so that it writes whole lines.
   __device__ void write(const float (&sums)[kValues / 2], float2 scales, const gpu::WorkItem& item) const {
     if (rows_.first() >= Warp::from_lane(item.num_queries, 0)) return;
-    if (Warp::from_lane(item.num_pieces, 0) > 1)
-      return write_partial_values(params_, item, rows_.first(), half_ * kValues, sums, scales);
+    if (Warp::from_lane(item.num_pieces, 0) > 1) return write_partial(sums, scales, item);
 
-    auto& own_half = *reinterpret_cast<AttentionStorage::Tile*>(storage_.tiles[0].panels[half_ * kPanels]);
+    auto& own_half = *reinterpret_cast<Tile*>(storage_.tiles[0].panels[half_ * kPanels]);
 #pragma unroll
     for (int i = 0; i < kValues / 16; ++i)
       ptx::store_matrices(own_half.square(rows_.first(), i), gpu::pack_square<Half>(sums + 8 * i, scales));
@@ -181,12 +196,27 @@ class Summer {
       __builtin_assume(__isGlobal(out));
 #pragma unroll
       for (int i = 0; i < kPanels; ++i)
-        reinterpret_cast<uint4*>(out + half_ * kValues + i * gpu::kPanelValues)[Warp::lane() % 8] = chunks[i];
+        reinterpret_cast<uint4*>(out + half_ * kValues + i * kPanelValues)[Warp::lane() % 8] = chunks[i];
+    }
+  }
+
+  __device__ void write_partial(const float (&sums)[kValues / 2], float2 scales, const gpu::WorkItem& item) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = rows_.held() + 8 * row;
+      if (index >= item.num_queries) break;
+      auto* target = reinterpret_cast<float4*>(partial_values(params_.scratch, item, index) + half_ * kValues);
+      const float scale = row == 0 ? scales.x : scales.y;
+#pragma unroll
+      for (int i = 0; i < kValues / 2; i += 8) {
+        const float* own = sums + i + 2 * row;
+        target[i / 2 + Warp::lane() % 4] = {own[0] * scale, own[1] * scale, own[4] * scale, own[5] * scale};
+      }
     }
   }
 
   AttentionStorage& storage_;
-  const gpu::AttentionLaunch& params_;
+  const Launch& params_;
   const KeyRuns& runs_;
   int half_;
   WarpRows rows_;

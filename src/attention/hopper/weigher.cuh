@@ -11,42 +11,41 @@
 
 namespace kvsieve::hopper {
 
-template <class Half>
+template <class Half, TokenFormat kFormat, class Launch>
 class Weigher {
  public:
-  __device__ Weigher(AttentionStorage& storage, const gpu::AttentionLaunch& params)
-      : storage_(storage), params_(params) {}
+  __device__ Weigher(AttentionStorage& storage, const Launch& params) : storage_(storage), params_(params) {}
 
   // Its first warp finds the next item, while the summers finish this one.
   __device__ void run() {
 #pragma unroll 1
     for (int turn = 0; storage_.begin_item(turn); turn ^= 1) {
       weigh(storage_.items[turn]);
-      if (rows_.first() == 0) storage_.schedule.next(params_, storage_.items[turn ^ 1]);
+      if (rows_.first() == 0) storage_.schedule(params_).next(params_, storage_.items[turn ^ 1]);
       __syncwarp();
     }
   }
 
  private:
-  using Warp = gpu::Warp;
-  static constexpr int kSteps = (kLatentDim + kRopeDim) / 16;
-  static constexpr int kHeldSteps = kSteps - AttentionStorage::kSharedSteps;
+  static constexpr int kHeldSteps = (kLatentDim + kRopeDim) / 16 - AttentionStorage::kSharedSteps;
+  static constexpr int kSteps = (kLatentDim + (kFormat == TokenFormat::kV4 ? 0 : kRopeDim)) / 16;
   static constexpr int kFirstHalfSteps = kLatentDim / 2 / 16;
   static constexpr int kTileKeys = AttentionStorage::kTileKeys;
   static constexpr int kBarrier = AttentionStorage::kWeigherBarrier;
 
   __device__ AttentionStorage::Stage& stage() const { return storage_.stages[cursor_.index()]; }
-  __device__ AttentionStorage::Tile& tile() const { return storage_.tiles[cursor_.index()]; }
+  __device__ Tile& tile() const { return storage_.tiles[cursor_.index()]; }
 
-  __device__ AttentionStorage::Tile& query_tile() const { return storage_.tiles[AttentionStorage::kStages - 1]; }
+  __device__ Tile& query_tile() const { return storage_.tiles[AttentionStorage::kStages - 1]; }
 
   __device__ void weigh(const gpu::WorkItem& item) {
     if (rows_.first() < item.num_queries) {
-      rows_.start_loading<gpu::kLatentPanels>(
+      rows_.start_loading<kLatentPanels>(
           query_tile(), 0, true,
-          query_vector(params_, WarpRows::looked_up_part(params_.queries), item, rows_.looked_up()));
+          query_vector(params_, WarpRows::looks_up_rest() ? params_.queries.rope : params_.queries.latent, item,
+                       rows_.looked_up()));
     }
-    const int2 ends{visible_end(params_, item, rows_.held()), visible_end(params_, item, rows_.held() + 8)};
+    const int2 ends{gpu::visible_end(params_, item, rows_.held()), gpu::visible_end(params_, item, rows_.held() + 8)};
     uint4 queries[kHeldSteps];
     take_queries(queries);
     if (item.has_tile(item.first_key + (AttentionStorage::kStages - 1) * kTileKeys)) AttentionStorage::hand_over();
@@ -74,10 +73,11 @@ class Weigher {
 
     const gpu::OnlineSoftmax::Total first = softmax.total(0);
     const gpu::OnlineSoftmax::Total second = softmax.total(1);
-    storage_.scales[WarpRows::quad()] = {first.scale, second.scale};
+    storage_.scales[WarpRows::quad()] = {result_scale(params_, item, rows_.held(), first),
+                                         result_scale(params_, item, rows_.held() + 8, second)};
     AttentionStorage::hand_over();
     const int row = Warp::lane() % 4;
-    if (row < 2) write_lse(params_, item, rows_.held() + 8 * row, row == 0 ? first.lse : second.lse);
+    if (row < 2) write_lse(params_, item, rows_.held() + 8 * row, row == 0 ? first : second);
   }
 
   // A warp without queries takes whatever is there. That affects only its own rows.
@@ -110,7 +110,7 @@ class Weigher {
 
   __device__ void multiply(float (&logits)[kTileKeys / 2], const uint4 (&queries)[kHeldSteps], bool is_first) const {
     const SharedOperand keys(tile().panels);
-    const auto step = [&](int i) { return keys.step(i / 4 * (AttentionStorage::Tile::kPanelBytes / 32) + i % 4); };
+    const auto step = [&](int i) { return keys.step(i / 4 * (Tile::kPanelBytes / 32) + i % 4); };
     stage().landed[0].wait(cursor_.phase());
     ptx::fence_async_proxy();
     begin_steps();
@@ -135,16 +135,18 @@ class Weigher {
   __device__ void mask(float (&logits)[kTileKeys / 2], const gpu::WorkItem& item, int position, int2 ends) const {
     const auto seen = *reinterpret_cast<const std::uint64_t*>(stage().seen);
     if (position + kTileKeys <= item.common_end && seen == ~std::uint64_t{0}) return;
-    if (item.common_end < item.end_key && ptx::named_barrier_or<kBarrier, kWarpgroupThreads>(
-                                              rows_.held() < item.num_queries && !gpu::are_finite(logits))) {
-      tile().template make_values_finite<Half, kWarpgroupThreads>(static_cast<int>(threadIdx.x));
+    // A key that only some queries see gets a weight of 0 from the others, which must not meet NaN or infinity.
+    if (gpu::kIsDense<Launch> && item.common_end < item.end_key &&
+        ptx::named_barrier_or<kWarpgroupThreads>(kBarrier,
+                                                 rows_.held() < item.num_queries && !gpu::are_finite(logits))) {
+      gpu::make_finite<Half, kWarpgroupThreads>(tile().panels, kLatentPanels * Tile::kPanelBytes, threadIdx.x);
     }
     gpu::mask_logits(logits, seen & gpu::low_bits<std::uint64_t>(ends.x - position),
                      seen & gpu::low_bits<std::uint64_t>(ends.y - position));
   }
 
   AttentionStorage& storage_;
-  const gpu::AttentionLaunch& params_;
+  const Launch& params_;
   WarpRows rows_;
   StageCursor cursor_;
 };

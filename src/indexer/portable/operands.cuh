@@ -11,9 +11,9 @@
 
 #include "common/ptx.cuh"
 #include "common/team.cuh"
+#include "common/widen.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/query.cuh"
-#include "indexer/portable/widen.cuh"
 #include "select/row_pieces.cuh"
 
 namespace kvsieve::portable {

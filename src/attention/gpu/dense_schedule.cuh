@@ -1,8 +1,10 @@
-// Finds a block's work items. Blocks take them in order, the first by their index and the rest by ticket.
+// Finds a block's work items in dense attention. Blocks take them in order, the first by their index and the rest by
+// ticket.
 #pragma once
 
 #include <cstdint>
 
+#include "attention/gpu/places.cuh"
 #include "attention/gpu/split_choice.cuh"
 #include "attention/gpu/work_item.cuh"
 #include "common/launch.cuh"
@@ -13,11 +15,11 @@ namespace kvsieve::gpu {
 
 // Lives in shared memory.
 template <int kTileQueries, int kTileKeys>
-class Schedule {
- public:
+class DenseSchedule {
   using Cut = RequestCut<kTileQueries, kTileKeys>;
   using Choice = SplitChoice<Cut>;
 
+ public:
   // By the whole block; its first warp writes the item. `spare` is free again at the block's next sync.
   template <class Spare>
   __device__ void first(const AttentionLaunch& params, Spare& spare, WorkItem& item) {
@@ -25,7 +27,10 @@ class Schedule {
     auto& choice = reinterpret_cast<Choice&>(spare);
     const bool may_split = params.scratch.num_partials != nullptr;
     const int warp = Warp::uniform_index();
-    if (warp >= Choice::kWarps) return;
+    if (warp >= Choice::kWarps) {
+      if (may_split) prefetch_any_keys(params, warp - Choice::kWarps);
+      return;
+    }
     if (warp >= Choice::kWarps - 4) warm_indices(params, warp % 4);
     Split split{.items = params.max_items};
     if (may_split) split = choice.choose(params, warp);
@@ -58,6 +63,21 @@ class Schedule {
                                         : (which == 2 ? params.kv_lens : params.table_rows);
     const int index = 8 * Warp::lane();
     keep(array.raw_or(index < params.num_requests, index, 0).low);
+  }
+
+  // Memory would be idle while the blocks divide the work. So each block's four spare warps fetch 64 keys from the
+  // front of the list or of a line of the table, which some item very likely needs.
+  __device__ static void prefetch_any_keys(const AttentionLaunch& params, int warp) {
+    if (params.table_rows.data != nullptr || params.num_requests == 0) return;
+    const unsigned lines = params.kv_indptr.data != nullptr ? 1 : params.num_requests;
+    const WorkItem line{.request = {.first_page = blockIdx.x % lines * params.table_line_stride},
+                        .end_key = params.max_length()};
+    const KeyPlace<AttentionLaunch> place(params, line,
+                                          static_cast<int>(blockIdx.x / lines) * 64 + 16 * warp + Warp::lane() % 16);
+    const bool is_rest = Warp::lane() >= 16;
+    const std::uint16_t* part = place.part(params, is_rest);
+    if (part != nullptr) ptx::prefetch_to_l2(part, 2 * (is_rest ? kRopeDim : kLatentDim));
+    __syncwarp();
   }
 
   // Looks from `group` on. Returns the number of items if `index` is past them, and otherwise 0.

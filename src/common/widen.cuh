@@ -16,6 +16,12 @@ KVSIEVE_HOST_DEVICE std::uint32_t widen_even_bytes(std::uint32_t word) { return 
 
 // The flags of several words may be joined with `|` before they are tested.
 KVSIEVE_HOST_DEVICE std::uint32_t nan_flags(std::uint32_t word) { return (word & 0x7f7f7f7fU) + 0x01010101U; }
+
+// widen_odd_bytes, with NaN kept.
+KVSIEVE_HOST_DEVICE std::uint32_t widen_odd_bytes_or_nan(std::uint32_t word) {
+  return widen_odd_bytes(word) | (nan_flags(word) >> 1 & 0x40004000U);
+}
+
 KVSIEVE_HOST_DEVICE std::uint32_t fnuz_nan_flags(std::uint32_t word) {
   return word & ~((word & 0x7f7f7f7fU) + 0x7f7f7f7fU);
 }

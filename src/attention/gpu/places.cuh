@@ -1,0 +1,101 @@
+// Where a work item's queries and keys are. Dense and sparse attention differ in nothing else but their schedules.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/gpu/work_item.cuh"
+#include "common/team.cuh"
+
+namespace kvsieve::gpu {
+
+template <class T>
+__device__ __forceinline__ T* pointer_from_lane(T* own, int lane) {
+  return reinterpret_cast<T*>(Warp::from_lane(reinterpret_cast<std::uintptr_t>(own), lane));
+}
+
+// In one of the arrays of queries or results.
+template <class T>
+__device__ __forceinline__ T* query_vector(const QueryParams& params, const Vectors<T>& vectors, int query) {
+  return vectors.at(params.num_heads.quotient(query), params.num_heads.remainder(query));
+}
+
+// The same for query `index` of an item. Null past its last, and for an array that is left out.
+template <class T>
+__device__ __forceinline__ T* query_vector(const QueryParams& params, const Vectors<T>& vectors, const WorkItem& item,
+                                           int index) {
+  return index < item.num_queries && vectors.data != nullptr ? query_vector(params, vectors, item.first_query + index)
+                                                             : nullptr;
+}
+
+// The position before which query `index` of an item sees keys.
+__device__ __forceinline__ int visible_end(const AttentionParams& params, const WorkItem& item, int index) {
+  const int query = item.first_query + lesser(index, item.num_queries - 1);
+  return lesser(params.visible(item.request, params.num_heads.quotient(query)), item.end_key);
+}
+
+__device__ __forceinline__ int visible_end(const SparseParams&, const WorkItem& item, int) { return item.end_key; }
+
+// Whether, most likely, no other item reads this one's keys. They need not stay in L2 then, and memory binds.
+template <int kTileQueries>
+__device__ __forceinline__ bool is_read_once(const AttentionParams& params, const WorkItem& item) {
+  return item.request.num_rows * params.num_heads <= kTileQueries;
+}
+
+template <int kTileQueries>
+__device__ __forceinline__ bool is_read_once(const SparseParams& params, const WorkItem&) {
+  constexpr int kMaxDecodeRows = 512;  // more are taken for a prompt's, whose picks overlap
+  return params.num_heads <= kTileQueries && params.num_rows <= kMaxDecodeRows;
+}
+
+// Where a key is in its cache. Nothing waits for its page id or slot until another method is called.
+//
+// part(params, is_rest) gives its values or the rest of it, as TokenCache has them. It is null for a key that is
+// unseen.
+template <class Launch>
+class KeyPlace;
+
+template <>
+class KeyPlace<AttentionLaunch> {
+ public:
+  __device__ KeyPlace(const AttentionParams& params, const WorkItem& item, int position)
+      : offset_(params.offset_in_page(position)) {
+    if (position < item.end_key) page_ = params.page(item.request, position);
+  }
+
+  __device__ int page() const { return page_.low; }
+  __device__ int offset() const { return offset_; }
+
+  __device__ const std::uint16_t* part(const AttentionParams& params, bool is_rest) const {
+    const Vectors<const std::uint16_t> keys = is_rest ? params.keys.rope : params.keys.latent;
+    return page_.below(params.num_pages) ? keys.at(page_.low, offset_) : nullptr;
+  }
+
+ private:
+  RawIndex page_{.low = -1};
+  int offset_;
+};
+
+template <>
+class KeyPlace<SparseLaunch> {
+ public:
+  __device__ KeyPlace(const SparseParams& params, const WorkItem& item, int position)
+      : list_(position >= item.request.length) {
+    if (position < item.end_key)
+      slot_ = params.lists[list_].slot(item.request.first_row, position - list_ * item.request.length);
+  }
+
+  __device__ bool is_seen(const SparseParams& params) const { return slot_.below(params.lists[list_].cache.num_slots); }
+
+  __device__ const std::uint16_t* part(const SparseParams& params, bool is_rest) const {
+    const TokenCache& cache = params.lists[list_].cache;
+    const Vectors<const std::uint16_t>& tokens = is_rest ? cache.rest : cache.values;
+    const std::uint16_t* place = tokens.at(cache.page_size.quotient(slot_.low), cache.page_size.remainder(slot_.low));
+    return is_seen(params) && tokens.data != nullptr ? place : nullptr;
+  }
+
+ private:
+  RawIndex slot_{.low = -1};
+  int list_;
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,277 @@
+// A warp's quarter of the values of 16 queries, of their keys and of their results. A quarter is two segments of 64
+// values, and 16 of the rope values.
+//
+// FP8 values are widened to float16 in registers, which is exact. Their scales go onto the logits and the weights, so
+// no key is ever rounded.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "attention/gpu/halves.cuh"
+#include "attention/gpu/softmax.cuh"
+#include "attention/narrow/storage.cuh"
+
+namespace kvsieve::narrow {
+
+// A product's results for 16 queries by 16 keys or values, laid out as in OnlineSoftmax.
+using Square = float[8];
+
+// Weights times scales may have any size, and float16 has few. So they are counted in a unit for each row, which
+// follows the largest so far.
+class WeightUnit {
+ public:
+  // Takes the softmax's factors. Returns what turns the weights into units, after it has rescaled `sums` if need be.
+  template <int kValues>
+  __device__ float2 fit(const Square& weights, float2 factors, float (&sums)[kValues]) {
+    constexpr float kMost = 0x1p15F;
+    constexpr float kRoomy = 0x1p8F;
+    const auto top = [&](int i) {
+      return fmaxf(fmaxf(fabsf(weights[i]), fabsf(weights[i + 1])),
+                   fmaxf(fabsf(weights[i + 4]), fabsf(weights[i + 5])));
+    };
+    const float2 tops{top(0), top(2)};
+    unit_ = {fmaxf(unit_.x * factors.x, FLT_MIN), fmaxf(unit_.y * factors.y, FLT_MIN)};
+    if (__any_sync(Warp::kAll, tops.x > kMost * unit_.x || tops.y > kMost * unit_.y)) {
+      const float2 old = unit_;
+      unit_ = {fmaxf(old.x, gpu::row_max(tops.x) / kRoomy), fmaxf(old.y, gpu::row_max(tops.y) / kRoomy)};
+      gpu::rescale(sums, {old.x * ptx::reciprocal(unit_.x), old.y * ptx::reciprocal(unit_.y)});
+    }
+    return {ptx::reciprocal(unit_.x), ptx::reciprocal(unit_.y)};
+  }
+
+  __device__ float2 unit() const { return unit_; }
+
+ private:
+  float2 unit_{FLT_MIN, FLT_MIN};
+};
+
+template <class Half, TokenFormat kFormat>
+class Quarter {
+  using Keys = Tile<kFormat>;
+
+ public:
+  __device__ Quarter(int index, bool has_rope) : index_(index), has_rope_(has_rope) {}
+
+  __device__ void take_queries(const QueryTile& tile) {
+    for_segments([&](int segment, auto is_fp8) {
+      const int first_byte = 2 * first_value(segment);
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        queries_[segment][i] = is_fp8 ? fours_of(tile, first_byte + 32 * i) : tile.square(first_byte + 32 * i);
+      }
+    });
+    if (!Keys::kIsV4) rope_query_ = tile.square(QueryTile::kValueBytes + 32 * index_);
+    if (Keys::kIsFp8) narrow_queries();
+  }
+
+  // This quarter's part of the logits.
+  __device__ void multiply(Square& logits, const Keys& tile) {
+    if (Keys::kIsFp8) load_scales(tile);
+    Square parts[kSegments] = {};
+    for_segments([&](int segment, auto is_fp8) {
+#pragma unroll
+      for (int i = 0; i < kSteps; i += is_fp8 ? 2 : 1) {
+        const uint4 keys = tile.square(first_byte(segment) + (is_fp8 ? 16 : 32) * i);
+        if constexpr (is_fp8) {
+          add_product<__half>(parts[segment], queries_[segment][i], gpu::widen_e4m3(keys.x), gpu::widen_e4m3(keys.y));
+          add_product<__half>(parts[segment], queries_[segment][i + 1], gpu::widen_e4m3(keys.z),
+                              gpu::widen_e4m3(keys.w));
+        } else {
+          add_product<Half>(parts[segment], queries_[segment][i], {keys.x, keys.z}, {keys.y, keys.w});
+        }
+      }
+    });
+    Square rope = {};
+    if (kFormat == TokenFormat::kV32 || (!Keys::kIsV4 && has_rope_)) {
+      const uint4 keys = tile.square(Keys::kValueBytes + Keys::kRestBytes - 2 * kRopeDim + 32 * index_);
+      add_product<Half>(Keys::kIsFp8 ? rope : parts[0], rope_query_, {keys.x, keys.z}, {keys.y, keys.w});
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto scaled = [&](float part, int group, float rest) {
+        return fmaf(part * of_row(query_units_[group], i), key_scale(group, i), rest);
+      };
+      if constexpr (Keys::kIsV4) {
+        logits[i] = scaled(parts[0][i], 0, scaled(parts[1][i], 1, 0.0F));
+      } else {
+        logits[i] = Keys::kIsFp8 ? scaled(parts[0][i] + parts[1][i], 0, rope[i]) : parts[0][i] + parts[1][i];
+      }
+    }
+  }
+
+  // Adds the values of the tile last multiplied, by their weights.
+  __device__ void add(const Square& weights, float2 factors, const Keys& tile) {
+    uint4 packed[kScaleGroups];
+    if constexpr (Keys::kIsFp8) {
+#pragma unroll
+      for (int group = 0; group < kScaleGroups; ++group) {
+        Square scaled;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) scaled[i] = weights[i] * key_scale(group, i);
+        const float2 to_units = weight_units_[group].fit(scaled, factors, sums_[group]);
+        packed[group] =
+            is_plain(group) ? gpu::pack_square<Half>(scaled, to_units) : gpu::pack_square<__half>(scaled, to_units);
+      }
+    } else {
+      gpu::rescale(sums_[0], factors);
+      packed[0] = gpu::pack_square<Half>(weights);
+    }
+
+    for_segments([&](int segment, auto is_fp8) {
+      const uint4 own = packed[segment % kScaleGroups];
+#pragma unroll
+      for (int i = 0; i < kSteps; i += is_fp8 ? 2 : 1) {
+        const uint4 values = tile.template square<true>(first_byte(segment) + (is_fp8 ? 16 : 32) * i);
+        if constexpr (is_fp8) {
+          add_bytes(sums(segment, i), own, values.x, values.y);
+          add_bytes(sums(segment, i + 1), own, values.z, values.w);
+        } else {
+          add_product<Half>(sums(segment, i), own, {values.x, values.y}, {values.z, values.w});
+        }
+      }
+    });
+  }
+
+  // Writes the lane's part of each of its two rows' sums, scaled.
+  __device__ void store(float* first_row, float* second_row, float2 scales) {
+    for_segments([&](int segment, auto is_fp8) {
+      const float2 unit = Keys::kIsFp8 ? weight_units_[segment % kScaleGroups].unit() : float2{1.0F, 1.0F};
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const float* own = sums(segment, i / 2) + i % 2 * 2;
+        const float scale = i % 2 == 0 ? scales.x * unit.x : scales.y * unit.y;
+        float* target = (i % 2 == 0 ? first_row : second_row) + first_value(segment) + i / 2 * 16;
+        if constexpr (is_fp8) {
+          reinterpret_cast<float4*>(target)[Warp::lane() % 4] = {own[0] * scale, own[4] * scale, own[1] * scale,
+                                                                 own[5] * scale};
+        } else {
+          reinterpret_cast<float2*>(target)[Warp::lane() % 4] = {own[0] * scale, own[1] * scale};
+          reinterpret_cast<float2*>(target)[Warp::lane() % 4 + 4] = {own[4] * scale, own[5] * scale};
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr int kSegments = 2;
+  static constexpr int kSegmentValues = kLatentDim / kGroupWarps / kSegments;
+  static constexpr int kSteps = kSegmentValues / 16;
+  static constexpr int kScaleGroups = Keys::kIsV4 ? 2 : 1;
+
+  // V4's last segment is in bfloat16.
+  __device__ bool is_plain(int segment) const {
+    return !Keys::kIsFp8 || (Keys::kIsV4 && segment == kSegments - 1 && index_ == kGroupWarps - 1);
+  }
+
+  // Calls visit(segment, is_fp8), with a constant for the latter.
+  template <class Visit>
+  __device__ void for_segments(Visit visit) const {
+#pragma unroll
+    for (int segment = 0; segment < kSegments; ++segment) {
+      if (is_plain(segment)) {
+        visit(segment, std::false_type{});
+      } else {
+        visit(segment, std::true_type{});
+      }
+    }
+  }
+
+  __device__ int first_value(int segment) const { return (index_ * kSegments + segment) * kSegmentValues; }
+  __device__ int first_byte(int segment) const { return first_value(segment) * (Keys::kIsFp8 ? 1 : 2); }
+
+  __device__ float* sums(int segment, int step) {
+    return sums_[segment % kScaleGroups] + 8 * (segment / kScaleGroups * kSteps + step);
+  }
+
+  __device__ static float of_row(float2 pair, int i) { return i / 2 % 2 == 0 ? pair.x : pair.y; }
+  __device__ float key_scale(int group, int i) const { return key_scales_[group][i / 4 * 2 + i % 2]; }
+
+  // square += a * b, where `left` and `right` are b's first and last eight columns.
+  template <class Operand>
+  __device__ static void add_product(float* square, uint4 a, uint2 left, uint2 right) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      auto& four = *reinterpret_cast<float (*)[4]>(square + 4 * i);
+      const uint2 b = i == 0 ? left : right;
+      if constexpr (gpu::kIsBfloat<Operand>) {
+        ptx::mma_16x8x16_bfloat(four, {a.x, a.y, a.z, a.w}, b.x, b.y);
+      } else {
+        ptx::mma_16x8x16(four, {a.x, a.y, a.z, a.w}, b.x, b.y);
+      }
+    }
+  }
+
+  // A transposed load gives a lane two values of two keys in each word. The even values become the first eight columns.
+  __device__ static void add_bytes(float* square, uint4 weights, std::uint32_t first_keys, std::uint32_t last_keys) {
+    const uint2 first = gpu::widen_e4m3(ptx::permute(first_keys, 0, 0x3120));
+    const uint2 last = gpu::widen_e4m3(ptx::permute(last_keys, 0, 0x3120));
+    add_product<__half>(square, weights, {first.x, last.x}, {first.y, last.y});
+  }
+
+  // A lane gets four neighbouring values of an FP8 key, so it takes the same of its queries.
+  __device__ static uint4 fours_of(const QueryTile& tile, int byte) {
+    const auto four = [&](int row) { return reinterpret_cast<const uint2*>(tile.rows[row] + byte)[Warp::lane() % 4]; };
+    const uint2 first = four(Warp::lane() / 4);
+    const uint2 second = four(Warp::lane() / 4 + 8);
+    return {first.x, second.x, first.y, second.y};
+  }
+
+  // From bfloat16 to float16, in a unit that brings the largest value to 2^14. That is exact down to 2^-31 of it.
+  __device__ void narrow_queries() {
+#pragma unroll
+    for (int group = 0; group < kScaleGroups; ++group) {
+      query_units_[group] = {1.0F, 1.0F};
+      if (is_plain(group)) continue;
+      const auto narrow = [&](std::uint32_t uint4::* first, std::uint32_t uint4::* second) {
+        const auto for_pairs = [&](auto visit) {
+#pragma unroll
+          for (int i = 0; i < kSegments * kSteps / kScaleGroups; ++i) {
+            visit(queries_[group + i / kSteps][i % kSteps].*first);
+            visit(queries_[group + i / kSteps][i % kSteps].*second);
+          }
+        };
+        __nv_bfloat162 tops = __float2bfloat162_rn(0x1p-112F);
+        for_pairs([&](std::uint32_t& pair) { tops = __hmax2(tops, __habs2(reinterpret_cast<__nv_bfloat162&>(pair))); });
+        const float top = gpu::row_max(fmaxf(__low2float(tops), __high2float(tops)));
+        const float unit = __uint_as_float(__float_as_uint(top) & 0x7f800000U) * 0x1p-14F;
+        const float scale = __uint_as_float(0x7f000000U - __float_as_uint(unit));
+        for_pairs([&](std::uint32_t& pair) {
+          pair =
+              gpu::pack_pair<__half>(__uint_as_float(pair << 16) * scale, __uint_as_float(pair & 0xffff0000U) * scale);
+        });
+        return unit;
+      };
+      query_units_[group] = {narrow(&uint4::x, &uint4::z), narrow(&uint4::y, &uint4::w)};
+    }
+  }
+
+  __device__ void load_scales(const Keys& tile) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const std::uint8_t* scales = tile.rows[i / 2 * 8 + Warp::lane() % 4 * 2 + i % 2] + Keys::kValueBytes;
+      if constexpr (Keys::kIsV4) {
+        const std::uint32_t pair = reinterpret_cast<const std::uint16_t*>(scales)[index_];
+        key_scales_[0][i] = gpu::ue8m0_scale(pair, 0);
+        key_scales_[1][i] = is_plain(1) ? 1.0F : gpu::ue8m0_scale(pair, 1);
+      } else {
+        key_scales_[0][i] = reinterpret_cast<const float*>(scales)[index_];
+      }
+    }
+  }
+
+  int index_;
+  bool has_rope_;
+  uint4 queries_[kSegments][kSteps];
+  uint4 rope_query_;
+  float sums_[kScaleGroups][kSegments * kSteps * 8 / kScaleGroups] = {};
+
+  // For FP8.
+  float2 query_units_[kScaleGroups];
+  float key_scales_[kScaleGroups][4];  // of the lane's columns in the current tile
+  WeightUnit weight_units_[kScaleGroups];
+};
+
+}  // namespace kvsieve::narrow
