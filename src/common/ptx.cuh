@@ -126,6 +126,13 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global, int bytes) {
 #endif
 }
 
+inline constexpr int kLineBytes = 128;
+
+// Drops a line from L2 without writing it back, so that it may hold anything afterwards.
+__device__ __forceinline__ void discard_line(const void* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
+}
+
 template <int kBytes>
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
   static_assert(kBytes == 4 || kBytes == 16);

@@ -1,10 +1,22 @@
 #include "indexer/gpu/group_select.cuh"
 
+#include <cstdint>
+
+#include "common/ptx.cuh"
 #include "indexer/gpu/outputs.cuh"
 #include "select/select_kernel.cuh"
 
 namespace kvsieve::gpu {
 namespace {
+
+// Stored scores would otherwise be written from L2 to memory, under the reads of whatever runs next. A row's room is
+// whole lines, unless the workspace is aligned to less.
+__device__ void discard(const float* scores, int size) {
+  constexpr int kLineScores = ptx::kLineBytes / sizeof(float);
+  if (reinterpret_cast<std::uintptr_t>(scores) % ptx::kLineBytes != 0) return;
+#pragma unroll 1
+  for (int i = kLineScores * Team::thread(); i < size; i += kLineScores * Team::kThreads) ptx::discard_line(scores + i);
+}
 
 struct GroupRows {
   using Score = float;
@@ -25,6 +37,7 @@ struct GroupRows {
   __device__ void write(int index, const StreamList& list, int count) const {
     if (count < 0) return;
     const GroupJob job = scratch.jobs()->jobs[index];
+    if (job.tags_offset == 0) discard(scratch.scores() + job.scores_offset, job.size);
     write_picks(indexer, topk, job.row, &job.line, list, count);
   }
 };
