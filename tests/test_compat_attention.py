@@ -276,7 +276,7 @@ def test_a_captured_flash_mla_call_follows_the_lengths(backend):
 
 
 SPARSE_OPTIONS = (
-    *("indices", "attn_sink", "topk_length"),
+    *("attn_sink", "topk_length"),
     *("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
 )
 
@@ -284,7 +284,7 @@ SPARSE_OPTIONS = (
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        *(({name: torch.zeros(1)}, f"{name} is given, expected None: only dense") for name in SPARSE_OPTIONS),
+        *(({name: torch.zeros(1)}, f"{name} is given, expected None: it needs indices") for name in SPARSE_OPTIONS),
         ({"is_fp8_kvcache": True}, "is_fp8_kvcache is True"),
         ({"head_dim_v": 576}, "head_dim_v is 576, expected 512"),
         ({"q": torch.zeros(2, 1, 16, 512)}, r"q has shape \[2, 1, 16, 512\]"),

@@ -1,4 +1,4 @@
-"""What the shims over `mla_attention` share: its sizes, and the refusal of options that it lacks."""
+"""What the shims over attention share: its sizes, and the refusal of options that it lacks."""
 
 LATENT_DIM = 512
 ROPE_DIM = 64

@@ -1,4 +1,4 @@
-"""FlashMLA's dense decode call. `mla_attention` needs no schedule, so the metadata holds nothing."""
+"""FlashMLA's dense and sparse calls of absorbed attention. There is no schedule, so the metadata holds nothing."""
 
 import math
 
@@ -10,7 +10,7 @@ from kvsieve._arguments import check_tensors
 
 from ._latent import LATENT_DIM, ROPE_DIM, refuse
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _KEY_DIM = LATENT_DIM + ROPE_DIM
 
@@ -27,8 +27,8 @@ def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
-    block_table: Tensor,
-    cache_seqlens: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
     head_dim_v: int,
     tile_scheduler_metadata: object,
     num_splits: object = None,
@@ -46,41 +46,141 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Returns the output [B, S, H, 512] and the log-sum-exp, float32 [B, H, S] in base e and +inf for an empty row.
 
+    Attention is sparse if `indices` is given, and dense otherwise.
+
     Args:
-        q: [B, S, H, 576], bfloat16 or float16.
-        k_cache: [pages, page_size, 1, 576]. A key's first 512 values are also its value vector.
-        block_table, cache_seqlens: [B, P] and [B].
-        softmax_scale: By default 576 ** -0.5.
-        causal: Row j of a request sees its first `cache_seqlens[b] - S + 1 + j` keys.
+        q: [B, S, H, 576], bfloat16 or float16; for sparse attention also [B, S, H, 512].
+        k_cache: [pages, page_size, 1, n] with as many values as q, the first 512 of which are also the value vector.
+            For sparse attention it may be a packed FP8 cache, where n is 656 or 584.
+        block_table, cache_seqlens: [B, P] and [B]. Sparse attention ignores them.
+        softmax_scale: By default q.shape[3] ** -0.5.
+        causal: Row j of a request sees its first `cache_seqlens[b] - S + 1 + j` keys. Dense attention only.
+        indices, topk_length: [B, S, k] slots, and [B], how many of the first count in each of a request's rows.
+        attn_sink: float32 [H]. It multiplies the output by 1 / (1 + exp(attn_sink - lse)).
+        extra_k_cache, extra_indices_in_kvcache, extra_topk_length: more keys, from a second cache of the same format.
     """
     call = "flash_mla_with_kvcache"
-    refuse(
-        call, "only dense attention is supported",
-        indices=indices, attn_sink=attn_sink, extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra_indices_in_kvcache, topk_length=topk_length, extra_topk_length=extra_topk_length,
-    )  # fmt: skip
-    if is_fp8_kvcache:
-        raise ValueError(f"{call}: is_fp8_kvcache is True, expected False: FP8 caches are not supported")
+    check_tensors(call, ("q", "k_cache"), (q, k_cache))
     if head_dim_v != LATENT_DIM:
         raise ValueError(f"{call}: head_dim_v is {head_dim_v}, expected {LATENT_DIM}")
-    check_tensors(call, ("q", "k_cache", "block_table", "cache_seqlens"), (q, k_cache, block_table, cache_seqlens))
-    if q.ndim != 4 or q.shape[1] == 0 or q.shape[3] != _KEY_DIM:
-        raise ValueError(f"{call}: q has shape {list(q.shape)}, expected [B, S, H, {_KEY_DIM}] with S of 1 or more")
-    if k_cache.shape[2:] != (1, _KEY_DIM):
-        raise ValueError(f"{call}: k_cache has shape {list(k_cache.shape)}, expected [pages, page_size, 1, {_KEY_DIM}]")
+    dims = (_KEY_DIM,) if indices is None else (_KEY_DIM, LATENT_DIM)
+    if q.ndim != 4 or q.shape[1] == 0 or q.shape[3] not in dims:
+        expected = f"[B, S, H, {' or '.join(map(str, dims))}] with S of 1 or more"
+        raise ValueError(f"{call}: q has shape {list(q.shape)}, expected {expected}")
+    if is_fp8_kvcache and (indices is None or k_cache.element_size() != 1):
+        raise ValueError(f"{call}: is_fp8_kvcache is True, expected False without both indices and an FP8 k_cache")
 
-    num_requests, rows_each, num_heads, _ = q.shape
-    q_indptr = None
-    if rows_each > 1:
-        q_indptr = torch.arange(0, (num_requests + 1) * rows_each, rows_each, dtype=torch.int32, device=q.device)
-    q_nope, q_pe = q.flatten(0, 1).split_with_sizes((LATENT_DIM, ROPE_DIM), 2)
-    ckv, kpe = k_cache.squeeze(2).split_with_sizes((LATENT_DIM, ROPE_DIM), 2)
-    out, lse = kvsieve.mla_attention(
-        q_nope, q_pe, ckv, kpe, q_indptr, None, block_table, _KEY_DIM**-0.5 if softmax_scale is None else softmax_scale,
-        kv_lens=cache_seqlens, causal=bool(causal), batch_invariant=bool(enable_batch_invariant), natural_lse=True,
-    )  # fmt: skip
+    num_requests, rows_each, num_heads, dim = q.shape
+    queries = _split(q.flatten(0, 1))
+    sm_scale = dim**-0.5 if softmax_scale is None else softmax_scale
+    if indices is None:
+        refuse(
+            call, "it needs indices",
+            attn_sink=attn_sink, topk_length=topk_length, extra_k_cache=extra_k_cache,
+            extra_indices_in_kvcache=extra_indices_in_kvcache, extra_topk_length=extra_topk_length,
+        )  # fmt: skip
+        check_tensors(call, ("block_table", "cache_seqlens"), (block_table, cache_seqlens))
+        q_indptr = None
+        if rows_each > 1:
+            q_indptr = torch.arange(0, (num_requests + 1) * rows_each, rows_each, dtype=torch.int32, device=q.device)
+        (q_nope, q_pe), (ckv, kpe) = queries, _keys(call, "k_cache", k_cache, dim, may_be_packed=False)
+        assert q_pe is not None and kpe is not None and block_table is not None
+        out, lse = kvsieve.mla_attention(
+            q_nope, q_pe, ckv, kpe, q_indptr, None, block_table, sm_scale,
+            kv_lens=cache_seqlens, causal=bool(causal), batch_invariant=bool(enable_batch_invariant), natural_lse=True,
+        )  # fmt: skip
+    else:
+        if causal:
+            raise ValueError(f"{call}: causal is True, expected False: indices alone say what a row sees")
+        extra = (None, None) if extra_k_cache is None else _keys(call, "extra_k_cache", extra_k_cache, dim)
+        extra_slots = extra_indices_in_kvcache
+        out, lse = kvsieve.sparse_mla_attention(
+            *queries, *_keys(call, "k_cache", k_cache, dim), _slots(call, "indices", indices, q), sm_scale,
+            slot_counts=_counts(call, "topk_length", topk_length, q), sink=attn_sink,
+            extra_ckv=extra[0], extra_kpe=extra[1],
+            extra_slots=None if extra_slots is None else _slots(call, "extra_indices_in_kvcache", extra_slots, q),
+            extra_slot_counts=_counts(call, "extra_topk_length", extra_topk_length, q),
+            batch_invariant=bool(enable_batch_invariant), natural_lse=True,
+        )  # fmt: skip
 
-    # One kernel both puts the heads first and turns an empty row's -inf into +inf.
     by_head = lse.new_empty(num_requests, num_heads, rows_each)
-    torch.nan_to_num(lse.view(num_requests, rows_each, num_heads).mT, math.nan, math.inf, math.inf, out=by_head)
+    _mark_empty_rows(lse.view(num_requests, rows_each, num_heads).mT, out=by_head)
     return out.view(num_requests, rows_each, num_heads, LATENT_DIM), by_head
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = LATENT_DIM,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    use_legacy: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the output [T, H, 512], the largest logits and the log-sum-exp, both float32 [T, H] in base e.
+
+    A row that sees no key gets zeros, -inf and +inf.
+
+    Args:
+        q: [T, H, 576 or 512], bfloat16 or float16.
+        kv: [N, 1, n] with as many values as q, the first 512 of which are also the value vector.
+        indices: [T, 1, k]. One outside 0 .. N - 1 is unseen.
+        attn_sink: float32 [H]. It multiplies the output by 1 / (1 + exp(attn_sink - lse)).
+        topk_length: [T], how many of a row's first indices count.
+    """
+    call = "flash_mla_sparse_fwd"
+    check_tensors(call, ("q", "kv", "indices"), (q, kv, indices))
+    if d_v != LATENT_DIM:
+        raise ValueError(f"{call}: d_v is {d_v}, expected {LATENT_DIM}")
+    if q.ndim != 3 or q.shape[2] not in (_KEY_DIM, LATENT_DIM):
+        raise ValueError(f"{call}: q has shape {list(q.shape)}, expected [T, H, {_KEY_DIM} or {LATENT_DIM}]")
+    if kv.shape[1:] != (1, q.shape[2]):
+        raise ValueError(f"{call}: kv has shape {list(kv.shape)}, expected [N, 1, {q.shape[2]}]")
+
+    max_logits = q.new_empty(q.shape[:2], dtype=torch.float32)
+    out, lse = kvsieve.sparse_mla_attention(
+        *_split(q), *_split(kv), indices, sm_scale,
+        slot_counts=topk_length, sink=attn_sink, natural_lse=True, max_logits=max_logits,
+    )  # fmt: skip
+    return out, max_logits, _mark_empty_rows(lse, out=lse)
+
+
+def _split(vectors: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Views of the latent and the rope values. Vectors of any other width are passed on whole."""
+    if vectors.shape[-1] != _KEY_DIM:
+        return vectors, None
+    latent, rope = vectors.split_with_sizes((LATENT_DIM, ROPE_DIM), -1)
+    return latent, rope
+
+
+def _keys(call: str, name: str, cache: Tensor, dim: int, may_be_packed: bool = True) -> tuple[Tensor, Tensor | None]:
+    """Returns (ckv, kpe). The library checks a packed cache's shape."""
+    check_tensors(call, (name,), (cache,))
+    if may_be_packed and cache.element_size() == 1:
+        return cache, None
+    if cache.shape[2:] != (1, dim):
+        raise ValueError(f"{call}: {name} has shape {list(cache.shape)}, expected [pages, page_size, 1, {dim}]")
+    return _split(cache)
+
+
+def _slots(call: str, name: str, indices: Tensor, q: Tensor) -> Tensor:
+    check_tensors(call, (name,), (indices,))
+    if indices.ndim != 3 or indices.shape[:2] != q.shape[:2]:
+        raise ValueError(f"{call}: {name} has shape {list(indices.shape)}, expected [{q.shape[0]}, {q.shape[1]}, k]")
+    return indices.flatten(0, 1)
+
+
+def _counts(call: str, name: str, lengths: Tensor | None, q: Tensor) -> Tensor | None:
+    """A request's length, for each of its rows."""
+    if lengths is None:
+        return None
+    check_tensors(call, (name,), (lengths,))
+    if lengths.shape != q.shape[:1]:
+        raise ValueError(f"{call}: {name} has shape {list(lengths.shape)}, expected [{q.shape[0]}]")
+    return lengths if q.shape[1] == 1 else lengths[:, None].expand(q.shape[:2]).flatten()
+
+
+def _mark_empty_rows(lse: Tensor, out: Tensor) -> Tensor:
+    """Turns an empty row's -inf into +inf, in one kernel that also copies to the strides of `out`."""
+    return torch.nan_to_num(lse, math.nan, math.inf, math.inf, out=out)
