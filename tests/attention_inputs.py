@@ -21,9 +21,33 @@ EITHER_FORM = pytest.mark.parametrize("form", ["list", "table"])
 MIXED = [(21, 21), (1, 450), (3, 130), (1, 1), (9, 200), (2, 0), (0, 70), (6, 4), (1, 64)]
 
 
+class AttentionBatch:
+    """What dense and sparse batches share. Their fields are the arguments of the call that CALL names."""
+
+    CALL = ""
+    has_rounded_keys = False  # whether the back end may round the keys to bfloat16 as it dequantises them
+
+    @property
+    def arguments(self):
+        return vars(self)
+
+    @property
+    def device(self):
+        return self.q_nope.device
+
+    def ints(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def call(self, function, **keywords):
+        return function(**self.arguments | keywords)
+
+    def replace(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+
 @dataclasses.dataclass(repr=False)
-class Batch:
-    """The arguments of one call."""
+class Batch(AttentionBatch):
+    CALL = "mla_attention"
 
     q_nope: Tensor
     q_pe: Tensor
@@ -44,19 +68,6 @@ class Batch:
             if name in ("q_indptr", "kv_indptr", "kv_lens", "table_rows")
         }
         return f"Batch(q {list(self.q_nope.shape)}, {self.ckv.dtype} {list(self.ckv.shape)}, {self.causal=}, {indices})"
-
-    @property
-    def device(self):
-        return self.q_nope.device
-
-    def ints(self, values, dtype=torch.int32):
-        return torch.tensor(values, dtype=dtype, device=self.device)
-
-    def call(self, function, **keywords):
-        return function(**vars(self) | keywords)
-
-    def replace(self, **changes):
-        return dataclasses.replace(self, **changes)
 
     def rows(self, rows, **changes):
         return self.replace(q_nope=self.q_nope[rows], q_pe=self.q_pe[rows], **changes)
@@ -152,3 +163,25 @@ def one_row_each(batch):
     requests = torch.searchsorted(ends, rows, right=True)
     lengths = batch.kv_lens[requests] - (ends[requests] - 1 - rows) * batch.causal
     return batch.replace(q_indptr=None, kv_lens=lengths.clamp(min=0), table_rows=requests)
+
+
+def spread(tensor):
+    """The same values, with a gap after each element and each line."""
+    wide = tensor.new_full([2 * size + 1 for size in tensor.shape], -5)
+    return wide[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+
+
+def transposed(tensor):
+    return tensor.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+def padded(vectors):
+    """The same vectors inside a larger tensor of NaN, at an address that is a multiple of 16 bytes and not of 32."""
+    outer, inner, dim = vectors.shape
+    return vectors.new_full((outer, 2, inner + 1, dim + 16), math.nan)[:, 1, 1:, 8:-8].copy_(vectors)
+
+
+def misaligned(vectors):
+    """The same vectors at a bad address, and with a bad stride."""
+    late = vectors.new_empty(vectors.numel() + 4)[4:].view(vectors.shape)
+    return late.copy_(vectors), vectors.new_empty(*vectors.shape[:2], vectors.shape[2] + 4)[:, :, :-4].copy_(vectors)

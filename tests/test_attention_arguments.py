@@ -8,25 +8,9 @@ import torch
 
 import kvsieve
 from attention_checks import MARKER, assert_identical, check, check_refusals, marked, marked_outputs, run
-from attention_inputs import EITHER_FORM, LATENT, MIXED, make_batch
+from attention_inputs import EITHER_FORM, LATENT, MIXED, make_batch, misaligned, padded, spread, transposed
 
 REQUESTS = [(2, 40), (0, 5), (3, 20)]
-
-
-def spread(tensor):
-    """The same values, with a gap after each element and each line."""
-    wide = tensor.new_full([2 * size + 1 for size in tensor.shape], -5)
-    return wide[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
-
-
-def transposed(tensor):
-    return tensor.transpose(0, 1).contiguous().transpose(0, 1)
-
-
-def padded(vectors):
-    """The same vectors inside a larger tensor of NaN, at an address that is a multiple of 16 bytes and not of 32."""
-    outer, inner, dim = vectors.shape
-    return vectors.new_full((outer, 2, inner + 1, dim + 16), math.nan)[:, 1, 1:, 8:-8].copy_(vectors)
 
 
 @EITHER_FORM
@@ -169,12 +153,6 @@ def test_bad_arguments(backend):
     ]
     cases = [(changes, TypeError, text) for changes, text in wrong_types]
     check_refusals(kvsieve.mla_attention, good, cases + [(changes, ValueError, text) for changes, text in wrong_values])
-
-
-def misaligned(vectors):
-    """The same vectors at a bad address, and with a bad stride."""
-    late = vectors.new_empty(vectors.numel() + 4)[4:].view(vectors.shape)
-    return late.copy_(vectors), vectors.new_empty(*vectors.shape[:2], vectors.shape[2] + 4)[:, :, :-4].copy_(vectors)
 
 
 def test_only_a_gpu_needs_aligned_vectors(backend):

@@ -8,13 +8,11 @@ import torch
 
 import inputs
 import kvsieve
-from attention_checks import MARKER, assert_close, assert_identical, check, marked_outputs, run
+from attention_checks import DELAY_CYCLES, assert_close, assert_identical, capture, check, marked_outputs, replay, run
 from attention_inputs import EITHER_FORM, MIXED, make_batch, running_sums
 from checks import assert_same_picks, expected_picks, run_topk
 from kvsieve import reference
 from processes import run_in_new_process
-
-DELAY_CYCLES = 20_000_000  # about 10 ms
 
 
 def varied_batches(backend):
@@ -65,20 +63,6 @@ def test_scratch_from_the_allocator_may_hold_anything(backend, byte):
         # Freed at once, so the allocator hands it to the call.
         torch.full((size,), byte, dtype=torch.uint8, device=backend.device)
         assert_identical(batch.call(kvsieve.mla_attention, **outputs), expected, batch)
-
-
-def capture(batch, **keywords):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = batch.call(kvsieve.mla_attention, **keywords)
-    return graph, result
-
-
-def replay(graph, result):
-    for output in result:
-        output.fill_(MARKER)
-    graph.replay()
-    return tuple(output.clone() for output in result)
 
 
 @pytest.mark.gpu

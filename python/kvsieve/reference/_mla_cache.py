@@ -21,7 +21,7 @@ def new_mla_cache(
     page_bytes = page_size * _TOKEN_BYTES[format]
     padding = -page_bytes % _V4_VALUE_BYTES if format == "v4" else 0
     pages = torch.zeros(num_pages, page_bytes + padding, dtype=torch.uint8, device=device)
-    return pages[:, :page_bytes].unflatten(1, (page_size, 1, _TOKEN_BYTES[format]))
+    return pages[:, :page_bytes].view(num_pages, page_size, 1, _TOKEN_BYTES[format])
 
 
 def store_mla_tokens(
