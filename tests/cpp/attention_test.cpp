@@ -12,9 +12,11 @@
 
 #include "attention/arguments.h"
 #include "attention/cpu/paged_keys.h"
+#include "attention/sparse_arguments.h"
 #include "common/fp8.h"
 #include "common/simd.h"
 #include "host_support.h"
+#include "kvsieve/mla_cache.h"
 
 #define KVSIEVE_TARGET
 #include "attention/cpu/lane_attender.h"
@@ -202,6 +204,75 @@ TEST(Attention, CudaVectorsMustBeAligned) {
   in.q_pe.data = problem.queries.data() + 4;
   EXPECT_EQ(message_of(check),
             "test: q_pe starts 8 bytes past a multiple of 16, expected an address aligned to 16 bytes");
+}
+
+TEST(SparseAttention, AllOfARowsSlotsFollowTheDenseFormula) {
+  Problem problem(DType::kFloat16);
+  Ints slots(Problem::kRows * Problem::kLength, -1);
+  for (int row = 0; row < 3; ++row) {
+    for (int position = 0; position < Problem::kLength - 2 + row; ++position) {
+      slots[row * Problem::kLength + position] =
+          problem.pages[position / Problem::kPageSize] * Problem::kPageSize + position % Problem::kPageSize;
+    }
+  }
+  const AttentionInputs dense = problem.inputs();
+  const Tensor lists = contiguous(slots.data(), DType::kInt32, {Problem::kRows, Problem::kLength});
+  sparse_mla_attention({.q_nope = dense.q_nope,
+                        .q_pe = dense.q_pe,
+                        .keys = {.ckv = dense.ckv, .kpe = dense.kpe, .slots = lists},
+                        .sm_scale = Problem::kScale},
+                       {.out = problem.outputs().out, .lse = problem.outputs().lse});
+  for (int query = 0; query < 3 * Problem::kHeads; ++query) problem.expect_right(query);
+  EXPECT_EQ(problem.lse.back(), -kInfinity);
+}
+
+// Three pages of five V4 tokens, and one query that attends to slot 7.
+struct PackedProblem {
+  PackedProblem() { cache.data = memory.data(); }
+
+  [[nodiscard]] SparseAttentionInputs inputs() const {
+    return {.q_nope = contiguous(query.data(), DType::kBFloat16, {1, 1, kLatentDim}),
+            .keys = {.ckv = cache, .slots = contiguous(slots.data(), DType::kInt32, {1, 1})},
+            .sm_scale = 1.0};
+  }
+
+  SparseAttentionOutputs outputs() {
+    return {.out = contiguous(out.data(), DType::kBFloat16, {1, 1, kLatentDim}),
+            .lse = contiguous(&lse, DType::kFloat32, {1, 1})};
+  }
+
+  Tensor cache = mla_cache_view(3, 5, MlaCacheFormat::kV4);
+  std::vector<std::uint8_t> memory = std::vector<std::uint8_t>(cache.shape[0] * cache.strides[0]);
+  Ints slots{7};
+  Bits query = Bits(kLatentDim);
+  Bits out = Bits(kLatentDim);
+  float lse = 1;
+};
+
+TEST(SparseAttention, ReadsATokenThatWasStored) {
+  PackedProblem problem;
+  EXPECT_EQ(problem.cache.strides[0], 6 * 576);
+  Bits token(kLatentDim);
+  for (int i = 0; i < kLatentDim; ++i) token[i] = float_to_bfloat16(static_cast<float>(i % 15 - 7));
+  store_mla_tokens(problem.cache, contiguous(token.data(), DType::kBFloat16, {1, kLatentDim}), {}, view(problem.slots));
+  sparse_mla_attention(problem.inputs(), problem.outputs());
+  EXPECT_EQ(problem.out, token);
+  EXPECT_EQ(problem.lse, 0.0F);
+}
+
+TEST(SparseAttention, CudaPagesMustBeAligned) {
+  PackedProblem problem;
+  SparseAttentionInputs in = problem.inputs();
+  SparseAttentionOutputs out = problem.outputs();
+  for (Tensor* tensor : {&in.q_nope, &in.keys.ckv, &in.keys.slots, &out.out, &out.lse}) {
+    tensor->device.type = DeviceType::kCuda;  // the checks read no memory
+  }
+  const auto check = [&] { return check_sparse_attention("test", in, out); };
+  const TokenCache cache = check().lists[0].cache;
+  EXPECT_EQ(static_cast<const void*>(cache.rest.at(1, 2)), &problem.memory[6 * 576 + 5 * 576 + 2 * 8]);
+  in.keys.ckv.strides[0] = 5 * 584;
+  EXPECT_EQ(message_of(check),
+            "test: ckv has strides [2920, 584, 584, 1], expected a multiple of 16 bytes in dimension 0");
 }
 
 TEST(MergeStates, WeighsByLseAndSkipsEmptyStates) {
