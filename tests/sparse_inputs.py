@@ -76,12 +76,6 @@ class SparseBatch(AttentionBatch):
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
-    def has_rounded_keys(self):
-        backend = kvsieve.backend(self.device)
-        is_exact = backend == "cpu" or (backend == "hopper" and self.q_nope.shape[1] <= 16)
-        return not (is_exact or FORMATS[self.format].power_of_two_scales)
-
-    @property
     def num_slots(self):
         return self.ckv.shape[0] * self.ckv.shape[1]
 

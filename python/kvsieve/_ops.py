@@ -65,9 +65,24 @@ def _op(schema: str, fake: Callable[..., Any] = lambda *arguments: None) -> Call
     return register
 
 
-def _new_scratch(q: Tensor, k: int, is_decode: bool) -> Tensor | None:
-    # The allocator hands this memory on only to later work on the same stream.
-    return q.new_empty(_workspace_bytes(q.get_device(), k, is_decode), dtype=torch.uint8) if q.is_cuda else None
+# Fresh scratch memory: its owner, which must outlive the call, its address and its bytes.
+_Scratch = tuple[object, int, int]
+_NO_SCRATCH: _Scratch = (None, 0, 0)
+
+
+def _new_scratch(like: Tensor, size: int) -> _Scratch:
+    """The allocator hands it on only to later work on the same stream. Bare storage takes half a tensor's time."""
+    storage = torch.UntypedStorage(size, device=like.device)
+    return storage, storage.data_ptr(), size
+
+
+def _indexer_scratch(q: Tensor, workspace: Tensor | None, k: int, is_decode: bool) -> _Scratch:
+    is_needed = workspace is None and q.is_cuda
+    return _new_scratch(q, _workspace_bytes(q.get_device(), k, is_decode)) if is_needed else _NO_SCRATCH
+
+
+def _attention_scratch(q: Tensor, workspace: Tensor | None) -> _Scratch:
+    return _new_scratch(q, _attention_bytes(q.get_device())) if workspace is None and q.is_cuda else _NO_SCRATCH
 
 
 @_op(
@@ -91,11 +106,10 @@ def index_topk(
     q_scales: Tensor | None = None,
     preshuffled: bool = False,
 ) -> None:
-    is_clean = workspace is not None
-    scratch = workspace if is_clean else _new_scratch(q, k, q_indptr is None)
+    _owner, address, size = _indexer_scratch(q, workspace, k, q_indptr is None)
     _index_topk(
         q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, q_scales, preshuffled,
-        k, out, out_positions, out_scores, scratch, get_num_threads(), is_clean,
+        k, out, out_positions, out_scores, workspace, get_num_threads(), address, size,
     )  # fmt: skip
 
 
@@ -139,11 +153,10 @@ def index_topk_flat(
     out_scores: Tensor | None,
     workspace: Tensor | None,
 ) -> None:
-    is_clean = workspace is not None
-    scratch = workspace if is_clean else _new_scratch(q, k, False)
+    _owner, address, size = _indexer_scratch(q, workspace, k, False)
     _index_topk_flat(
         q, keys, scales, weights, starts, ends, max_seq_len, q_scales, offsets,
-        k, out, out_scores, scratch, get_num_threads(), is_clean,
+        k, out, out_scores, workspace, get_num_threads(), address, size,
     )  # fmt: skip
 
 
@@ -162,9 +175,9 @@ def _selection_scratch_bytes(device: int, shape: tuple[int, ...], k: int) -> int
         return 0  # the call itself names the bad argument
 
 
-def _new_selection_scratch(scores: Tensor, k: int) -> Tensor | None:
+def _selection_scratch(scores: Tensor, k: int) -> _Scratch:
     size = _selection_scratch_bytes(scores.get_device(), scores.shape, k) if scores.is_cuda else 0
-    return scores.new_empty(size, dtype=torch.uint8) if size else None
+    return _new_scratch(scores, size) if size else _NO_SCRATCH
 
 
 @_op(
@@ -187,11 +200,10 @@ def topk(
     out_positions: Tensor | None,
     workspace: Tensor | None,
 ) -> None:
-    is_clean = workspace is not None
-    scratch = workspace if is_clean else _new_selection_scratch(scores, k)
+    _owner, address, size = _selection_scratch(scores, k) if workspace is None else _NO_SCRATCH
     _topk(
         scores, lengths, starts, block_table, page_size, table_rows, table_starts, offsets, fill,
-        k, out, out_positions, scratch, get_num_threads(), is_clean,
+        k, out, out_positions, workspace, get_num_threads(), address, size,
     )  # fmt: skip
 
 
@@ -202,8 +214,10 @@ def _with_adjacent_blocks(score: Tensor) -> Tensor:
 
 @_op(f"({_MINIMAX_INPUTS}, SymInt topk, Tensor(a!) out) -> ()")
 def minimax_decode_topk(score: Tensor, seq_lens: Tensor, block_size: int, topk: int, out: Tensor) -> None:
-    scratch = _new_selection_scratch(score, topk)
-    _minimax_decode_topk(_with_adjacent_blocks(score), seq_lens, block_size, topk, out, scratch, get_num_threads())
+    _owner, address, size = _selection_scratch(score, topk)
+    _minimax_decode_topk(
+        _with_adjacent_blocks(score), seq_lens, block_size, topk, out, None, get_num_threads(), address, size
+    )
 
 
 @_op(
@@ -221,9 +235,10 @@ def minimax_decode_topk_page_table(
     page_table: Tensor,
     key_counts: Tensor,
 ) -> None:
+    _owner, address, size = _selection_scratch(score, topk)
     _minimax_decode_topk_page_table(
         _with_adjacent_blocks(score), seq_lens, block_size, req_to_token, slot_ids, page_size,
-        topk, page_table, key_counts, _new_selection_scratch(score, topk), get_num_threads(),
+        topk, page_table, key_counts, None, get_num_threads(), address, size,
     )  # fmt: skip
 
 
@@ -250,12 +265,10 @@ def mla_attention(
     lse: Tensor,
     workspace: Tensor | None,
 ) -> None:
-    is_clean = workspace is not None
-    if not is_clean and q_nope.is_cuda:
-        workspace = q_nope.new_empty(_attention_bytes(q_nope.get_device()), dtype=torch.uint8)
+    _owner, address, size = _attention_scratch(q_nope, workspace)
     _mla_attention(
         q_nope, q_pe, ckv, kpe, q_indptr, kv_indptr, kv_indices, kv_lens, table_rows,
-        sm_scale, causal, batch_invariant, natural_lse, out, lse, workspace, get_num_threads(), is_clean,
+        sm_scale, causal, batch_invariant, natural_lse, out, lse, workspace, get_num_threads(), address, size,
     )  # fmt: skip
 
 
@@ -285,12 +298,10 @@ def sparse_mla_attention(
     max_logits: Tensor | None,
     workspace: Tensor | None,
 ) -> None:
-    is_clean = workspace is not None
-    if not is_clean and q_nope.is_cuda:
-        workspace = q_nope.new_empty(_attention_bytes(q_nope.get_device()), dtype=torch.uint8)
+    _owner, address, size = _attention_scratch(q_nope, workspace)
     _sparse_mla_attention(
         q_nope, q_pe, ckv, kpe, slots, slot_counts, extra_ckv, extra_kpe, extra_slots, extra_slot_counts, sink,
-        sm_scale, batch_invariant, natural_lse, out, lse, max_logits, workspace, get_num_threads(), is_clean,
+        sm_scale, batch_invariant, natural_lse, out, lse, max_logits, workspace, get_num_threads(), address, size,
     )  # fmt: skip
 
 

@@ -1,4 +1,7 @@
 // The functions that python/kvsieve/_ops.py calls. Each reads its arguments in the order that they are passed there.
+#include <bit>
+#include <cstdint>
+
 #include "binding/ffi.h"
 #include "common/checks.h"
 #include "common/paged_cache.h"
@@ -53,12 +56,22 @@ Context context_with_workspace(Arguments& arguments, const Tensor& first, const 
   return context;
 }
 
+// The same, and then the address and size of fresh memory, which stands in for a workspace that is left out.
+Context context_with_scratch(Arguments& arguments, const Tensor& first, const char* first_name = "q") {
+  Context context = context_with_workspace(arguments, first, first_name);
+  if (const std::int64_t address = arguments.integer(); address != 0) {
+    context.workspace = std::bit_cast<void*>(address);
+    context.workspace_bytes = arguments.integer();
+    context.workspace_is_clean = false;
+  }
+  return context;
+}
+
 TVMFFIAny index_topk(Arguments& arguments) {
   const IndexerInputs inputs = indexer_inputs(arguments);
   const std::int64_t k = arguments.integer();
   const TopkOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
-  Context context = context_with_workspace(arguments, inputs.q);
-  context.workspace_is_clean = arguments.integer() != 0;
+  const Context context = context_with_scratch(arguments, inputs.q);
   kvsieve::index_topk(inputs, k, outputs, context);
   return none();
 }
@@ -76,8 +89,7 @@ TVMFFIAny index_topk_flat(Arguments& arguments) {
   inputs.offsets = arguments.tensor();
   const std::int64_t k = arguments.integer();
   const FlatTopkOutputs outputs{arguments.tensor(), arguments.tensor()};
-  Context context = context_with_workspace(arguments, inputs.q);
-  context.workspace_is_clean = arguments.integer() != 0;
+  const Context context = context_with_scratch(arguments, inputs.q);
   kvsieve::index_topk_flat(inputs, k, outputs, context);
   return none();
 }
@@ -102,8 +114,7 @@ TVMFFIAny topk(Arguments& arguments) {
                                .fill = arguments.integer() != 0};
   const std::int64_t k = arguments.integer();
   const SelectionOutputs outputs{arguments.tensor(), arguments.tensor()};
-  Context context = context_with_workspace(arguments, inputs.scores, "scores");
-  context.workspace_is_clean = arguments.integer() != 0;
+  const Context context = context_with_scratch(arguments, inputs.scores, "scores");
   kvsieve::topk(inputs, k, outputs, context);
   return none();
 }
@@ -112,18 +123,11 @@ MinimaxInputs minimax_inputs(Arguments& arguments) {
   return {.score = arguments.tensor(), .seq_lens = arguments.tensor(), .block_size = arguments.integer()};
 }
 
-// Python's MiniMax calls take no workspace, so what comes is fresh scratch memory.
-Context minimax_context(Arguments& arguments, const MinimaxInputs& inputs) {
-  Context context = context_with_workspace(arguments, inputs.score, "score");
-  context.workspace_is_clean = false;
-  return context;
-}
-
 TVMFFIAny minimax_decode_topk(Arguments& arguments) {
   const MinimaxInputs inputs = minimax_inputs(arguments);
   const std::int64_t k = arguments.integer();
   const Tensor out = arguments.tensor();
-  kvsieve::minimax_decode_topk(inputs, k, out, minimax_context(arguments, inputs));
+  kvsieve::minimax_decode_topk(inputs, k, out, context_with_scratch(arguments, inputs.score, "score"));
   return none();
 }
 
@@ -132,7 +136,8 @@ TVMFFIAny minimax_decode_topk_page_table(Arguments& arguments) {
   const MinimaxPaging paging{arguments.tensor(), arguments.tensor(), arguments.integer()};
   const std::int64_t k = arguments.integer();
   const MinimaxPageOutputs outputs{arguments.tensor(), arguments.tensor()};
-  kvsieve::minimax_decode_topk_page_table(inputs, paging, k, outputs, minimax_context(arguments, inputs));
+  kvsieve::minimax_decode_topk_page_table(inputs, paging, k, outputs,
+                                          context_with_scratch(arguments, inputs.score, "score"));
   return none();
 }
 
@@ -151,8 +156,7 @@ TVMFFIAny mla_attention(Arguments& arguments) {
                                .batch_invariant = arguments.integer() != 0,
                                .natural_lse = arguments.integer() != 0};
   const AttentionOutputs outputs{arguments.tensor(), arguments.tensor()};
-  Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
-  context.workspace_is_clean = arguments.integer() != 0;
+  const Context context = context_with_scratch(arguments, inputs.q_nope, "q_nope");
   kvsieve::mla_attention(inputs, outputs, context);
   return none();
 }
@@ -174,8 +178,7 @@ TVMFFIAny sparse_mla_attention(Arguments& arguments) {
                                      .batch_invariant = arguments.integer() != 0,
                                      .natural_lse = arguments.integer() != 0};
   const SparseAttentionOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
-  Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
-  context.workspace_is_clean = arguments.integer() != 0;
+  const Context context = context_with_scratch(arguments, inputs.q_nope, "q_nope");
   kvsieve::sparse_mla_attention(inputs, outputs, context);
   return none();
 }

@@ -58,4 +58,24 @@ class MemoryBarrier {
   std::uint64_t state_;
 };
 
+// A place in a ring of stages that each have such barriers, and the parity of its phase.
+template <int kStages>
+struct RingCursor {
+  int stage = 0;
+  int parity = 0;
+
+  // Up to kStages.
+  __device__ void advance(int steps = 1) {
+    stage += steps;
+    if (stage >= kStages) {
+      stage -= kStages;
+      parity ^= 1;
+    }
+  }
+
+  __device__ static RingCursor after(unsigned steps) {
+    return {static_cast<int>(steps % kStages), static_cast<int>(steps / kStages % 2)};
+  }
+};
+
 }  // namespace kvsieve::ptx

@@ -59,10 +59,18 @@ __device__ __forceinline__ bool elect_one() {
 }
 
 // The reverse of load_matrices.
+template <bool kTransposed = false>
 __device__ __forceinline__ void store_matrices(void* shared_row, uint4 four) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared_row)),
-               "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w)
-               : "memory");
+  if constexpr (kTransposed) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared_row)),
+        "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w)
+        : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared_row)),
+                 "r"(four.x), "r"(four.y), "r"(four.z), "r"(four.w)
+                 : "memory");
+  }
 }
 
 // A warpgroup gives up registers, or waits for those that others give up.

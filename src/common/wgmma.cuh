@@ -62,10 +62,12 @@ struct RegisterOperand {
 };
 
 #define KVSIEVE_OUT_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define KVSIEVE_OUT_16(i) KVSIEVE_OUT_4(i), KVSIEVE_OUT_4(i + 4), KVSIEVE_OUT_4(i + 8), KVSIEVE_OUT_4(i + 12)
+#define KVSIEVE_OUT_8(i) KVSIEVE_OUT_4(i), KVSIEVE_OUT_4(i + 4)
+#define KVSIEVE_OUT_16(i) KVSIEVE_OUT_8(i), KVSIEVE_OUT_8(i + 8)
 #define KVSIEVE_OUT_32(i) KVSIEVE_OUT_16(i), KVSIEVE_OUT_16(i + 16)
 #define KVSIEVE_OUT_64(i) KVSIEVE_OUT_32(i), KVSIEVE_OUT_32(i + 32)
-#define KVSIEVE_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KVSIEVE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define KVSIEVE_NAMES_16 KVSIEVE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define KVSIEVE_NAMES_32 \
   KVSIEVE_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define KVSIEVE_NAMES_64                                                                              \
@@ -100,22 +102,28 @@ KVSIEVE_WGMMA(32, 16, "%16, %17, %18", "{%16, %17, %18, %19}, %20, %21")
 KVSIEVE_WGMMA(64, 32, "%32, %33, %34", "{%32, %33, %34, %35}, %36, %37")
 KVSIEVE_WGMMA(128, 64, "%64, %65, %66", "{%64, %65, %66, %67}, %68, %69")
 
-// 16-bit values, whose type the last argument names. The last form takes `b` transposed, and always accumulates.
+// 16-bit values, whose type the last argument names. With kTransposed the first operand is stored transposed.
+#define KVSIEVE_WGMMA_STEPS(Half, types, columns, values, shared, registers)                               \
+  template <bool kAccumulate>                                                                              \
+  __device__ __forceinline__ void wgmma_step(float (&d)[values], uint4 a, std::uint64_t b, Half) {         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." types " {" KVSIEVE_NAMES_##values \
+                 "}, " registers ", 1, 1, 0;"                                                              \
+                 : KVSIEVE_OUT_##values(0)                                                                 \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(kAccumulate ? 1 : 0));              \
+  }                                                                                                        \
+  template <bool kAccumulate, bool kTransposed = false>                                                    \
+  __device__ __forceinline__ void wgmma_step(float (&d)[values], std::uint64_t a, std::uint64_t b, Half) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." types " {" KVSIEVE_NAMES_##values \
+                 "}, " shared ", 0;"                                                                       \
+                 : KVSIEVE_OUT_##values(0)                                                                 \
+                 : "l"(a), "l"(b), "n"(kAccumulate ? 1 : 0), "n"(kTransposed ? 1 : 0));                    \
+  }
+
+// The last form takes `b` transposed, and always accumulates.
 #define KVSIEVE_WGMMA_HALF(Half, types)                                                                            \
-  template <bool kAccumulate>                                                                                      \
-  __device__ __forceinline__ void wgmma_step(float (&d)[32], uint4 a, std::uint64_t b, Half) {                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" KVSIEVE_NAMES_32                         \
-                 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"                                                     \
-                 : KVSIEVE_OUT_32(0)                                                                               \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(kAccumulate ? 1 : 0));                      \
-  }                                                                                                                \
-  template <bool kAccumulate>                                                                                      \
-  __device__ __forceinline__ void wgmma_step(float (&d)[32], std::uint64_t a, std::uint64_t b, Half) {             \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" KVSIEVE_NAMES_32                         \
-                 "}, %32, %33, %34, 1, 1, 0, 0;"                                                                   \
-                 : KVSIEVE_OUT_32(0)                                                                               \
-                 : "l"(a), "l"(b), "n"(kAccumulate ? 1 : 0));                                                      \
-  }                                                                                                                \
+  KVSIEVE_WGMMA_STEPS(Half, types, 16, 8, "%8, %9, %10, 1, 1, %11", "{%8, %9, %10, %11}, %12, %13")                \
+  KVSIEVE_WGMMA_STEPS(Half, types, 32, 16, "%16, %17, %18, 1, 1, %19", "{%16, %17, %18, %19}, %20, %21")           \
+  KVSIEVE_WGMMA_STEPS(Half, types, 64, 32, "%32, %33, %34, 1, 1, %35", "{%32, %33, %34, %35}, %36, %37")           \
   __device__ __forceinline__ void wgmma_transposed_step(float (&d)[128], std::uint64_t a, std::uint64_t b, Half) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." types " {" KVSIEVE_NAMES_128                       \
                  "}, %128, %129, 1, 1, 1, 0, 1;"                                                                   \
@@ -127,14 +135,17 @@ KVSIEVE_WGMMA_HALF(__half, "f16.f16")
 KVSIEVE_WGMMA_HALF(__nv_bfloat16, "bf16.bf16")
 
 #undef KVSIEVE_WGMMA_HALF
+#undef KVSIEVE_WGMMA_STEPS
 #undef KVSIEVE_WGMMA
 #undef KVSIEVE_NAMES_128
 #undef KVSIEVE_NAMES_64
 #undef KVSIEVE_NAMES_32
 #undef KVSIEVE_NAMES_16
+#undef KVSIEVE_NAMES_8
 #undef KVSIEVE_OUT_64
 #undef KVSIEVE_OUT_32
 #undef KVSIEVE_OUT_16
+#undef KVSIEVE_OUT_8
 #undef KVSIEVE_OUT_4
 
 // The steps of a product go between these two.
@@ -153,12 +164,23 @@ __device__ __forceinline__ void start_product(float (&d)[kValues], const Operand
   commit_steps();
 }
 
+// Waits for the committed products but the newest kPending.
+template <int kPending>
+__device__ __forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// After that wait. Keeps the compiler from reading the results before it.
 template <int kValues>
-__device__ __forceinline__ void finish_product(float (&d)[kValues]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  // Keeps the compiler from reading the results before the wait.
+__device__ __forceinline__ void take_results(float (&d)[kValues]) {
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kValues>
+__device__ __forceinline__ void finish_product(float (&d)[kValues]) {
+  wait_for_products<0>();
+  take_results(d);
 }
 
 }  // namespace kvsieve::hopper

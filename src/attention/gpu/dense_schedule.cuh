@@ -20,6 +20,8 @@ class DenseSchedule {
   using Choice = SplitChoice<Cut>;
 
  public:
+  __device__ static bool reads(const AttentionLaunch&) { return true; }
+
   // By the whole block; its first warp writes the item. `spare` is free again at the block's next sync.
   template <class Spare>
   __device__ void first(const AttentionLaunch& params, Spare& spare, WorkItem& item) {
@@ -28,7 +30,7 @@ class DenseSchedule {
     const bool may_split = params.scratch.num_partials != nullptr;
     const int warp = Warp::uniform_index();
     if (warp >= Choice::kWarps) {
-      if (may_split) prefetch_any_keys(params, warp - Choice::kWarps);
+      if (may_split && warp < Choice::kWarps + 4) prefetch_any_keys(params, warp - Choice::kWarps);
       return;
     }
     if (warp >= Choice::kWarps - 4) warm_indices(params, warp % 4);
@@ -65,7 +67,7 @@ class DenseSchedule {
     keep(array.raw_or(index < params.num_requests, index, 0).low);
   }
 
-  // Memory would be idle while the blocks divide the work. So each block's four spare warps fetch 64 keys from the
+  // Memory would be idle while the blocks divide the work. So four spare warps of each block fetch 64 keys from the
   // front of the list or of a line of the table, which some item very likely needs.
   __device__ static void prefetch_any_keys(const AttentionLaunch& params, int warp) {
     if (params.table_rows.data != nullptr || params.num_requests == 0) return;

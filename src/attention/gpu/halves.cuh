@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "attention/params.h"
 #include "common/ptx.cuh"
 #include "common/widen.cuh"
 
@@ -14,6 +15,13 @@ namespace kvsieve::gpu {
 
 template <class Half>
 inline constexpr bool kIsBfloat = std::is_same_v<Half, __nv_bfloat16>;
+
+// Calls call(Half{}) for the type of the queries.
+template <class Call>
+void with_half(const QueryParams& params, Call call) {
+  if (params.dtype == DType::kFloat16) return call(__half{});
+  call(__nv_bfloat16{});
+}
 
 template <class Half>
 __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
@@ -52,6 +60,35 @@ __device__ __forceinline__ uint2 widen_e4m3(std::uint32_t word) {
 #endif
   return pairs;
 }
+
+// A transposed load gives a lane two E4M3 values of two keys. These are the keys' first values, and their second.
+__device__ __forceinline__ uint2 widen_transposed_e4m3(std::uint32_t word) {
+  return widen_e4m3(ptx::permute(word, 0, 0x3120));
+}
+
+// Queries meet widened keys in float16. In a unit that brings the largest of some bfloat16 values to 2^14, that holds
+// them exactly down to 2^-31 of it.
+class QueryUnit {
+ public:
+  __device__ void include(std::uint32_t pair) {
+    tops_ = __hmax2(tops_, __habs2(reinterpret_cast<const __nv_bfloat162&>(pair)));
+  }
+
+  // By whole warps: also the values of the lane at this distance.
+  __device__ void include_lane(int distance) { tops_ = __hmax2(tops_, __shfl_xor_sync(0xffffffffU, tops_, distance)); }
+
+  __device__ float unit() const {
+    return __uint_as_float(__float_as_uint(fmaxf(__low2float(tops_), __high2float(tops_))) & 0x7f800000U) * 0x1p-14F;
+  }
+
+  __device__ std::uint32_t in_units(std::uint32_t pair) const {
+    const float scale = __uint_as_float(0x7f000000U - __float_as_uint(unit()));
+    return pack_pair<__half>(__uint_as_float(pair << 16) * scale, __uint_as_float(pair & 0xffff0000U) * scale);
+  }
+
+ private:
+  __nv_bfloat162 tops_ = __float2bfloat162_rn(0x1p-112F);
+};
 
 // Byte `index` of a word of UE8M0 scales. The smallest comes out as zero, and NaN as infinity.
 __device__ __forceinline__ float ue8m0_scale(std::uint32_t word, int index) {

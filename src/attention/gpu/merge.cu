@@ -99,26 +99,28 @@ __device__ void write_max_logit(const QueryParams& params, const Partial* partia
 
 // A warp for each partial. Those of a query divide its values among them, so that each reads about one vector's worth.
 // A lane takes two fours of values, half a vector apart.
-template <class Half>
+template <class Half, bool kIsRegular>
 __global__ void __launch_bounds__(kPartialThreads, 2)
-    merge_partials_kernel(const __grid_constant__ QueryParams params,
-                          const __grid_constant__ AttentionScratch scratch) {
+    merge_partials_kernel(const __grid_constant__ MergeLaunch params) {
   constexpr int kFours = kLatentDim / 4;
   ptx::let_next_kernel_launch();
   touch_parameters(params);
-  touch_parameters(scratch);
   ptx::wait_for_earlier_kernels();
 
+  const AttentionScratch& scratch = params.scratch;
   const int warps = static_cast<int>(gridDim.x * blockDim.x / Warp::kThreads);
 #pragma unroll 1
   for (int index = static_cast<int>(Warp::uniform_index() * gridDim.x + blockIdx.x); index < scratch.capacity;
        index += warps) {
-    const int4 fields = __ldcg(reinterpret_cast<const int4*>(scratch.partials + index));
-    const auto own = __builtin_bit_cast(Partial, fields);
-    const int count = __ldcg(scratch.num_partials);
+    Partial own{.query = params.pieces.quotient(index),
+                .piece = static_cast<std::uint16_t>(params.pieces.remainder(index)),
+                .num_pieces = static_cast<std::uint16_t>(params.pieces)};
+    if constexpr (!kIsRegular) {
+      own = __builtin_bit_cast(Partial, __ldcg(reinterpret_cast<const int4*>(scratch.partials + index)));
+      // Every partial has two pieces or more. Asking keeps the compiler from reading it only after the count.
+      if (lesser(__ldcg(scratch.num_partials) - index, own.num_pieces - 1) <= 0) return;
+    }
     const int lanes_shift = 6 - lesser(31 - __clz(own.num_pieces), 5);
-    // Every partial has two pieces or more. Asking keeps the compiler from reading it only after the count.
-    if (lesser(count - index, own.num_pieces - 1) <= 0) return;
     const int lanes = 1 << lanes_shift;
     const int four = own.piece * lanes + (Warp::lane() & (lanes - 1));
     if (own.piece * lanes >= kFours / 2) continue;
@@ -182,12 +184,14 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
 
 }  // namespace
 
-void merge_partials(const DeviceFacts& device, const QueryParams& params, const AttentionScratch& scratch,
-                    void* stream) {
-  const LaunchShape shape{lesser(scratch.capacity, device.num_sms), kPartialThreads};
-  if (params.dtype == DType::kFloat16)
-    return launch_dependent<merge_partials_kernel<__half>>(device, shape, stream, params, scratch);
-  launch_dependent<merge_partials_kernel<__nv_bfloat16>>(device, shape, stream, params, scratch);
+void merge_partials(const DeviceFacts& device, const MergeLaunch& params, void* stream) {
+  const bool is_regular = params.pieces > 1;
+  const bool has_many = is_regular && params.scratch.capacity > device.num_sms * kPartialThreads / Warp::kThreads;
+  const LaunchShape shape{lesser(params.scratch.capacity, (has_many ? 2 : 1) * device.num_sms), kPartialThreads};
+  with_half(params, [&]<class Half>(Half) {
+    if (is_regular) return launch_dependent<merge_partials_kernel<Half, true>>(device, shape, stream, params);
+    launch_dependent<merge_partials_kernel<Half, false>>(device, shape, stream, params);
+  });
 }
 
 void merge_states(const MergeParams& params, const Context& context) {

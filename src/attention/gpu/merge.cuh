@@ -7,7 +7,11 @@
 
 namespace kvsieve::gpu {
 
-void merge_partials(const DeviceFacts& device, const QueryParams& params, const AttentionScratch& scratch,
-                    void* stream);
+struct MergeLaunch : QueryParams {
+  AttentionScratch scratch;
+  Divisor pieces = 1;  // of every query, whose partials then fill the scratch memory in order; or 1 if they vary
+};
+
+void merge_partials(const DeviceFacts& device, const MergeLaunch& params, void* stream);
 
 }  // namespace kvsieve::gpu

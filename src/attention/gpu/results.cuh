@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "attention/gpu/halves.cuh"
 #include "attention/gpu/places.cuh"
 #include "attention/gpu/softmax.cuh"
 #include "attention/gpu/work_item.cuh"
@@ -44,5 +45,34 @@ __device__ __forceinline__ void write_lse(const Launch& params, const WorkItem& 
 __device__ __forceinline__ float* partial_values(const AttentionScratch& scratch, const WorkItem& item, int index) {
   return scratch.values + (item.first_partial + index * item.num_pieces) * kLatentDim;
 }
+
+// Where the values of a query's result go, whole or partial.
+class ResultRow {
+ public:
+  ResultRow() = default;
+
+  template <class Launch>
+  __device__ ResultRow(const Launch& params, const WorkItem& item, int index) {
+    void* whole = query_vector(params, params.out, item.first_query + index);
+    values_ = index >= item.num_queries ? nullptr
+                                        : (item.num_pieces > 1 ? partial_values(params.scratch, item, index) : whole);
+  }
+
+  __device__ bool exists() const { return values_ != nullptr; }
+
+  // Writes two neighbouring values: those from `first`, a multiple of 16, plus twice `pair`, which is below 8.
+  template <class Half, bool kIsPartial>
+  __device__ void write_pair(int first, int pair, float low, float high) const {
+    __builtin_assume(__isGlobal(values_));
+    if constexpr (kIsPartial) {
+      (static_cast<float2*>(values_) + (pair % 4 * 2 + pair / 4))[first / 2] = {low, high};
+    } else {
+      (static_cast<std::uint32_t*>(values_) + pair)[first / 2] = pack_pair<Half>(low, high);
+    }
+  }
+
+ private:
+  void* values_;
+};
 
 }  // namespace kvsieve::gpu

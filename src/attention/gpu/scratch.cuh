@@ -21,7 +21,7 @@ struct alignas(16) Partial {
 
 struct AttentionScratch {
   std::uint32_t* tickets = nullptr;  // zero before a launch and after it; null if there is a block for each item
-  int* num_partials = nullptr;       // null if no row may be split
+  int* num_partials = nullptr;       // for dense attention; null if no row may be split
   Partial* partials = nullptr;
   float* values = nullptr;  // kLatentDim for each partial; each 16 go in the order 0 1 8 9 2 3 10 11 ..
   int capacity = 0;         // in partials

@@ -14,10 +14,14 @@ namespace kvsieve::gpu {
 template <int kTileQueries, int kTileKeys, bool kTrims>
 class SparseSchedule {
  public:
+  // Whether first() reads global memory.
+  __device__ static bool reads(const SparseLaunch& params) {
+    return kTrims || params.lists[0].counts.data != nullptr || params.lists[1].counts.data != nullptr;
+  }
+
   template <class Spare>
   __device__ void first(const SparseLaunch& params, Spare&, WorkItem& item) {
     if (Warp::uniform_index() != 0) return;
-    if (blockIdx.x == 0 && params.pieces > 1) *params.scratch.num_partials = params.scratch.capacity;
     find(params, blockIdx.x, item);
   }
 

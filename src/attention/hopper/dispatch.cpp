@@ -1,26 +1,26 @@
-// Chooses an attention kernel by how many queries share their keys.
-#include <cstdint>
-
+// Chooses an attention kernel by how many queries share their keys. The two round differently, so for a row that must
+// not depend on its batch the choice does not either.
 #include "attention/backends.h"
 #include "attention/hopper/kernels.h"
 
 namespace kvsieve::hopper {
 
-// The two kernels round differently, so a row that must not depend on its batch always gets the same.
 void mla_attention(const AttentionParams& params, const Context& context) {
-  const std::int64_t queries = std::int64_t{params.num_rows} * params.num_heads;
-  if (!params.batch_invariant && queries <= std::int64_t{kNarrowQueries} * params.num_requests) {
-    attend_narrow(params, context);
+  if (!params.batch_invariant && params.num_rows * params.num_heads <= narrow::kMostQueries * params.num_requests) {
+    narrow::attend(params, context);
   } else {
-    attend_wide(params, context);
+    wide::attend(params, context);
   }
 }
 
 void sparse_mla_attention(const SparseParams& params, const Context& context) {
-  if (params.num_heads <= kNarrowQueries) {
-    attend_narrow(params, context);
+  // So few queries fill the card only in short pieces, whose partial results the narrow kernel halves.
+  constexpr int kSmallBatch = 1024;
+  const bool is_small = !params.batch_invariant && params.num_rows * params.num_heads <= kSmallBatch;
+  if (params.num_heads <= narrow::kMostQueries || params.format != TokenFormat::kHalves || is_small) {
+    narrow::attend(params, context);
   } else {
-    attend_wide(params, context);
+    wide::attend(params, context);
   }
 }
 

@@ -7,13 +7,19 @@
 
 namespace kvsieve::hopper {
 
-// The queries that each takes at a time.
-inline constexpr int kNarrowQueries = 16;
-inline constexpr int kWideQueries = 64;
+namespace narrow {
+// The queries that it takes at a time.
+inline constexpr int kFewQueries = 16;
+inline constexpr int kMostQueries = 32;
 
-void attend_narrow(const AttentionParams& params, const Context& context);
-void attend_narrow(const SparseParams& params, const Context& context);
-void attend_wide(const AttentionParams& params, const Context& context);
-void attend_wide(const SparseParams& params, const Context& context);
+void attend(const AttentionParams& params, const Context& context);
+void attend(const SparseParams& params, const Context& context);
+}  // namespace narrow
+
+// For 16-bit keys only.
+namespace wide {
+void attend(const AttentionParams& params, const Context& context);
+void attend(const SparseParams& params, const Context& context);
+}  // namespace wide
 
 }  // namespace kvsieve::hopper

@@ -1,29 +1,73 @@
-// The narrow attention kernel, with three crews on each SM and the copy engine to load for them.
+// The narrow attention kernel: wgmma on 64 keys and 16 or 32 queries at a time. It also reads the FP8 caches.
+#include "attention/gpu/run.cuh"
 #include "attention/hopper/kernels.h"
-#include "attention/narrow/kernel.cuh"
+#include "attention/hopper/narrow/loader.cuh"
+#include "attention/hopper/narrow/storage.cuh"
+#include "attention/hopper/narrow/summer.cuh"
+#include "attention/hopper/narrow/weigher.cuh"
 
-namespace kvsieve::hopper {
+namespace kvsieve::hopper::narrow {
 namespace {
 
-template <int kCrewsInBlock>
-struct Shape {
-  static constexpr int kCrews = kCrewsInBlock;
-  static constexpr int kGroups = kNarrowQueries / narrow::kGroupQueries;
-  static constexpr int kBlocksPerSm = 3 / kCrews;
-  static constexpr int kSmBytes = 228 * 1024;
-  static constexpr int kMaxRounds = 1;
-  static constexpr bool kInBulk = true;
-};
+template <class Shared>
+__global__ void __launch_bounds__(Shared::kThreads, 1)
+    narrow_kernel(const __grid_constant__ typename Shared::Launch params, const __grid_constant__ KeyRuns runs) {
+  static_assert(sizeof(Shared) <= 227 * 1024);
+  auto& storage = gpu::dynamic_shared<Shared>();
+  const int warp = Warp::uniform_index();
+  ptx::let_next_kernel_launch();
+  if (ptx::elect_one()) {
+    storage.init(Shared::kThreads / Warp::kThreads - 1 - warp);
+    ptx::fence_barrier_init();
+    if (gpu::kIsDense<typename Shared::Launch> && warp == 0) runs.prefetch();
+  }
+  gpu::touch_parameters(params);
+  // If it can, the block finds its first item before the earlier kernels end. Each role waits before its first load.
+  if (storage.schedule.reads(params)) ptx::wait_for_earlier_kernels();
+  storage.schedule.first(params, storage.tiles, storage.jobs[0].item);
+  if (gpu::kIsDense<typename Shared::Launch>) ptx::fence_async_proxy();  // the copy engine writes the tiles next
+  __syncthreads();
+
+  const int warpgroup = warp / kWarpgroupWarps;
+  if (warpgroup == 0) {
+    ptx::lower_registers<64>();
+    Loader<Shared>(storage, params, runs).run();
+  } else if (warpgroup == 1) {
+    ptx::raise_registers<192>();
+    Weigher<Shared>(storage, params).run();
+  } else if (Shared::kIsV4 && warpgroup == 3) {
+    Summer<Shared, Shared::kIsV4>(storage, 1).run();
+  } else {
+    Summer<Shared>(storage, warpgroup - 2).run();
+  }
+}
+
+template <int kQueries>
+void attend_with(const AttentionParams& params, const Context& context) {
+  gpu::with_half(params, [&]<class Half>(Half) {
+    using Shared = Storage<Half, TokenFormat::kHalves, kQueries, gpu::AttentionLaunch>;
+    gpu::run_dense<narrow_kernel<Shared>, Shared>(params, context, KeyRuns::of(params));
+  });
+}
+
+template <int kQueries>
+void attend_with(const SparseParams& params, const Context& context) {
+  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    using Shared = Storage<Half, Format::value, kQueries, gpu::SparseLaunch>;
+    gpu::run_sparse<narrow_kernel<Shared>, Shared>(params, context, KeyRuns{});
+  });
+}
 
 }  // namespace
 
-void attend_narrow(const AttentionParams& params, const Context& context) { narrow::run<Shape<3>>(params, context); }
-
-// With a row each, the crews go on loading while one of them starts or ends.
-void attend_narrow(const SparseParams& params, const Context& context) {
-  if (params.batch_invariant || params.num_rows > gpu::current_device_facts().num_sms)
-    return narrow::run<Shape<1>>(params, context);
-  narrow::run<Shape<3>>(params, context);
+void attend(const AttentionParams& params, const Context& context) {
+  const bool has_few = params.num_rows * params.num_heads <= kFewQueries * params.num_requests;
+  has_few ? attend_with<kFewQueries>(params, context) : attend_with<kMostQueries>(params, context);
 }
 
-}  // namespace kvsieve::hopper
+void attend(const SparseParams& params, const Context& context) {
+  params.num_heads <= kFewQueries ? attend_with<kFewQueries>(params, context)
+                                  : attend_with<kMostQueries>(params, context);
+}
+
+}  // namespace kvsieve::hopper::narrow

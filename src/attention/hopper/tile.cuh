@@ -15,14 +15,15 @@ using gpu::Warp;
 inline constexpr int kPanelValues = 64;
 inline constexpr int kLatentPanels = kLatentDim / kPanelValues;  // the rope values are the next panel
 
-// A panel holds 64 values of every vector, as swizzled rows.
-struct alignas(1024) Tile {
-  static constexpr int kRows = 64;
+// A panel holds 128 bytes of every vector, as swizzled rows.
+template <int kNumPanels, int kNumRows = 64>
+struct alignas(1024) Panels {
+  static constexpr int kRows = kNumRows;
   static constexpr int kPanelBytes = kRows * 128;
 
-  std::uint8_t panels[kLatentPanels + 1][kPanelBytes];
+  std::uint8_t panels[kNumPanels][kPanelBytes];
 
-  // The lane's row for load_matrices and store_matrices, on 16 rows and the 16 values from 16 * step on. The matrices
+  // The lane's row for load_matrices and store_matrices, on 16 rows and the 32 bytes from 32 * step on. The matrices
   // go down and then across.
   __device__ std::uint8_t* square(int first_row, int step) {
     return panels[step / 4] + first_row * 128 +
@@ -44,5 +45,8 @@ struct alignas(1024) Tile {
       ptx::copy_async_or_zero(target + i * kPanelBytes, source + i * kPanelValues, vector != nullptr);
   }
 };
+
+// 64 vectors of 16-bit values.
+using Tile = Panels<kLatentPanels + 1>;
 
 }  // namespace kvsieve::hopper

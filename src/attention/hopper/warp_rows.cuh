@@ -4,8 +4,9 @@
 #include <cstdint>
 
 #include "attention/gpu/places.cuh"
-#include "attention/hopper/storage.cuh"
+#include "attention/hopper/tile.cuh"
 #include "common/team.cuh"
+#include "common/wgmma.cuh"
 
 namespace kvsieve::hopper {
 

@@ -1,24 +1,200 @@
-// Attention for compute capability 8.0 and later.
+// Attention with mma.sync, for compute capability 8.0 and later.
+//
+// Each warp of a group multiplies its quarter of the queries and keys. All four then add up the logits and run the same
+// softmax, and each sums its quarter of the values.
+#include <cstdint>
+
 #include "attention/backends.h"
-#include "attention/narrow/kernel.cuh"
+#include "attention/gpu/results.cuh"
+#include "attention/gpu/run.cuh"
+#include "attention/portable/key_loader.cuh"
+#include "attention/portable/quarter.cuh"
+#include "attention/portable/storage.cuh"
 
 namespace kvsieve::portable {
 namespace {
 
-// Two groups share the keys.
-struct Shape {
-  static constexpr int kCrews = 1;
-  static constexpr int kGroups = 2;
-  static constexpr int kBlocksPerSm = 1;
-  static constexpr int kSmBytes = 100 * 1024;
-  static constexpr int kMaxRounds = 4;
-  static constexpr bool kInBulk = false;
+// One item, by the whole block.
+template <class Half, TokenFormat kFormat, class Launch>
+class ItemAttention {
+  using Shared = Storage<kFormat, Launch>;
+
+ public:
+  using Cursor = ptx::RingCursor<Shared::kStages>;
+
+  __device__ ItemAttention(Shared& storage, const Launch& params, const gpu::WorkItem& item, int warp)
+      : storage_(storage),
+        params_(params),
+        item_(item),
+        warp_(warp),
+        quarter_(warp % kGroupWarps, gpu::kIsDense<Launch> || params.queries.rope.data != nullptr) {}
+
+  __device__ void run(Cursor& cursor) {
+    int position = Warp::from_lane(item_.first_key, 0);
+    const int end_key = Warp::from_lane(item_.end_key, 0);
+    const bool loads = group() == Shared::kGroups - 1;  // with few queries it has nothing else to do
+    KeyLoader<kFormat, Launch> loader(params_, item_, warp_ % kGroupWarps);
+    start_loading_queries();
+    Cursor refill = cursor;
+    int refill_position = position;
+    const auto load = [&] {
+      if (loads && refill_position < end_key)
+        loader.start_next(storage_.keys[refill.stage], storage_.stages[refill.stage]);
+      refill.advance();
+      refill_position += kStageKeys;
+    };
+#pragma unroll 1
+    for (int i = 0; i < Shared::kStages; ++i) load();
+    take_queries();
+
+    const bool has_queries = group() * kGroupQueries < Warp::from_lane(item_.num_queries, 0);
+    const int common_end = gpu::kIsDense<Launch> ? Warp::from_lane(item_.common_end, 0) : end_key;
+#pragma unroll 1
+    for (int turn = 0; position < end_key; ++turn, position += kStageKeys, cursor.advance()) {
+      Tile<kFormat>& keys = storage_.keys[cursor.stage];
+      storage_.stages[cursor.stage].landed.wait(cursor.parity);
+      const unsigned seen = Warp::from_lane(storage_.stages[cursor.stage].seen_keys(), 0);
+      const bool works = has_queries && seen != 0;
+      const bool is_ragged = common_end < lesser(position + kStageKeys, end_key);
+      Square logits = {};
+      if (works) multiply(logits, keys, turn % 2);
+      sync_logits(logits, keys, is_ragged);  // the stage before is read, too
+      if (turn > 0) load();
+      if (!works) continue;
+
+      add_other_quarters(logits, turn % 2);
+      if (is_ragged || seen != (1U << kStageKeys) - 1) mask(logits, seen, position);
+      const float2 factors = softmax_.weigh(logits, params_.scale_log2);
+      quarter_.add(logits, factors, keys);
+    }
+    if (has_queries) write();
+  }
+
+ private:
+  __device__ int group() const { return static_cast<unsigned>(warp_) / kGroupWarps; }
+  __device__ int own_row() const { return group() * kGroupQueries + Warp::lane() / 4; }
+
+  // Eight lanes take a query. Those past the item's last are zeros.
+  __device__ void start_loading_queries() const {
+    const int index = static_cast<int>(threadIdx.x / 8);
+    const int first = Warp::lane() % 8 * 8;
+    const std::uint16_t* latent = query_vector(params_, params_.queries.latent, item_, index);
+    const std::uint16_t* rope = query_vector(params_, params_.queries.rope, item_, index);
+    std::uint8_t* target = storage_.queries[group()].rows[index % kGroupQueries] + 2 * first;
+#pragma unroll
+    for (int i = 0; i < kLatentDim; i += 64)
+      ptx::copy_async_or_zero(target + 2 * i, latent + first + i, latent != nullptr);
+    ptx::copy_async_or_zero(target + 2 * kLatentDim, rope + first, rope != nullptr);
+    ptx::commit_copies();
+  }
+
+  __device__ void take_queries() {
+    ptx::wait_copies<0>();
+    __syncthreads();  // the queries have landed
+    quarter_.take_queries(storage_.queries[group()]);
+    __syncthreads();  // they are read, and the logits take their place
+  }
+
+  __device__ void multiply(Square& logits, const Tile<kFormat>& keys, int turn) {
+    quarter_.multiply(logits, keys);
+#pragma unroll
+    for (int i = 0; i < 8; i += 4)
+      storage_.logits[turn][warp_][i / 4][Warp::lane()] = {logits[i], logits[i + 1], logits[i + 2], logits[i + 3]};
+  }
+
+  // A key that only some queries see gets a weight of 0 from the others, which must not meet NaN or infinity.
+  __device__ static void sync_logits(const Square& logits, Tile<kFormat>& keys, bool is_ragged) {
+    if (is_ragged) {
+      if (__syncthreads_and(gpu::are_finite(logits)) != 0) return;
+      gpu::make_finite<Half, Shared::kThreads>(&keys, sizeof(keys), threadIdx.x);
+    }
+    __syncthreads();
+  }
+
+  // In pairs, so that all four warps get the same bits.
+  __device__ void add_other_quarters(Square& logits, int turn) const {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      const auto part = [&](int distance) { return storage_.logits[turn][warp_ ^ distance][i / 4][Warp::lane()]; };
+      const float4 near = part(1);
+      const float4 far[] = {part(2), part(3)};
+      logits[i] = (logits[i] + near.x) + (far[0].x + far[1].x);
+      logits[i + 1] = (logits[i + 1] + near.y) + (far[0].y + far[1].y);
+      logits[i + 2] = (logits[i + 2] + near.z) + (far[0].z + far[1].z);
+      logits[i + 3] = (logits[i + 3] + near.w) + (far[0].w + far[1].w);
+    }
+  }
+
+  __device__ void mask(Square& logits, unsigned seen, int position) const {
+    const auto of_row = [&](int row) {
+      return seen & gpu::low_bits<unsigned>(gpu::visible_end(params_, item_, row) - position);
+    };
+    gpu::mask_logits(logits, of_row(own_row()), of_row(own_row() + 8));
+  }
+
+  __device__ void write() {
+    const gpu::OnlineSoftmax::Total totals[] = {softmax_.total(0), softmax_.total(1)};
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int index = own_row() + 8 * row;
+      const gpu::ResultRow target(params_, item_, index);
+      if (!target.exists()) continue;
+      if (warp_ % kGroupWarps == 0 && Warp::lane() % 4 == 0) write_lse(params_, item_, index, totals[row]);
+      const float scale = result_scale(params_, item_, index, totals[row]);
+      item_.num_pieces > 1 ? quarter_.template write<true>(row, target, scale)
+                           : quarter_.template write<false>(row, target, scale);
+    }
+    __syncwarp();
+  }
+
+  Shared& storage_;
+  const Launch& params_;
+  const gpu::WorkItem& item_;
+  int warp_;
+  Quarter<Half, kFormat> quarter_;
+  gpu::OnlineSoftmax softmax_;
 };
+
+template <class Half, TokenFormat kFormat, class Launch>
+__global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
+    attention_kernel(const __grid_constant__ Launch params) {
+  using Shared = Storage<kFormat, Launch>;
+  static_assert(sizeof(Shared) <= 99 * 1024);
+  auto& storage = gpu::dynamic_shared<Shared>();
+  const int warp = Warp::uniform_index();
+  ptx::let_next_kernel_launch();
+  if (threadIdx.x < Shared::kStages) storage.stages[threadIdx.x].init();
+  __syncwarp();
+  gpu::touch_parameters(params);
+  ptx::wait_for_earlier_kernels();
+  storage.schedule.first(params, storage.keys, storage.items[0]);
+
+  typename ItemAttention<Half, kFormat, Launch>::Cursor cursor;
+#pragma unroll 1
+  for (int turn = 0;; turn ^= 1) {
+    __syncthreads();  // the item is written, and the last one's keys are read
+    if (Warp::from_lane(storage.items[turn].num_queries, 0) == 0) return;
+    ItemAttention<Half, kFormat, Launch>(storage, params, storage.items[turn], warp).run(cursor);
+    if (warp == 0) storage.schedule.next(params, storage.items[turn ^ 1]);
+    __syncwarp();
+  }
+}
 
 }  // namespace
 
-void mla_attention(const AttentionParams& params, const Context& context) { narrow::run<Shape>(params, context); }
+void mla_attention(const AttentionParams& params, const Context& context) {
+  gpu::with_half(params, [&]<class Half>(Half) {
+    constexpr TokenFormat kFormat = TokenFormat::kHalves;
+    gpu::run_dense<attention_kernel<Half, kFormat, gpu::AttentionLaunch>, Storage<kFormat, gpu::AttentionLaunch>>(
+        params, context);
+  });
+}
 
-void sparse_mla_attention(const SparseParams& params, const Context& context) { narrow::run<Shape>(params, context); }
+void sparse_mla_attention(const SparseParams& params, const Context& context) {
+  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    gpu::run_sparse<attention_kernel<Half, Format::value, gpu::SparseLaunch>,
+                    Storage<Format::value, gpu::SparseLaunch>>(params, context);
+  });
+}
 
 }  // namespace kvsieve::portable

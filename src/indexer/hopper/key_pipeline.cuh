@@ -40,24 +40,7 @@ class KeyPipeline {
     ptx::MemoryBarrier drained[kStages];
   };
 
-  // A place in the ring.
-  struct Cursor {
-    int stage = 0;
-    int parity = 0;
-
-    // Up to kStages.
-    __device__ void advance(int steps) {
-      stage += steps;
-      if (stage >= kStages) {
-        stage -= kStages;
-        parity ^= 1;
-      }
-    }
-
-    __device__ static Cursor after(unsigned tiles) {
-      return {static_cast<int>(tiles % kStages), static_cast<int>(tiles / kStages % 2)};
-    }
-  };
+  using Cursor = ptx::RingCursor<kStages>;
 
   __device__ KeyPipeline(Storage& storage, const PagedParams& params, const KeySource& source)
       : storage_(storage), params_(params), source_(source) {}

@@ -7,17 +7,16 @@
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
-#include "attention/hopper/key_runs.cuh"
-#include "attention/hopper/packed_half.cuh"
-#include "attention/hopper/storage.cuh"
+#include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/warp_rows.cuh"
+#include "attention/hopper/wide/storage.cuh"
 
-namespace kvsieve::hopper {
+namespace kvsieve::hopper::wide {
 
-template <class Half, TokenFormat kFormat, class Launch>
+template <class Half, class Launch>
 class Summer {
  public:
-  __device__ Summer(AttentionStorage& storage, const Launch& params, const KeyRuns& runs, int half)
+  __device__ Summer(Storage& storage, const Launch& params, const KeyRuns& runs, int half)
       : storage_(storage), params_(params), runs_(runs), half_(half) {}
 
   // It writes an item's results while the next one's queries load.
@@ -28,7 +27,7 @@ class Summer {
       const gpu::WorkItem& item = storage_.items[turn];
       float sums[kValues / 2];
       sum(sums, item);
-      AttentionStorage::take_over(half_);
+      Storage::take_over(half_);
       const float2 scales = storage_.scales[WarpRows::quad()];
       has_item = storage_.begin_item(turn ^ 1);
       write(sums, scales, item);
@@ -36,49 +35,32 @@ class Summer {
   }
 
  private:
-  using Place = gpu::KeyPlace<Launch>;
-  static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
   static constexpr int kValues = kLatentDim / 2;
   static constexpr int kPanels = kLatentPanels / 2;
-  static constexpr int kStages = AttentionStorage::kStages;
-  static constexpr int kTileKeys = AttentionStorage::kTileKeys;
-  static_assert(WarpRows::kCount == KeyRuns::kKeys);
+  static constexpr int kStages = Storage::kStages;
+  static constexpr int kTileKeys = Storage::kTileKeys;
 
-  // Where a warp's keys come from.
-  struct Source {
-    const std::uint16_t* looked_up;
-    KeyRuns::Start run;
-  };
-
-  __device__ AttentionStorage::Stage& stage() const { return storage_.stages[cursor_.index()]; }
+  __device__ Storage::Stage& stage() const { return storage_.stages[cursor_.index()]; }
   __device__ Tile& tile() const { return storage_.tiles[cursor_.index()]; }
 
   __device__ void sum(float (&sums)[kValues / 2], const gpu::WorkItem& item) {
     const int first_key = Warp::from_lane(item.first_key, 0);
     const int end_key = Warp::from_lane(item.end_key, 0);
-    Place next(params_, item, first_key + rows_.looked_up());
-    const auto take_source = [&](int position) {
-      Source source{next.part(params_, WarpRows::looks_up_rest())};
-      if constexpr (gpu::kIsDense<Launch>) source.run = runs_.find(params_, next, source.looked_up != nullptr);
-      next = Place(params_, item, position + kTileKeys + rows_.looked_up());
-      return source;
-    };
+    KeyFeed<Launch> feed(params_, runs_, item, rows_, first_key);
 
     cursor_.rewind();
 #pragma unroll 1
     for (int i = 0; i < kStages && (i == 0 || first_key + i * kTileKeys < end_key); ++i, cursor_.advance()) {
-      const Source source = take_source(first_key + i * kTileKeys);
-      if (i == kStages - 1) AttentionStorage::take_over(half_);
+      const KeyRows source = feed.take(first_key + i * kTileKeys);
+      if (i == kStages - 1) Storage::take_over(half_);
       start_loading(source, item);
       __syncwarp();
     }
-    if constexpr (kIsFp8) unpack_first_tiles(end_key - first_key);
 #pragma unroll
     for (float& value : sums) value = 0.0F;
 
     cursor_.rewind();
-    // Waiting holds up the loads, and the unpacking.
-    const bool takes_turns = !kIsFp8 && (half_ == 1 || !gpu::is_read_once<kWideQueries>(params_, item));
+    const bool takes_turns = half_ == 1 || !is_read_once(item);  // waiting holds up the loads
     int position = first_key;
 #pragma unroll 1
     do {
@@ -88,18 +70,14 @@ class Summer {
       if (position > first_key) gpu::rescale(sums, stage().factors[WarpRows::quad()]);
       if (takes_turns && !is_last) stage().summers_turn.wait(cursor_.phase());
       start_adding(sums);
-      Source source{};
-      if (refills) source = take_source(position + kStages * kTileKeys);
+      KeyRows source{};
+      if (refills) source = feed.take(position + kStages * kTileKeys);
       finish_product(sums);
       if (refills) {
         wait_for_readers();
         start_loading(source, item);
       }
       __syncwarp();
-      if constexpr (kIsFp8) {
-        if (!refills) ptx::commit_copies();
-        if (position + (kStages - 1) * kTileKeys < end_key) unpack<1>(cursor_.previous());
-      }
       cursor_.end_phase();
       cursor_.advance();
       position += kTileKeys;
@@ -108,10 +86,10 @@ class Summer {
 
   // The second summer's loads overwrite the weights, which both read.
   __device__ void wait_for_readers() const {
-    const int second = AttentionStorage::kSecondHalfBarriers + cursor_.index();
+    const int second = Storage::kSecondHalfBarriers + cursor_.index();
     if (half_ == 1) return ptx::named_barrier_at<2 * kWarpgroupThreads>(second);
     ptx::named_arrive_at<2 * kWarpgroupThreads>(second);
-    ptx::named_barrier<AttentionStorage::kFirstHalfBarrier, kWarpgroupThreads>();
+    ptx::named_barrier<Storage::kFirstHalfBarrier, kWarpgroupThreads>();
   }
 
   __device__ void start_adding(float (&sums)[kValues / 2]) const {
@@ -124,53 +102,14 @@ class Summer {
     commit_steps();
   }
 
-  __device__ void start_loading(const Source& source, const gpu::WorkItem& item) const {
-    const unsigned seen = __ballot_sync(Warp::kAll, source.looked_up != nullptr);
-    ptx::MemoryBarrier& landed = stage().landed[half_];
-    if constexpr (kIsFp8) {
-      PackedHalf<kFormat>(tile(), half_, rows_).start_loading(source.looked_up);
-      if (half_ == 1 && ptx::elect_one())
-        stage().seen[rows_.first() / WarpRows::kCount] = static_cast<std::uint16_t>(seen);
-      return;
-    }
-    if (!source.run.exists()) rows_.start_loading<kPanels>(tile(), half_ * kPanels, half_ == 1, source.looked_up);
-    landed.arrive_after_copies();
-    if (!ptx::elect_one()) return;
-
-    if (half_ == 1) stage().seen[rows_.first() / WarpRows::kCount] = static_cast<std::uint16_t>(seen);
-    landed.arrive_expecting(source.run.exists() ? (kPanels + half_) * KeyRuns::kBoxBytes : 0);
-    if (!source.run.exists()) return;
-    const std::uint64_t policy =
-        gpu::is_read_once<kWideQueries>(params_, item) ? ptx::evict_first_policy() : ptx::evict_normal_policy();
-    const auto copy = [&](int panel, const CUtensorMap& map, int first_panel) {
-      ptx::tensor_copy_3d(tile().panels[panel] + rows_.first() * 128, &map, (panel - first_panel) * 128, source.run.y,
-                          source.run.z, landed, policy);
-    };
-#pragma unroll
-    for (int i = 0; i < kPanels; ++i) copy(half_ * kPanels + i, runs_.latent, 0);
-    if (half_ == 1) copy(kLatentPanels, runs_.rope, kLatentPanels);
+  __device__ bool is_read_once(const gpu::WorkItem& item) const {
+    return gpu::is_read_once<Storage::kTileQueries>(params_, item);
   }
 
-  // The copies for a tile are one group, and kLater groups have been started since.
-  template <int kLater>
-  __device__ void unpack(int index) const {
-    ptx::wait_copies<kLater>();
-    __syncwarp();
-    PackedHalf<kFormat>(storage_.tiles[index], half_, rows_).unpack();
-    __syncwarp();
-    if (ptx::elect_one()) storage_.stages[index].landed[half_].arrive(Warp::kThreads + 1);
-  }
-
-  // The loop unpacks each later one, a turn after it has asked for it.
-  __device__ void unpack_first_tiles(int num_keys) const {
-    static_assert(kStages == 3);
-    if (num_keys <= kTileKeys) ptx::commit_copies();
-    if (num_keys <= 2 * kTileKeys) ptx::commit_copies();
-#pragma unroll 1
-    for (int i = 0; i < (num_keys > kTileKeys ? 2 : 1); ++i) {
-      if (i == 1) ptx::commit_copies();
-      unpack<2>(i);
-    }
+  __device__ void start_loading(const KeyRows& source, const gpu::WorkItem& item) const {
+    source.start_loading<kPanels>(
+        tile(), rows_, half_ * kPanels, half_ == 1, runs_, [&] { return is_read_once(item); }, stage().landed[half_],
+        stage().seen);
   }
 
   // Results pass through the warp's own part of a stage, so that it writes whole lines.
@@ -215,7 +154,7 @@ class Summer {
     }
   }
 
-  AttentionStorage& storage_;
+  Storage& storage_;
   const Launch& params_;
   const KeyRuns& runs_;
   int half_;
@@ -223,4 +162,4 @@ class Summer {
   StageCursor cursor_;
 };
 
-}  // namespace kvsieve::hopper
+}  // namespace kvsieve::hopper::wide

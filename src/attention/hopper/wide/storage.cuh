@@ -9,20 +9,17 @@
 
 #include "attention/gpu/dense_schedule.cuh"
 #include "attention/gpu/sparse_schedule.cuh"
-#include "attention/hopper/kernels.h"
+#include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/tile.cuh"
 #include "common/ptx_sm90.cuh"
 #include "common/wgmma.cuh"
 
-namespace kvsieve::hopper {
+namespace kvsieve::hopper::wide {
 
-struct AttentionStorage {
+struct Storage {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
-  static constexpr int kTileQueries = kWideQueries;
+  static constexpr int kTileQueries = 64;
   static constexpr int kTileKeys = Tile::kRows;
-  static constexpr int kCutKeys = kTileKeys;
-  static constexpr int kBlocksPerSm = 1;
-  static constexpr int kMaxRounds = 4;
   static constexpr int kStages = 3;
   static constexpr int kSharedSteps = 5;  // the last of the queries' 36, for which there are no registers
 
@@ -34,11 +31,11 @@ struct AttentionStorage {
 
   // Each barrier has one phase for each use of its stage.
   struct Stage {
-    ptx::MemoryBarrier landed[2];                    // each half; the second has the rope values and `seen`
-    ptx::MemoryBarrier weighed;                      // the weights and factors are written
-    ptx::MemoryBarrier summers_turn;                 // the next tile's logits are under way, or there is none
-    alignas(8) std::uint16_t seen[kWarpgroupWarps];  // a bit for each key
-    float2 factors[kTileQueries / 2];                // for each four lanes
+    ptx::MemoryBarrier landed[2];     // each half; the second has the rope values and `seen`
+    ptx::MemoryBarrier weighed;       // the weights and factors are written
+    ptx::MemoryBarrier summers_turn;  // the next tile's logits are under way, or there is none
+    SeenKeys seen;
+    float2 factors[kTileQueries / 2];  // for each four lanes
   };
 
   Tile tiles[kStages];
@@ -59,7 +56,7 @@ struct AttentionStorage {
   // By one thread.
   __device__ void init() {
     for (Stage& stage : stages) {
-      for (ptx::MemoryBarrier& half : stage.landed) half.init(kWarpgroupThreads + kWarpgroupWarps);
+      for (ptx::MemoryBarrier& half : stage.landed) half.init(KeyRows::kArrivals);
       stage.weighed.init(kWarpgroupWarps);
       stage.summers_turn.init(1);
     }
@@ -80,22 +77,22 @@ struct AttentionStorage {
   }
 };
 
-static_assert(sizeof(AttentionStorage) <= 227 * 1024);
+static_assert(sizeof(Storage) <= 227 * 1024);
 
 // A stage, and the phase that each stage is in.
 class StageCursor {
  public:
   __device__ int index() const { return index_; }
   __device__ int phase() const { return phases_ >> index_ & 1; }
-  __device__ int previous() const { return index_ == 0 ? AttentionStorage::kStages - 1 : index_ - 1; }
+  __device__ int previous() const { return index_ == 0 ? Storage::kStages - 1 : index_ - 1; }
 
   __device__ void rewind() { index_ = 0; }
   __device__ void end_phase() { phases_ ^= 1 << index_; }
-  __device__ void advance() { index_ = index_ == AttentionStorage::kStages - 1 ? 0 : index_ + 1; }
+  __device__ void advance() { index_ = index_ == Storage::kStages - 1 ? 0 : index_ + 1; }
 
  private:
   int index_ = 0;
   int phases_ = 0;
 };
 
-}  // namespace kvsieve::hopper
+}  // namespace kvsieve::hopper::wide

@@ -6,15 +6,15 @@
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
-#include "attention/hopper/storage.cuh"
 #include "attention/hopper/warp_rows.cuh"
+#include "attention/hopper/wide/storage.cuh"
 
-namespace kvsieve::hopper {
+namespace kvsieve::hopper::wide {
 
-template <class Half, TokenFormat kFormat, class Launch>
+template <class Half, class Launch>
 class Weigher {
  public:
-  __device__ Weigher(AttentionStorage& storage, const Launch& params) : storage_(storage), params_(params) {}
+  __device__ Weigher(Storage& storage, const Launch& params) : storage_(storage), params_(params) {}
 
   // Its first warp finds the next item, while the summers finish this one.
   __device__ void run() {
@@ -27,16 +27,16 @@ class Weigher {
   }
 
  private:
-  static constexpr int kHeldSteps = (kLatentDim + kRopeDim) / 16 - AttentionStorage::kSharedSteps;
-  static constexpr int kSteps = (kLatentDim + (kFormat == TokenFormat::kV4 ? 0 : kRopeDim)) / 16;
+  static constexpr int kSteps = (kLatentDim + kRopeDim) / 16;
+  static constexpr int kHeldSteps = kSteps - Storage::kSharedSteps;
   static constexpr int kFirstHalfSteps = kLatentDim / 2 / 16;
-  static constexpr int kTileKeys = AttentionStorage::kTileKeys;
-  static constexpr int kBarrier = AttentionStorage::kWeigherBarrier;
+  static constexpr int kTileKeys = Storage::kTileKeys;
+  static constexpr int kBarrier = Storage::kWeigherBarrier;
 
-  __device__ AttentionStorage::Stage& stage() const { return storage_.stages[cursor_.index()]; }
+  __device__ Storage::Stage& stage() const { return storage_.stages[cursor_.index()]; }
   __device__ Tile& tile() const { return storage_.tiles[cursor_.index()]; }
 
-  __device__ Tile& query_tile() const { return storage_.tiles[AttentionStorage::kStages - 1]; }
+  __device__ Tile& query_tile() const { return storage_.tiles[Storage::kStages - 1]; }
 
   __device__ void weigh(const gpu::WorkItem& item) {
     if (rows_.first() < item.num_queries) {
@@ -48,7 +48,7 @@ class Weigher {
     const int2 ends{gpu::visible_end(params_, item, rows_.held()), gpu::visible_end(params_, item, rows_.held() + 8)};
     uint4 queries[kHeldSteps];
     take_queries(queries);
-    if (item.has_tile(item.first_key + (AttentionStorage::kStages - 1) * kTileKeys)) AttentionStorage::hand_over();
+    if (item.has_tile(item.first_key + (Storage::kStages - 1) * kTileKeys)) Storage::hand_over();
 
     cursor_.rewind();
     gpu::OnlineSoftmax softmax;
@@ -75,7 +75,7 @@ class Weigher {
     const gpu::OnlineSoftmax::Total second = softmax.total(1);
     storage_.scales[WarpRows::quad()] = {result_scale(params_, item, rows_.held(), first),
                                          result_scale(params_, item, rows_.held() + 8, second)};
-    AttentionStorage::hand_over();
+    Storage::hand_over();
     const int row = Warp::lane() % 4;
     if (row < 2) write_lse(params_, item, rows_.held() + 8 * row, row == 0 ? first : second);
   }
@@ -133,7 +133,7 @@ class Weigher {
   }
 
   __device__ void mask(float (&logits)[kTileKeys / 2], const gpu::WorkItem& item, int position, int2 ends) const {
-    const auto seen = *reinterpret_cast<const std::uint64_t*>(stage().seen);
+    const std::uint64_t seen = stage().seen.bits();
     if (position + kTileKeys <= item.common_end && seen == ~std::uint64_t{0}) return;
     // A key that only some queries see gets a weight of 0 from the others, which must not meet NaN or infinity.
     if (gpu::kIsDense<Launch> && item.common_end < item.end_key &&
@@ -145,10 +145,10 @@ class Weigher {
                      seen & gpu::low_bits<std::uint64_t>(ends.y - position));
   }
 
-  AttentionStorage& storage_;
+  Storage& storage_;
   const Launch& params_;
   WarpRows rows_;
   StageCursor cursor_;
 };
 
-}  // namespace kvsieve::hopper
+}  // namespace kvsieve::hopper::wide

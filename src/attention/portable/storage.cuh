@@ -1,24 +1,22 @@
-// What the warps of a block share. Four warps are a group, which has 16 queries. One or two groups are a crew, which
-// has a ring of keys. A block's crews have the same queries, and take its tiles of keys in turn.
+// What the warps of a block share. Four warps are a group, which has 16 queries, and two groups share a ring of keys.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
 #include "attention/gpu/dense_schedule.cuh"
-#include "attention/gpu/softmax.cuh"
 #include "attention/gpu/sparse_schedule.cuh"
 #include "common/memory_barrier.cuh"
 #include "common/team.cuh"
 #include "common/token_formats.h"
 
-namespace kvsieve::narrow {
+namespace kvsieve::portable {
 
 using gpu::Warp;
 
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupQueries = 16;
-inline constexpr int kTileKeys = 16;
+inline constexpr int kStageKeys = 16;
 
 // 16 tokens or queries. Each has its values and then the rest, as they are in global memory.
 template <TokenFormat kFormat>
@@ -32,7 +30,7 @@ struct alignas(16) Tile {
   // An odd multiple of 16 puts the same chunk of eight rows in different banks.
   static constexpr int kRowBytes = round_up(kValueBytes + kRestBytes, 16) | 16;
 
-  std::uint8_t rows[kTileKeys][kRowBytes];
+  std::uint8_t rows[kStageKeys][kRowBytes];
 
   // Four matrices over all rows and the 32 bytes from `byte` on. They go down and then across.
   template <bool kTransposed = false>
@@ -43,41 +41,39 @@ struct alignas(16) Tile {
 
 using QueryTile = Tile<TokenFormat::kHalves>;
 
-// Shape: kCrews, kGroups in each, kBlocksPerSm within kSmBytes, kMaxRounds for sparse_pieces, and kInBulk, which loads
-// with the copy engine of sm_90.
-template <class Shape, TokenFormat kFormat, class Launch>
-struct Storage : Shape {
-  using Shape::kCrews;
-  using Shape::kGroups;
-  static constexpr int kCrewWarps = kGroups * kGroupWarps;
-  static constexpr int kThreads = kCrews * kCrewWarps * Warp::kThreads;
+struct Stage {
+  ptx::MemoryBarrier landed;
+  alignas(4) std::uint8_t seen[kGroupWarps];  // a bit for each of the four keys that a warp loads
+
+  // By one thread. Each loading thread arrives after its copies, and each loading warp once more.
+  __device__ void init() { landed.init(kGroupWarps * (Warp::kThreads + 1)); }
+
+  // Once it has landed: a bit for each key.
+  __device__ unsigned seen_keys() const {
+    const std::uint32_t bytes = *reinterpret_cast<const std::uint32_t*>(seen);
+    return ptx::permute(bytes | bytes >> 4, 0, 0x4420);
+  }
+};
+
+template <TokenFormat kFormat, class Launch>
+struct Storage {
+  static constexpr int kGroups = 2;
+  static constexpr int kWarps = kGroups * kGroupWarps;
+  static constexpr int kThreads = kWarps * Warp::kThreads;
   static constexpr int kTileQueries = kGroups * kGroupQueries;
-  static constexpr int kCutKeys = kCrews * kTileKeys > 32 ? kCrews * kTileKeys : 32;
+  static constexpr int kTileKeys = 2 * kStageKeys;  // what the schedules count in
   static constexpr int kStages = kFormat == TokenFormat::kHalves ? 3 : 5;
 
-  struct Stage {
-    ptx::MemoryBarrier landed;
-    alignas(4) std::uint8_t seen[kGroupWarps];  // a bit for each of the four keys that a warp loads
+  Tile<kFormat> keys[kStages];
+  union {
+    QueryTile queries[kGroups];
+    float4 logits[2][kWarps][2][Warp::kThreads];  // each warp's part, for stages in turn
   };
-
-  union Memory {
-    struct {
-      Tile<kFormat> keys[kCrews][kStages];
-      union {
-        QueryTile queries[kGroups];
-        float4 logits[2][kCrews * kCrewWarps][2][Warp::kThreads];  // each warp's part, for tiles in turn
-      };
-    };
-    float results[kCrews][kTileQueries][kLatentDim + 8];
-  };
-
-  Memory memory;
-  Stage stages[kCrews][kStages];
-  gpu::OnlineSoftmax::Total totals[kCrews][kTileQueries];
+  Stage stages[kStages];
   gpu::WorkItem items[2];  // in turn
-  std::conditional_t<gpu::kIsDense<Launch>, gpu::DenseSchedule<kTileQueries, kCutKeys>,
+  std::conditional_t<gpu::kIsDense<Launch>, gpu::DenseSchedule<kTileQueries, kTileKeys>,
                      gpu::SparseSchedule<kTileQueries, kTileKeys, false>>
       schedule;
 };
 
-}  // namespace kvsieve::narrow
+}  // namespace kvsieve::portable

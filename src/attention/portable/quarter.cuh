@@ -11,10 +11,11 @@
 #include <type_traits>
 
 #include "attention/gpu/halves.cuh"
+#include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
-#include "attention/narrow/storage.cuh"
+#include "attention/portable/storage.cuh"
 
-namespace kvsieve::narrow {
+namespace kvsieve::portable {
 
 // A product's results for 16 queries by 16 keys or values, laid out as in OnlineSoftmax.
 using Square = float[8];
@@ -135,22 +136,18 @@ class Quarter {
     });
   }
 
-  // Writes the lane's part of each of its two rows' sums, scaled.
-  __device__ void store(float* first_row, float* second_row, float2 scales) {
+  // Writes the lane's part of the sums of its first or second row.
+  template <bool kIsPartial>
+  __device__ void write(int row, const gpu::ResultRow& target, float scale) {
     for_segments([&](int segment, auto is_fp8) {
-      const float2 unit = Keys::kIsFp8 ? weight_units_[segment % kScaleGroups].unit() : float2{1.0F, 1.0F};
+      const float factor =
+          scale * (Keys::kIsFp8 ? of_row(weight_units_[segment % kScaleGroups].unit(), 2 * row) : 1.0F);
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
-        const float* own = sums(segment, i / 2) + i % 2 * 2;
-        const float scale = i % 2 == 0 ? scales.x * unit.x : scales.y * unit.y;
-        float* target = (i % 2 == 0 ? first_row : second_row) + first_value(segment) + i / 2 * 16;
-        if constexpr (is_fp8) {
-          reinterpret_cast<float4*>(target)[Warp::lane() % 4] = {own[0] * scale, own[4] * scale, own[1] * scale,
-                                                                 own[5] * scale};
-        } else {
-          reinterpret_cast<float2*>(target)[Warp::lane() % 4] = {own[0] * scale, own[1] * scale};
-          reinterpret_cast<float2*>(target)[Warp::lane() % 4 + 4] = {own[4] * scale, own[5] * scale};
-        }
+        const float* own = sums(segment, i / 2) + 2 * row + i % 2 * (is_fp8 ? 1 : 4);
+        const int pair = is_fp8 ? Warp::lane() % 4 * 2 + i % 2 : Warp::lane() % 4 + i % 2 * 4;
+        target.write_pair<Half, kIsPartial>(first_value(segment) + i / 2 * 16, pair, own[0] * factor,
+                                            own[is_fp8 ? 4 : 1] * factor);
       }
     });
   }
@@ -204,10 +201,10 @@ class Quarter {
     }
   }
 
-  // A transposed load gives a lane two values of two keys in each word. The even values become the first eight columns.
+  // The even values become the first eight columns.
   __device__ static void add_bytes(float* square, uint4 weights, std::uint32_t first_keys, std::uint32_t last_keys) {
-    const uint2 first = gpu::widen_e4m3(ptx::permute(first_keys, 0, 0x3120));
-    const uint2 last = gpu::widen_e4m3(ptx::permute(last_keys, 0, 0x3120));
+    const uint2 first = gpu::widen_transposed_e4m3(first_keys);
+    const uint2 last = gpu::widen_transposed_e4m3(last_keys);
     add_product<__half>(square, weights, {first.x, last.x}, {first.y, last.y});
   }
 
@@ -219,7 +216,6 @@ class Quarter {
     return {first.x, second.x, first.y, second.y};
   }
 
-  // From bfloat16 to float16, in a unit that brings the largest value to 2^14. That is exact down to 2^-31 of it.
   __device__ void narrow_queries() {
 #pragma unroll
     for (int group = 0; group < kScaleGroups; ++group) {
@@ -233,16 +229,12 @@ class Quarter {
             visit(queries_[group + i / kSteps][i % kSteps].*second);
           }
         };
-        __nv_bfloat162 tops = __float2bfloat162_rn(0x1p-112F);
-        for_pairs([&](std::uint32_t& pair) { tops = __hmax2(tops, __habs2(reinterpret_cast<__nv_bfloat162&>(pair))); });
-        const float top = gpu::row_max(fmaxf(__low2float(tops), __high2float(tops)));
-        const float unit = __uint_as_float(__float_as_uint(top) & 0x7f800000U) * 0x1p-14F;
-        const float scale = __uint_as_float(0x7f000000U - __float_as_uint(unit));
-        for_pairs([&](std::uint32_t& pair) {
-          pair =
-              gpu::pack_pair<__half>(__uint_as_float(pair << 16) * scale, __uint_as_float(pair & 0xffff0000U) * scale);
-        });
-        return unit;
+        gpu::QueryUnit unit;
+        for_pairs([&](std::uint32_t pair) { unit.include(pair); });
+        unit.include_lane(1);
+        unit.include_lane(2);
+        for_pairs([&](std::uint32_t& pair) { pair = unit.in_units(pair); });
+        return unit.unit();
       };
       query_units_[group] = {narrow(&uint4::x, &uint4::z), narrow(&uint4::y, &uint4::w)};
     }
@@ -274,4 +266,4 @@ class Quarter {
   WeightUnit weight_units_[kScaleGroups];
 };
 
-}  // namespace kvsieve::narrow
+}  // namespace kvsieve::portable

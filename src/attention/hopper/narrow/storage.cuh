@@ -1,0 +1,153 @@
+// What the four warpgroups of a block share. The loader finds the items and fills a ring with their keys, the weigher
+// turns each tile into softmax weights, and two summers each add up half of the values.
+//
+// Keys, or their values, are the 64 rows of every product, and the queries are its columns.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "attention/gpu/dense_schedule.cuh"
+#include "attention/gpu/results.cuh"
+#include "attention/gpu/sparse_schedule.cuh"
+#include "attention/hopper/key_feed.cuh"
+#include "attention/hopper/tile.cuh"
+#include "common/ptx_sm90.cuh"
+#include "common/token_formats.h"
+
+namespace kvsieve::hopper::narrow {
+
+// A segment is 64 of a vector's latent values.
+inline constexpr int kSegments = kLatentPanels;
+
+// FP8 tokens fill four panels, or three and a half. Their bfloat16 values are the fifth.
+inline constexpr int kPlainPanel = 4;
+
+template <class QueryHalf, TokenFormat kKeyFormat, int kQueries, class LaunchParams>
+struct Storage {
+  using Half = QueryHalf;
+  using Launch = LaunchParams;
+  static constexpr bool kIsFp8 = kKeyFormat != TokenFormat::kHalves;
+  static constexpr bool kIsV4 = kKeyFormat == TokenFormat::kV4;
+  static constexpr int kFp8Segments = kIsV4 ? kSegments - 1 : (kIsFp8 ? kSegments : 0);
+  static constexpr int kGroupSegments = kIsV4 ? 1 : 2;  // that share a scale
+  static constexpr int kGroups = kSegments / kGroupSegments;
+
+  static constexpr int kThreads = 4 * kWarpgroupThreads;
+  static constexpr int kTileQueries = kQueries;
+  static constexpr int kTileKeys = Tile::kRows;
+  static constexpr int kStages = kIsFp8 ? (kIsV4 && kQueries > 16 ? 3 : 4) : 2;
+  static constexpr int kSummerWarps = 2 * kWarpgroupWarps;
+
+  // A product's results. Lane l of warp w has rows 16 w + l / 4 and 8 further on, and of each 8 columns the two from
+  // 2 (l % 4) on.
+  static constexpr int kValues = kQueries / 2;
+  static constexpr int kColumns = kQueries / 4;
+  __device__ static constexpr int row_of(int value) { return value / 2 % 2; }
+  __device__ static constexpr int column_of(int value) { return value / 4 * 2 + value % 2; }
+  __device__ static int query_of(int column) { return column / 2 * 8 + Warp::lane() % 4 * 2 + column % 2; }
+
+  // A number for each query.
+  struct alignas(16) PerQuery {
+    float values[kQueries];
+
+    __device__ void load(float (&columns)[kColumns]) const {
+#pragma unroll
+      for (int i = 0; i < kColumns; i += 2) {
+        const float2 pair = *reinterpret_cast<const float2*>(values + query_of(i));
+        columns[i] = pair.x;
+        columns[i + 1] = pair.y;
+      }
+    }
+  };
+
+  struct Tiles {
+    Panels<kIsFp8 ? kPlainPanel + 1 : kLatentPanels + 1> keys;
+    Panels<kIsV4 ? 2 : 1, kQueries> weights;  // a row for each query. With FP8 in float16, and for V4 in bfloat16 too.
+  };
+
+  // Each barrier has one phase for each use of its stage.
+  struct Stage {
+    alignas(16) std::uint8_t scales[kIsFp8 ? kTileKeys : 1][kIsV4 ? V4Token::kScaleBytes : 16];
+    alignas(16) __half ratios[kIsFp8 ? kGroups : 1][kTileKeys];  // of scales to units, in the summers' order
+    PerQuery factors;                                            // for the sums so far, if `rescales`
+    float group_factors[kIsFp8 ? kGroups : 1];                   // likewise
+    SeenKeys seen;
+    int rescales;
+    ptx::MemoryBarrier landed;
+    ptx::MemoryBarrier weighed;
+    ptx::MemoryBarrier summed;
+  };
+
+  struct Result {
+    gpu::ResultRow row;
+    float scale;
+  };
+
+  // Two items are under way, so the ring stays full between them.
+  struct Job {
+    gpu::WorkItem item;
+    alignas(16) Result results[kQueries];
+    float group_units[kIsFp8 ? kGroups : 1];
+    ptx::MemoryBarrier found;     // from the second item on
+    ptx::MemoryBarrier totalled;  // the results' places and scales are written
+    ptx::MemoryBarrier done;      // by all warps
+  };
+
+  Tiles tiles[kStages];
+  Panels<kLatentPanels + !kIsV4, kQueries> queries;
+  PerQuery query_units[kIsFp8 ? kGroups : 1];
+  PerQuery reduced[kWarpgroupWarps];  // over each weigher warp's keys
+  Stage stages[kStages];
+  Job jobs[2];
+  std::conditional_t<gpu::kIsDense<Launch>, gpu::DenseSchedule<kQueries, kTileKeys>,
+                     gpu::SparseSchedule<kQueries, kTileKeys, false>>
+      schedule;
+
+  using Cursor = ptx::RingCursor<kStages>;
+
+  // By the block's last warps.
+  __device__ void init(int from_last_warp) {
+    if (from_last_warp < kStages) {
+      stages[from_last_warp].landed.init(KeyRows::kArrivals);
+      stages[from_last_warp].weighed.init(kWarpgroupWarps);
+      stages[from_last_warp].summed.init(kSummerWarps);
+    } else if (from_last_warp < kStages + 2) {
+      jobs[from_last_warp - kStages].found.init(1);
+      jobs[from_last_warp - kStages].totalled.init(1);
+      jobs[from_last_warp - kStages].done.init(kThreads / Warp::kThreads);
+    }
+  }
+
+  // By every warp, once the first item is written. Calls work(job, index) for each of the block's items.
+  template <class Work>
+  __device__ void for_jobs(Work work) {
+#pragma unroll 1
+    for (unsigned index = 0;; ++index) {
+      Job& job = jobs[index % 2];
+      if (index > 0) job.found.wait((index - 1) / 2 % 2);
+      if (Warp::from_lane(job.item.num_queries, 0) == 0) return;
+      work(job, index);
+      arrive(job.done);
+    }
+  }
+
+  // For a whole warp.
+  __device__ static void arrive(ptx::MemoryBarrier& barrier) {
+    __syncwarp();
+    if (ptx::elect_one()) barrier.arrive();
+  }
+
+  // Calls work(position) for each of an item's tiles.
+  template <class Work>
+  __device__ static void for_tiles(const gpu::WorkItem& item, Cursor& cursor, Work work) {
+    const int end_key = Warp::from_lane(item.end_key, 0);
+#pragma unroll 1
+    for (int position = Warp::from_lane(item.first_key, 0); position < end_key; position += kTileKeys, cursor.advance())
+      work(position);
+  }
+};
+
+}  // namespace kvsieve::hopper::narrow
