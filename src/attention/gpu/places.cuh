@@ -47,6 +47,12 @@ __device__ __forceinline__ bool is_read_once(const SparseParams& params, const W
   return params.num_heads <= kTileQueries && params.num_rows <= kMaxDecodeRows;
 }
 
+// RawIndex::below as one comparison. The compiler would test the high word where it is loaded, and so wait there.
+__device__ __forceinline__ bool is_below(RawIndex index, int limit) {
+  const auto word = [](int bits) { return std::uint64_t{static_cast<std::uint32_t>(bits)}; };
+  return (word(index.high) << 32 | word(index.low)) < word(limit);
+}
+
 // Where a key is in its cache. Nothing waits for its page id or slot until another method is called.
 //
 // part(params, is_rest) gives its values or the rest of it, as TokenCache has them. It is null for a key that is
@@ -67,7 +73,7 @@ class KeyPlace<AttentionLaunch> {
 
   __device__ const std::uint16_t* part(const AttentionParams& params, bool is_rest) const {
     const Vectors<const std::uint16_t> keys = is_rest ? params.keys.rope : params.keys.latent;
-    return page_.below(params.num_pages) ? keys.at(page_.low, offset_) : nullptr;
+    return is_below(page_, params.num_pages) ? keys.at(page_.low, offset_) : nullptr;
   }
 
  private:
@@ -84,7 +90,9 @@ class KeyPlace<SparseLaunch> {
       slot_ = params.lists[list_].slot(item.request.first_row, position - list_ * item.request.length);
   }
 
-  __device__ bool is_seen(const SparseParams& params) const { return slot_.below(params.lists[list_].cache.num_slots); }
+  __device__ bool is_seen(const SparseParams& params) const {
+    return is_below(slot_, params.lists[list_].cache.num_slots);
+  }
 
   __device__ const std::uint16_t* part(const SparseParams& params, bool is_rest) const {
     const TokenCache& cache = params.lists[list_].cache;

@@ -62,7 +62,7 @@ class ResultRow {
 
   // Writes two neighbouring values: those from `first`, a multiple of 16, plus twice `pair`, which is below 8.
   template <class Half, bool kIsPartial>
-  __device__ void write_pair(int first, int pair, float low, float high) const {
+  __device__ void write_pair(unsigned first, unsigned pair, float low, float high) const {
     __builtin_assume(__isGlobal(values_));
     if constexpr (kIsPartial) {
       (static_cast<float2*>(values_) + (pair % 4 * 2 + pair / 4))[first / 2] = {low, high};

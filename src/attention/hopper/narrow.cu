@@ -2,6 +2,7 @@
 #include "attention/gpu/run.cuh"
 #include "attention/hopper/kernels.h"
 #include "attention/hopper/narrow/loader.cuh"
+#include "attention/hopper/narrow/multiplier.cuh"
 #include "attention/hopper/narrow/storage.cuh"
 #include "attention/hopper/narrow/summer.cuh"
 #include "attention/hopper/narrow/weigher.cuh"
@@ -30,15 +31,18 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
 
   const int warpgroup = warp / kWarpgroupWarps;
   if (warpgroup == 0) {
-    ptx::lower_registers<64>();
+    ptx::lower_registers<40>();
     Loader<Shared>(storage, params, runs).run();
   } else if (warpgroup == 1) {
-    ptx::raise_registers<192>();
+    ptx::raise_registers<112>();
+    Multiplier<Shared>(storage, params).run();
+  } else if (warpgroup == 2) {
+    ptx::lower_registers<72>();
     Weigher<Shared>(storage, params).run();
-  } else if (Shared::kIsV4 && warpgroup == 3) {
-    Summer<Shared, Shared::kIsV4>(storage, 1).run();
   } else {
-    Summer<Shared>(storage, warpgroup - 2).run();
+    ptx::raise_registers<128>();
+    if (Shared::kIsV4 && warpgroup == 4) return Summer<Shared, Shared::kIsV4>(storage, 1).run();
+    Summer<Shared>(storage, warpgroup - 3).run();
   }
 }
 

@@ -50,7 +50,7 @@ class Loader {
   }
 
   // Tokens do not start where L2's sectors do. So that few are asked for twice, the whole warp copies the first 32
-  // chunks of a token, and then the other chunks of several.
+  // chunks of a token, and then the other chunks of several. The last eight go to the plain panel.
   __device__ void start_loading_fp8(std::uint8_t* panels, typename Shared::Stage& stage,
                                     const std::uint16_t* looked_up) const {
     constexpr int kFp8Chunks = Shared::kFp8Segments * kPanelValues / 16;
@@ -58,21 +58,26 @@ class Loader {
     constexpr int kTailChunks = kChunks - Warp::kThreads;
     constexpr int kTails = Warp::kThreads / kTailChunks;
     const unsigned seen = __ballot_sync(Warp::kAll, looked_up != nullptr);
-    const auto copy = [&](int key, int chunk, bool exists) {
-      const auto* token = reinterpret_cast<const uint4*>(gpu::pointer_from_lane(looked_up, key));
+
+    // The lane copies this chunk of keys `first_key`, and `step` further on until the last.
+    const auto copy = [&](int chunk, int first_key, int step) {
       const int place = chunk < kFp8Chunks ? chunk : chunk - kChunks + 8 * (kPlainPanel + 1);
-      void* target =
-          panels + place / 8 * Tile::kPanelBytes + rows_.first() * 128 + gpu::swizzled_offset(key, place % 8 * 16);
-      if (!Shared::kIsV4 && chunk == kFp8Chunks) target = stage.scales[rows_.first() + key];
-      if (exists) ptx::copy_async_or_zero(target, token + chunk, (seen >> key & 1U) != 0);
+      const bool is_scales = !Shared::kIsV4 && chunk == kFp8Chunks;
+      int row_bytes = is_scales ? sizeof(stage.scales[0]) : 128;
+      int swizzle = is_scales ? 0 : 7 * 16;
+      if (step > 1) asm("" : "+r"(row_bytes), "+r"(swizzle));  // or the compiler works out both cases for every key
+      std::uint8_t* rows = (is_scales ? stage.scales[0] : panels + place / 8 * Tile::kPanelBytes) +
+                           (rows_.first() + first_key) * row_bytes;
+#pragma unroll
+      for (int i = 0; i < WarpRows::kCount; i += step) {
+        const auto* token = reinterpret_cast<const uint4*>(gpu::pointer_from_lane(looked_up, first_key + i));
+        if (first_key >= lesser(step, WarpRows::kCount - i)) continue;
+        ptx::copy_async_or_zero(rows + i * row_bytes + ((16 * place ^ 16 * (first_key + i)) & swizzle), token + chunk,
+                                (seen >> first_key & 1U << i) != 0);
+      }
     };
-#pragma unroll
-    for (int key = 0; key < WarpRows::kCount; ++key) copy(key, Warp::lane(), true);
-#pragma unroll
-    for (int first = 0; first < WarpRows::kCount; first += kTails) {
-      const int key = first + Warp::lane() / kTailChunks;
-      copy(key, Warp::kThreads + Warp::lane() % kTailChunks, key < lesser(first + kTails, WarpRows::kCount));
-    }
+    copy(Warp::lane(), 0, 1);
+    copy(Warp::kThreads + Warp::lane() % kTailChunks, Warp::lane() / kTailChunks, kTails);
     if (Shared::kIsV4 && WarpRows::looks_up_rest())
       ptx::copy_async_or_zero<V4Token::kScaleBytes>(stage.scales[rows_.looked_up()], looked_up, looked_up != nullptr);
     stage.landed.arrive_after_copies();

@@ -1,5 +1,6 @@
-// What the four warpgroups of a block share. The loader finds the items and fills a ring with their keys, the weigher
-// turns each tile into softmax weights, and two summers each add up half of the values.
+// What the five warpgroups of a block share. The loader finds the items and fills a ring with their keys. The
+// multiplier turns each tile into logits, the weigher those into softmax weights, and two summers each add up half of
+// the values.
 //
 // Keys, or their values, are the 64 rows of every product, and the queries are its columns.
 #pragma once
@@ -19,6 +20,10 @@
 
 namespace kvsieve::hopper::narrow {
 
+// Named barriers.
+inline constexpr int kMultiplierBarrier = 1;
+inline constexpr int kWeigherBarrier = 2;
+
 // A segment is 64 of a vector's latent values.
 inline constexpr int kSegments = kLatentPanels;
 
@@ -35,7 +40,7 @@ struct Storage {
   static constexpr int kGroupSegments = kIsV4 ? 1 : 2;  // that share a scale
   static constexpr int kGroups = kSegments / kGroupSegments;
 
-  static constexpr int kThreads = 4 * kWarpgroupThreads;
+  static constexpr int kThreads = 5 * kWarpgroupThreads;
   static constexpr int kTileQueries = kQueries;
   static constexpr int kTileKeys = Tile::kRows;
   static constexpr int kStages = kIsFp8 ? (kIsV4 && kQueries > 16 ? 3 : 4) : 2;
@@ -66,6 +71,13 @@ struct Storage {
   struct Tiles {
     Panels<kIsFp8 ? kPlainPanel + 1 : kLatentPanels + 1> keys;
     Panels<kIsV4 ? 2 : 1, kQueries> weights;  // a row for each query. With FP8 in float16, and for V4 in bfloat16 too.
+
+    // On their way to the weigher, a thread's logits lie in its warp's rope values, or for V4 where the weights will.
+    __device__ float4& four_logits(const WarpRows& rows, int index) {
+      void* room = kIsV4 ? weights.panels[0] : keys.panels[kIsFp8 ? kPlainPanel : kLatentPanels];
+      return static_cast<float4*>(
+          room)[rows.first() * (kIsV4 ? kQueries / 4 : 8) + index * Warp::kThreads + Warp::lane()];
+    }
   };
 
   // Each barrier has one phase for each use of its stage.
@@ -77,8 +89,16 @@ struct Storage {
     SeenKeys seen;
     int rescales;
     ptx::MemoryBarrier landed;
+    ptx::MemoryBarrier multiplied;
     ptx::MemoryBarrier weighed;
     ptx::MemoryBarrier summed;
+
+    __device__ float scale(int key, int group) const {
+      return kIsV4 ? gpu::ue8m0_scale(scales[key][group], 0) : reinterpret_cast<const float*>(scales[key])[group];
+    }
+
+    // By whole warps. A tile without keys is passed on untouched.
+    __device__ bool has_keys() const { return Warp::from_lane(seen.bits() != 0, 0); }
   };
 
   struct Result {
@@ -112,6 +132,7 @@ struct Storage {
   __device__ void init(int from_last_warp) {
     if (from_last_warp < kStages) {
       stages[from_last_warp].landed.init(KeyRows::kArrivals);
+      stages[from_last_warp].multiplied.init(kWarpgroupWarps);
       stages[from_last_warp].weighed.init(kWarpgroupWarps);
       stages[from_last_warp].summed.init(kSummerWarps);
     } else if (from_last_warp < kStages + 2) {

@@ -25,7 +25,7 @@ class Summer {
       Values sums[kOwnSegments] = {};
       Shared::for_tiles(job.item, cursor_, [&](int) {
         stage().weighed.wait(cursor_.parity);
-        if (Warp::from_lane(stage().seen.bits() != 0, 0)) add(sums);
+        if (stage().has_keys()) add(sums);
         Shared::arrive(stage().summed);
       });
       const bool is_partial = Warp::from_lane(job.item.num_pieces, 0) > 1;
@@ -119,21 +119,28 @@ class Summer {
   __device__ void write(const Values (&sums)[kOwnSegments], const typename Shared::Job& job) const {
     const int row = Warp::lane() / 4;
     const bool is_odd = row % 2 != 0;
+    float units[kOwnSegments];
+#pragma unroll
+    for (int own = 0; own < kOwnSegments; ++own) units[own] = is_plain(own) ? 1.0F : job.group_units[group(own)];
+    typename Shared::Result next = job.results[Shared::query_of(0)];
 #pragma unroll
     for (int column = 0; column < Shared::kColumns; ++column) {
-      const typename Shared::Result result = job.results[Shared::query_of(column)];
+      const typename Shared::Result result = next;
+      if (column + 1 < Shared::kColumns) next = job.results[Shared::query_of(column + 1)];
+      float2 pairs[kOwnSegments];
 #pragma unroll
       for (int own = 0; own < kOwnSegments; ++own) {
         const float* values = sums[own] + column / 2 * 4 + column % 2;
-        const float scale = result.scale * (is_plain(own) ? 1.0F : job.group_units[group(own)]);
-        float2 pair{values[0] * scale, values[2] * scale};
-        if (is_plain(own)) {
-          const float other = __shfl_xor_sync(Warp::kAll, is_odd ? pair.x : pair.y, 4);
-          pair = {is_odd ? other : pair.x, is_odd ? pair.y : other};
-        }
-        if (!result.row.exists()) continue;
+        const float2 pair{values[0] * (result.scale * units[own]), values[2] * (result.scale * units[own])};
+        const float other = is_plain(own) ? __shfl_xor_sync(Warp::kAll, is_odd ? pair.x : pair.y, 4) : 0.0F;
+        pairs[own] = is_plain(own) ? float2{is_odd ? other : pair.x, is_odd ? pair.y : other} : pair;
+      }
+      if (!result.row.exists()) continue;
+#pragma unroll
+      for (int own = 0; own < kOwnSegments; ++own) {
         result.row.template write_pair<Half, kIsPartial>((first_segment_ + own) * kPanelValues + rows_.first(),
-                                                         is_plain(own) ? row / 2 + 4 * is_odd : row, pair.x, pair.y);
+                                                         is_plain(own) ? row / 2 + 4 * is_odd : row, pairs[own].x,
+                                                         pairs[own].y);
       }
     }
   }

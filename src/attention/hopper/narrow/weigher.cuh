@@ -1,4 +1,4 @@
-// The warpgroup that turns each tile of keys into softmax weights.
+// The warpgroup that turns each tile's logits into softmax weights.
 //
 // A query's logits are spread over all four warps, so finding their maximum takes two barriers. Its weights are
 // relative to a base instead, which is raised only when one of them would be too large.
@@ -16,7 +16,6 @@
 
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
-#include "attention/hopper/narrow/logits.cuh"
 #include "attention/hopper/narrow/storage.cuh"
 
 namespace kvsieve::hopper::narrow {
@@ -29,12 +28,11 @@ class Weigher {
   using Columns = float[Shared::kColumns];
 
  public:
-  __device__ Weigher(Shared& storage, const Launch& params)
-      : storage_(storage), params_(params), logits_(storage, rows_) {}
+  __device__ Weigher(Shared& storage, const Launch& params) : storage_(storage), params_(params) {}
 
   __device__ void run() {
     storage_.for_jobs([&](typename Shared::Job& job, unsigned) {
-      logits_.load_queries(params_, job.item);
+      if (rows_.first() == 0) job.results[own_query()].row = gpu::ResultRow(params_, job.item, own_query());
 #pragma unroll
       for (int i = 0; i < Shared::kColumns; ++i) {
         bases_[i] = -FLT_MAX;  // finite, so that -inf less it is not NaN
@@ -45,8 +43,7 @@ class Weigher {
       for (float& unit : group_units_) unit = 0x1p-100F;
       Shared::for_tiles(job.item, cursor_, [&](int position) {
         stage().landed.wait(cursor_.parity);
-        const std::uint64_t seen = Warp::from_lane(stage().seen.bits(), 0);
-        if (seen != 0) weigh(job.item, position, seen);
+        stage().has_keys() ? weigh(job.item, position) : stage().multiplied.wait(cursor_.parity);
         Shared::arrive(stage().weighed);
       });
       finish(job);
@@ -65,17 +62,26 @@ class Weigher {
   __device__ static float max(float a, float b) { return fmaxf(a, b); }
 
   __device__ typename Shared::Stage& stage() const { return storage_.stages[cursor_.stage]; }
+  __device__ static void sync() { ptx::named_barrier<kWeigherBarrier, kWarpgroupThreads>(); }
   __device__ static int own_query() { return Warp::lane() % Shared::kTileQueries; }
   __device__ bool keeps_tops() const { return !gpu::kIsDense<Launch> && params_.max_logits.data != nullptr; }
 
-  __device__ void weigh(const gpu::WorkItem& item, int position, std::uint64_t seen) {
-    Values logits;
+  __device__ void weigh(const gpu::WorkItem& item, int position) {
     float units[2] = {1.0F, 1.0F};
     bool is_too_high = false;
-    ptx::fence_async_proxy();  // the tensor cores read the keys next
-    logits_.multiply(logits, cursor_.stage, [&] {
-      if constexpr (Shared::kIsFp8) is_too_high = write_ratios(units);
-    });
+    if constexpr (Shared::kIsFp8) is_too_high = write_ratios(units);
+    const std::uint64_t seen = Warp::from_lane(stage().seen.bits(), 0);
+
+    stage().multiplied.wait(cursor_.parity);
+    Values logits;
+#pragma unroll
+    for (int i = 0; i < Shared::kValues; i += 4) {
+      const float4 four = storage_.tiles[cursor_.stage].four_logits(rows_, i / 4);
+      logits[i] = four.x;
+      logits[i + 1] = four.y;
+      logits[i + 2] = four.z;
+      logits[i + 3] = four.w;
+    }
     if (seen != ~std::uint64_t{0} || is_ragged(item, position)) mask(logits, item, position, seen);
 
     Columns heights;
@@ -125,7 +131,7 @@ class Weigher {
 #pragma unroll
       for (int i = 0; i < kOwnGroups; ++i) {
         const bool exists = own_group(i) * Shared::kGroupSegments < Shared::kFp8Segments;
-        ratios[row][i] = exists ? logits_.scale(cursor_.stage, row, own_group(i)) : 0.0F;
+        ratios[row][i] = exists ? stage().scale(rows_.held() + 8 * row, own_group(i)) : 0.0F;
         top = fmaxf(top, fabsf(ratios[row][i]));
       }
       units[row] = gpu::row_max(top) / kMaxRatio;
@@ -201,7 +207,7 @@ class Weigher {
       column += is_upper ? count : 0;
     }
     storage_.reduced[rows_.first() / WarpRows::kCount].values[Shared::query_of(column)] = columns[0];
-    sync_weigher();
+    sync();
     const auto of_warp = [&](int warp) { return storage_.reduced[warp].values[own_query()]; };
     return combine(combine(of_warp(0), of_warp(1)), combine(of_warp(2), of_warp(3)));
   }
@@ -229,17 +235,17 @@ class Weigher {
   }
 
   __device__ void finish(typename Shared::Job& job) {
-    const gpu::ResultRow row(params_, job.item, own_query());
     float top = -INFINITY;
-    sync_weigher();  // the last reduction is read
+    sync();  // the last reduction is read
     if (keeps_tops()) {
       top = reduce(tops_, max);
-      sync_weigher();
+      sync();
     }
     const float sum = reduce(sums_, [](float a, float b) { return a + b; });
     if (rows_.first() != 0) return;
+    ptx::wait_for_earlier_kernels();  // the item may have had no keys to wait for
     const gpu::OnlineSoftmax::Total total{sum == 0.0F ? 0.0F : ptx::reciprocal(sum), own_base_ + ptx::log2(sum), top};
-    job.results[own_query()] = {row, result_scale(params_, job.item, own_query(), total)};
+    job.results[own_query()].scale = result_scale(params_, job.item, own_query(), total);
 #pragma unroll
     for (int i = 0; i < kOwnGroups && Shared::kIsFp8; ++i) job.group_units[own_group(i)] = group_units_[i];
     Shared::arrive(job.totalled);
@@ -249,7 +255,6 @@ class Weigher {
   Shared& storage_;
   const Launch& params_;
   WarpRows rows_;
-  Logits<Shared> logits_;
   typename Shared::Cursor cursor_;
   Columns bases_;  // in base 2, as the next two
   Columns tops_;

@@ -1,0 +1,177 @@
+// The warpgroup that loads an item's queries, and multiplies each tile of keys with them.
+//
+// FP8 values are widened to float16 in registers, which is exact, and each group's product is scaled in float32.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "attention/gpu/halves.cuh"
+#include "attention/hopper/narrow/storage.cuh"
+#include "common/wgmma.cuh"
+
+namespace kvsieve::hopper::narrow {
+
+template <class Shared>
+class Multiplier {
+  using Half = typename Shared::Half;
+  using Values = float[Shared::kValues];
+  static constexpr int kQueries = Shared::kTileQueries;
+
+ public:
+  __device__ Multiplier(Shared& storage, const QueryParams& params) : storage_(storage), params_(params) {}
+
+  __device__ void run() {
+    storage_.for_jobs([&](typename Shared::Job& job, unsigned) {
+      load_queries(job.item);
+      Shared::for_tiles(job.item, cursor_, [&](int) {
+        stage().landed.wait(cursor_.parity);
+        if (stage().has_keys()) multiply();
+        Shared::arrive(stage().multiplied);
+      });
+      sync();  // the queries are read
+    });
+  }
+
+ private:
+  __device__ static int thread() { return static_cast<int>(threadIdx.x % kWarpgroupThreads); }
+  __device__ static void sync() { ptx::named_barrier<kMultiplierBarrier, kWarpgroupThreads>(); }
+
+  __device__ typename Shared::Stage& stage() const { return storage_.stages[cursor_.stage]; }
+  __device__ typename Shared::Tiles& tiles() const { return storage_.tiles[cursor_.stage]; }
+
+  // Eight lanes take a query. Those past the item's last are zeros.
+  __device__ void load_queries(const gpu::WorkItem& item) const {
+#pragma unroll 1
+    for (int index = thread() / 8; index < kQueries; index += kWarpgroupThreads / 8) {
+      const std::uint16_t* latent = query_vector(params_, params_.queries.latent, item, index);
+      const std::uint16_t* rope = query_vector(params_, params_.queries.rope, item, index);
+      ptx::wait_for_earlier_kernels();
+      storage_.queries.template start_loading<kLatentPanels>(0, index, latent);
+      if constexpr (!Shared::kIsV4) storage_.queries.template start_loading<1>(kLatentPanels, index, rope);
+    }
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+    if constexpr (Shared::kIsFp8) {
+      sync();  // they have landed
+#pragma unroll 1
+      for (int index = thread() % 16; index < kQueries; index += 16) narrow_segment(index, thread() / 16);
+    }
+    ptx::fence_async_proxy();  // the tensor cores read them next
+    sync();
+  }
+
+  __device__ std::uint64_t query_step(int panel, int step) const {
+    return SharedOperand(&storage_.queries).step(panel * kQueries * 128 / 32 + step);
+  }
+
+  // A lane gets four neighbouring values of an FP8 key, where a product expects two and two more eight further on. The
+  // queries are put in that order too.
+  __device__ void narrow_segment(int index, int segment) const {
+    const auto chunk = [&](int i) {
+      return reinterpret_cast<uint4*>(storage_.queries.panels[segment] + gpu::swizzled_offset(index, 16 * i));
+    };
+    uint4 chunks[8];
+    gpu::QueryUnit unit;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      chunks[i] = *chunk(i);
+      for (const std::uint32_t pair : {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w}) unit.include(pair);
+    }
+    if (Shared::kGroupSegments == 2) unit.include_lane(16);
+    if (segment >= Shared::kFp8Segments) return;
+    storage_.query_units[segment / Shared::kGroupSegments].values[index] = unit.unit();
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const uint4 a = chunks[i];
+      const uint4 b = chunks[i + 1];
+      *chunk(i) = {unit.in_units(a.x), unit.in_units(a.z), unit.in_units(b.x), unit.in_units(b.z)};
+      *chunk(i + 1) = {unit.in_units(a.y), unit.in_units(a.w), unit.in_units(b.y), unit.in_units(b.w)};
+    }
+  }
+
+  __device__ void multiply() const {
+    Values logits;
+    ptx::fence_async_proxy();  // the tensor cores read the keys next
+    begin_steps();
+    if constexpr (Shared::kIsFp8) {
+      start_plain<false>(logits, kPlainPanel, Shared::kFp8Segments);
+      commit_steps();
+      add_fp8(logits);
+    } else {
+      start_plain<false>(logits, 0, 0);
+#pragma unroll
+      for (int panel = 1; panel <= kLatentPanels; ++panel) start_plain<true>(logits, panel, panel);
+      commit_steps();
+      finish_product(logits);
+    }
+#pragma unroll
+    for (int i = 0; i < Shared::kValues; i += 4)
+      tiles().four_logits(rows_, i / 4) = {logits[i], logits[i + 1], logits[i + 2], logits[i + 3]};
+  }
+
+  template <bool kAccumulate>
+  __device__ void start_plain(Values& product, int key_panel, int query_panel) const {
+    const SharedOperand keys(&tiles().keys);
+    const int first = key_panel * Tile::kPanelBytes / 32;
+    wgmma_step<kAccumulate>(product, keys.step(first), query_step(query_panel, 0), Half{});
+#pragma unroll
+    for (int i = 1; i < kProductSteps; ++i)
+      wgmma_step<true>(product, keys.step(first + i), query_step(query_panel, i), Half{});
+  }
+
+  // The tensor cores work on one segment while the next is loaded and widened, and the group before is added.
+  __device__ void add_fp8(Values& logits) const {
+    constexpr bool kLoadsAhead = kQueries <= 16;  // more leave no registers for it
+    Values products[2];
+    uint4 bytes[2];
+    const auto load = [&](int segment) {
+      for (int i = 0; i < 2; ++i) bytes[i] = ptx::load_matrices(tiles().keys.square(rows_.first(), 2 * segment + i));
+    };
+#pragma unroll
+    for (int segment = 0; segment < Shared::kFp8Segments; ++segment) {
+      const int group = segment / Shared::kGroupSegments;
+      const bool starts_group = segment % Shared::kGroupSegments == 0;
+      if (segment == 0 || !kLoadsAhead) load(segment);
+      const uint4 keys[] = {widen(bytes[0].x, bytes[0].y), widen(bytes[0].z, bytes[0].w), widen(bytes[1].x, bytes[1].y),
+                            widen(bytes[1].z, bytes[1].w)};
+      if (kLoadsAhead && segment + 1 < Shared::kFp8Segments) load(segment + 1);
+      begin_steps();
+#pragma unroll
+      for (int i = 0; i < kProductSteps; ++i) {
+        starts_group&& i == 0 ? wgmma_step<false>(products[group % 2], keys[i], query_step(segment, i), __half{})
+                              : wgmma_step<true>(products[group % 2], keys[i], query_step(segment, i), __half{});
+      }
+      commit_steps();
+      wait_for_products<1>();
+      if (starts_group) group == 0 ? take_results(logits) : add_group(logits, products[(group - 1) % 2], group - 1);
+    }
+    constexpr int kLastGroup = (Shared::kFp8Segments - 1) / Shared::kGroupSegments;
+    wait_for_products<0>();
+    add_group(logits, products[kLastGroup % 2], kLastGroup);
+  }
+
+  __device__ static uint4 widen(std::uint32_t first_key, std::uint32_t second_key) {
+    const uint2 first = gpu::widen_e4m3(first_key);
+    const uint2 second = gpu::widen_e4m3(second_key);
+    return {first.x, second.x, first.y, second.y};
+  }
+
+  __device__ void add_group(Values& logits, Values& product, int group) const {
+    const float scales[] = {stage().scale(rows_.held(), group), stage().scale(rows_.held() + 8, group)};
+    float units[Shared::kColumns];
+    storage_.query_units[group].load(units);
+    take_results(product);
+#pragma unroll
+    for (int i = 0; i < Shared::kValues; ++i)
+      logits[i] = fmaf(product[i] * units[Shared::column_of(i)], scales[Shared::row_of(i)], logits[i]);
+  }
+
+  Shared& storage_;
+  const QueryParams& params_;
+  WarpRows rows_;
+  typename Shared::Cursor cursor_;
+};
+
+}  // namespace kvsieve::hopper::narrow
