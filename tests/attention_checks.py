@@ -17,6 +17,8 @@ MARKER = -768.0  # exact in every dtype
 TOLERANCES = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 LSE_TOLERANCE = 1e-3
 LOGIT_TOLERANCE = 4e-6  # the relative error of a float32 logit, which is an absolute one in its weight's exponent
+# What the two tolerances grow by for keys that are rounded to bfloat16, where logits have a standard deviation of 2.
+ROUNDED_KEY_FACTORS = (4.0, 40.0)
 
 DELAY_CYCLES = 20_000_000  # about 10 ms
 
@@ -53,21 +55,22 @@ def replay(graph, result):
     return tuple(output.clone() for output in result)
 
 
-def assert_close(got, expected, what=""):
+def assert_close(got, expected, what="", *, rounded_keys=False):
     """Compares (out, lse) with float64. NaN must be NaN, and a query without keys exactly zeros and -inf."""
     __tracebackhide__ = True
     (out, lse), (wanted, wanted_lse) = got, expected
     assert (out.shape, lse.shape, lse.dtype) == (wanted.shape, wanted_lse.shape, torch.float32), what
     if lse.numel() == 0:
         return
-    tolerance = TOLERANCES[out.dtype]
+    factors = ROUNDED_KEY_FACTORS if rounded_keys else (1.0, 1.0)
+    tolerance, lse_tolerance = factors[0] * TOLERANCES[out.dtype], factors[1] * LSE_TOLERANCE
     is_nan = wanted_lse.isnan()
     errors, sizes = (out - wanted).norm(dim=2), wanted.norm(dim=2)
     # A sink can scale a vector down to the dtype's subnormals.
     subnormal_error = torch.finfo(out.dtype).tiny * torch.finfo(out.dtype).eps * out.shape[2] ** 0.5 / 2
     errors = torch.where((errors <= subnormal_error) & (sizes > 0), 0.0, errors)
     slack = LOGIT_TOLERANCE * wanted_lse.abs().nan_to_num(0.0, posinf=0.0)
-    lse_is_right = (lse == wanted_lse) | ((lse - wanted_lse).abs() <= LSE_TOLERANCE + slack)
+    lse_is_right = (lse == wanted_lse) | ((lse - wanted_lse).abs() <= lse_tolerance + slack)
     is_right = torch.where(
         is_nan, out.isnan().all(dim=2) & lse.isnan(), lse_is_right & (errors <= (2 * tolerance + slack) * sizes)
     )
@@ -106,7 +109,7 @@ def check(batch, what="", **keywords):
     rows, heads, dim = batch.q_nope.shape
     out, lse = marked(batch.q_nope, rows + 2, heads, dim), marked(batch.q_nope, rows + 2, heads, dtype=torch.float32)
     got = batch.call(getattr(kvsieve, batch.CALL), out=out[1:-1], lse=lse[1:-1], **keywords)
-    assert_close(got, exact(batch, **keywords), (what, batch))
+    assert_close(got, exact(batch, **keywords), (what, batch), rounded_keys=batch.has_rounded_keys)
     assert (out[:: rows + 1] == MARKER).all() & (lse[:: rows + 1] == MARKER).all(), f"wrote outside: {what} {batch}"
     return got
 
@@ -117,8 +120,9 @@ def check_with_max_logits(batch, what="", **keywords):
     rows, heads, _ = batch.q_nope.shape
     largest, wanted = marked(batch.q_nope, rows + 2, heads, dtype=torch.float32), marked_outputs(batch)["lse"]
     got = run(batch, max_logits=largest[1:-1], **keywords)
-    assert_close(got, exact(batch, max_logits=wanted, **keywords), (what, batch))
-    torch.testing.assert_close(largest[1:-1], wanted, atol=LSE_TOLERANCE, rtol=LOGIT_TOLERANCE)
+    assert_close(got, exact(batch, max_logits=wanted, **keywords), (what, batch), rounded_keys=batch.has_rounded_keys)
+    allowed = LSE_TOLERANCE * (ROUNDED_KEY_FACTORS[1] if batch.has_rounded_keys else 1.0)
+    torch.testing.assert_close(largest[1:-1], wanted, atol=allowed, rtol=LOGIT_TOLERANCE)
     assert (largest[:: rows + 1] == MARKER).all(), f"wrote outside max_logits: {what} {batch}"
     return got
 

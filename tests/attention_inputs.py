@@ -25,6 +25,7 @@ class AttentionBatch:
     """What dense and sparse batches share. Their fields are the arguments of the call that CALL names."""
 
     CALL = ""
+    has_rounded_keys = False  # whether the back end may round the keys to bfloat16 as it dequantises them
 
     @property
     def arguments(self):

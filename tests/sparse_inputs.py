@@ -76,6 +76,12 @@ class SparseBatch(AttentionBatch):
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
+    def has_rounded_keys(self):
+        rows, heads, _ = self.q_nope.shape
+        is_wide = kvsieve.backend(self.device) == "hopper" and heads > 32 and rows * heads > 1024
+        return is_wide and not FORMATS[self.format].power_of_two_scales
+
+    @property
     def num_slots(self):
         return self.ckv.shape[0] * self.ckv.shape[1]
 

@@ -182,7 +182,7 @@ def test_a_sink_scales_the_output_and_leaves_the_lse(backend, format):
     offsets = torch.tensor([-math.inf, -200, 0, math.log(3), 1e30, math.inf], device=backend.device)
     shares = torch.tensor([1, 1, 1 / 2, 1 / 4, 0, 0], device=backend.device)
     got = run(batch.replace(sink=lse[0].float() + offsets))
-    assert_close(got, (out * shares[:, None], lse / math.log(2)))
+    assert_close(got, (out * shares[:, None], lse / math.log(2)), rounded_keys=batch.has_rounded_keys)
 
 
 @pytest.mark.parametrize("format", ["f16", "v32", "v4"])
@@ -190,7 +190,7 @@ def test_an_extra_list_is_more_of_the_same_softmax(backend, format):
     batch = make_sparse_batch(backend.device, 2, 150, format=format, heads=4)
     slots, extra_slots = batch.slots.split([101, 49], dim=1)
     got = run(batch.replace(slots=slots, extra_ckv=batch.ckv, extra_kpe=batch.kpe, extra_slots=extra_slots))
-    assert_close(got, exact(batch))
+    assert_close(got, exact(batch), rounded_keys=batch.has_rounded_keys)
 
 
 @pytest.mark.parametrize("format", ["v32_pow2", "v4"])
@@ -257,7 +257,7 @@ def test_scales_may_differ_by_many_orders_of_magnitude(backend, format, pattern,
     wanted, wanted_lse = exact(batch)
     for is_whole in (False, True):
         out, lse = run(batch, batch_invariant=is_whole)
-        assert_close((out / columns, lse), (wanted / columns, wanted_lse))
+        assert_close((out / columns, lse), (wanted / columns, wanted_lse), rounded_keys=batch.has_rounded_keys)
 
 
 @pytest.mark.parametrize("format", ["v32", "v4"])

@@ -97,7 +97,7 @@ __device__ void write_max_logit(const QueryParams& params, const Partial* partia
   *query_vector(params, params.max_logits, own.query) = top * params.lse_unit;
 }
 
-// A warp for each partial. Those of a query divide its values among them, so that each reads about one vector's worth.
+// A warp for each partial. Some of a query's divide its values among them.
 // A lane takes two fours of values, half a vector apart.
 template <class Half, bool kIsRegular>
 __global__ void __launch_bounds__(kPartialThreads, 2)
@@ -120,7 +120,9 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
       // Every partial has two pieces or more. Asking keeps the compiler from reading it only after the count.
       if (lesser(__ldcg(scratch.num_partials) - index, own.num_pieces - 1) <= 0) return;
     }
-    const int lanes_shift = 6 - lesser(31 - __clz(own.num_pieces), 5);
+    // Up to eight warps read whole lines. More join only when that would take a second batch of loads.
+    const int lanes_shift =
+        6 - lesser(greater(lesser(31 - __clz(own.num_pieces), 3), 31 - __clz(own.num_pieces - 1)), 5);
     const int lanes = 1 << lanes_shift;
     const int four = own.piece * lanes + (Warp::lane() & (lanes - 1));
     if (own.piece * lanes >= kFours / 2) continue;

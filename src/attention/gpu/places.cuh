@@ -53,6 +53,17 @@ __device__ __forceinline__ bool is_below(RawIndex index, int limit) {
   return (word(index.high) << 32 | word(index.low)) < word(limit);
 }
 
+// Working out both is faster than choosing the strides first: parameters that differ between lanes are loads, which
+// queue behind the copies of keys.
+__device__ __forceinline__ const std::uint16_t* part_at(const Vectors<const std::uint16_t>& values,
+                                                        const Vectors<const std::uint16_t>& rest, unsigned page,
+                                                        unsigned offset, bool is_rest) {
+  const std::uint16_t* first = values.data + page * values.outer_stride + offset * values.inner_stride;
+  const std::uint16_t* second = rest.data + page * rest.outer_stride + offset * rest.inner_stride;
+  asm("" : "+l"(first), "+l"(second));
+  return is_rest ? second : first;
+}
+
 // Where a key is in its cache. Nothing waits for its page id or slot until another method is called.
 //
 // part(params, is_rest) gives its values or the rest of it, as TokenCache has them. It is null for a key that is
@@ -72,8 +83,8 @@ class KeyPlace<AttentionLaunch> {
   __device__ int offset() const { return offset_; }
 
   __device__ const std::uint16_t* part(const AttentionParams& params, bool is_rest) const {
-    const Vectors<const std::uint16_t> keys = is_rest ? params.keys.rope : params.keys.latent;
-    return is_below(page_, params.num_pages) ? keys.at(page_.low, offset_) : nullptr;
+    const std::uint16_t* either = part_at(params.keys.latent, params.keys.rope, page_.low, offset_, is_rest);
+    return is_below(page_, params.num_pages) ? either : nullptr;
   }
 
  private:
@@ -85,25 +96,41 @@ template <>
 class KeyPlace<SparseLaunch> {
  public:
   __device__ KeyPlace(const SparseParams& params, const WorkItem& item, int position)
-      : list_(position >= item.request.length) {
-    if (position < item.end_key)
-      slot_ = params.lists[list_].slot(item.request.first_row, position - list_ * item.request.length);
+      : is_extra_(position >= item.request.length) {
+    if (position >= item.end_key) return;
+    const int index = position - (is_extra_ ? item.request.length : 0);
+    with_list(params, [&](const SlotList& list) { slot_ = list.slot(item.request.first_row, index); });
   }
 
   __device__ bool is_seen(const SparseParams& params) const {
-    return is_below(slot_, params.lists[list_].cache.num_slots);
+    return is_below(slot_, is_extra_ ? params.lists[1].cache.num_slots : params.lists[0].cache.num_slots);
   }
 
   __device__ const std::uint16_t* part(const SparseParams& params, bool is_rest) const {
-    const TokenCache& cache = params.lists[list_].cache;
-    const Vectors<const std::uint16_t>& tokens = is_rest ? cache.rest : cache.values;
-    const std::uint16_t* place = tokens.at(cache.page_size.quotient(slot_.low), cache.page_size.remainder(slot_.low));
-    return is_seen(params) && tokens.data != nullptr ? place : nullptr;
+    const std::uint16_t* place = nullptr;
+    with_list(params, [&](const SlotList& list) {
+      const TokenCache& cache = list.cache;
+      const std::uint16_t* either = part_at(cache.values, cache.rest, cache.page_size.quotient(slot_.low),
+                                            cache.page_size.remainder(slot_.low), is_rest);
+      place = is_below(slot_, cache.num_slots) && (!is_rest || cache.rest.data != nullptr) ? either : nullptr;
+    });
+    return place;
   }
 
  private:
+  // A branch, for the reason that part_at gives.
+  template <class Use>
+  __device__ void with_list(const SparseParams& params, Use use) const {
+    if (is_extra_) {
+      use(params.lists[1]);
+      asm volatile("");  // keeps the two apart
+    } else {
+      use(params.lists[0]);
+    }
+  }
+
   RawIndex slot_{.low = -1};
-  int list_;
+  bool is_extra_;
 };
 
 }  // namespace kvsieve::gpu

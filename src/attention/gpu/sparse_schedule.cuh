@@ -32,27 +32,49 @@ class SparseSchedule {
     item.num_queries = 0;
   }
 
+  // By threads 0 .. 127. Sends for the queries and the first slots of the item that follows this one.
+  __device__ static void prefetch_after(const SparseLaunch& params, const WorkItem& item, int thread) {
+    constexpr int kLanes = 128 / kTileQueries;
+    const int row = item.request.first_row;
+    const unsigned own_tile = static_cast<unsigned>(item.first_query - row * params.num_heads) / kTileQueries;
+    const unsigned index = (row * params.pieces + item.piece) * params.query_tiles + own_tile + gridDim.x;
+    if (index >= params.num_items) return;
+    const WorkItem next = queries_of(params, index);
+    const SlotList& list = params.lists[0];
+    if (const int entry = 32 * thread; entry < list.width)
+      ptx::prefetch_to_l2(
+          list.slots.shifted(next.request.first_row * list.row_stride + entry * list.slots.stride).data);
+    const std::uint16_t* latent = query_vector(params, params.queries.latent, next, thread / kLanes);
+    const std::uint16_t* rope = query_vector(params, params.queries.rope, next, thread / kLanes);
+    for (int i = 0; i < kLatentDim && latent != nullptr; i += 64 * kLanes)
+      ptx::prefetch_to_l2(latent + i + thread % kLanes * 64);
+    if (rope != nullptr) ptx::prefetch_to_l2(rope);
+  }
+
  private:
-  // Neighbouring items share keys.
-  __device__ void find(const SparseLaunch& params, int index, WorkItem& target) {
+  // An item without its keys. Neighbouring items share them.
+  __device__ static WorkItem queries_of(const SparseLaunch& params, int index) {
     const int row_piece = params.query_tiles.quotient(index);
     const int row = params.pieces.quotient(row_piece);
     const int piece = row_piece - row * params.pieces;
     const int first_head = (index - row_piece * params.query_tiles) * kTileQueries;
     const int first_query = row * params.num_heads + first_head;
+    return {.request = {.first_row = row, .num_rows = 1},
+            .first_query = first_query,
+            .num_queries = lesser(params.num_heads - first_head, kTileQueries),
+            .piece = piece,
+            .num_pieces = params.pieces,
+            .first_partial = first_query * params.pieces + piece};
+  }
 
-    const int first_count = params.lists[0].count(row);
-    const int length = first_count + params.lists[1].count(row);
+  __device__ void find(const SparseLaunch& params, int index, WorkItem& target) {
+    WorkItem item = queries_of(params, index);
+    item.request.length = params.lists[0].count(item.request.first_row);
+    const int length = item.request.length + params.lists[1].count(item.request.first_row);
     const int piece_keys =
         params.pieces.quotient(ceil_div<unsigned>(length, kTileKeys) + params.pieces - 1) * kTileKeys;
-    WorkItem item{.request = {.first_row = row, .num_rows = 1, .length = first_count},
-                  .first_query = first_query,
-                  .num_queries = lesser(params.num_heads - first_head, kTileQueries),
-                  .first_key = piece * piece_keys,
-                  .end_key = lesser((piece + 1) * piece_keys, length),
-                  .piece = piece,
-                  .num_pieces = params.pieces,
-                  .first_partial = first_query * params.pieces + piece};
+    item.first_key = item.piece * piece_keys;
+    item.end_key = lesser(item.first_key + piece_keys, length);
     if (kTrims) trim(params, item);
     item.common_end = item.end_key;
     target = item;
@@ -61,6 +83,8 @@ class SparseSchedule {
 
   __device__ static void trim(const SparseLaunch& params, WorkItem& item) {
     constexpr int kEach = 8;
+    if (item.end_key <= item.first_key || KeyPlace<SparseLaunch>(params, item, item.end_key - 1).is_seen(params))
+      return;
 #pragma unroll 1
     for (; item.end_key > item.first_key; item.end_key -= kEach * Warp::kThreads) {
       int end = 0;

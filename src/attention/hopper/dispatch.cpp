@@ -16,8 +16,9 @@ void mla_attention(const AttentionParams& params, const Context& context) {
 void sparse_mla_attention(const SparseParams& params, const Context& context) {
   // So few queries fill the card only in short pieces, whose partial results the narrow kernel halves.
   constexpr int kSmallBatch = 1024;
-  const bool is_small = !params.batch_invariant && params.num_rows * params.num_heads <= kSmallBatch;
-  if (params.num_heads <= narrow::kMostQueries || params.format != TokenFormat::kHalves || is_small) {
+  const bool is_small = params.num_rows * params.num_heads <= kSmallBatch;
+  const bool is_fp8 = params.format != TokenFormat::kHalves;  // which the wide kernel rounds
+  if (params.num_heads <= narrow::kMostQueries || (params.batch_invariant ? is_fp8 : is_small)) {
     narrow::attend(params, context);
   } else {
     wide::attend(params, context);

@@ -16,7 +16,6 @@ void attend(const AttentionParams& params, const Context& context);
 void attend(const SparseParams& params, const Context& context);
 }  // namespace narrow
 
-// For 16-bit keys only.
 namespace wide {
 void attend(const AttentionParams& params, const Context& context);
 void attend(const SparseParams& params, const Context& context);

@@ -15,6 +15,11 @@ namespace kvsieve::hopper {
 struct alignas(8) SeenKeys {
   std::uint16_t of_warp[kWarpgroupWarps];
 
+  // From a ballot of the lanes that have looked a key up.
+  __device__ void set(const WarpRows& rows, unsigned lanes) {
+    of_warp[rows.first() / WarpRows::kCount] = static_cast<std::uint16_t>(lanes);
+  }
+
   __device__ std::uint64_t bits() const { return *reinterpret_cast<const std::uint64_t*>(of_warp); }
 };
 
@@ -37,7 +42,7 @@ struct KeyRows {
     landed.arrive_after_copies();
     if (!ptx::elect_one()) return;
 
-    if (with_rope) seen.of_warp[rows.first() / WarpRows::kCount] = static_cast<std::uint16_t>(bits);
+    if (with_rope) seen.set(rows, bits);
     landed.arrive_expecting(run.exists() ? (kPanels + with_rope) * KeyRuns::kBoxBytes : 0);
     if (!run.exists()) return;
     const std::uint64_t policy = is_read_once() ? ptx::evict_first_policy() : ptx::evict_normal_policy();

@@ -1,4 +1,4 @@
-// The narrow attention kernel: wgmma on 64 keys and 16 or 32 queries at a time. It also reads the FP8 caches.
+// The narrow attention kernel: wgmma on 64 keys and 16 or 32 queries at a time.
 #include "attention/gpu/run.cuh"
 #include "attention/hopper/kernels.h"
 #include "attention/hopper/narrow/loader.cuh"
@@ -70,8 +70,10 @@ void attend(const AttentionParams& params, const Context& context) {
 }
 
 void attend(const SparseParams& params, const Context& context) {
-  params.num_heads <= kFewQueries ? attend_with<kFewQueries>(params, context)
-                                  : attend_with<kMostQueries>(params, context);
+  // A small batch fills the card with fewer pieces, and so fewer partial results, if its items have fewer heads.
+  const bool is_small = !params.batch_invariant && params.num_rows * params.num_heads <= 16 * kFewQueries;
+  params.num_heads <= kFewQueries || is_small ? attend_with<kFewQueries>(params, context)
+                                              : attend_with<kMostQueries>(params, context);
 }
 
 }  // namespace kvsieve::hopper::narrow

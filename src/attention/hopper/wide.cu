@@ -12,7 +12,7 @@
 namespace kvsieve::hopper::wide {
 namespace {
 
-template <class Half, class Launch>
+template <class Half, TokenFormat kFormat, class Launch>
 __global__ void __launch_bounds__(Storage::kThreads, 1)
     wide_kernel(const __grid_constant__ Launch params, const __grid_constant__ KeyRuns runs) {
   auto& storage = gpu::dynamic_shared<Storage>();
@@ -30,10 +30,10 @@ __global__ void __launch_bounds__(Storage::kThreads, 1)
   const int warpgroup = gpu::Warp::uniform_index() / kWarpgroupWarps;
   if (warpgroup == 0) {
     ptx::raise_registers<184>();
-    Weigher<Half, Launch>(storage, params).run();
+    Weigher<Half, kFormat, Launch>(storage, params).run();
   } else {
     ptx::lower_registers<160>();
-    Summer<Half, Launch>(storage, params, runs, warpgroup - 1).run();
+    Summer<Half, kFormat, Launch>(storage, params, runs, warpgroup - 1).run();
   }
 }
 
@@ -41,13 +41,14 @@ __global__ void __launch_bounds__(Storage::kThreads, 1)
 
 void attend(const AttentionParams& params, const Context& context) {
   gpu::with_half(params, [&]<class Half>(Half) {
-    gpu::run_dense<wide_kernel<Half, gpu::AttentionLaunch>, Storage>(params, context, KeyRuns::of(params));
+    gpu::run_dense<wide_kernel<Half, TokenFormat::kHalves, gpu::AttentionLaunch>, Storage>(params, context,
+                                                                                           KeyRuns::of(params));
   });
 }
 
 void attend(const SparseParams& params, const Context& context) {
-  gpu::with_half(params, [&]<class Half>(Half) {
-    gpu::run_sparse<wide_kernel<Half, gpu::SparseLaunch>, Storage>(params, context, KeyRuns{});
+  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    gpu::run_sparse<wide_kernel<Half, Format::value, gpu::SparseLaunch>, Storage>(params, context, KeyRuns{});
   });
 }
 

@@ -87,7 +87,7 @@ class Quarter {
     });
     Square rope = {};
     if (kFormat == TokenFormat::kV32 || (!Keys::kIsV4 && has_rope_)) {
-      const uint4 keys = tile.square(Keys::kValueBytes + Keys::kRestBytes - 2 * kRopeDim + 32 * index_);
+      const uint4 keys = tile.square(Keys::kPlainByte + 32 * index_);
       add_product<Half>(Keys::kIsFp8 ? rope : parts[0], rope_query_, {keys.x, keys.z}, {keys.y, keys.w});
     }
 #pragma unroll
@@ -243,13 +243,10 @@ class Quarter {
   __device__ void load_scales(const Keys& tile) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const std::uint8_t* scales = tile.rows[i / 2 * 8 + Warp::lane() % 4 * 2 + i % 2] + Keys::kValueBytes;
-      if constexpr (Keys::kIsV4) {
-        const std::uint32_t pair = reinterpret_cast<const std::uint16_t*>(scales)[index_];
-        key_scales_[0][i] = gpu::ue8m0_scale(pair, 0);
-        key_scales_[1][i] = is_plain(1) ? 1.0F : gpu::ue8m0_scale(pair, 1);
-      } else {
-        key_scales_[0][i] = reinterpret_cast<const float*>(scales)[index_];
+#pragma unroll
+      for (int group = 0; group < kScaleGroups; ++group) {
+        const int key = i / 2 * 8 + Warp::lane() % 4 * 2 + i % 2;
+        key_scales_[group][i] = is_plain(group) ? 1.0F : tile.scale(key, index_ * kScaleGroups + group);
       }
     }
   }

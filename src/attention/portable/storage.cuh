@@ -6,6 +6,7 @@
 
 #include "attention/gpu/dense_schedule.cuh"
 #include "attention/gpu/sparse_schedule.cuh"
+#include "attention/gpu/token_rows.cuh"
 #include "common/memory_barrier.cuh"
 #include "common/team.cuh"
 #include "common/token_formats.h"
@@ -18,27 +19,8 @@ inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupQueries = 16;
 inline constexpr int kStageKeys = 16;
 
-// 16 tokens or queries. Each has its values and then the rest, as they are in global memory.
 template <TokenFormat kFormat>
-struct alignas(16) Tile {
-  static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
-  static constexpr bool kIsV4 = kFormat == TokenFormat::kV4;
-  static constexpr int kValueBytes = kIsV4 ? V4Token::kValueBytes : (kIsFp8 ? kLatentDim : 2 * kLatentDim);
-  static constexpr int kRestBytes =
-      kIsV4 ? V4Token::kScaleBytes : (kIsFp8 ? V32Token::kBytes - kLatentDim : 2 * kRopeDim);
-
-  // An odd multiple of 16 puts the same chunk of eight rows in different banks.
-  static constexpr int kRowBytes = round_up(kValueBytes + kRestBytes, 16) | 16;
-
-  std::uint8_t rows[kStageKeys][kRowBytes];
-
-  // Four matrices over all rows and the 32 bytes from `byte` on. They go down and then across.
-  template <bool kTransposed = false>
-  __device__ uint4 square(int byte) const {
-    return ptx::load_matrices<kTransposed>(rows[Warp::lane() % 16] + Warp::lane() / 16 * 16 + byte);
-  }
-};
-
+using Tile = gpu::TokenRows<kFormat, kStageKeys>;
 using QueryTile = Tile<TokenFormat::kHalves>;
 
 struct Stage {

@@ -39,7 +39,7 @@ class Loader {
       auto& keys = storage_.tiles[cursor_.stage].keys;
       stage.summed.wait(cursor_.parity ^ 1);
       if constexpr (Shared::kIsFp8) {
-        start_loading_fp8(keys.panels[0], stage, source.looked_up);
+        start_loading_fp8(keys, stage, source.looked_up);
       } else {
         source.start_loading<kLatentPanels>(
             keys, rows_, 0, true, runs_, [&] { return gpu::is_read_once<Shared::kTileQueries>(params_, item); },
@@ -50,39 +50,31 @@ class Loader {
   }
 
   // Tokens do not start where L2's sectors do. So that few are asked for twice, the whole warp copies the first 32
-  // chunks of a token, and then the other chunks of several. The last eight go to the plain panel.
-  __device__ void start_loading_fp8(std::uint8_t* panels, typename Shared::Stage& stage,
-                                    const std::uint16_t* looked_up) const {
-    constexpr int kFp8Chunks = Shared::kFp8Segments * kPanelValues / 16;
-    constexpr int kChunks = (Shared::kIsV4 ? V4Token::kValueBytes : V32Token::kBytes) / 16;
-    constexpr int kTailChunks = kChunks - Warp::kThreads;
-    constexpr int kTails = Warp::kThreads / kTailChunks;
+  // chunks of a token, and then the other chunks of several.
+  template <class Keys>
+  __device__ void start_loading_fp8(Keys& keys, typename Shared::Stage& stage, const std::uint16_t* looked_up) const {
+    constexpr int kTailChunks = (Keys::kPlainByte + 2 * kRopeDim) / 16 - Warp::kThreads;
     const unsigned seen = __ballot_sync(Warp::kAll, looked_up != nullptr);
 
-    // The lane copies this chunk of keys `first_key`, and `step` further on until the last.
+    // The lane copies this chunk of key `first_key`, and of those `step` further on.
     const auto copy = [&](int chunk, int first_key, int step) {
-      const int place = chunk < kFp8Chunks ? chunk : chunk - kChunks + 8 * (kPlainPanel + 1);
-      const bool is_scales = !Shared::kIsV4 && chunk == kFp8Chunks;
-      int row_bytes = is_scales ? sizeof(stage.scales[0]) : 128;
-      int swizzle = is_scales ? 0 : 7 * 16;
-      if (step > 1) asm("" : "+r"(row_bytes), "+r"(swizzle));  // or the compiler works out both cases for every key
-      std::uint8_t* rows = (is_scales ? stage.scales[0] : panels + place / 8 * Tile::kPanelBytes) +
-                           (rows_.first() + first_key) * row_bytes;
+      std::uint8_t* target = keys.rows[rows_.first() + first_key] + 16 * chunk;
 #pragma unroll
       for (int i = 0; i < WarpRows::kCount; i += step) {
         const auto* token = reinterpret_cast<const uint4*>(gpu::pointer_from_lane(looked_up, first_key + i));
-        if (first_key >= lesser(step, WarpRows::kCount - i)) continue;
-        ptx::copy_async_or_zero(rows + i * row_bytes + ((16 * place ^ 16 * (first_key + i)) & swizzle), token + chunk,
-                                (seen >> first_key & 1U << i) != 0);
+        if (first_key < lesser(step, WarpRows::kCount - i))
+          ptx::copy_async_or_zero(target + i * Keys::kRowBytes, token + chunk, token != nullptr);
       }
     };
     copy(Warp::lane(), 0, 1);
-    copy(Warp::kThreads + Warp::lane() % kTailChunks, Warp::lane() / kTailChunks, kTails);
-    if (Shared::kIsV4 && WarpRows::looks_up_rest())
-      ptx::copy_async_or_zero<V4Token::kScaleBytes>(stage.scales[rows_.looked_up()], looked_up, looked_up != nullptr);
+    copy(Warp::kThreads + Warp::lane() % kTailChunks, Warp::lane() / kTailChunks, Warp::kThreads / kTailChunks);
+    if (Shared::kIsV4 && WarpRows::looks_up_rest()) {
+      ptx::copy_async_or_zero<V4Token::kScaleBytes>(keys.rows[rows_.looked_up()] + Keys::kValueBytes, looked_up,
+                                                    looked_up != nullptr);
+    }
     stage.landed.arrive_after_copies();
     if (!ptx::elect_one()) return;
-    stage.seen.of_warp[rows_.first() / WarpRows::kCount] = static_cast<std::uint16_t>(seen);
+    stage.seen.set(rows_, seen);
     stage.landed.arrive();
   }
 

@@ -93,57 +93,62 @@ class Multiplier {
 
   __device__ void multiply() const {
     Values logits;
-    ptx::fence_async_proxy();  // the tensor cores read the keys next
-    begin_steps();
-    if constexpr (Shared::kIsFp8) {
-      start_plain<false>(logits, kPlainPanel, Shared::kFp8Segments);
-      commit_steps();
-      add_fp8(logits);
-    } else {
-      start_plain<false>(logits, 0, 0);
-#pragma unroll
-      for (int panel = 1; panel <= kLatentPanels; ++panel) start_plain<true>(logits, panel, panel);
-      commit_steps();
-      finish_product(logits);
-    }
+    multiply(logits, tiles().keys);
 #pragma unroll
     for (int i = 0; i < Shared::kValues; i += 4)
       tiles().four_logits(rows_, i / 4) = {logits[i], logits[i + 1], logits[i + 2], logits[i + 3]};
   }
 
-  template <bool kAccumulate>
-  __device__ void start_plain(Values& product, int key_panel, int query_panel) const {
-    const SharedOperand keys(&tiles().keys);
-    const int first = key_panel * Tile::kPanelBytes / 32;
-    wgmma_step<kAccumulate>(product, keys.step(first), query_step(query_panel, 0), Half{});
+  __device__ void multiply(Values& logits, const Tile& tile) const {
+    const SharedOperand keys(&tile);
+    ptx::fence_async_proxy();  // the tensor cores read the keys next
+    begin_steps();
+    wgmma_step<false>(logits, keys.step(0), query_step(0, 0), Half{});
 #pragma unroll
-    for (int i = 1; i < kProductSteps; ++i)
-      wgmma_step<true>(product, keys.step(first + i), query_step(query_panel, i), Half{});
+    for (int i = 1; i < (kLatentPanels + 1) * kProductSteps; ++i) {
+      const int panel = i / kProductSteps;
+      wgmma_step<true>(logits, keys.step(panel * Tile::kPanelBytes / 32 + i % kProductSteps),
+                       query_step(panel, i % kProductSteps), Half{});
+    }
+    commit_steps();
+    finish_product(logits);
+  }
+
+  // Starts a product with one panel of the queries.
+  template <class Operand>
+  __device__ void start(Values& product, bool accumulates, const uint4 (&keys)[kProductSteps], int panel) const {
+    begin_steps();
+#pragma unroll
+    for (int i = 0; i < kProductSteps; ++i) {
+      accumulates || i > 0 ? wgmma_step<true>(product, keys[i], query_step(panel, i), Operand{})
+                           : wgmma_step<false>(product, keys[i], query_step(panel, i), Operand{});
+    }
+    commit_steps();
   }
 
   // The tensor cores work on one segment while the next is loaded and widened, and the group before is added.
-  __device__ void add_fp8(Values& logits) const {
+  template <class Keys>
+  __device__ void multiply(Values& logits, const Keys& tile) const {
     constexpr bool kLoadsAhead = kQueries <= 16;  // more leave no registers for it
     Values products[2];
     uint4 bytes[2];
     const auto load = [&](int segment) {
-      for (int i = 0; i < 2; ++i) bytes[i] = ptx::load_matrices(tiles().keys.square(rows_.first(), 2 * segment + i));
+      for (int i = 0; i < 2; ++i) bytes[i] = tile.square(segment * kPanelValues + 32 * i, rows_.first());
     };
+    uint4 plain[kProductSteps];
+#pragma unroll
+    for (int i = 0; i < kProductSteps; ++i) plain[i] = tile.square(Keys::kPlainByte + 32 * i, rows_.first());
+    if (kLoadsAhead) load(0);
+    start<Half>(logits, false, plain, Shared::kFp8Segments);
 #pragma unroll
     for (int segment = 0; segment < Shared::kFp8Segments; ++segment) {
       const int group = segment / Shared::kGroupSegments;
       const bool starts_group = segment % Shared::kGroupSegments == 0;
-      if (segment == 0 || !kLoadsAhead) load(segment);
+      if (!kLoadsAhead) load(segment);
       const uint4 keys[] = {widen(bytes[0].x, bytes[0].y), widen(bytes[0].z, bytes[0].w), widen(bytes[1].x, bytes[1].y),
                             widen(bytes[1].z, bytes[1].w)};
       if (kLoadsAhead && segment + 1 < Shared::kFp8Segments) load(segment + 1);
-      begin_steps();
-#pragma unroll
-      for (int i = 0; i < kProductSteps; ++i) {
-        starts_group&& i == 0 ? wgmma_step<false>(products[group % 2], keys[i], query_step(segment, i), __half{})
-                              : wgmma_step<true>(products[group % 2], keys[i], query_step(segment, i), __half{});
-      }
-      commit_steps();
+      start<__half>(products[group % 2], !starts_group, keys, segment);
       wait_for_products<1>();
       if (starts_group) group == 0 ? take_results(logits) : add_group(logits, products[(group - 1) % 2], group - 1);
     }
@@ -159,7 +164,7 @@ class Multiplier {
   }
 
   __device__ void add_group(Values& logits, Values& product, int group) const {
-    const float scales[] = {stage().scale(rows_.held(), group), stage().scale(rows_.held() + 8, group)};
+    const float scales[] = {tiles().keys.scale(rows_.held(), group), tiles().keys.scale(rows_.held() + 8, group)};
     float units[Shared::kColumns];
     storage_.query_units[group].load(units);
     take_results(product);

@@ -13,6 +13,7 @@
 #include "attention/gpu/dense_schedule.cuh"
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/sparse_schedule.cuh"
+#include "attention/gpu/token_rows.cuh"
 #include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/tile.cuh"
 #include "common/ptx_sm90.cuh"
@@ -27,9 +28,6 @@ inline constexpr int kWeigherBarrier = 2;
 // A segment is 64 of a vector's latent values.
 inline constexpr int kSegments = kLatentPanels;
 
-// FP8 tokens fill four panels, or three and a half. Their bfloat16 values are the fifth.
-inline constexpr int kPlainPanel = 4;
-
 template <class QueryHalf, TokenFormat kKeyFormat, int kQueries, class LaunchParams>
 struct Storage {
   using Half = QueryHalf;
@@ -43,7 +41,7 @@ struct Storage {
   static constexpr int kThreads = 5 * kWarpgroupThreads;
   static constexpr int kTileQueries = kQueries;
   static constexpr int kTileKeys = Tile::kRows;
-  static constexpr int kStages = kIsFp8 ? (kIsV4 && kQueries > 16 ? 3 : 4) : 2;
+  static constexpr int kStages = kIsFp8 ? 4 : 2;
   static constexpr int kSummerWarps = 2 * kWarpgroupWarps;
 
   // A product's results. Lane l of warp w has rows 16 w + l / 4 and 8 further on, and of each 8 columns the two from
@@ -68,21 +66,28 @@ struct Storage {
     }
   };
 
+  using Keys = std::conditional_t<kIsFp8, gpu::TokenRows<kKeyFormat, kTileKeys>, Tile>;
+
   struct Tiles {
-    Panels<kIsFp8 ? kPlainPanel + 1 : kLatentPanels + 1> keys;
+    Keys keys;
     Panels<kIsV4 ? 2 : 1, kQueries> weights;  // a row for each query. With FP8 in float16, and for V4 in bfloat16 too.
 
     // On their way to the weigher, a thread's logits lie in its warp's rope values, or for V4 where the weights will.
     __device__ float4& four_logits(const WarpRows& rows, int index) {
-      void* room = kIsV4 ? weights.panels[0] : keys.panels[kIsFp8 ? kPlainPanel : kLatentPanels];
-      return static_cast<float4*>(
-          room)[rows.first() * (kIsV4 ? kQueries / 4 : 8) + index * Warp::kThreads + Warp::lane()];
+      void* place;
+      if constexpr (kIsV4) {
+        place = reinterpret_cast<float4*>(&weights) + index * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads;
+      } else if constexpr (kIsFp8) {
+        place = keys.rows[rows.looked_up()] + Keys::kPlainByte + 32 * index + Warp::lane() / 16 * 16;
+      } else {
+        place = keys.panels[kLatentPanels] + 128 * rows.first() + 16 * (index * Warp::kThreads + Warp::lane());
+      }
+      return *static_cast<float4*>(place);
     }
   };
 
   // Each barrier has one phase for each use of its stage.
   struct Stage {
-    alignas(16) std::uint8_t scales[kIsFp8 ? kTileKeys : 1][kIsV4 ? V4Token::kScaleBytes : 16];
     alignas(16) __half ratios[kIsFp8 ? kGroups : 1][kTileKeys];  // of scales to units, in the summers' order
     PerQuery factors;                                            // for the sums so far, if `rescales`
     float group_factors[kIsFp8 ? kGroups : 1];                   // likewise
@@ -92,10 +97,6 @@ struct Storage {
     ptx::MemoryBarrier multiplied;
     ptx::MemoryBarrier weighed;
     ptx::MemoryBarrier summed;
-
-    __device__ float scale(int key, int group) const {
-      return kIsV4 ? gpu::ue8m0_scale(scales[key][group], 0) : reinterpret_cast<const float*>(scales[key])[group];
-    }
 
     // By whole warps. A tile without keys is passed on untouched.
     __device__ bool has_keys() const { return Warp::from_lane(seen.bits() != 0, 0); }

@@ -56,50 +56,71 @@ class Summer {
         for (int i = 0; i < Shared::kValues; ++i) sums[own][i] *= factors[Shared::column_of(i)] * of_group;
       }
     }
-#pragma unroll
-    for (int own = 0; own < kOwnSegments; ++own) {
-      if constexpr (Shared::kIsFp8) {
-        if (!is_plain(own)) {
-          start_fp8(sums[own], own);
-          continue;
-        }
-      }
-      start_plain(sums[own], Shared::kIsFp8 ? kPlainPanel : first_segment_ + own);
-    }
+    start_adding(sums, tiles().keys);
     wait_for_products<0>();
 #pragma unroll
     for (Values& values : sums) take_results(values);
   }
 
-  __device__ void start_plain(Values& sums, int panel) const {
-    const SharedOperand values(tiles().keys.panels[panel]);
-    const SharedOperand weights(tiles().weights.panels[Shared::kIsV4]);
+  __device__ void start_adding(Values (&sums)[kOwnSegments], const Tile& tile) const {
+    const SharedOperand weights(&tiles().weights);
     begin_steps();
 #pragma unroll
-    for (int i = 0; i < kProductSteps; ++i)
-      wgmma_step<true, true>(sums, values.transposed_step(i, Tile::kPanelBytes), weights.step(i), Half{});
+    for (int own = 0; own < kOwnSegments; ++own) {
+      const SharedOperand values(tile.panels[first_segment_ + own]);
+#pragma unroll
+      for (int i = 0; i < kProductSteps; ++i)
+        wgmma_step<true, true>(sums[own], values.transposed_step(i, Tile::kPanelBytes), weights.step(i), Half{});
+    }
     commit_steps();
   }
 
-  // A warp takes 16 of the segment's values. The even ones become its first eight rows.
-  __device__ void start_fp8(Values& sums, int own) const {
-    const std::uint8_t* bytes = tiles().keys.panels[first_segment_ / 2 + own / 2] +
-                                gpu::swizzled_offset(Warp::lane(), own % 2 * kPanelValues + rows_.first());
-    const auto* ratios = reinterpret_cast<const uint4*>(stage().ratios[group(own)]);
-    uint4 values[kProductSteps];
+  // A warp takes 16 values of each segment. Of FP8 values, the even ones become its first eight rows.
+  template <class Keys>
+  __device__ void start_adding(Values (&sums)[kOwnSegments], const Keys& tile) const {
+    constexpr bool kLoadsAhead = Shared::kTileQueries <= 16;  // more leave no registers for it
+    uint4 words[2];
+    uint4 ratios[2];
+    const auto load = [&](int own) {
+      const std::uint8_t* bytes = tile.rows[Warp::lane()] + (first_segment_ + own) * kPanelValues + rows_.first();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const uint4 words = ptx::load_matrices<true>(bytes + i * Warp::kThreads * 128);
-      const uint4 pairs = ratios[Warp::lane() % 4 * 2 + i];
-      values[2 * i] = widen(words.x, pairs.x, words.y, pairs.y);
-      values[2 * i + 1] = widen(words.z, pairs.z, words.w, pairs.w);
+      for (int i = 0; i < 2; ++i) {
+        words[i] = ptx::load_matrices<true>(bytes + i * Warp::kThreads * Keys::kRowBytes);
+        if (!kLoadsAhead || own % Shared::kGroupSegments == 0)
+          ratios[i] = reinterpret_cast<const uint4*>(stage().ratios[group(own)])[Warp::lane() % 4 * 2 + i];
+      }
+    };
+#pragma unroll
+    for (int own = 0; own < kOwnSegments; ++own) {
+      uint4 values[kProductSteps];
+      if (is_plain(own)) {
+#pragma unroll
+        for (int i = 0; i < kProductSteps; ++i) {
+          const uint4 square = tile.template square<true>(Keys::kPlainByte + 2 * rows_.first(), 16 * i);
+          values[i] = {square.x, square.z, square.y, square.w};
+        }
+        start<Half>(sums[own], values, 1);
+        continue;
+      }
+      if (own == 0 || !kLoadsAhead) load(own);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        values[2 * i] = widen(words[i].x, ratios[i].x, words[i].y, ratios[i].y);
+        values[2 * i + 1] = widen(words[i].z, ratios[i].z, words[i].w, ratios[i].w);
+      }
+      if (kLoadsAhead && own + 1 < kOwnSegments && !is_plain(own + 1)) load(own + 1);
+      start<__half>(sums[own], values, 0);
+      wait_for_products<1>();  // frees the registers of the segment before
     }
-    const SharedOperand weights(tiles().weights.panels[0]);
+  }
+
+  template <class Operand>
+  __device__ void start(Values& sums, const uint4 (&values)[kProductSteps], int weights_panel) const {
+    const SharedOperand weights(tiles().weights.panels[weights_panel]);
     begin_steps();
 #pragma unroll
-    for (int i = 0; i < kProductSteps; ++i) wgmma_step<true>(sums, values[i], weights.step(i), __half{});
+    for (int i = 0; i < kProductSteps; ++i) wgmma_step<true>(sums, values[i], weights.step(i), Operand{});
     commit_steps();
-    wait_for_products<1>();  // frees the registers of the segment before
   }
 
   __device__ static uint4 widen(std::uint32_t first_keys, std::uint32_t first_ratios, std::uint32_t last_keys,

@@ -41,6 +41,11 @@ class Weigher {
       }
       own_base_ = -FLT_MAX;
       for (float& unit : group_units_) unit = 0x1p-100F;
+      ptx::wait_for_earlier_kernels();
+      if constexpr (!gpu::kIsDense<Launch>) {
+        storage_.schedule.prefetch_after(params_, job.item, threadIdx.x % kWarpgroupThreads);
+        __syncwarp();
+      }
       Shared::for_tiles(job.item, cursor_, [&](int position) {
         stage().landed.wait(cursor_.parity);
         stage().has_keys() ? weigh(job.item, position) : stage().multiplied.wait(cursor_.parity);
@@ -131,7 +136,7 @@ class Weigher {
 #pragma unroll
       for (int i = 0; i < kOwnGroups; ++i) {
         const bool exists = own_group(i) * Shared::kGroupSegments < Shared::kFp8Segments;
-        ratios[row][i] = exists ? stage().scale(rows_.held() + 8 * row, own_group(i)) : 0.0F;
+        ratios[row][i] = exists ? storage_.tiles[cursor_.stage].keys.scale(rows_.held() + 8 * row, own_group(i)) : 0.0F;
         top = fmaxf(top, fabsf(ratios[row][i]));
       }
       units[row] = gpu::row_max(top) / kMaxRatio;
@@ -243,7 +248,6 @@ class Weigher {
     }
     const float sum = reduce(sums_, [](float a, float b) { return a + b; });
     if (rows_.first() != 0) return;
-    ptx::wait_for_earlier_kernels();  // the item may have had no keys to wait for
     const gpu::OnlineSoftmax::Total total{sum == 0.0F ? 0.0F : ptx::reciprocal(sum), own_base_ + ptx::log2(sum), top};
     job.results[own_query()].scale = result_scale(params_, job.item, own_query(), total);
 #pragma unroll

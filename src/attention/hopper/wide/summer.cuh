@@ -9,11 +9,12 @@
 #include "attention/gpu/softmax.cuh"
 #include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/warp_rows.cuh"
+#include "attention/hopper/wide/packed_half.cuh"
 #include "attention/hopper/wide/storage.cuh"
 
 namespace kvsieve::hopper::wide {
 
-template <class Half, class Launch>
+template <class Half, TokenFormat kFormat, class Launch>
 class Summer {
  public:
   __device__ Summer(Storage& storage, const Launch& params, const KeyRuns& runs, int half)
@@ -35,6 +36,7 @@ class Summer {
   }
 
  private:
+  static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
   static constexpr int kValues = kLatentDim / 2;
   static constexpr int kPanels = kLatentPanels / 2;
   static constexpr int kStages = Storage::kStages;
@@ -56,11 +58,13 @@ class Summer {
       start_loading(source, item);
       __syncwarp();
     }
+    if constexpr (kIsFp8) unpack_first_tiles(end_key - first_key);
 #pragma unroll
     for (float& value : sums) value = 0.0F;
 
     cursor_.rewind();
-    const bool takes_turns = half_ == 1 || !is_read_once(item);  // waiting holds up the loads
+    // Waiting holds up the loads, and the unpacking.
+    const bool takes_turns = !kIsFp8 && (half_ == 1 || !is_read_once(item));
     int position = first_key;
 #pragma unroll 1
     do {
@@ -78,6 +82,10 @@ class Summer {
         start_loading(source, item);
       }
       __syncwarp();
+      if constexpr (kIsFp8) {
+        if (!refills) ptx::commit_copies();
+        if (position + (kStages - 1) * kTileKeys < end_key) unpack<1>(cursor_.previous());
+      }
       cursor_.end_phase();
       cursor_.advance();
       position += kTileKeys;
@@ -107,9 +115,37 @@ class Summer {
   }
 
   __device__ void start_loading(const KeyRows& source, const gpu::WorkItem& item) const {
-    source.start_loading<kPanels>(
-        tile(), rows_, half_ * kPanels, half_ == 1, runs_, [&] { return is_read_once(item); }, stage().landed[half_],
-        stage().seen);
+    if constexpr (kIsFp8) {
+      const unsigned seen = __ballot_sync(Warp::kAll, source.looked_up != nullptr);
+      PackedHalf<kFormat>(tile(), half_, rows_).start_loading(source.looked_up);
+      if (half_ == 1 && ptx::elect_one()) stage().seen.set(rows_, seen);
+    } else {
+      source.start_loading<kPanels>(
+          tile(), rows_, half_ * kPanels, half_ == 1, runs_, [&] { return is_read_once(item); }, stage().landed[half_],
+          stage().seen);
+    }
+  }
+
+  // The copies for a tile are one group, and kLater groups have been started since.
+  template <int kLater>
+  __device__ void unpack(int index) const {
+    ptx::wait_copies<kLater>();
+    __syncwarp();
+    PackedHalf<kFormat>(storage_.tiles[index], half_, rows_).unpack();
+    __syncwarp();
+    if (ptx::elect_one()) storage_.stages[index].landed[half_].arrive(KeyRows::kArrivals / kWarpgroupWarps);
+  }
+
+  // The loop unpacks each later one, a turn after it has asked for it.
+  __device__ void unpack_first_tiles(int num_keys) const {
+    static_assert(kStages == 3);
+    if (num_keys <= kTileKeys) ptx::commit_copies();
+    if (num_keys <= 2 * kTileKeys) ptx::commit_copies();
+#pragma unroll 1
+    for (int i = 0; i < (num_keys > kTileKeys ? 2 : 1); ++i) {
+      if (i == 1) ptx::commit_copies();
+      unpack<2>(i);
+    }
   }
 
   // Results pass through the warp's own part of a stage, so that it writes whole lines.

@@ -11,7 +11,7 @@
 
 namespace kvsieve::hopper::wide {
 
-template <class Half, class Launch>
+template <class Half, TokenFormat kFormat, class Launch>
 class Weigher {
  public:
   __device__ Weigher(Storage& storage, const Launch& params) : storage_(storage), params_(params) {}
@@ -27,8 +27,8 @@ class Weigher {
   }
 
  private:
-  static constexpr int kSteps = (kLatentDim + kRopeDim) / 16;
-  static constexpr int kHeldSteps = kSteps - Storage::kSharedSteps;
+  static constexpr int kHeldSteps = (kLatentDim + kRopeDim) / 16 - Storage::kSharedSteps;
+  static constexpr int kSteps = (kLatentDim + (kFormat == TokenFormat::kV4 ? 0 : kRopeDim)) / 16;
   static constexpr int kFirstHalfSteps = kLatentDim / 2 / 16;
   static constexpr int kTileKeys = Storage::kTileKeys;
   static constexpr int kBarrier = Storage::kWeigherBarrier;
@@ -49,6 +49,9 @@ class Weigher {
     uint4 queries[kHeldSteps];
     take_queries(queries);
     if (item.has_tile(item.first_key + (Storage::kStages - 1) * kTileKeys)) Storage::hand_over();
+
+    if constexpr (!gpu::kIsDense<Launch>) storage_.sparse_schedule.prefetch_after(params_, item, threadIdx.x);
+    __syncwarp();
 
     cursor_.rewind();
     gpu::OnlineSoftmax softmax;

@@ -1,0 +1,44 @@
+// Tokens or queries in shared memory, to be read through registers. Each has its values and then the rest, as in global
+// memory. A swizzle would make L2 send twice every sector of a token that starts in the middle of one.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/gpu/halves.cuh"
+#include "common/portability.h"
+#include "common/ptx.cuh"
+#include "common/team.cuh"
+#include "common/token_formats.h"
+
+namespace kvsieve::gpu {
+
+template <TokenFormat kFormat, int kRows>
+struct alignas(16) TokenRows {
+  static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
+  static constexpr bool kIsV4 = kFormat == TokenFormat::kV4;
+  static constexpr int kValueBytes = kIsV4 ? V4Token::kValueBytes : (kIsFp8 ? kLatentDim : 2 * kLatentDim);
+  static constexpr int kRestBytes =
+      kIsV4 ? V4Token::kScaleBytes : (kIsFp8 ? V32Token::kBytes - kLatentDim : 2 * kRopeDim);
+
+  // Where the last 64 values are, which have 16 bits in every format.
+  static constexpr int kPlainByte = kValueBytes + (kIsV4 ? 0 : kRestBytes) - 2 * kRopeDim;
+
+  // An odd multiple of 16 puts the same chunk of eight rows in different banks.
+  static constexpr int kRowBytes = round_up(kValueBytes + kRestBytes, 16) | 16;
+
+  std::uint8_t rows[kRows][kRowBytes];
+
+  // Four matrices over 16 rows and the 32 bytes from `byte` on. They go down and then across.
+  template <bool kTransposed = false>
+  __device__ uint4 square(int byte, int first_row = 0) const {
+    return ptx::load_matrices<kTransposed>(rows[first_row + Warp::lane() % 16] + Warp::lane() / 16 * 16 + byte);
+  }
+
+  // Of a group of FP8 values.
+  __device__ float scale(int row, int group) const {
+    const std::uint8_t* scales = rows[row] + kValueBytes;
+    return kIsV4 ? ue8m0_scale(scales[group], 0) : reinterpret_cast<const float*>(scales)[group];
+  }
+};
+
+}  // namespace kvsieve::gpu
