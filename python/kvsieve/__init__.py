@@ -7,14 +7,17 @@ from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_
 from kvsieve._info import BuildInfo, backend, build_info
 from kvsieve._library import VERSION
 from kvsieve._mla_cache import new_mla_cache, store_mla_tokens
+from kvsieve._swap import SwapState, copy_mla_tokens, new_swap_state, remap_slots, reset_swap_state, swap_in
 from kvsieve._topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
 
 __version__ = VERSION
 
 __all__ = [
     "BuildInfo",
+    "SwapState",
     "backend",
     "build_info",
+    "copy_mla_tokens",
     "gather_keys",
     "index_scores",
     "index_scores_flat",
@@ -26,10 +29,14 @@ __all__ = [
     "mla_attention",
     "new_cache",
     "new_mla_cache",
+    "new_swap_state",
     "new_workspace",
     "reference",
+    "remap_slots",
+    "reset_swap_state",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",
+    "swap_in",
     "topk",
 ]

@@ -18,8 +18,10 @@ from kvsieve.reference._picking import (
     store_keys,
     topk,
 )
+from kvsieve.reference._swap import copy_mla_tokens, remap_slots, reset_swap_state, swap_in
 
 __all__ = [
+    "copy_mla_tokens",
     "gather_keys",
     "index_scores",
     "index_scores_flat",
@@ -31,8 +33,11 @@ __all__ = [
     "mla_attention",
     "new_cache",
     "new_mla_cache",
+    "remap_slots",
+    "reset_swap_state",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",
+    "swap_in",
     "topk",
 ]
