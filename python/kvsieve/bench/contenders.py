@@ -19,6 +19,7 @@ from .floor import floor
 from .inputs import Batch, split_pages
 from .selection.contenders import SELECTION_CONTENDERS
 from .sparse.contenders import SPARSE_CONTENDERS, step_contenders
+from .swap.contenders import SWAP_CONTENDERS
 
 
 def _buffers(batch: Batch, own: bool) -> tuple[Tensor | None, Tensor | None]:
@@ -143,6 +144,7 @@ CONTENDERS = {
         *SELECTION_CONTENDERS,
         *ATTENTION_CONTENDERS,
         *SPARSE_CONTENDERS,
+        *SWAP_CONTENDERS,
     )
 }
 CONTENDERS |= {contender.name: contender for contender in step_contenders(CONTENDERS)}

@@ -13,8 +13,9 @@ from .contender import Call
 from .inputs import Batch
 from .selection.inputs import ScoreBatch
 from .sparse.inputs import SparseBatch, StepBatch
+from .swap.inputs import SwapBatch
 
-AnyBatch = Batch | ScoreBatch | AttentionBatch | SparseBatch | StepBatch
+AnyBatch = Batch | ScoreBatch | AttentionBatch | SparseBatch | StepBatch | SwapBatch
 
 _PIECE_BYTES = PAGE_SIZE * KEY_BYTES["fp8"]
 

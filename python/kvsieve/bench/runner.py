@@ -30,6 +30,8 @@ from .sparse import tokens
 from .sparse.check import SparseChecker, StepChecker
 from .sparse.inputs import SparseBatch, StepBatch
 from .suites import Suite
+from .swap.check import SwapChecker
+from .swap.inputs import SwapBatch, buffer_pages
 
 # Pairs of a row and a key. Larger cases would take minutes.
 _MAX_CPU_KEYS = {
@@ -39,9 +41,10 @@ _MAX_CPU_KEYS = {
     "attention": 1 << 16,
     "sparse": 1 << 18,
     "step": 1 << 19,
+    "swap": 1 << 16,
 }
 
-AnyChecker = Checker | SelectionChecker | AttentionChecker | SparseChecker | StepChecker
+AnyChecker = Checker | SelectionChecker | AttentionChecker | SparseChecker | StepChecker | SwapChecker
 
 
 class Job(NamedTuple):
@@ -81,6 +84,8 @@ def _pool_pages(case: Case, device: torch.device) -> dict[str, int]:
     """The pages that a case needs in the pool of each format."""
     if case.job == "step":
         return dict.fromkeys((case.format, sparse.STEP_FORMAT), pool_pages(case, device))
+    if case.job == "swap":
+        return {case.format: buffer_pages(case)}
     count = {"index": pool_pages, "attention": attention.pool_pages, "sparse": sparse.pool_pages}.get(case.job)
     return {case.format: count(case, device)} if count else {}
 
@@ -168,6 +173,8 @@ class Bench:
             return measure.peak_scratch(call, batch.layers[-1])
         if self._graph_timer is None:
             return measure.cpu_time(call, batch.layers[-1])
+        if isinstance(batch, SwapBatch):
+            return self._graph_timer(call, batch.layers)
         if isinstance(batch, ScoreBatch):
             return self._graph_timer(call, measure.warm_launches(batch), cold=False)
         return self._graph_timer(call, measure.launch_order(batch, slow), measure.num_replays(batch.case))
@@ -277,6 +284,10 @@ def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChe
         with _recording_errors(row, "kvsieve-scorer", job.device):
             check_scorer(step.indexer)
         yield step, StepChecker(step)
+        return
+    if job.case.job == "swap":
+        tiers = SwapBatch(job.case, job.device)
+        yield tiers, SwapChecker(tiers)
         return
     if job.case.job != "index":
         given = ScoreBatch(job.case, job.device)

@@ -1,0 +1,42 @@
+"""The swap suite times what it says: calls that miss a fifth of their picks, and a copy of as many bytes."""
+
+import pytest
+import torch
+
+from kvsieve.bench import runner
+from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.suites import SUITES
+from kvsieve.bench.swap.check import SwapChecker
+from kvsieve.bench.swap.inputs import SwapBatch
+
+pytestmark = pytest.mark.slow
+
+CASES = runner.select_cases(SUITES["swap"], ["1x*"], quick=False)
+
+
+def test_the_suite_measures_and_checks_each_case(backend):
+    report, jobs = runner.plan([(SUITES["swap"], CASES)], CONTENDERS, backend.device)
+    assert len(list(runner.run(report, jobs, backend.device))) == 3 and not report.failures()
+    assert [len(row.values) for row in report.sections[0].rows] == [2, 2, 1]
+    assert report.sections[0].goals[0].cases == ["32x12K-fp8-miss20", "32x12K-bf16-miss20"]
+
+
+def test_the_copy_moves_a_fifth_of_the_picked_bytes():
+    batch = SwapBatch(CASES[1], torch.device("cpu"))
+    assert CONTENDERS["plain-copy"].prepare(batch)[""](batch.layers[0]).nbytes == 410 * 1152
+
+
+@pytest.mark.parametrize("complaint", ["did not miss 410 picks", "has no slot", "does not hold"])
+def test_the_check_notices_a_wrong_call(complaint):
+    batch = SwapBatch(CASES[0], torch.device("cpu"))
+    call = CONTENDERS["kvsieve-swap"].prepare(batch)[""]
+    slots = call(batch.layers[0])
+    SwapChecker(batch).tokens_and_misses(slots)
+    if "miss" in complaint:
+        batch.step -= 1
+        call(batch.layers[0])
+    else:
+        slots[0, 0] = -1 if "no slot" in complaint else slots[0, 1]
+    with pytest.raises(WrongResultError, match=complaint):
+        SwapChecker(batch).tokens_and_misses(slots)
