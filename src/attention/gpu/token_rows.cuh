@@ -1,5 +1,5 @@
 // Tokens or queries in shared memory, to be read through registers. Each has its values and then the rest, as in global
-// memory. A swizzle would make L2 send twice every sector of a token that starts in the middle of one.
+// memory.
 #pragma once
 
 #include <cstdint>

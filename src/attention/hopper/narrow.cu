@@ -34,13 +34,13 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
     ptx::lower_registers<40>();
     Loader<Shared>(storage, params, runs).run();
   } else if (warpgroup == 1) {
-    ptx::raise_registers<112>();
+    ptx::raise_registers<Shared::kHasSpareRegisters ? 144 : 112>();
     Multiplier<Shared>(storage, params).run();
   } else if (warpgroup == 2) {
     ptx::lower_registers<72>();
     Weigher<Shared>(storage, params).run();
   } else {
-    ptx::raise_registers<128>();
+    ptx::raise_registers<Shared::kHasSpareRegisters ? 112 : 128>();
     if (Shared::kIsV4 && warpgroup == 4) return Summer<Shared, Shared::kIsV4>(storage, 1).run();
     Summer<Shared>(storage, warpgroup - 3).run();
   }

@@ -33,28 +33,45 @@ class Loader {
  private:
   __device__ void load(const gpu::WorkItem& item) {
     KeyFeed<Launch> feed(params_, runs_, item, rows_, item.first_key);
+    const auto is_read_once = [&] { return gpu::is_read_once<Shared::kTileQueries>(params_, item); };
     Shared::for_tiles(item, cursor_, [&](int position) {
       const KeyRows source = feed.take(position);
       typename Shared::Stage& stage = storage_.stages[cursor_.stage];
       auto& keys = storage_.tiles[cursor_.stage].keys;
       stage.summed.wait(cursor_.parity ^ 1);
       if constexpr (Shared::kIsFp8) {
-        start_loading_fp8(keys, stage, source.looked_up);
+        start_loading_fp8(keys, stage, source.looked_up, is_read_once());
       } else {
-        source.start_loading<kLatentPanels>(
-            keys, rows_, 0, true, runs_, [&] { return gpu::is_read_once<Shared::kTileQueries>(params_, item); },
-            stage.landed, stage.seen);
+        source.start_loading<kLatentPanels>(keys, rows_, 0, true, runs_, is_read_once, stage.landed, stage.seen);
       }
       __syncwarp();
     });
   }
 
-  // Tokens do not start where L2's sectors do. So that few are asked for twice, the whole warp copies the first 32
-  // chunks of a token, and then the other chunks of several.
+  // The copy engine is the faster way from memory, and the slower one from L2.
   template <class Keys>
-  __device__ void start_loading_fp8(Keys& keys, typename Shared::Stage& stage, const std::uint16_t* looked_up) const {
-    constexpr int kTailChunks = (Keys::kPlainByte + 2 * kRopeDim) / 16 - Warp::kThreads;
+  __device__ void start_loading_fp8(Keys& keys, typename Shared::Stage& stage, const std::uint16_t* looked_up,
+                                    bool is_read_once) const {
+    constexpr int kBytes = Keys::kPlainByte + 2 * kRopeDim;  // that lie together
     const unsigned seen = __ballot_sync(Warp::kAll, looked_up != nullptr);
+    const bool in_bulk = is_read_once && seen == Warp::kAll;
+    std::uint8_t* own_row = keys.rows[rows_.looked_up()];
+    if (!in_bulk) copy_chunks<kBytes / 16>(keys, looked_up);
+    if (Shared::kIsV4 && WarpRows::looks_up_rest())
+      ptx::copy_async_or_zero<V4Token::kScaleBytes>(own_row + Keys::kValueBytes, looked_up, looked_up != nullptr);
+    stage.landed.arrive_after_copies();
+    if (ptx::elect_one()) {
+      stage.seen.set(rows_, seen);
+      stage.landed.arrive_expecting(in_bulk ? WarpRows::kCount * kBytes : 0);
+    }
+    if (in_bulk && !WarpRows::looks_up_rest())
+      ptx::bulk_copy(own_row, looked_up, kBytes, stage.landed, ptx::evict_first_policy());
+  }
+
+  // The whole warp copies the first 32 chunks of a token, and then the other chunks of several.
+  template <int kChunks, class Keys>
+  __device__ void copy_chunks(Keys& keys, const std::uint16_t* looked_up) const {
+    constexpr int kTailChunks = kChunks - Warp::kThreads;
 
     // The lane copies this chunk of key `first_key`, and of those `step` further on.
     const auto copy = [&](int chunk, int first_key, int step) {
@@ -68,14 +85,6 @@ class Loader {
     };
     copy(Warp::lane(), 0, 1);
     copy(Warp::kThreads + Warp::lane() % kTailChunks, Warp::lane() / kTailChunks, Warp::kThreads / kTailChunks);
-    if (Shared::kIsV4 && WarpRows::looks_up_rest()) {
-      ptx::copy_async_or_zero<V4Token::kScaleBytes>(keys.rows[rows_.looked_up()] + Keys::kValueBytes, looked_up,
-                                                    looked_up != nullptr);
-    }
-    stage.landed.arrive_after_copies();
-    if (!ptx::elect_one()) return;
-    stage.seen.set(rows_, seen);
-    stage.landed.arrive();
   }
 
   Shared& storage_;

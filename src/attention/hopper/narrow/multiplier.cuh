@@ -114,47 +114,57 @@ class Multiplier {
     finish_product(logits);
   }
 
-  // Starts a product with one panel of the queries.
-  template <class Operand>
-  __device__ void start(Values& product, bool accumulates, const uint4 (&keys)[kProductSteps], int panel) const {
+  // Starts a product with the queries from this panel on.
+  template <class Operand, int kSteps>
+  __device__ void start(Values& product, bool accumulates, const uint4 (&keys)[kSteps], int panel) const {
     begin_steps();
 #pragma unroll
-    for (int i = 0; i < kProductSteps; ++i) {
-      accumulates || i > 0 ? wgmma_step<true>(product, keys[i], query_step(panel, i), Operand{})
-                           : wgmma_step<false>(product, keys[i], query_step(panel, i), Operand{});
+    for (int i = 0; i < kSteps; ++i) {
+      const std::uint64_t queries = query_step(panel + i / kProductSteps, i % kProductSteps);
+      accumulates || i > 0 ? wgmma_step<true>(product, keys[i], queries, Operand{})
+                           : wgmma_step<false>(product, keys[i], queries, Operand{});
     }
     commit_steps();
   }
 
-  // The tensor cores work on one segment while the next is loaded and widened, and the group before is added.
+  // The tensor cores work on one batch of segments while the next is widened, and the group before is added.
   template <class Keys>
   __device__ void multiply(Values& logits, const Keys& tile) const {
-    constexpr bool kLoadsAhead = kQueries <= 16;  // more leave no registers for it
+    constexpr int kBatch = Shared::kHasSpareRegisters ? Shared::kGroupSegments : 1;
     Values products[2];
-    uint4 bytes[2];
+    uint4 bytes[2 * kBatch];
     const auto load = [&](int segment) {
-      for (int i = 0; i < 2; ++i) bytes[i] = tile.square(segment * kPanelValues + 32 * i, rows_.first());
+      for (int i = 0; i < 2 * kBatch; ++i) bytes[i] = tile.square(segment * kPanelValues + 32 * i, rows_.first());
     };
     uint4 plain[kProductSteps];
 #pragma unroll
     for (int i = 0; i < kProductSteps; ++i) plain[i] = tile.square(Keys::kPlainByte + 32 * i, rows_.first());
-    if (kLoadsAhead) load(0);
+    if (Shared::kHasSpareRegisters) load(0);
     start<Half>(logits, false, plain, Shared::kFp8Segments);
 #pragma unroll
-    for (int segment = 0; segment < Shared::kFp8Segments; ++segment) {
+    for (int segment = 0; segment < Shared::kFp8Segments; segment += kBatch) {
       const int group = segment / Shared::kGroupSegments;
       const bool starts_group = segment % Shared::kGroupSegments == 0;
-      if (!kLoadsAhead) load(segment);
-      const uint4 keys[] = {widen(bytes[0].x, bytes[0].y), widen(bytes[0].z, bytes[0].w), widen(bytes[1].x, bytes[1].y),
-                            widen(bytes[1].z, bytes[1].w)};
-      if (kLoadsAhead && segment + 1 < Shared::kFp8Segments) load(segment + 1);
+      if (!Shared::kHasSpareRegisters) load(segment);
+      uint4 keys[kBatch * kProductSteps];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        keys[2 * i] = widen(bytes[i].x, bytes[i].y);
+        keys[2 * i + 1] = widen(bytes[i].z, bytes[i].w);
+      }
+      Factors factors;
+      if (Shared::kHasSpareRegisters && segment + kBatch < Shared::kFp8Segments) load(segment + kBatch);
+      if (Shared::kHasSpareRegisters && group > 0) factors = factors_of(group - 1);
       start<__half>(products[group % 2], !starts_group, keys, segment);
       wait_for_products<1>();
-      if (starts_group) group == 0 ? take_results(logits) : add_group(logits, products[(group - 1) % 2], group - 1);
+      if (segment == 0) take_results(logits);
+      if (starts_group && group > 0)
+        add(logits, products[(group - 1) % 2], Shared::kHasSpareRegisters ? factors : factors_of(group - 1));
     }
     constexpr int kLastGroup = (Shared::kFp8Segments - 1) / Shared::kGroupSegments;
+    const Factors factors = factors_of(kLastGroup);
     wait_for_products<0>();
-    add_group(logits, products[kLastGroup % 2], kLastGroup);
+    add(logits, products[kLastGroup % 2], factors);
   }
 
   __device__ static uint4 widen(std::uint32_t first_key, std::uint32_t second_key) {
@@ -163,14 +173,24 @@ class Multiplier {
     return {first.x, second.x, first.y, second.y};
   }
 
-  __device__ void add_group(Values& logits, Values& product, int group) const {
-    const float scales[] = {tiles().keys.scale(rows_.held(), group), tiles().keys.scale(rows_.held() + 8, group)};
-    float units[Shared::kColumns];
-    storage_.query_units[group].load(units);
+  // What a group's product is multiplied by.
+  struct Factors {
+    float of_keys[2];
+    float of_queries[Shared::kColumns];
+  };
+
+  __device__ Factors factors_of(int group) const {
+    Factors factors{{tiles().keys.scale(rows_.held(), group), tiles().keys.scale(rows_.held() + 8, group)}};
+    storage_.query_units[group].load(factors.of_queries);
+    return factors;
+  }
+
+  __device__ static void add(Values& logits, Values& product, const Factors& factors) {
     take_results(product);
 #pragma unroll
     for (int i = 0; i < Shared::kValues; ++i)
-      logits[i] = fmaf(product[i] * units[Shared::column_of(i)], scales[Shared::row_of(i)], logits[i]);
+      logits[i] =
+          fmaf(product[i] * factors.of_queries[Shared::column_of(i)], factors.of_keys[Shared::row_of(i)], logits[i]);
   }
 
   Shared& storage_;

@@ -42,6 +42,7 @@ struct Storage {
   static constexpr int kTileQueries = kQueries;
   static constexpr int kTileKeys = Tile::kRows;
   static constexpr int kStages = kIsFp8 ? 4 : 2;
+  static constexpr bool kHasSpareRegisters = kQueries <= 16;  // to load operands ahead
   static constexpr int kSummerWarps = 2 * kWarpgroupWarps;
 
   // A product's results. Lane l of warp w has rows 16 w + l / 4 and 8 further on, and of each 8 columns the two from

@@ -78,7 +78,6 @@ class Summer {
   // A warp takes 16 values of each segment. Of FP8 values, the even ones become its first eight rows.
   template <class Keys>
   __device__ void start_adding(Values (&sums)[kOwnSegments], const Keys& tile) const {
-    constexpr bool kLoadsAhead = Shared::kTileQueries <= 16;  // more leave no registers for it
     uint4 words[2];
     uint4 ratios[2];
     const auto load = [&](int own) {
@@ -86,7 +85,7 @@ class Summer {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         words[i] = ptx::load_matrices<true>(bytes + i * Warp::kThreads * Keys::kRowBytes);
-        if (!kLoadsAhead || own % Shared::kGroupSegments == 0)
+        if (!Shared::kHasSpareRegisters || own % Shared::kGroupSegments == 0)
           ratios[i] = reinterpret_cast<const uint4*>(stage().ratios[group(own)])[Warp::lane() % 4 * 2 + i];
       }
     };
@@ -102,13 +101,13 @@ class Summer {
         start<Half>(sums[own], values, 1);
         continue;
       }
-      if (own == 0 || !kLoadsAhead) load(own);
+      if (own == 0 || !Shared::kHasSpareRegisters) load(own);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         values[2 * i] = widen(words[i].x, ratios[i].x, words[i].y, ratios[i].y);
         values[2 * i + 1] = widen(words[i].z, ratios[i].z, words[i].w, ratios[i].w);
       }
-      if (kLoadsAhead && own + 1 < kOwnSegments && !is_plain(own + 1)) load(own + 1);
+      if (Shared::kHasSpareRegisters && own + 1 < kOwnSegments && !is_plain(own + 1)) load(own + 1);
       start<__half>(sums[own], values, 0);
       wait_for_products<1>();  // frees the registers of the segment before
     }

@@ -49,6 +49,7 @@ class Weigher {
       Shared::for_tiles(job.item, cursor_, [&](int position) {
         stage().landed.wait(cursor_.parity);
         stage().has_keys() ? weigh(job.item, position) : stage().multiplied.wait(cursor_.parity);
+        ptx::fence_async_proxy();  // the tensor cores read the weights next, and the copy engine writes the keys
         Shared::arrive(stage().weighed);
       });
       finish(job);
@@ -115,7 +116,6 @@ class Weigher {
     }
     write_weights<std::conditional_t<Shared::kIsFp8, __half, Half>>(0, logits, {units[0], units[1]});
     if (Shared::kIsV4) write_weights<Half>(1, logits, {1.0F, 1.0F});
-    ptx::fence_async_proxy();  // the tensor cores read them next
   }
 
   __device__ static float at(const Values& values, int row, int column) {

@@ -1,6 +1,5 @@
 // A warp's 16 rows of half a tile, whose tokens come in FP8. They land in the panels that they will fill, and are
 // unpacked there to bfloat16: each 128 bytes in the first of their two panels, and the scales in the half's second.
-// Those bytes are not swizzled, for the reason that TokenRows gives.
 #pragma once
 
 #include <cuda_bf16.h>
