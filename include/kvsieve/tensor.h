@@ -18,7 +18,7 @@ enum class DType : std::uint8_t {
   kFloat16,
   kBFloat16,
   kFloat32,
-  // No call takes these. They are here so that an error can say what came.
+  // These are here so that an error can say what came. Only a swap state holds kInt16.
   kBool,
   kInt16,
   kUInt16,
