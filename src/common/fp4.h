@@ -3,8 +3,8 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <limits>
 
 #include "common/portability.h"
@@ -21,14 +21,30 @@ constexpr float e2m1_to_float(std::uint32_t code) {
   return std::bit_cast<float>(magnitude | (code & 8U) << 28);
 }
 
-// Rounds to nearest, ties to even, and keeps the sign of a zero. Values past +-6 saturate. Not for NaN.
+// The codes of up to eight values within +-6, the first in the lowest nibble. Rounds to nearest, ties to even, and
+// keeps the sign of a zero.
+template <int kCount>
+KVSIEVE_HOST_DEVICE std::uint32_t pack_e2m1(const float* values) {
+  // A size's code is the least of three lines, rounded. Floats from 2^23 lie 1 apart, so the additions round.
+  constexpr float kWhole = 0x1p23F;
+  std::uint32_t sizes = 0;
+  std::uint32_t signs = 0;
+  KVSIEVE_UNROLL
+  for (int i = kCount - 1; i >= 0; --i) {
+    const float size = std::fabs(values[i]);
+    const auto below_two = std::bit_cast<std::uint32_t>(size * 2 + kWhole);
+    const auto below_four = std::bit_cast<std::uint32_t>(size + (kWhole + 2));
+    const auto from_four = std::bit_cast<std::uint32_t>(size * 0.5F + (kWhole + 4));
+    sizes += (lesser(lesser(below_two, below_four), from_four) - std::bit_cast<std::uint32_t>(kWhole)) << (4 * i);
+    signs = signs << 4 | std::bit_cast<std::uint32_t>(values[i]) >> 28;
+  }
+  return sizes | (signs & 0x88888888U);
+}
+
+// The same for one value, which saturates past +-6. Not for NaN.
 KVSIEVE_HOST_DEVICE std::uint32_t float_to_e2m1(float value) {
-  std::uint32_t bits = 0;
-  std::memcpy(&bits, &value, sizeof bits);
-  const float size = value < 0 ? -value : value;
-  const int code = (size > 0.25F) + (size >= 0.75F) + (size > 1.25F) + (size >= 1.75F) + (size > 2.5F) +
-                   (size >= 3.5F) + (size > 5.0F);
-  return (bits >> 28 & 8U) | code;
+  const float bounded = lesser(greater(value, -kE2m1Max), float{kE2m1Max});
+  return pack_e2m1<1>(&bounded);
 }
 
 constexpr float ue8m0_to_float(std::uint8_t byte) {

@@ -7,6 +7,15 @@
 #define KVSIEVE_HOST_DEVICE inline
 #endif
 
+// Before a loop over an array that a GPU must keep in registers, and before one that would only grow longer.
+#ifdef __CUDA_ARCH__
+#define KVSIEVE_UNROLL _Pragma("unroll")
+#define KVSIEVE_ROLLED _Pragma("unroll 1")
+#else
+#define KVSIEVE_UNROLL
+#define KVSIEVE_ROLLED
+#endif
+
 namespace kvsieve {
 
 template <class T>

@@ -2,22 +2,19 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <span>
 
-#include "common/fp8.h"
 #include "common/threads.h"
 #include "kvsieve/context.h"
 #include "kvsieve/tensor.h"
+#include "prepare/elements.h"
 #include "prepare/key_scale.h"
 
 namespace kvsieve::cpu {
 
 inline float load_value(const void* values, DType dtype, std::int64_t index) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(values)[index];
-  const std::uint16_t bits = static_cast<const std::uint16_t*>(values)[index];
-  return dtype == DType::kFloat16 ? half_to_float(bits) : bfloat16_to_float(bits);
+  return RawFloat(values, dtype, index).value();
 }
 
 inline std::uint32_t amax_bits(std::span<const float> values) {
@@ -28,11 +25,7 @@ inline std::uint32_t amax_bits(std::span<const float> values) {
 
 // Writes the E4M3 codes of values / scale.
 inline void encode_e4m3(std::span<const float> values, float scale, std::uint8_t* codes) {
-  constexpr std::uint8_t kNan = 0x7F;  // the one that a GPU writes, whatever the sign
-  std::ranges::transform(values, codes, [scale](float value) {
-    const float scaled = value / scale;
-    return std::isnan(scaled) ? kNan : float_to_e4m3(scaled);
-  });
+  std::ranges::transform(values, codes, [scale](float value) { return e4m3_code(value / scale); });
 }
 
 // Calls store(0) to store(count - 1) on the context's threads.
