@@ -7,6 +7,8 @@ from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_
 from kvsieve._info import BuildInfo, backend, build_info
 from kvsieve._library import VERSION
 from kvsieve._mla_cache import new_mla_cache, store_mla_tokens
+from kvsieve._prepare import Compressor, Norm, PreparedQueries, Rotation, prepare_keys, prepare_queries, prepare_step
+from kvsieve._rope import rope_table
 from kvsieve._swap import SwapState, copy_mla_tokens, new_swap_state, remap_slots, reset_swap_state, swap_in
 from kvsieve._topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
 
@@ -14,6 +16,10 @@ __version__ = VERSION
 
 __all__ = [
     "BuildInfo",
+    "Compressor",
+    "Norm",
+    "PreparedQueries",
+    "Rotation",
     "SwapState",
     "backend",
     "build_info",
@@ -31,9 +37,13 @@ __all__ = [
     "new_mla_cache",
     "new_swap_state",
     "new_workspace",
+    "prepare_keys",
+    "prepare_queries",
+    "prepare_step",
     "reference",
     "remap_slots",
     "reset_swap_state",
+    "rope_table",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",

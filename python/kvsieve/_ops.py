@@ -374,3 +374,10 @@ def read_pages(cache: Tensor, page_ids: Tensor) -> None:
     """
     check_tensors("read_pages", ("cache", "page_ids"), (cache, page_ids))
     LIBRARY.read_pages(cache, page_ids, get_num_threads())
+
+
+def check_picks(
+    rows: Tensor, k: int, is_decode: bool, out: Tensor, out_positions: Tensor | None, workspace: Tensor | None
+) -> None:
+    """Raises what `index_topk` would for these arguments, on a batch with the rows and the device of `rows`."""
+    LIBRARY.check_picks(rows, k, is_decode, out, out_positions, workspace, get_num_threads(), workspace is not None)

@@ -3,21 +3,15 @@
 #include <cstdint>
 
 #include "binding/ffi.h"
+#include "common/call_checks.h"
 #include "common/checks.h"
 #include "common/paged_cache.h"
 #include "common/token_formats.h"
+#include "indexer/arguments.h"
 #include "kvsieve/kvsieve.h"
 
 namespace kvsieve::ffi {
 namespace {
-
-CacheLayout layout(Arguments& arguments) {
-  return arguments.integer() != 0 ? CacheLayout::kPreshuffled : CacheLayout::kPlain;
-}
-
-ScaleRounding scale_rounding(Arguments& arguments) {
-  return arguments.integer() != 0 ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone;
-}
 
 IndexerInputs indexer_inputs(Arguments& arguments) {
   return {.q = arguments.tensor(),
@@ -29,7 +23,7 @@ IndexerInputs indexer_inputs(Arguments& arguments) {
           .table_rows = arguments.tensor(),
           .max_seq_len = arguments.optional_integer(),
           .q_scales = arguments.tensor(),
-          .layout = layout(arguments)};
+          .layout = arguments.layout()};
 }
 
 FlatIndexerInputs flat_indexer_inputs(Arguments& arguments) {
@@ -73,6 +67,22 @@ TVMFFIAny index_topk(Arguments& arguments) {
   const TopkOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
   const Context context = context_with_scratch(arguments, inputs.q);
   kvsieve::index_topk(inputs, k, outputs, context);
+  return none();
+}
+
+// index_topk's checks of its outputs and its workspace, for a layer that must refuse them before it stores any key.
+TVMFFIAny check_picks(Arguments& arguments) {
+  constexpr const char* kCall = "index_topk";
+  const IndexerInputs inputs{.q = arguments.tensor()};
+  const int k = check_range(kCall, "k", arguments.integer(), 1, kMaxK);
+  const bool is_decode = arguments.integer() != 0;
+  check_topk_outputs(kCall, inputs, k, {arguments.tensor(), arguments.tensor()});
+  const Context context = context_with_workspace(arguments, inputs.q);
+  if (arguments.integer() != 0) {
+    const Device device = inputs.q.device;
+    check_workspace(kCall, context,
+                    is_decode ? decode_workspace_bytes(device, k) : index_topk_workspace_bytes(device, k), k);
+  }
   return none();
 }
 
@@ -195,7 +205,7 @@ TVMFFIAny gather_keys(Arguments& arguments) {
                             .block_table = arguments.tensor(),
                             .key_indptr = arguments.tensor(),
                             .table_rows = arguments.tensor(),
-                            .layout = layout(arguments)};
+                            .layout = arguments.layout()};
   const Tensor keys = arguments.tensor();
   const Tensor scales = arguments.tensor();
   kvsieve::gather_keys(inputs, keys, scales, arguments.context(inputs.cache.device));
@@ -206,8 +216,8 @@ TVMFFIAny store_keys(Arguments& arguments) {
   const Tensor cache = arguments.tensor();
   const Tensor keys = arguments.tensor();
   const Tensor slots = arguments.tensor();
-  const ScaleRounding rounding = scale_rounding(arguments);
-  const CacheLayout cache_layout = layout(arguments);
+  const ScaleRounding rounding = arguments.scale_rounding();
+  const CacheLayout cache_layout = arguments.layout();
   kvsieve::store_keys(cache, keys, slots, rounding, arguments.context(cache.device), cache_layout);
   return none();
 }
@@ -217,7 +227,7 @@ TVMFFIAny store_mla_tokens(Arguments& arguments) {
   const Tensor ckv = arguments.tensor();
   const Tensor kpe = arguments.tensor();
   const Tensor slots = arguments.tensor();
-  const ScaleRounding rounding = scale_rounding(arguments);
+  const ScaleRounding rounding = arguments.scale_rounding();
   kvsieve::store_mla_tokens(cache, ckv, kpe, slots, rounding, arguments.context(cache.device));
   return none();
 }
@@ -280,6 +290,7 @@ TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kVal
 }  // namespace kvsieve::ffi
 
 KVSIEVE_FFI_EXPORT(index_topk)
+KVSIEVE_FFI_EXPORT(check_picks)
 KVSIEVE_FFI_EXPORT(index_scores)
 KVSIEVE_FFI_EXPORT(index_topk_flat)
 KVSIEVE_FFI_EXPORT(index_scores_flat)

@@ -99,10 +99,17 @@ std::int64_t Arguments::integer() {
   return *value;
 }
 
-double Arguments::real() {
+std::optional<double> Arguments::optional_real() {
   const TVMFFIAny& value = next();
+  if (value.type_index == kTVMFFINone) return std::nullopt;
   if (value.type_index != kTVMFFIFloat) fail<TypeError>(call_, "expected a float");
   return value.v_float64;
+}
+
+double Arguments::real() {
+  const std::optional<double> value = optional_real();
+  if (!value) fail<TypeError>(call_, "got None, expected a float");
+  return *value;
 }
 
 Device Arguments::device() {

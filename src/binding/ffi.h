@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "kvsieve/cache.h"
 #include "kvsieve/context.h"
 #include "kvsieve/tensor.h"
 
@@ -24,6 +25,9 @@ class Arguments {
   std::int64_t integer();
   std::optional<std::int64_t> optional_integer();
   double real();
+  std::optional<double> optional_real();
+  CacheLayout layout() { return integer() != 0 ? CacheLayout::kPreshuffled : CacheLayout::kPlain; }
+  ScaleRounding scale_rounding() { return integer() != 0 ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone; }
   Device device();  // from a CUDA device's index, or -1 for the CPU
 
   // From a count of CPU threads. The stream is the caller's current one on `device`.

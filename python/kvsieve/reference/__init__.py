@@ -18,9 +18,11 @@ from kvsieve.reference._picking import (
     store_keys,
     topk,
 )
+from kvsieve.reference._prepare import compress, normalise, prepare_keys, prepare_queries, prepare_step, rotate
 from kvsieve.reference._swap import copy_mla_tokens, remap_slots, reset_swap_state, swap_in
 
 __all__ = [
+    "compress",
     "copy_mla_tokens",
     "gather_keys",
     "index_scores",
@@ -33,8 +35,13 @@ __all__ = [
     "mla_attention",
     "new_cache",
     "new_mla_cache",
+    "normalise",
+    "prepare_keys",
+    "prepare_queries",
+    "prepare_step",
     "remap_slots",
     "reset_swap_state",
+    "rotate",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",

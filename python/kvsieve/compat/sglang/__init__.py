@@ -2,6 +2,7 @@
 
 from kvsieve import minimax_decode_topk_page_table
 
+from .preparation import fused_q_indexer_rope_hadamard_fp4_quant, fused_q_indexer_rope_hadamard_quant, fused_scale
 from .scoring import (
     CuteDSLPagedMQALogitsRunner,
     aiter_paged_mqa_logits,
@@ -28,6 +29,9 @@ __all__ = [
     "fast_topk_transform_fused",
     "fast_topk_transform_ragged_fused",
     "fast_topk_v2",
+    "fused_q_indexer_rope_hadamard_fp4_quant",
+    "fused_q_indexer_rope_hadamard_quant",
+    "fused_scale",
     "minimax_decode_topk",
     "minimax_decode_topk_page_table",
     "plan_topk_v2",

@@ -1,0 +1,90 @@
+// From an indexer layer's projections to what index_topk takes. Each call is one launch and needs no workspace.
+//
+// All tensors of a call are on one device. "Floats" are float32, float16 or bfloat16, and indices are int32 or int64.
+// `positions` [rows] holds each row's place in its request. A row whose position is outside the RoPE table, such as -1,
+// is padding: it stores nothing and sees no key.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "kvsieve/cache.h"
+#include "kvsieve/context.h"
+#include "kvsieve/tensor.h"
+
+namespace kvsieve {
+
+inline constexpr int kCompressionRatio = 4;  // the tokens for each of DeepSeek-V4's keys
+
+// What queries and keys both go through: RoPE on 64 of their 128 values, then the Hadamard transform.
+struct Rotation {
+  Tensor table{};            // float32 [positions, 32, 2]: each pair's cosine and sine
+  bool interleaved = false;  // pairs are neighbours, and not 32 apart
+  bool last = false;         // RoPE turns the last 64 values, and not the first
+  bool hadamard = true;
+};
+
+struct QueryInputs {
+  Tensor q{};                            // floats [rows, heads, 128]
+  Tensor weights{};                      // floats [rows, heads]
+  std::optional<double> weight_scale{};  // by default (128 * heads)^-0.5
+  ScaleRounding rounding = ScaleRounding::kNone;
+  std::int64_t tokens_per_key = 1;  // or kCompressionRatio
+};
+
+// All contiguous.
+struct PreparedQueries {
+  Tensor q{};         // E4M3 [rows, heads, 128]; for FP4, int8 or uint8 [rows, heads, 64]
+  Tensor q_scales{};  // given for FP4 alone: int32 [rows, heads]
+  Tensor weights{};   // float32 [rows, heads]: the weights, times weight_scale and an FP8 query's scale
+  Tensor seq_lens{};  // int32 [rows]: (position + 1) / tokens_per_key
+};
+
+// LayerNorm, or without a bias RMSNorm.
+struct Norm {
+  Tensor weight{};  // float32 [128]
+  Tensor bias{};    // optional, float32 [128]
+  double eps = 1e-6;
+};
+
+// DeepSeek-V4's compressor. Key i pools the first halves of tokens 4i - 4 .. 4i - 1 and the second halves of tokens
+// 4i .. 4i + 3, by a softmax of their gates for each channel. A request's rows must have consecutive positions.
+struct Compressor {
+  Tensor position_bias{};  // float32 [4, 256], added to the gates by position mod 4
+  // [lines, n, 512] in the dtype of the keys, n a power of two from 8: each request's last n tokens. It needs no
+  // clearing, and a request may go back by n - 7 tokens from the furthest that it has reached.
+  Tensor state{};
+  Tensor state_rows{};  // optional, [requests]: each request's line of `state`; by default, its line of the table
+};
+
+// The table, q_indptr and table_rows are as in IndexerInputs.
+struct KeyInputs {
+  Tensor cache{};
+  Tensor keys{};  // floats [rows, 128]; with a compressor [rows, 512], a token's 256 values and then its 256 gates
+  Tensor block_table{};
+  Tensor q_indptr{};
+  Tensor table_rows{};
+  Norm norm{};
+  std::optional<Compressor> compressor{};
+  ScaleRounding rounding = ScaleRounding::kNone;
+  CacheLayout layout = CacheLayout::kPlain;
+};
+
+// Rotates and quantises the queries, and scales the weights.
+void prepare_queries(const Tensor& positions, const Rotation& rotation, const QueryInputs& queries,
+                     const PreparedQueries& out, const Context& context = {});
+
+// Pools the keys if there is a compressor, then normalises, rotates, quantises and stores them.
+void prepare_keys(const Tensor& positions, const Rotation& rotation, const KeyInputs& keys,
+                  const Context& context = {});
+
+// Both at once. The queries and the keys have the same dtype.
+void prepare_step(const Tensor& positions, const Rotation& rotation, const QueryInputs& queries, const KeyInputs& keys,
+                  const PreparedQueries& out, const Context& context = {});
+
+// For queries that were quantised elsewhere: out = weights * weight_scale * q_scales. All are [rows, heads]; the inputs
+// are floats, and `out` is float32 and contiguous.
+void scale_weights(const Tensor& weights, double weight_scale, const Tensor& q_scales, const Tensor& out,
+                   const Context& context = {});
+
+}  // namespace kvsieve

@@ -1,0 +1,247 @@
+"""The public calls that turn an indexer layer's projections into what `index_topk` takes."""
+
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvsieve import _prepare_ops
+from kvsieve._arguments import as_float, as_int, as_pair, check_tensors, is_plain_eager, is_preshuffled
+from kvsieve._cache import key_bytes_of
+from kvsieve._library import FP4_KEY_BYTES
+from kvsieve._prepare_ops import Argument
+
+HEAD_DIM = 128
+COMPRESSION_RATIO = 4
+
+_Group = TypeVar("_Group")
+
+
+class Rotation(NamedTuple):
+    """What queries and keys both go through: RoPE on 64 of their 128 values, then the Hadamard transform."""
+
+    table: Tensor  # float32 [positions, 32, 2]: each pair's cosine and sine, as `rope_table` makes them
+    interleaved: bool = False  # pairs are neighbours, and not 32 apart
+    last: bool = False  # RoPE turns the last 64 values, and not the first
+    hadamard: bool = True
+
+
+class Norm(NamedTuple):
+    """LayerNorm, or without a bias RMSNorm."""
+
+    weight: Tensor  # float32 [128]
+    bias: Tensor | None = None
+    eps: float = 1e-6
+
+
+class Compressor(NamedTuple):
+    """DeepSeek-V4's compressor, which makes a key of every four tokens."""
+
+    position_bias: Tensor  # float32 [4, 256]
+    state: Tensor  # [lines, n, 512] in the keys' dtype, n a power of two from 8: each request's last n tokens
+    state_rows: Tensor | None = None  # [B]: each request's line; by default, its line of the block table
+
+
+class PreparedQueries(NamedTuple):
+    """The arguments of `index_topk` that have these names."""
+
+    q: Tensor | tuple[Tensor, Tensor]  # float8_e4m3fn [T, H, 128]; for FP4, (int8 [T, H, 64], int32 [T, H])
+    weights: Tensor  # float32 [T, H]
+    seq_lens: Tensor  # int32 [T]
+
+
+def prepare_queries(
+    q: Tensor,
+    weights: Tensor,
+    positions: Tensor,
+    rotation: Rotation,
+    *,
+    format: str = "fp8",
+    tokens_per_key: int = 1,
+    weight_scale: float | None = None,
+    power_of_two_scales: bool = False,
+    out: PreparedQueries | None = None,
+) -> PreparedQueries:
+    """Rotates and quantises queries and scales their weights, in one launch.
+
+        q = quantise(hadamard(rope(q)));  weights = weights * weight_scale * an FP8 query's scale
+        seq_lens = (positions + 1) // tokens_per_key
+
+    Args:
+        q: float32, float16 or bfloat16 [T, H, 128].
+        weights: float32, float16 or bfloat16 [T, H].
+        positions: int32 or int64 [T]. A row whose position is -1 is padding, and gets a length of 0.
+        format: "fp8" or "fp4", with the scales of `store_keys`.
+        tokens_per_key: 1, or 4 for keys from a compressor.
+        weight_scale: (128 * H)^-0.5 by default.
+        power_of_two_scales: rounds each FP8 scale up to a power of two.
+        out: contiguous tensors, to receive the result.
+    """
+    if format not in ("fp8", "fp4"):
+        raise ValueError(f"prepare_queries: format is {format!r}, expected 'fp8' or 'fp4'")
+    call = _Call("prepare_queries", positions, rotation, power_of_two_scales)
+    out = call.add_queries(q, weights, weight_scale, tokens_per_key, format == "fp4", out)
+    call.run()
+    return out
+
+
+def prepare_keys(
+    cache: Tensor,
+    keys: Tensor,
+    positions: Tensor,
+    block_table: Tensor,
+    norm: Norm,
+    rotation: Rotation,
+    *,
+    compressor: Compressor | None = None,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    power_of_two_scales: bool = False,
+    layout: str = "plain",
+) -> None:
+    """Stores quantise(hadamard(rope(norm(key)))) at each row's position in its request, in one launch.
+
+    With a compressor, key i is stored by the row at position 4i + 3, and has RoPE at position 4i. It pools the first
+    halves of tokens 4i - 4 .. 4i - 1 and the second halves of tokens 4i .. 4i + 3, by a softmax of their gates plus
+    position_bias, for each channel. A request's rows must then have consecutive positions, which go on from those of
+    its last call or start again up to n - 7 tokens before the furthest that it has reached.
+
+    Args:
+        cache, block_table, q_indptr, table_rows, layout: as in `index_topk`.
+        keys: float32, float16 or bfloat16 [T, 128]; with a compressor [T, 512], 256 values and then their gates.
+        positions: int32 or int64 [T]. A row whose position is -1 is padding, and stores nothing.
+        power_of_two_scales: rounds each FP8 scale up to a power of two.
+    """
+    call = _Call("prepare_keys", positions, rotation, power_of_two_scales)
+    call.add_keys(cache, keys, block_table, q_indptr, table_rows, norm, compressor, layout)
+    call.run()
+
+
+def prepare_step(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    keys: Tensor,
+    positions: Tensor,
+    block_table: Tensor,
+    norm: Norm,
+    rotation: Rotation,
+    *,
+    compressor: Compressor | None = None,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    weight_scale: float | None = None,
+    power_of_two_scales: bool = False,
+    layout: str = "plain",
+    out: PreparedQueries | None = None,
+) -> PreparedQueries:
+    """`prepare_keys` and `prepare_queries` in one launch, with the same bytes. `q` and `keys` have one dtype.
+
+    The queries get the format of the cache, and lengths that count its keys.
+    """
+    call = _Call("prepare_step", positions, rotation, power_of_two_scales)
+    tokens_per_key = 1 if compressor is None else COMPRESSION_RATIO
+    out = call.add_queries(q, weights, weight_scale, tokens_per_key, holds_fp4("prepare_step", cache), out)
+    call.add_keys(cache, keys, block_table, q_indptr, table_rows, norm, compressor, layout)
+    call.run()
+    return out
+
+
+def holds_fp4(call: str, cache: Tensor) -> bool:
+    if not isinstance(cache, Tensor):
+        check_tensors(call, ("cache",), (cache,))
+    return key_bytes_of(cache) == FP4_KEY_BYTES
+
+
+def empty_queries(like: Tensor, rows: int, heads: int, is_fp4: bool) -> PreparedQueries:
+    q: Tensor | tuple[Tensor, Tensor]
+    if is_fp4:
+        q = like.new_empty(rows, heads, HEAD_DIM // 2, dtype=torch.int8), like.new_empty(rows, heads, dtype=torch.int32)
+    else:
+        q = like.new_empty(rows, heads, HEAD_DIM, dtype=torch.float8_e4m3fn)
+    return PreparedQueries(q, like.new_empty(rows, heads, dtype=torch.float32), like.new_empty(rows, dtype=torch.int32))
+
+
+class _Call:
+    """Collects an op's arguments in the order of its schema, and its tensors by name."""
+
+    def __init__(self, name: str, positions: Tensor, rotation: Rotation, power_of_two_scales: bool) -> None:
+        self._name = name
+        table, interleaved, last, hadamard = self._group("rotation", rotation, Rotation)
+        self._required: dict[str, object] = {"positions": positions, "rotation.table": table}
+        self._optional: dict[str, object] = {}
+        self._arguments: list[Argument] = [positions, table, bool(interleaved), bool(last), bool(hadamard)]
+        self._arguments.append(bool(power_of_two_scales))
+
+    def add_queries(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        weight_scale: float | None,
+        tokens_per_key: int,
+        is_fp4: bool,
+        out: PreparedQueries | None,
+    ) -> PreparedQueries:
+        if out is None:
+            check_tensors(self._name, ("q",), (q,))
+            rows, heads = q.shape[:2] if q.ndim == 3 else (0, 0)  # the library names a bad shape
+            out = empty_queries(q, rows, heads, is_fp4)
+        out_q, out_weights, out_seq_lens = self._group("out", out, PreparedQueries)
+        if isinstance(out_q, tuple) != is_fp4:
+            expected = "the pair (values, scales) for FP4" if is_fp4 else "a torch.Tensor for FP8"
+            raise TypeError(f"{self._name}: out.q has type {type(out_q).__name__}, expected {expected}")
+        values, scales = as_pair(self._name, "out.q", out_q) if isinstance(out_q, tuple) else (out_q, None)
+
+        self._required.update(
+            {"q": q, "weights": weights, "out.q": values, "out.weights": out_weights, "out.seq_lens": out_seq_lens}
+        )
+        if is_fp4:
+            self._required["out.q_scales"] = scales
+        scale = None if weight_scale is None else as_float(self._name, "weight_scale", weight_scale)
+        ratio = as_int(self._name, "tokens_per_key", tokens_per_key)
+        self._arguments += [q, weights, scale, ratio, values, scales, out_weights, out_seq_lens]
+        return out
+
+    def add_keys(
+        self,
+        cache: Tensor,
+        keys: Tensor,
+        block_table: Tensor,
+        q_indptr: Tensor | None,
+        table_rows: Tensor | None,
+        norm: Norm,
+        compressor: Compressor | None,
+        layout: str,
+    ) -> None:
+        weight, bias, eps = self._group("norm", norm, Norm)
+        self._required.update({"cache": cache, "keys": keys, "block_table": block_table, "norm.weight": weight})
+        self._optional.update({"q_indptr": q_indptr, "table_rows": table_rows, "norm.bias": bias})
+        self._arguments += [cache, keys, block_table, q_indptr, table_rows, weight, bias]
+        self._arguments.append(as_float(self._name, "norm.eps", eps))
+        if compressor is None:
+            self._arguments += [None, None, None]
+        else:
+            position_bias, state, state_rows = self._group("compressor", compressor, Compressor)
+            self._required.update({"position_bias": position_bias, "state": state})
+            self._optional["state_rows"] = state_rows
+            self._arguments += [position_bias, state, state_rows]
+        self._arguments.append(is_preshuffled(self._name, layout))
+
+    def run(self) -> None:
+        names = (*self._required, *self._optional)
+        tensors = tuple(self._required.values()), tuple(self._optional.values())
+        if is_plain_eager(*tensors):
+            run = getattr(_prepare_ops, self._name)
+        else:
+            check_tensors(self._name, names, *tensors)
+            run = getattr(torch.ops.kvsieve, self._name).default
+        try:
+            run(*self._arguments)
+        except Exception:
+            check_tensors(self._name, names, *tensors)
+            raise
+
+    def _group(self, name: str, value: _Group, kind: type[_Group]) -> _Group:
+        if not isinstance(value, kind):
+            raise TypeError(f"{self._name}: {name} has type {type(value).__name__}, expected a kvsieve.{kind.__name__}")
+        return value

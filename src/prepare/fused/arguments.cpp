@@ -1,0 +1,211 @@
+#include "prepare/fused/arguments.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+
+#include "common/cache_checks.h"
+#include "common/checks.h"
+
+namespace kvsieve {
+namespace {
+
+constexpr int kCudaAlignment = 16;
+constexpr int kMaxStateTokens = 1 << 16;
+
+int line_count(std::int64_t lines) { return static_cast<int>(std::min<std::int64_t>(lines, kMaxRows)); }
+
+float check_finite(const char* call, const char* name, double value) {
+  if (!std::isfinite(static_cast<float>(value))) fail(call, name, " is ", value, ", expected a finite float32");
+  return static_cast<float>(value);
+}
+
+const float* check_parameter(Argument parameter, std::initializer_list<Size> shape) {
+  parameter.dtype({DType::kFloat32}).shape(shape).contiguous_from(0);
+  return static_cast<const float*>(parameter.tensor().data);
+}
+
+HeadValues head_values(const Argument& values) {
+  const int bytes = values.element_bytes();
+  return {static_cast<const char*>(values.tensor().data), values.tensor().dtype, values.stride(0) * bytes,
+          values.stride(1) * bytes};
+}
+
+int step_bytes(const Argument& argument, int dim) {
+  constexpr int kMost = std::numeric_limits<int>::max();
+  if (std::abs(argument.stride(dim)) > kMost / argument.element_bytes()) {
+    fail(argument.call(), argument.name(), " has a stride of ", argument.stride(dim), " in dimension ", dim,
+         ", expected less than 2 GiB");
+  }
+  return static_cast<int>(argument.stride(dim) * argument.element_bytes());
+}
+
+// Of an argument that has passed indices().
+NearIndices near_indices(const Argument& indices, int dim = 0) {
+  const Tensor& tensor = indices.tensor();
+  return {static_cast<const char*>(tensor.data), step_bytes(indices, dim), tensor.dtype == DType::kInt64 ? 1 : 0};
+}
+
+// The number of rows times heads.
+int count_heads(const Argument& values) {
+  if (values.size(1) < 1 || values.size(1) > kMaxHeads) values.fail_shape("1 to ", kMaxHeads, " heads");
+  if (values.size(0) > kMaxQueries / values.size(1)) values.fail_shape("at most ", kMaxQueries, " rows times heads");
+  return static_cast<int>(values.size(0) * values.size(1));
+}
+
+template <class T>
+T* check_head_output(const Argument& source, const char* name, const Tensor& tensor, DType dtype) {
+  source.sibling(name, tensor)
+      .dtype({dtype})
+      .shape_or_column({source.size(0), source.size(1)}, &source)
+      .contiguous_from(0);
+  return static_cast<T*>(tensor.data);
+}
+
+RotationParams check_rotation(const Argument& rows, const Tensor& positions, const Rotation& rotation) {
+  Argument table = rows.sibling("rotation.table", rotation.table);
+  const float* const angles = check_parameter(table, {"positions", kRopeValues / 2, 2});
+  if (table.empty()) table.fail_shape("at least one position");
+  if (table.on_cuda()) table.aligned(kCudaAlignment, 0);
+  return {
+      .positions = near_indices(rows.sibling("positions", positions).indices().shape_or_column({rows.size(0)}, &rows)),
+      .table = angles,
+      .num_positions = static_cast<int>(std::min<std::int64_t>(table.size(0), kMaxPositions)),
+      .interleaved = rotation.interleaved,
+      .last = rotation.last,
+      .hadamard = rotation.hadamard};
+}
+
+PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const PreparedQueries& out) {
+  q.floats().shape({"rows", "heads", kHeadDim}).contiguous_from(2);
+  if (q.on_cuda()) q.aligned(kCudaAlignment, 2);
+  if (inputs.tokens_per_key != 1 && inputs.tokens_per_key != kCompressionRatio) {
+    fail(q.call(), "tokens_per_key is ", inputs.tokens_per_key, ", expected 1 or ", kCompressionRatio);
+  }
+  const double usual_scale = 1 / std::sqrt(static_cast<double>(kHeadDim) * static_cast<double>(q.size(1)));
+  PrepareQueryParams params{
+      .num_queries = count_heads(q),
+      .num_heads = static_cast<int>(q.size(1)),
+      .q = head_values(q),
+      .weights = head_values(q.sibling("weights", inputs.weights).floats().shape_or_column({q.size(0), q.size(1)}, &q)),
+      .weight_scale = check_finite(q.call(), "weight_scale", inputs.weight_scale.value_or(usual_scale)),
+      .rounding = inputs.rounding,
+      .ratio_shift = std::countr_zero(static_cast<unsigned>(inputs.tokens_per_key))};
+
+  const KeyFormat format = out.q_scales.given() ? KeyFormat::kFp4 : KeyFormat::kFp8;
+  Argument values = q.sibling("out.q", out.q);
+  check_value_dtype(values, format).shape({q.size(0), q.size(1), value_bytes(format)}, &q).contiguous_from(0);
+  if (q.on_cuda()) values.aligned(kCudaAlignment, 0);
+  params.out_q = static_cast<std::uint8_t*>(out.q.data);
+  if (format == KeyFormat::kFp4) {
+    params.out_scales = check_head_output<std::uint32_t>(q, "out.q_scales", out.q_scales, DType::kInt32);
+  }
+  params.out_weights = check_head_output<float>(q, "out.weights", out.weights, DType::kFloat32);
+  q.sibling("out.seq_lens", out.seq_lens).dtype({DType::kInt32}).shape({q.size(0)}, &q).contiguous_from(0);
+  params.out_seq_lens = static_cast<std::int32_t*>(out.seq_lens.data);
+  return params;
+}
+
+CompressorParams check_compressor(const Argument& keys, const Compressor& compressor, const KeyPaging& batch) {
+  Argument state = keys.sibling("state", compressor.state);
+  state.dtype({keys.tensor().dtype}).shape({"lines", "tokens", kTokenValues});
+  const std::int64_t tokens = state.size(1);
+  if (tokens < kPooledTokens || tokens > kMaxStateTokens || !std::has_single_bit(static_cast<unsigned>(tokens))) {
+    state.fail_shape("a number of tokens that is a power of two from ", kPooledTokens, " to ", kMaxStateTokens);
+  }
+  state.contiguous_from(1).disjoint("lines", tokens * kTokenValues);
+
+  NearIndices lines = batch.table_rows;
+  if (compressor.state_rows.given()) {
+    lines = near_indices(keys.sibling("state_rows", compressor.state_rows).indices().shape({batch.num_requests}));
+  } else if (!lines.is_given() && state.size(0) < batch.num_requests) {
+    state.fail_shape("a line for each of the ", batch.num_requests, " requests, or else state_rows");
+  }
+  return {.position_bias = check_parameter(keys.sibling("position_bias", compressor.position_bias),
+                                           {kCompressionRatio, kGatesOffset}),
+          .state = static_cast<char*>(compressor.state.data),
+          .state_line_bytes = step_bytes(state, 0),
+          .num_state_lines = line_count(state.size(0)),
+          .state_tokens = static_cast<int>(tokens),
+          .state_rows = lines};
+}
+
+KeyPaging check_batch(const Argument& keys, const KeyInputs& inputs, const PagedCache& cache) {
+  const IndexerParams paged = check_key_paging(keys, inputs, cache);
+  if (paged.num_requests > kMaxQueries) {
+    keys.sibling("q_indptr", inputs.q_indptr).fail_shape("at most ", kMaxQueries, " requests");
+  }
+  const auto optional = [&](const char* name, const Tensor& tensor) {
+    return tensor.given() ? near_indices(keys.sibling(name, tensor)) : NearIndices{};
+  };
+  const Argument table = keys.sibling("block_table", inputs.block_table);
+  return {.num_rows = paged.num_rows,
+          .num_requests = paged.num_requests,
+          .num_table_lines = line_count(paged.num_table_lines),
+          .table_line_bytes = step_bytes(table, 0),
+          .max_length = paged.max_length,
+          .q_indptr = optional("q_indptr", inputs.q_indptr),
+          .table_rows = optional("table_rows", inputs.table_rows),
+          .table = near_indices(table, 1)};
+}
+
+PrepareKeyParams check_keys(Argument keys, const KeyInputs& inputs) {
+  keys.floats().shape({"rows", inputs.compressor ? kTokenValues : kHeadDim}).contiguous_from(1);
+  if (keys.size(0) > kMaxQueries) keys.fail_shape("at most ", kMaxQueries, " rows");
+  const PagedCache cache = check_cache(keys.sibling("cache", inputs.cache), inputs.layout);
+  PrepareKeyParams params{.cache = cache,
+                          .batch = check_batch(keys, inputs, cache),
+                          .keys = static_cast<const char*>(inputs.keys.data),
+                          .row_bytes = step_bytes(keys, 0),
+                          .norm_weight = check_parameter(keys.sibling("norm.weight", inputs.norm.weight), {kHeadDim}),
+                          .eps = check_finite(keys.call(), "norm.eps", inputs.norm.eps),
+                          .rounding = inputs.rounding,
+                          .compressor = {}};
+  if (params.eps <= 0) fail(keys.call(), "norm.eps is ", inputs.norm.eps, ", expected a positive float32");
+  if (inputs.norm.bias.given()) {
+    params.norm_bias = check_parameter(keys.sibling("norm.bias", inputs.norm.bias), {kHeadDim});
+  }
+  if (inputs.compressor) params.compressor = check_compressor(keys, *inputs.compressor, params.batch);
+  return params;
+}
+
+}  // namespace
+
+IndexerParams check_key_paging(const Argument& keys, const KeyInputs& inputs, const PagedCache& cache) {
+  IndexerParams paged;
+  paged.num_rows = static_cast<int>(keys.size(0));
+  paged.cache = cache;
+  check_paging(keys, paging_of(inputs), paged);
+  return paged;
+}
+
+PrepareParams check_arguments(const PrepareCall& call) {
+  const bool has_queries = call.queries != nullptr;
+  const Argument first(call.name, has_queries ? "q" : "keys", has_queries ? call.queries->q : call.keys->keys);
+  PrepareParams params;
+  params.dtype = first.tensor().dtype;
+  if (has_queries) params.queries = check_queries(first, *call.queries, *call.out);
+  if (call.keys != nullptr) {
+    Argument keys = first.sibling("keys", call.keys->keys);
+    params.keys = check_keys(keys, *call.keys);
+    keys.dtype({params.dtype}).shape({first.size(0), keys.size(1)}, &first);
+  }
+  params.rotation = check_rotation(first, call.positions, call.rotation);
+  return params;
+}
+
+ScaleWeightsParams check_scale_weights(const char* call, const Tensor& weights, double weight_scale,
+                                       const Tensor& q_scales, const Tensor& out) {
+  const Argument first = Argument(call, "weights", weights).floats().shape_or_column({"rows", "heads"});
+  return {.count = count_heads(first),
+          .num_heads = static_cast<int>(first.size(1)),
+          .weights = head_values(first),
+          .q_scales = head_values(
+              first.sibling("q_scales", q_scales).floats().shape_or_column({first.size(0), first.size(1)}, &first)),
+          .weight_scale = check_finite(call, "weight_scale", weight_scale),
+          .out = check_head_output<float>(first, "out", out, DType::kFloat32)};
+}
+
+}  // namespace kvsieve

@@ -1,0 +1,198 @@
+// The preparation calls on sm_80 and later. One kernel serves all three: its first blocks take the keys, whose path is
+// the longest, and the others the queries.
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "prepare/fused/compressor.h"
+#include "prepare/fused/keys.h"
+#include "prepare/fused/params.h"
+#include "prepare/fused/queries.h"
+
+namespace kvsieve::gpu {
+namespace {
+
+constexpr int kWarpLanes = 32;
+constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+
+// In a compressor's block a thread pools each channel, and one more warp stores the key.
+constexpr int kThreads = kHeadDim + kWarpLanes;
+constexpr int kWarps = kThreads / kWarpLanes;
+
+// Stops the compiler from putting off the arithmetic behind these addresses. A prefetch that hardly ever runs does no
+// harm, and unlike a branch it leaves the warp provably whole.
+template <class First, class... Others>
+__device__ __forceinline__ void compute_now(const First* first, const Others*... others) {
+  const auto bits = (reinterpret_cast<std::uintptr_t>(first) ^ ... ^ reinterpret_cast<std::uintptr_t>(others));
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %1, 0x9e3779b9; @p prefetch.global.L2 [%0]; }" ::"l"(first),
+               "r"(static_cast<std::uint32_t>(bits ^ bits >> 32)));
+}
+
+// Neighbouring lanes of a warp. The whole warp makes each call.
+template <int kLanes>
+struct WarpLanes {
+  static constexpr int kCount = kLanes;
+  const unsigned index = threadIdx.x % kLanes;
+
+  __device__ __forceinline__ static std::uint32_t exchange(std::uint32_t word, int distance) {
+    return __shfl_xor_sync(kWholeWarp, word, distance);
+  }
+
+  __device__ __forceinline__ static std::uint32_t largest(std::uint32_t word) {
+    if constexpr (kLanes == kWarpLanes) {
+      word = __reduce_max_sync(kWholeWarp, word);
+    } else {
+#pragma unroll
+      for (int distance = 1; distance < kLanes; distance *= 2) word = greater(word, exchange(word, distance));
+    }
+    return word;
+  }
+
+  // With few lanes the grid is large, and only its first blocks wait.
+  template <class... Pointees>
+  __device__ __forceinline__ static void await(const Pointees*... addresses) {
+    if constexpr (kLanes >= kWarpLanes / 2) compute_now(addresses...);
+    ptx::wait_for_earlier_kernels();
+  }
+};
+
+using Warp = WarpLanes<kWarpLanes>;
+
+// The shuffle tells the compiler that a warp's lanes agree.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpLanes, 0); }
+
+// PagedParams::request by a whole warp, which narrows the search 32 times with each load.
+__device__ __forceinline__ int find_request(const KeyPaging& batch, int row) {
+  const int lane = static_cast<int>(Warp().index);
+  int first = 0;
+  for (int count = batch.num_requests; count > 1;) {
+    const int step = static_cast<int>(ceil_div<unsigned>(count, kWarpLanes));
+    const bool looks = lane > 0 && lane * step < count;
+    const RawIndex first_row = batch.q_indptr[first + (looks ? lane * step : 0)].load();
+    const int skipped = __popc(__ballot_sync(kWholeWarp, looks & first_row.below(row + 1))) * step;
+    first += skipped;
+    count = lesser(step, count - skipped);
+  }
+  return first;
+}
+
+// Starts a row on its way from memory, while an inner task finds out which tokens it pools.
+template <DType kType>
+__device__ __forceinline__ void prefetch_row(const PrepareKeyParams& keys, int row) {
+  const unsigned byte = Warp().index * ptx::kLineBytes;
+  if (row < keys.batch.num_rows && byte < kTokenValues * sizeof(Element<kType>)) {
+    ptx::prefetch_to_l2(keys.row(row) + byte);
+  }
+}
+
+template <DType kType, TaskKind kKind>
+__device__ __forceinline__ void compress(const PrepareParams& params, int index, float (&pooled)[kHeadDim]) {
+  static_assert(kWarps - 1 == kCompressionRatio);
+  const PrepareKeyParams& keys = params.keys;
+  const auto find = [&](int row) { return find_request(keys.batch, row); };
+  const Warp lanes;
+  const int warp = warp_index();
+  CompressorTask<kType, kKind> task(params, index);
+
+  // Every thread meets the one barrier, which orders the writes of `pooled` before its reads.
+  if (warp < kWarps - 1) {
+    const unsigned channel = threadIdx.x;
+    lanes.await(task.address());
+    if constexpr (kKind == TaskKind::kInner) prefetch_row<kType>(keys, index * kCompressionRatio + warp);
+    const ChannelBias bias(keys.compressor, channel);
+    task.locate(find);
+    if (task.stores()) pooled[channel] = task.pool(channel, bias);
+    ptx::named_barrier<1, kThreads>();
+    if constexpr (kKind != TaskKind::kInner) task.save(channel);
+    return;
+  }
+
+  Rotator<Warp> rotator(lanes, params.rotation);
+  lanes.await(task.address(), rotator.address());
+  const Normaliser<Warp> normaliser(lanes, keys);
+  task.locate(find);
+  rotator.load(task.rope_position());
+  const CachePlace place = task.place();
+  std::uint8_t* const values = place.values();
+  std::uint8_t* const scale = place.scale();
+  compute_now(keys.norm_weight, values, scale);
+  ptx::named_barrier<1, kThreads>();
+
+  if (!place.exists()) return;
+  LaneVector<Warp> vector = load_floats(lanes, pooled).widened();
+  normaliser.normalise(vector);
+  const float factor = rotator.rotate(vector);
+  write_key(lanes, keys, vector, factor, values, scale);
+}
+
+template <DType kType>
+__device__ __forceinline__ void compress_block(const PrepareParams& params, int block) {
+  __shared__ float pooled[kHeadDim];
+  with_task(params.keys.batch, block,
+            [&]<TaskKind kKind>(int index) { compress<kType, kKind>(params, index, pooled); });
+}
+
+// A warp takes a key.
+template <DType kType>
+__device__ __forceinline__ void key_block(const PrepareParams& params, int block) {
+  const int row = block * kWarps + warp_index();
+  if (row >= params.keys.batch.num_rows) return;
+  prepare_key<kType>(Warp(), params, row, [&](int own) { return find_request(params.keys.batch, own); });
+}
+
+// Lanes past the last query repeat it, and write the same bytes, so that every warp stays whole.
+template <DType kType, int kLanes>
+__device__ __forceinline__ void query_block(const PrepareParams& params, int block) {
+  const int index = block * (kThreads / kLanes) + static_cast<int>(threadIdx.x / kLanes);
+  prepare_query<kType>(WarpLanes<kLanes>(), params, lesser(index, params.queries.num_queries - 1));
+}
+
+template <DType kType, int kQueryLanes>
+__global__ void __launch_bounds__(kThreads)
+    prepare_kernel(const __grid_constant__ PrepareParams params, const int key_blocks) {
+  ptx::let_next_kernel_launch();
+  touch_parameters(params);
+  const int block = static_cast<int>(blockIdx.x);
+  if (block >= key_blocks) return query_block<kType, kQueryLanes>(params, block - key_blocks);
+  if (params.keys.compresses()) return compress_block<kType>(params, block);
+  key_block<kType>(params, block);
+}
+
+__global__ void __launch_bounds__(kThreads) scale_weights_kernel(const __grid_constant__ ScaleWeightsParams params) {
+  const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  ptx::let_next_kernel_launch();
+  ptx::wait_for_earlier_kernels();
+  if (index < params.count) scale_weight(params, index);
+}
+
+int num_key_blocks(const PrepareKeyParams& keys) {
+  if (keys.compresses()) return num_compressor_tasks(keys.batch);
+  return keys.batch.num_requests > 0 ? ceil_div(keys.batch.num_rows, kWarps) : 0;
+}
+
+template <DType kType, int kQueryLanes>
+void launch(const DeviceFacts& device, const PrepareParams& params, void* stream) {
+  const int key_blocks = num_key_blocks(params.keys);
+  const LaunchShape shape{key_blocks + ceil_div(params.queries.num_queries, kThreads / kQueryLanes), kThreads};
+  launch_dependent<prepare_kernel<kType, kQueryLanes>>(device, shape, stream, params, key_blocks);
+}
+
+}  // namespace
+
+void prepare(const PrepareParams& params, const Context& context) {
+  // More lanes for each query make a warp's path shorter, and fewer take fewer instructions in all.
+  constexpr int kMostForWarps = 16;
+  constexpr int kMostForHalfWarps = 64;
+  const DeviceFacts& device = current_device_facts();
+  const int queries_per_sm = ceil_div(params.queries.num_queries, device.num_sms);
+  with_float_type(params.dtype, [&]<DType kType>() {
+    if (queries_per_sm <= kMostForWarps) return launch<kType, 32>(device, params, context.stream);
+    if (queries_per_sm <= kMostForHalfWarps) return launch<kType, 16>(device, params, context.stream);
+    launch<kType, 4>(device, params, context.stream);
+  });
+}
+
+void scale_weights(const ScaleWeightsParams& params, const Context& context) {
+  const LaunchShape shape{ceil_div(params.count, kThreads), kThreads};
+  launch_dependent<scale_weights_kernel>(current_device_facts(), shape, context.stream, params);
+}
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,56 @@
+// The preparation calls: check the arguments, then hand them to a back end.
+#include "kvsieve/prepare.h"
+
+#include "common/device.h"
+#include "common/value_checks.h"
+#include "prepare/fused/arguments.h"
+
+namespace kvsieve {
+namespace {
+
+void run(const PrepareCall& call, const Context& context) {
+  const PrepareParams params = check_arguments(call);
+  const Device device = call.positions.device;
+  const Backend backend = choose_backend(call.name, device);
+
+  const DeviceGuard guard(device);
+  if (should_check_values(call.name, device, context)) check_values(call, params, context);
+  const bool has_keys = params.keys.batch.num_rows > 0 && params.keys.batch.num_requests > 0;
+  if (params.queries.num_queries == 0 && !has_keys) return;
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) return gpu::prepare(params, context);
+  }
+  cpu::prepare(params, context);
+}
+
+}  // namespace
+
+void prepare_queries(const Tensor& positions, const Rotation& rotation, const QueryInputs& queries,
+                     const PreparedQueries& out, const Context& context) {
+  run({"prepare_queries", positions, rotation, &queries, &out}, context);
+}
+
+void prepare_keys(const Tensor& positions, const Rotation& rotation, const KeyInputs& keys, const Context& context) {
+  run({"prepare_keys", positions, rotation, nullptr, nullptr, &keys}, context);
+}
+
+void prepare_step(const Tensor& positions, const Rotation& rotation, const QueryInputs& queries, const KeyInputs& keys,
+                  const PreparedQueries& out, const Context& context) {
+  run({"prepare_step", positions, rotation, &queries, &out, &keys}, context);
+}
+
+void scale_weights(const Tensor& weights, double weight_scale, const Tensor& q_scales, const Tensor& out,
+                   const Context& context) {
+  constexpr const char* kCall = "scale_weights";
+  const ScaleWeightsParams params = check_scale_weights(kCall, weights, weight_scale, q_scales, out);
+  const Backend backend = choose_backend(kCall, weights.device);
+  if (params.count == 0) return;
+
+  const DeviceGuard guard(weights.device);
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) return gpu::scale_weights(params, context);
+  }
+  cpu::scale_weights(params, context);
+}
+
+}  // namespace kvsieve
