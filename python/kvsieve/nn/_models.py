@@ -1,0 +1,143 @@
+"""Each model's indexer layer."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+import kvsieve
+from kvsieve._arguments import DeviceLike, as_int
+from kvsieve._prepare import COMPRESSION_RATIO, HEAD_DIM
+from kvsieve.nn._config import Config, RopeSettings
+from kvsieve.nn._layer import Indexer
+from kvsieve.nn._loading import Sources
+from kvsieve.nn._modules import TOKEN_VALUES, KeyCompressor, KeyNorm
+
+_LAYER_NORM_EPS = 1e-6
+_TOKENS_BEFORE = 2 * COMPRESSION_RATIO - 1  # that a key pools, before the one that completes it
+
+
+class DeepseekV32Indexer(Indexer):
+    """The indexer of DeepSeek-V3.2 and GLM-5, with a key for each token.
+
+    Args:
+        config: the model's `transformers` config, or the dict of its config.json.
+        hadamard: whether queries and keys get the Hadamard transform, which only spreads outliers before quantising.
+        power_of_two_scales: rounds each FP8 scale up to a power of two.
+        max_positions: the lines of the RoPE table, by default the config's max_position_embeddings.
+        dtype: that of the projections, and of the hidden states.
+    """
+
+    tokens_per_key = 1
+
+    def __init__(
+        self,
+        config: object,
+        *,
+        hadamard: bool = True,
+        power_of_two_scales: bool = False,
+        max_positions: int | None = None,
+        device: DeviceLike = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        config = Config(type(self).__name__, config)
+        scaling = config.rope_parameters()
+        theta = scaling.get("rope_theta") or config.get("rope_theta", 10000.0)
+        super().__init__(
+            config,
+            RopeSettings(config.num_positions(max_positions), theta, scaling),
+            interleaved=bool(config.get("indexer_rope_interleave", config.get("model_type") == "glm_moe_dsa")),
+            last=False,
+            hadamard=hadamard,
+            power_of_two_scales=power_of_two_scales,
+            device=device,
+            dtype=dtype,
+        )
+        self.wk = nn.Linear(self.hidden_size, HEAD_DIM, bias=False, device=device, dtype=dtype)
+        self.k_norm = KeyNorm(_LAYER_NORM_EPS, has_bias=True, device=device)
+        self.requires_grad_(False)
+
+    def _project_keys(self, x: Tensor) -> Tensor:
+        keys: Tensor = self.wk(x)
+        return keys
+
+    def _norm(self) -> kvsieve.Norm:
+        return self.k_norm.argument()
+
+    def _compressor(self, state: Tensor | None, state_rows: Tensor | None) -> None:
+        if state is not None or state_rows is not None:
+            raise ValueError(f"{self._name}: got state or state_rows, expected neither since it has no compressor")
+
+
+class DeepseekV4Indexer(Indexer):
+    """The indexer of DeepSeek-V4, with a compressed key for every four tokens. Arguments are as in V3.2's."""
+
+    tokens_per_key = COMPRESSION_RATIO
+    _sources: ClassVar[Sources] = {
+        "wq_b.weight": (("wq_b.weight", "q_b_proj.weight"),),
+        "weights_proj.weight": (("weights_proj.weight", "scorer.weights_proj.weight"),),
+        "compressor.wkv_gate.weight": (
+            ("compressor.wkv.weight", "kv_proj.weight"),
+            ("compressor.wgate.weight", "gate_proj.weight"),
+        ),
+        "compressor.ape": (("compressor.ape", "position_bias"),),
+        "compressor.norm.weight": (("compressor.norm.weight", "kv_norm.weight"),),
+    }
+
+    def __init__(
+        self,
+        config: object,
+        *,
+        hadamard: bool = True,
+        power_of_two_scales: bool = False,
+        max_positions: int | None = None,
+        device: DeviceLike = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        config = Config(type(self).__name__, config)
+        config.section("compress_rates").require("compressed_sparse_attention", COMPRESSION_RATIO)
+        scaling = config.rope_parameters()
+        if "compress" in scaling:
+            scaling = dict(scaling["compress"])
+        else:
+            # As in a config.json. The model leaves YaRN's factor off the cosines and sines.
+            scaling = {"attention_factor": 1.0, **scaling, "rope_theta": None}
+        theta = scaling.get("rope_theta") or config.get("compress_rope_theta", 160000.0)
+        super().__init__(
+            config,
+            RopeSettings(config.num_positions(max_positions), theta, scaling),
+            interleaved=True,
+            last=True,
+            hadamard=hadamard,
+            power_of_two_scales=power_of_two_scales,
+            device=device,
+            dtype=dtype,
+        )
+        self.compressor = KeyCompressor(
+            self.hidden_size, config.get("rms_norm_eps", 1e-6), device, self.wq_b.weight.dtype
+        )
+        self.requires_grad_(False)
+
+    def new_state(self, num_lines: int, *, max_rejected: int = 9) -> Tensor:
+        """Returns the compressor's state for so many requests at once. A line needs no clearing between requests.
+
+        Args:
+            max_rejected: the most tokens that a request may take back, counted from the furthest that it has reached.
+        """
+        for name, count in (("num_lines", num_lines), ("max_rejected", max_rejected)):
+            if as_int("new_state", name, count) < 0:
+                raise ValueError(f"new_state: {name} is {count}, expected 0 or more")
+        tokens = 1 << (int(max_rejected) + _TOKENS_BEFORE - 1).bit_length()
+        return self.weights_proj.weight.new_zeros(num_lines, tokens, TOKEN_VALUES)
+
+    def _project_keys(self, x: Tensor) -> Tensor:
+        tokens: Tensor = self.compressor.wkv_gate(x)
+        return tokens
+
+    def _norm(self) -> kvsieve.Norm:
+        return self.compressor.norm.argument()
+
+    def _compressor(self, state: Tensor | None, state_rows: Tensor | None) -> kvsieve.Compressor:
+        if state is None:
+            raise TypeError(f"{self._name}: state is missing, expected a tensor from new_state")
+        return kvsieve.Compressor(self.compressor.ape, state, state_rows)
