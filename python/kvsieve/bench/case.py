@@ -23,10 +23,10 @@ KEY_BYTES = {
 MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
 
-Metric = Literal["time", "host", "scratch"]
-# Scoring keys, selecting on given scores, MiniMax's form of that, dense or sparse attention, a step (scoring
-# keys and then attending to the picks), or swapping picks in from the host.
-JobKind = Literal["index", "topk", "minimax", "attention", "sparse", "step", "swap"]
+Metric = Literal["time", "host", "scratch", "launches"]
+# Preparing queries and keys, scoring keys, selecting on given scores, MiniMax's form of that, dense or sparse
+# attention, a step (scoring keys and then attending to the picks), or swapping picks in from the host.
+JobKind = Literal["prepare", "index", "topk", "minimax", "attention", "sparse", "step", "swap"]
 
 
 def pages_of(length: int, page_size: int = PAGE_SIZE) -> int:

@@ -17,6 +17,7 @@ from .check import Checker
 from .contender import Call, Contender, shared_workspace
 from .floor import floor
 from .inputs import Batch, split_pages
+from .prepare.contenders import PREPARE_CONTENDERS
 from .selection.contenders import SELECTION_CONTENDERS
 from .sparse.contenders import SPARSE_CONTENDERS, step_contenders
 from .swap.contenders import SWAP_CONTENDERS
@@ -141,6 +142,7 @@ CONTENDERS = {
             "flashinfer", "DeepGEMM + FlashInfer", peers.flashinfer, Checker.near_picks, ("deep_gemm", "flashinfer")
         ),
         Contender("sglang", "DeepGEMM + SGLang", peers.sglang, Checker.near_picks, ("deep_gemm", "sgl_kernel")),
+        *PREPARE_CONTENDERS,
         *SELECTION_CONTENDERS,
         *ATTENTION_CONTENDERS,
         *SPARSE_CONTENDERS,

@@ -1,8 +1,8 @@
-"""Measures a call: its time on the device, its time on the host, or its scratch memory."""
+"""Measures a call: its time on the device, its time on the host, its scratch memory, or its launches."""
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -138,3 +138,16 @@ def peak_scratch(call: Call, layer: Tensor) -> Measurement:
     result = call(layer)
     stats = torch.cuda.memory_stats()
     return Measurement((stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]) / 2**20, result)
+
+
+def count_launches(call: Callable[[], Any]) -> Measurement:
+    """The kernels, copies and fills that a CUDA call puts on the device, after its first time."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = call()
+        torch.cuda.synchronize()
+    count = sum(event.device_type.name == "CUDA" for event in profile.events())
+    if count == 0:
+        raise RuntimeError("PyTorch's profiler saw nothing on the device")
+    return Measurement(count, result)

@@ -64,7 +64,7 @@ class Goal:
     """A figure that the worst of some cases must reach, and a better one to aim for."""
 
     title: str
-    quantity: Literal["speedup", "slowdown", "error", "TFLOP/s", "MiB", "us"]
+    quantity: Literal["speedup", "slowdown", "error", "TFLOP/s", "MiB", "us", "launches"]
     must: float | None
     aim: float | None = None
     against: str = BASELINE  # what a speedup, slowdown or error compares with: a contender, or each case's baseline
@@ -97,7 +97,7 @@ class Section:
 
     @property
     def unit(self) -> str:
-        return "MiB" if self.metric == "scratch" else "us"
+        return {"scratch": "MiB", "launches": "launches"}.get(self.metric, "us")
 
     @property
     def columns(self) -> list[str]:
@@ -128,7 +128,7 @@ class Section:
         slowdowns = self.slowdowns(contender)
 
         def figure(row: Row) -> float | None:
-            if goal.quantity in ("MiB", "us"):
+            if goal.quantity in ("MiB", "us", "launches"):
                 return row.values.get(contender)
             if goal.quantity == "TFLOP/s":
                 return row.teraflops(contender)

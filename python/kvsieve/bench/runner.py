@@ -22,6 +22,9 @@ from .contenders import CONTENDERS
 from .environment import environment
 from .floor import AnyBatch
 from .inputs import Batch, new_pool, pool_pages
+from .prepare.case import PrepareCase
+from .prepare.check import PrepareChecker
+from .prepare.inputs import PrepareBatch, num_layers
 from .report import Goal, Report, Row, Section, is_ours
 from .selection.check import SelectionChecker
 from .selection.inputs import ScoreBatch, score_bytes
@@ -35,6 +38,7 @@ from .swap.inputs import SwapBatch, buffer_pages
 
 # Pairs of a row and a key. Larger cases would take minutes.
 _MAX_CPU_KEYS = {
+    "prepare": 1 << 19,
     "index": 1 << 19,
     "topk": 1 << 23,
     "minimax": 1 << 23,
@@ -44,7 +48,7 @@ _MAX_CPU_KEYS = {
     "swap": 1 << 16,
 }
 
-AnyChecker = Checker | SelectionChecker | AttentionChecker | SparseChecker | StepChecker | SwapChecker
+AnyChecker = PrepareChecker | Checker | SelectionChecker | AttentionChecker | SparseChecker | StepChecker | SwapChecker
 
 
 class Job(NamedTuple):
@@ -91,6 +95,8 @@ def _pool_pages(case: Case, device: torch.device) -> dict[str, int]:
 
 
 def _input_bytes(case: Case, device: torch.device) -> int:
+    if isinstance(case, PrepareCase):
+        return 2 * case.moved_bytes * num_layers(case)  # the copy has buffers of its own
     if pools := _pool_pages(case, device):
         return sum(pages * PAGE_SIZE * KEY_BYTES[format] for format, pages in pools.items())
     return 2 * score_bytes(case)  # beside given scores there may be a table with an entry for each key
@@ -171,9 +177,13 @@ class Bench:
             return measure.host_time(call, batch.layers[-1])
         if metric == "scratch":
             return measure.peak_scratch(call, batch.layers[-1])
+        if metric == "launches":
+            return measure.count_launches(lambda: call(batch.layers[-1]))
         if self._graph_timer is None:
             return measure.cpu_time(call, batch.layers[-1])
         if isinstance(batch, SwapBatch):
+            return self._graph_timer(call, batch.layers)
+        if isinstance(batch, PrepareBatch):
             return self._graph_timer(call, batch.layers)
         if isinstance(batch, ScoreBatch):
             return self._graph_timer(call, measure.warm_launches(batch), cold=False)
@@ -257,7 +267,7 @@ def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection
 def _run_job(job: Job, bench: Bench) -> _Outcome:
     case = job.case
     row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
-    if (case.has_prefill or case.attends) and job.section.metric == "time":
+    if (case.has_prefill or case.attends) and case.job != "prepare" and job.section.metric == "time":
         row.flop = case.flop
     try:
         with _recording_errors(row, "kvsieve-inputs", job.device):
@@ -271,6 +281,10 @@ def _run_job(job: Job, bench: Bench) -> _Outcome:
 
 @contextmanager
 def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChecker]]:
+    if isinstance(job.case, PrepareCase):
+        projections = PrepareBatch(job.case, job.device)
+        yield projections, PrepareChecker(projections)
+        return
     if job.case.job == "attention":
         latent = bench.attention_batch(job.case)
         yield latent, AttentionChecker(latent)
