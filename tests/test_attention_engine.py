@@ -13,10 +13,11 @@ from attention_inputs import EITHER_FORM, MIXED, make_batch, running_sums
 from checks import assert_same_picks, expected_picks, run_topk
 from kvsieve import reference
 from processes import run_in_new_process
+from sparse_inputs import OPTIONS, make_sparse_batch
 
 
 def varied_batches(backend):
-    """They use scratch memory in different ways: split or not, with fewer items than blocks or more."""
+    """Dense and sparse ones that use scratch memory differently: split or not, with fewer items than blocks or more."""
     scale = 20 if backend.is_gpu else 1
     shapes = [
         [(1, 1500 * scale)],
@@ -25,7 +26,17 @@ def varied_batches(backend):
         [(2, 500 * scale), *[(1, 50)] * 15 * scale],
         [(4, 0)],
     ]
-    return [make_batch(backend.device, requests, shared_keys=4096) for requests in shapes]
+    sparse_shapes = [
+        (1, 400 * scale, "v32", 16, ()),
+        (2, 100 * scale, "v4", 70, OPTIONS),
+        (3 * scale, 30 * scale, "f16", 5, OPTIONS),
+        (scale**2, 40, "v32", 24, ()),
+        (4, 0, "bf16", 16, ()),
+    ]
+    return [make_batch(backend.device, requests, shared_keys=4096) for requests in shapes] + [
+        make_sparse_batch(backend.device, rows, k, format=format, heads=heads, options=options)
+        for rows, k, format, heads, options in sparse_shapes
+    ]
 
 
 def test_calls_of_every_kind_follow_each_other_without_a_pause(backend, workspace):
@@ -62,7 +73,7 @@ def test_scratch_from_the_allocator_may_hold_anything(backend, byte):
         expected, outputs = run(batch, workspace=backend.workspace), marked_outputs(batch)
         # Freed at once, so the allocator hands it to the call.
         torch.full((size,), byte, dtype=torch.uint8, device=backend.device)
-        assert_identical(batch.call(kvsieve.mla_attention, **outputs), expected, batch)
+        assert_identical(batch.call(getattr(kvsieve, batch.CALL), **outputs), expected, batch)
 
 
 @pytest.mark.gpu
@@ -93,7 +104,7 @@ def test_a_graph_follows_its_indices_and_queries(backend, workspace, num_rows, f
 
 @pytest.mark.gpu
 def test_graphs_captured_on_one_stream_replay_at_once_on_several(backend):
-    batches = varied_batches(backend)[:4]
+    batches = varied_batches(backend)
     expected, graphs = [run(batch) for batch in batches], [capture(batch) for batch in batches]
     streams = [torch.cuda.Stream() for _ in graphs]
     results = []
@@ -176,7 +187,7 @@ def test_a_call_queues_on_the_current_stream_and_never_waits_for_it(backend, wor
 @pytest.mark.parametrize("use_workspaces", [False, True], ids=["own_scratch", "workspaces"])
 def test_several_streams_at_once(backend, use_workspaces):
     """The calls compete for SMs, so none has all of its blocks resident."""
-    batches = varied_batches(backend)[:4]
+    batches = varied_batches(backend)
     expected = [run(batch) for batch in batches]
     streams = [torch.cuda.Stream() for _ in batches]
     workspaces = [kvsieve.new_workspace(backend.device) if use_workspaces else None for _ in batches]

@@ -1,7 +1,4 @@
-"""Contract point 8 for sparse attention: scratch memory, graphs, streams, threads and torch.compile."""
-
-import itertools
-from concurrent.futures import ThreadPoolExecutor
+"""Contract point 8 for sparse attention. What it shares with dense attention is in test_attention_engine.py."""
 
 import pytest
 import torch
@@ -17,50 +14,11 @@ from attention_checks import (
     exact,
     marked_outputs,
     replay,
-    run,
 )
-from attention_inputs import make_batch
 from processes import run_in_new_process
 from sparse_inputs import OPTIONS, draw_counts, draw_slots, make_cache, make_sparse_batch, normal, split
 
 EITHER_KERNEL = pytest.mark.parametrize("heads", [16, 128])
-
-
-def varied_batches(backend):
-    """They use scratch memory in different ways: split or not, with fewer rows than blocks or more."""
-    scale = 20 if backend.is_gpu else 1
-    shapes = [
-        (1, 400 * scale, "v32", 16, ()),
-        (2, 100 * scale, "v4", 70, OPTIONS),
-        (3 * scale, 30 * scale, "f16", 5, OPTIONS),
-        (scale**2, 40, "v32", 24, ()),
-        (4, 0, "bf16", 16, ()),
-    ]
-    return [
-        make_sparse_batch(backend.device, rows, k, format=format, heads=heads, options=options)
-        for rows, k, format, heads, options in shapes
-    ]
-
-
-@pytest.mark.slow
-def test_sparse_and_dense_calls_follow_each_other_without_a_pause(backend, workspace):
-    batches = [*varied_batches(backend), make_batch(backend.device, [(1, 9000 if backend.is_gpu else 90), (3, 50)])]
-    expected = [check(batch) for batch in batches]
-    order = [index for pair in itertools.combinations_with_replacement(range(len(batches)), 2) for index in pair]
-    results = [run(batches[index], workspace=workspace) for index in order]
-    for step, (index, got) in enumerate(zip(order, results, strict=True)):
-        assert_identical(got, expected[index], f"step {step} of calls {order}")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("byte", [0x01, 0xFF])
-def test_scratch_from_the_allocator_may_hold_anything(backend, byte):
-    size = kvsieve._library.LIBRARY.attention_workspace_bytes(0)
-    for batch in varied_batches(backend):
-        expected, outputs = run(batch, workspace=backend.workspace), marked_outputs(batch)
-        # Freed at once, so the allocator hands it to the call.
-        torch.full((size,), byte, dtype=torch.uint8, device=backend.device)
-        assert_identical(batch.call(kvsieve.sparse_mla_attention, **outputs), expected, batch)
 
 
 @pytest.mark.slow
@@ -106,21 +64,6 @@ def test_a_graph_follows_its_slots_counts_and_queries(backend, workspace, rows, 
         batch.q_nope.neg_()
         batch.sink.add_(1)
         assert_close(replay(graph, result), exact(batch), f"replay {step}")
-
-
-@pytest.mark.gpu
-def test_graphs_captured_on_one_stream_replay_at_once_on_several(backend):
-    batches = varied_batches(backend)[:4]
-    expected, graphs = [run(batch) for batch in batches], [capture(batch) for batch in batches]
-    streams = [torch.cuda.Stream() for _ in graphs]
-    results = []
-    torch.cuda.synchronize()
-    for _, (index, stream) in itertools.product(range(5), enumerate(streams)):
-        with torch.cuda.stream(stream):
-            results.append((index, replay(*graphs[index])))
-    torch.cuda.synchronize()
-    for index, got in results:
-        assert_identical(got, expected[index], f"graph {index}")
 
 
 def capture_first(device):
@@ -185,35 +128,6 @@ def test_a_call_queues_on_the_current_stream_and_never_waits_for_it(backend, wor
     torch.cuda.synchronize()
     assert_identical(got, expected)
     assert not waited, "the call waited for earlier work on its stream"
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("use_workspaces", [False, True], ids=["own_scratch", "workspaces"])
-def test_several_streams_at_once(backend, use_workspaces):
-    """The calls compete for SMs, so none has all of its blocks resident."""
-    batches = varied_batches(backend)[:4]
-    expected = [run(batch) for batch in batches]
-    streams = [torch.cuda.Stream() for _ in batches]
-    workspaces = [kvsieve.new_workspace(backend.device) if use_workspaces else None for _ in batches]
-    torch.cuda._sleep(2 * DELAY_CYCLES)
-    for stream in streams:
-        stream.wait_stream(torch.cuda.current_stream())
-    results = []
-    for _, (index, stream) in itertools.product(range(8), enumerate(streams)):
-        with torch.cuda.stream(stream):
-            results.append((index, run(batches[index], workspace=workspaces[index])))
-    torch.cuda.synchronize()
-    for index, got in results:
-        assert_identical(got, expected[index], f"stream {index}")
-
-
-@pytest.mark.slow
-def test_several_threads_at_once(backend):
-    batches = varied_batches(backend)
-    with ThreadPoolExecutor(len(batches)) as pool:
-        results = list(pool.map(run, batches * 3))
-    for index, (got, expected) in enumerate(zip(results, [run(batch) for batch in batches] * 3, strict=True)):
-        assert_identical(got, expected, f"call {index}")
 
 
 def test_inference_mode(backend):

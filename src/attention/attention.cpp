@@ -19,6 +19,22 @@ std::size_t workspace_bytes(Backend backend, Device device) {
   return 0;
 }
 
+template <class Inputs, class Params>
+void attend(const char* call, const Inputs& inputs, const Params& params, const Context& context) {
+  const Device device = inputs.q_nope.device;
+  const Backend backend = choose_backend(call, device);
+  check_workspace(call, context, workspace_bytes(backend, device));
+
+  const DeviceGuard guard(device);
+  if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
+  if (params.num_rows == 0) return;
+  if constexpr (kWithCuda) {
+    if (backend == Backend::kHopper) return hopper::attend(params, context);
+    if (backend == Backend::kPortable) return portable::attend(params, context);
+  }
+  cpu::attend(params, context);
+}
+
 }  // namespace
 
 std::size_t attention_workspace_bytes(Device device) {
@@ -27,37 +43,13 @@ std::size_t attention_workspace_bytes(Device device) {
 
 void mla_attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const Context& context) {
   const char* const call = "mla_attention";
-  const AttentionParams params = check_attention(call, inputs, outputs);
-  const Device device = inputs.q_nope.device;
-  const Backend backend = choose_backend(call, device);
-  check_workspace(call, context, workspace_bytes(backend, device));
-
-  const DeviceGuard guard(device);
-  if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
-  if (params.num_rows == 0) return;
-  if constexpr (kWithCuda) {
-    if (backend == Backend::kHopper) return hopper::mla_attention(params, context);
-    if (backend == Backend::kPortable) return portable::mla_attention(params, context);
-  }
-  cpu::mla_attention(params, context);
+  attend(call, inputs, check_attention(call, inputs, outputs), context);
 }
 
 void sparse_mla_attention(const SparseAttentionInputs& inputs, const SparseAttentionOutputs& outputs,
                           const Context& context) {
   const char* const call = "sparse_mla_attention";
-  const SparseParams params = check_sparse_attention(call, inputs, outputs);
-  const Device device = inputs.q_nope.device;
-  const Backend backend = choose_backend(call, device);
-  check_workspace(call, context, workspace_bytes(backend, device));
-
-  const DeviceGuard guard(device);
-  if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
-  if (params.num_rows == 0) return;
-  if constexpr (kWithCuda) {
-    if (backend == Backend::kHopper) return hopper::sparse_mla_attention(params, context);
-    if (backend == Backend::kPortable) return portable::sparse_mla_attention(params, context);
-  }
-  cpu::sparse_mla_attention(params, context);
+  attend(call, inputs, check_sparse_attention(call, inputs, outputs), context);
 }
 
 void merge_states(const MergeInputs& inputs, const AttentionOutputs& outputs, const Context& context) {

@@ -10,8 +10,8 @@
 namespace kvsieve {
 
 namespace cpu {
-void mla_attention(const AttentionParams& params, const Context& context);
-void sparse_mla_attention(const SparseParams& params, const Context& context);
+void attend(const AttentionParams& params, const Context& context);
+void attend(const SparseParams& params, const Context& context);
 void merge_states(const MergeParams& params, const Context& context);
 }  // namespace cpu
 
@@ -23,13 +23,13 @@ std::size_t attention_workspace_bytes(int num_sms);
 }  // namespace gpu
 
 namespace hopper {
-void mla_attention(const AttentionParams& params, const Context& context);
-void sparse_mla_attention(const SparseParams& params, const Context& context);
+void attend(const AttentionParams& params, const Context& context);
+void attend(const SparseParams& params, const Context& context);
 }  // namespace hopper
 
 namespace portable {
-void mla_attention(const AttentionParams& params, const Context& context);
-void sparse_mla_attention(const SparseParams& params, const Context& context);
+void attend(const AttentionParams& params, const Context& context);
+void attend(const SparseParams& params, const Context& context);
 }  // namespace portable
 
 }  // namespace kvsieve

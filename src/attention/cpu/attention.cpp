@@ -7,7 +7,7 @@
 
 namespace kvsieve::cpu {
 
-void mla_attention(const AttentionParams& params, const Context& context) {
+void attend(const AttentionParams& params, const Context& context) {
   const PagedKeys keys(params);
   TileQueue queue(params, keys, context);
   int query = 0;  // it never goes back, so no two tiles write one row even if q_indptr falls

@@ -7,7 +7,7 @@
 
 namespace kvsieve::cpu {
 
-void sparse_mla_attention(const SparseParams& params, const Context& context) {
+void attend(const SparseParams& params, const Context& context) {
   const ListedKeys keys(params);
   TileQueue queue(params, keys, context);
   for (int row = 0; row < params.num_rows; ++row) {

@@ -5,7 +5,7 @@
 
 namespace kvsieve::hopper {
 
-void mla_attention(const AttentionParams& params, const Context& context) {
+void attend(const AttentionParams& params, const Context& context) {
   if (!params.batch_invariant && params.num_rows * params.num_heads <= narrow::kMostQueries * params.num_requests) {
     narrow::attend(params, context);
   } else {
@@ -13,7 +13,7 @@ void mla_attention(const AttentionParams& params, const Context& context) {
   }
 }
 
-void sparse_mla_attention(const SparseParams& params, const Context& context) {
+void attend(const SparseParams& params, const Context& context) {
   // So few queries fill the card only in short pieces, whose partial results the narrow kernel halves.
   constexpr int kSmallBatch = 1024;
   const bool is_small = params.num_rows * params.num_heads <= kSmallBatch;

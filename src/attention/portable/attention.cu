@@ -182,7 +182,7 @@ __global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
 
 }  // namespace
 
-void mla_attention(const AttentionParams& params, const Context& context) {
+void attend(const AttentionParams& params, const Context& context) {
   gpu::with_half(params, [&]<class Half>(Half) {
     constexpr TokenFormat kFormat = TokenFormat::kHalves;
     gpu::run_dense<attention_kernel<Half, kFormat, gpu::AttentionLaunch>, Storage<kFormat, gpu::AttentionLaunch>>(
@@ -190,7 +190,7 @@ void mla_attention(const AttentionParams& params, const Context& context) {
   });
 }
 
-void sparse_mla_attention(const SparseParams& params, const Context& context) {
+void attend(const SparseParams& params, const Context& context) {
   gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
     gpu::run_sparse<attention_kernel<Half, Format::value, gpu::SparseLaunch>,
                     Storage<Format::value, gpu::SparseLaunch>>(params, context);
