@@ -23,10 +23,10 @@ KEY_BYTES = {
 MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
 
-Metric = Literal["time", "host", "scratch", "launches"]
+Metric = Literal["time", "host", "scratch", "memory", "launches"]
 # Preparing queries and keys, scoring keys, selecting on given scores, MiniMax's form of that, dense or sparse
-# attention, a step (scoring keys and then attending to the picks), or swapping picks in from the host.
-JobKind = Literal["prepare", "index", "topk", "minimax", "attention", "sparse", "step", "swap"]
+# attention, a step (scoring keys and then attending to the picks), swapping picks in from the host, or a model's layer.
+JobKind = Literal["prepare", "index", "topk", "minimax", "attention", "sparse", "step", "swap", "model"]
 
 
 def pages_of(length: int, page_size: int = PAGE_SIZE) -> int:

@@ -17,6 +17,7 @@ from .check import Checker
 from .contender import Call, Contender, shared_workspace
 from .floor import floor
 from .inputs import Batch, split_pages
+from .model.contenders import MODEL_CONTENDERS
 from .prepare.contenders import PREPARE_CONTENDERS
 from .selection.contenders import SELECTION_CONTENDERS
 from .sparse.contenders import SPARSE_CONTENDERS, step_contenders
@@ -147,6 +148,7 @@ CONTENDERS = {
         *ATTENTION_CONTENDERS,
         *SPARSE_CONTENDERS,
         *SWAP_CONTENDERS,
+        *MODEL_CONTENDERS,
     )
 }
 CONTENDERS |= {contender.name: contender for contender in step_contenders(CONTENDERS)}

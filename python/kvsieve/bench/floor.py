@@ -11,12 +11,13 @@ from .attention.inputs import AttentionBatch
 from .case import KEY_BYTES, PAGE_SIZE, Case
 from .contender import Call
 from .inputs import Batch
+from .model.inputs import ModelBatch
 from .prepare.inputs import PrepareBatch
 from .selection.inputs import ScoreBatch
 from .sparse.inputs import SparseBatch, StepBatch
 from .swap.inputs import SwapBatch
 
-AnyBatch = PrepareBatch | Batch | ScoreBatch | AttentionBatch | SparseBatch | StepBatch | SwapBatch
+AnyBatch = PrepareBatch | Batch | ScoreBatch | AttentionBatch | SparseBatch | StepBatch | SwapBatch | ModelBatch
 
 _PIECE_BYTES = PAGE_SIZE * KEY_BYTES["fp8"]
 
@@ -26,7 +27,7 @@ def floor(batch: AnyBatch) -> dict[str, Call]:
     if isinstance(batch, ScoreBatch):
         read = _reader(torch.arange(len(batch.pages), dtype=torch.int32, device=batch.device))
         return {"": lambda scores: read(batch.pages)}
-    if case.has_prefill or isinstance(batch, PrepareBatch):
+    if case.has_prefill or isinstance(batch, PrepareBatch | ModelBatch):
         return {}
     if isinstance(batch, StepBatch):
         num_bytes = case.num_scored_pages * case.page_bytes + _token_bytes(batch.attention.case)

@@ -97,7 +97,7 @@ class Section:
 
     @property
     def unit(self) -> str:
-        return {"scratch": "MiB", "launches": "launches"}.get(self.metric, "us")
+        return {"scratch": "MiB", "memory": "MiB", "launches": "launches"}.get(self.metric, "us")
 
     @property
     def columns(self) -> list[str]:

@@ -22,6 +22,9 @@ from .contenders import CONTENDERS
 from .environment import environment
 from .floor import AnyBatch
 from .inputs import Batch, new_pool, pool_pages
+from .model import measure as model
+from .model.check import ModelChecker
+from .model.inputs import ModelBatch, ModelCase
 from .prepare.case import PrepareCase
 from .prepare.check import PrepareChecker
 from .prepare.inputs import PrepareBatch, num_layers
@@ -46,9 +49,19 @@ _MAX_CPU_KEYS = {
     "sparse": 1 << 18,
     "step": 1 << 19,
     "swap": 1 << 16,
+    "model": 1 << 16,
 }
 
-AnyChecker = PrepareChecker | Checker | SelectionChecker | AttentionChecker | SparseChecker | StepChecker | SwapChecker
+AnyChecker = (
+    PrepareChecker
+    | Checker
+    | SelectionChecker
+    | AttentionChecker
+    | SparseChecker
+    | StepChecker
+    | SwapChecker
+    | ModelChecker
+)
 
 
 class Job(NamedTuple):
@@ -97,12 +110,16 @@ def _pool_pages(case: Case, device: torch.device) -> dict[str, int]:
 def _input_bytes(case: Case, device: torch.device) -> int:
     if isinstance(case, PrepareCase):
         return 2 * case.moved_bytes * num_layers(case)  # the copy has buffers of its own
+    if isinstance(case, ModelCase):
+        return case.hidden_bytes
     if pools := _pool_pages(case, device):
         return sum(pages * PAGE_SIZE * KEY_BYTES[format] for format, pages in pools.items())
     return 2 * score_bytes(case)  # beside given scores there may be a table with an entry for each key
 
 
 def _reason_to_skip(case: Case, device: torch.device) -> str | None:
+    if case.job == "model" and (problem := model.problem()):
+        return problem
     if device.type == "cpu":
         if case.device_type == "cuda":
             return "GPU only"
@@ -173,6 +190,8 @@ class Bench:
         return self._pools[format]
 
     def measure(self, metric: Metric, call: Call, batch: AnyBatch, slow: bool = False) -> measure.Measurement:
+        if isinstance(batch, ModelBatch):
+            return model.peak_memory(call, batch) if metric == "memory" else model.eager_time(call, batch)
         if metric == "host":
             return measure.host_time(call, batch.layers[-1])
         if metric == "scratch":
@@ -267,7 +286,7 @@ def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection
 def _run_job(job: Job, bench: Bench) -> _Outcome:
     case = job.case
     row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
-    if (case.has_prefill or case.attends) and case.job != "prepare" and job.section.metric == "time":
+    if (case.has_prefill or case.attends) and case.job not in ("prepare", "model") and job.section.metric == "time":
         row.flop = case.flop
     try:
         with _recording_errors(row, "kvsieve-inputs", job.device):
@@ -302,6 +321,10 @@ def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChe
     if job.case.job == "swap":
         tiers = SwapBatch(job.case, job.device)
         yield tiers, SwapChecker(tiers)
+        return
+    if job.case.job == "model":
+        prompt = ModelBatch(job.case, job.device)
+        yield prompt, ModelChecker(prompt)
         return
     if job.case.job != "index":
         given = ScoreBatch(job.case, job.device)
