@@ -5,6 +5,7 @@
 #include "kvsieve/attention.h"
 #include "kvsieve/cache.h"
 #include "kvsieve/context.h"
+#include "kvsieve/distributed.h"
 #include "kvsieve/errors.h"
 #include "kvsieve/indexer.h"
 #include "kvsieve/info.h"

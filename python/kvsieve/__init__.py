@@ -1,6 +1,6 @@
 """kvsieve picks the keys that a sparse-attention model will read, exactly and in one call, and attends."""
 
-from kvsieve import reference
+from kvsieve import distributed, reference
 from kvsieve._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve._cache import gather_keys, new_cache, store_keys
 from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
@@ -24,6 +24,7 @@ __all__ = [
     "backend",
     "build_info",
     "copy_mla_tokens",
+    "distributed",
     "gather_keys",
     "index_scores",
     "index_scores_flat",
