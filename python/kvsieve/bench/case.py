@@ -25,8 +25,9 @@ NORMAL = "normal"
 
 Metric = Literal["time", "host", "scratch", "memory", "launches"]
 # Preparing queries and keys, scoring keys, selecting on given scores, MiniMax's form of that, dense or sparse
-# attention, a step (scoring keys and then attending to the picks), swapping picks in from the host, or a model's layer.
-JobKind = Literal["prepare", "index", "topk", "minimax", "attention", "sparse", "step", "swap", "model"]
+# attention, a step (scoring keys and then attending to the picks), swapping picks in from the host, a model's layer,
+# or merging several ranks' candidates.
+JobKind = Literal["prepare", "index", "topk", "minimax", "attention", "sparse", "step", "swap", "model", "merge"]
 
 
 def pages_of(length: int, page_size: int = PAGE_SIZE) -> int:

@@ -15,6 +15,7 @@ from .attention.contenders import ATTENTION_CONTENDERS
 from .case import MAX_DECODE_ROWS, PAGE_SIZE, JobKind
 from .check import Checker
 from .contender import Call, Contender, shared_workspace
+from .distributed.contenders import MERGE_CONTENDERS
 from .floor import floor
 from .inputs import Batch, split_pages
 from .model.contenders import MODEL_CONTENDERS
@@ -149,6 +150,7 @@ CONTENDERS = {
         *SPARSE_CONTENDERS,
         *SWAP_CONTENDERS,
         *MODEL_CONTENDERS,
+        *MERGE_CONTENDERS,
     )
 }
 CONTENDERS |= {contender.name: contender for contender in step_contenders(CONTENDERS)}

@@ -10,6 +10,7 @@ from kvsieve import _ops
 from .attention.inputs import AttentionBatch
 from .case import KEY_BYTES, PAGE_SIZE, Case
 from .contender import Call
+from .distributed.inputs import MergeBatch
 from .inputs import Batch
 from .model.inputs import ModelBatch
 from .prepare.inputs import PrepareBatch
@@ -17,7 +18,9 @@ from .selection.inputs import ScoreBatch
 from .sparse.inputs import SparseBatch, StepBatch
 from .swap.inputs import SwapBatch
 
-AnyBatch = PrepareBatch | Batch | ScoreBatch | AttentionBatch | SparseBatch | StepBatch | SwapBatch | ModelBatch
+AnyBatch = (
+    PrepareBatch | Batch | ScoreBatch | AttentionBatch | SparseBatch | StepBatch | SwapBatch | ModelBatch | MergeBatch
+)
 
 _PIECE_BYTES = PAGE_SIZE * KEY_BYTES["fp8"]
 

@@ -19,6 +19,8 @@ from .case import KEY_BYTES, PAGE_SIZE, Case, Metric
 from .check import Checker, WrongResultError, check_scorer
 from .contender import Call, Contender
 from .contenders import CONTENDERS
+from .distributed.check import MergeChecker
+from .distributed.inputs import MergeBatch
 from .environment import environment
 from .floor import AnyBatch
 from .inputs import Batch, new_pool, pool_pages
@@ -50,6 +52,7 @@ _MAX_CPU_KEYS = {
     "step": 1 << 19,
     "swap": 1 << 16,
     "model": 1 << 16,
+    "merge": 1 << 20,
 }
 
 AnyChecker = (
@@ -61,6 +64,7 @@ AnyChecker = (
     | StepChecker
     | SwapChecker
     | ModelChecker
+    | MergeChecker
 )
 
 
@@ -204,6 +208,8 @@ class Bench:
             return self._graph_timer(call, batch.layers)
         if isinstance(batch, PrepareBatch):
             return self._graph_timer(call, batch.layers)
+        if isinstance(batch, MergeBatch):
+            return self._graph_timer(call, batch.layers, cold=False)
         if isinstance(batch, ScoreBatch):
             return self._graph_timer(call, measure.warm_launches(batch), cold=False)
         return self._graph_timer(call, measure.launch_order(batch, slow), measure.num_replays(batch.case))
@@ -325,6 +331,10 @@ def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChe
     if job.case.job == "model":
         prompt = ModelBatch(job.case, job.device)
         yield prompt, ModelChecker(prompt)
+        return
+    if job.case.job == "merge":
+        gathered = MergeBatch(job.case, job.device)
+        yield gathered, MergeChecker(gathered)
         return
     if job.case.job != "index":
         given = ScoreBatch(job.case, job.device)
