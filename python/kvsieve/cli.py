@@ -1,4 +1,4 @@
-"""The `kvsieve` command: `info`, `demo` and `bench`."""
+"""The `kvsieve` command: `info`, `demo`, `bench` and `export-flashinfer-bench`."""
 
 import argparse
 import fnmatch
@@ -19,6 +19,8 @@ from kvsieve.bench.demo import demo
 from kvsieve.bench.report import Report, is_ours
 from kvsieve.bench.suites import SUITES
 from kvsieve.bench.suites.shapes import mooncake
+from kvsieve.integrations import flashinfer_bench
+from kvsieve.integrations._versions import UnsupportedError
 
 _PIPE_COLUMNS = 200  # tables are never folded in a log
 
@@ -119,6 +121,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--markdown", type=_writable, metavar="FILE", help="save the tables as Markdown")
     add("--plot", type=_picture, metavar="FILE", help="save a plot as PNG")
     add("--from", type=_saved_report, dest="saved", metavar="FILE", help="show results saved by --json; run nothing")
+
+    export = commands.add_parser("export-flashinfer-bench", help="write solutions for FlashInfer-Bench's definitions")
+    export.add_argument(
+        "dataset", type=Path, metavar="DATASET", help="a FlashInfer Trace folder, which holds definitions/"
+    )
+    export.add_argument("--output", type=Path, metavar="FOLDER", help="where to write (default: DATASET/solutions)")
+    export.set_defaults(action=_export, parser=export)
     return parser
 
 
@@ -136,6 +145,15 @@ def _demo(options: argparse.Namespace, console: Console) -> int:
     facts, growth = demo(case, device)
     tables.print_facts(console, facts)
     tables.print_grid(console, growth)
+    return 0
+
+
+def _export(options: argparse.Namespace, console: Console) -> int:
+    result = flashinfer_bench.export(options.dataset, options.output)
+    for path in result.written.values():
+        console.print(f"wrote {path}", soft_wrap=True)
+    for name, reason in result.left_out.items():
+        console.print(f"left out {name}: {reason}", soft_wrap=True)
     return 0
 
 
@@ -218,6 +236,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.parser.error(str(error))
     except WrongResultError as error:
         print(f"kvsieve: wrong result: {error}", file=sys.stderr)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, UnsupportedError) as error:
         print(f"kvsieve: {error}", file=sys.stderr)
     return 1
