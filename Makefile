@@ -4,6 +4,8 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvsieve
 VENV ?= $(CACHE)/venv
 PYTHON := $(abspath $(VENV))/bin/python
 TORCH := torch==2.11.0
+ENGINES ?= sglang==1.0.1 vllm==0.35.0
+ENGINE_VENVS ?= $(CACHE)/engines
 KVSIEVE_CUDA ?= AUTO
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BUILD := build/cmake
@@ -22,7 +24,7 @@ CMAKE := env cmake
 CPP_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: help demo bench test test-cpp test-example test-python sanitize lint tidy tidy-files format wheel clean
-.PHONY: environment library configure-tests
+.PHONY: test-engines environment library configure-tests
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -47,6 +49,14 @@ test-example: library ## Install the CMake package, then build and run the examp
 
 test-python: library ## Run pytest (ARGS="-k hopper")
 	$(PYTHON) -m pytest -q $(ARGS)
+
+# Each engine pins a PyTorch of its own.
+test-engines: library ## Test the SGLang and vLLM plug-ins against the installed engines (ENGINES=vllm==0.35.0)
+	@set -e; for engine in $(ENGINES); do \
+	  name=$${engine%%==*}; \
+	  tools/make_engine_venv.sh $(ENGINE_VENVS)/$$name $$engine; \
+	  $(ENGINE_VENVS)/$$name/bin/python -m pytest -q tests/engines/test_$$name.py $(ARGS); \
+	done
 
 # Without PyTorch's caching, each tensor is an allocation of its own, whose ends memcheck knows.
 sanitize: library ## Run every GPU kernel path under compute-sanitizer memcheck

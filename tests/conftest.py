@@ -19,6 +19,9 @@ MARKERS = (
 )
 FAULTED_TEST = pytest.StashKey[str]()
 
+# These need environments of their own, and `make test-engines` names them.
+collect_ignore = ["engines"]
+
 
 class Backend:
     def __init__(self, name):

@@ -1,0 +1,66 @@
+"""What the SGLang and vLLM plug-ins share: refusing a configuration, and finding the rows that share their keys."""
+
+from collections.abc import Mapping
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+import kvsieve
+from kvsieve._library import MAX_K
+
+from ._versions import UnsupportedError
+
+_HEAD_DIM = 128
+
+
+def refuse(engine: str, features: Mapping[str, object], *, head_dim: int, k: int, is_cuda: bool) -> None:
+    """Raises UnsupportedError, naming each of `features` whose value is true and each limit that the indexer passes."""
+    limits = {
+        f"an indexer head dimension of {head_dim} (only {_HEAD_DIM})": head_dim != _HEAD_DIM,
+        f"index_topk={k} (at most {MAX_K})": k > MAX_K,
+        "a GPU, since this kvsieve was built without CUDA": is_cuda and not kvsieve.build_info()["cuda"],
+    }
+    if found := [name for name, is_present in {**features, **limits}.items() if is_present]:
+        raise UnsupportedError(
+            f"kvsieve's {engine} plug-in does not support {'; '.join(found)}. "
+            f"Unset KVSIEVE_PLUGIN to use {engine}'s own kernels."
+        )
+
+
+class Requests(TypedDict, total=False):
+    """Keywords of `index_topk`. With none of them each row is a request, and reads its keys for itself."""
+
+    q_indptr: Tensor
+    table_rows: Tensor
+
+
+# Nothing here is kept for the next layer: a graph's warm-up runs share their metadata with its capture, which would
+# then record no kernel for it.
+
+
+def even_indptr(num_rows: int, rows_each: int, device: torch.device) -> Tensor:
+    return torch.arange(0, num_rows + 1, rows_each, dtype=torch.int32, device=device)
+
+
+def even_requests(table: Tensor, rows_each: int) -> Requests:
+    """For a table with a line a row, in which every request repeats its line `rows_each` times."""
+    if rows_each <= 1:
+        return {}
+    q_indptr = even_indptr(table.shape[0], rows_each, table.device)
+    return {"q_indptr": q_indptr, "table_rows": q_indptr[:-1]}
+
+
+def uneven_requests(table: Tensor) -> Requests:
+    """For a table with a line a row: each run of equal lines is a request. The host never learns their number."""
+    num_rows = table.shape[0]
+    if num_rows <= 1:
+        return {}
+    request_of_row = torch.nn.functional.pad((table[1:] != table[:-1]).any(1).cumsum(0), (1, 0))
+    q_indptr = torch.searchsorted(request_of_row, torch.arange(num_rows + 1, device=table.device))
+    return {"q_indptr": q_indptr, "table_rows": q_indptr[:-1].clamp(max=num_rows - 1)}
+
+
+def query_rows(q: Tensor | tuple[Tensor, Tensor], rows: slice | Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    """Some rows of FP8 queries, or of the values and scales of FP4 ones."""
+    return (q[0][rows], q[1][rows]) if isinstance(q, tuple) else q[rows]

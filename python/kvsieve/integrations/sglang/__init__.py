@@ -1,0 +1,31 @@
+"""Makes SGLang's sparse-attention indexers pick their keys with `index_topk`."""
+
+import functools
+import pkgutil
+
+from kvsieve.integrations._versions import require_version
+
+_DSA = "sglang.srt.layers.attention.dsa.dsa_indexer"
+_V4 = "sglang.srt.layers.attention.dsv4.indexer"
+
+
+@functools.cache
+def enable() -> None:
+    """Registers the hooks, which SGLang's plug-in loader then applies. It calls this in each of its processes."""
+    require_version("sglang", "1.0.1", "1.0.2")
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    from . import _dsa, _refusals, _v4
+
+    hooks = {
+        f"{_DSA}.Indexer.__init__": (_refusals.check_dsa, HookType.AFTER),
+        f"{_DSA}.Indexer._get_topk_paged": (_dsa.pick_for_decode, HookType.REPLACE),
+        f"{_DSA}.Indexer._get_topk_ragged": (_dsa.pick_for_prefill, HookType.REPLACE),
+        f"{_V4}.C4Indexer.__init__": (_refusals.check_v4, HookType.AFTER),
+        f"{_V4}.C4IndexerBackendMixin.forward_c4_indexer": (_v4.forward, HookType.REPLACE),
+    }
+    # The registry only logs a target that it cannot find, and applies the others.
+    for target in hooks:
+        pkgutil.resolve_name(target)
+    for target, (hook, kind) in hooks.items():
+        HookRegistry.register(target, hook, kind)

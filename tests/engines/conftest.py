@@ -1,0 +1,29 @@
+"""Each test module here runs in its engine's own environment, on the CPU, with the plug-in asked for."""
+
+import os
+import pathlib
+import sys
+
+import pytest
+import tomllib
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+# The engines build their metadata with Triton kernels, which its interpreter runs on CPU tensors.
+os.environ.update(KVSIEVE_PLUGIN="1", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture(scope="session")
+def entry_points(tmp_path_factory):
+    """Registers the entry points of pyproject.toml as installing the package would, for spawned processes too."""
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    record = tmp_path_factory.mktemp("site") / "kvsieve-0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: kvsieve\nVersion: 0\n")
+    (record / "entry_points.txt").write_text(
+        "".join(
+            f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in points.items())
+            for group, points in groups.items()
+        )
+    )
+    sys.path.append(str(record.parent))

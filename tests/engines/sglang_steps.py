@@ -1,0 +1,168 @@
+"""Runs a step through SGLang's own pools, metadata and indexers. Only the model runner is made up."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from sglang.kernels.ops.attention.pad import seqlens_expand_triton
+from sglang.srt.layers.attention.deepseek_v4_backend import DSV4AttnMetadata, DSV4Metadata
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
+from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+from sglang.srt.layers.attention.dsv4.indexer import C4Indexer, C4IndexerBackendMixin
+from sglang.srt.layers.attention.dsv4.metadata import PagedIndexerMetadata
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4IndexerPool
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.runtime_context import get_context, get_parallel
+from steps import HEADS, POISON, K, offsets
+from transformers import PretrainedConfig
+
+LAYER = 1
+PAGES = 80
+TABLE_KEYS = 1024
+
+
+@contextlib.contextmanager
+def server(**arguments):
+    """Publishes server arguments as a scheduler of one rank does."""
+    defaults = {"device": "cpu", "dsa_prefill_backend": "fa3", "dsa_decode_backend": "fa3", "page_size": 64}
+    ranks = {"tp_rank": 0, "attn_tp_rank": 0, "attn_cp_rank": 0, "attn_dcp_rank": 0, "pp_rank": 0}
+    with (
+        get_context().override_server_args(**defaults | arguments),
+        get_parallel().override(**ranks),
+        mock.patch("sglang.srt.layers.attention.dsa_backend.seqlens_expand_triton", _expand_lengths),
+    ):
+        yield
+
+
+def _expand_lengths(*arguments):
+    """SGLang's own kernel, past its check for CUDA tensors."""
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        return seqlens_expand_triton(*arguments)
+
+
+def make_batch(step, mode):
+    mode = ForwardMode[mode]
+    rows = torch.tensor(step.rows, dtype=torch.int32)
+    # While drafts are verified, a request's length does not count them yet.
+    tokens = torch.tensor(step.tokens) - (rows if mode.is_target_verify() else 0)
+    batch = ForwardBatch(
+        mode, len(rows), input_ids=torch.zeros(step.num_rows), req_pool_indices=torch.arange(len(rows)) + 1,
+        seq_lens=tokens, out_cache_loc=torch.zeros(step.num_rows, dtype=torch.int64), seq_lens_sum=int(tokens.sum()),
+    )  # fmt: skip
+    batch.seq_lens_cpu = tokens
+    if not mode.is_decode():
+        batch.extend_num_tokens, batch.extend_start_loc = step.num_rows, offsets(step.rows)[:-1]
+        batch.extend_seq_lens, batch.extend_seq_lens_cpu = rows, step.rows
+        batch.extend_prefix_lens, batch.extend_prefix_lens_cpu = tokens - rows, (tokens - rows).tolist()
+    return batch
+
+
+def make_indexer(indexer_class=Indexer, *, head_dim=128, k=K, **config):
+    return indexer_class(
+        hidden_size=256, index_n_heads=HEADS, index_head_dim=head_dim, rope_head_dim=0, index_topk=k, q_lora_rank=128,
+        max_position_embeddings=TABLE_KEYS, rope_theta=1e4, layer_id=LAYER, scale_fmt="ue8m0",
+        config=SimpleNamespace(**config),
+    )  # fmt: skip
+
+
+class Dsa:
+    """DeepSeek-V3.2 or GLM-5, under `server`."""
+
+    def __init__(self, indexer_class=Indexer, *, architecture="DeepseekV32ForCausalLM", fp8_attention=False):
+        self.indexer = make_indexer(indexer_class)
+        dtype = torch.float8_e4m3fn if fp8_attention else torch.bfloat16
+        self.pool = DSATokenToKVPool(
+            PAGES * 64, 64, 512, dtype, 64, LAYER + 1, "cpu", 128, False, 656 if fp8_attention else 576,
+            use_fp4_indexer=indexer_class is not Indexer,
+        )  # fmt: skip
+        self.requests = ReqToTokenPool(16, TABLE_KEYS, "cpu", False)
+        config = PretrainedConfig(architectures=[architecture], index_topk=K, index_head_dim=128, index_n_heads=HEADS)
+        model = SimpleNamespace(
+            hf_config=config, context_len=TABLE_KEYS, num_attention_heads=128, qk_nope_head_dim=128, kv_lora_rank=512,
+            qk_rope_head_dim=64,
+        )  # fmt: skip
+        runner = SimpleNamespace(
+            device="cpu", page_size=64, model_config=model, token_to_kv_pool=self.pool, kv_cache_dtype=dtype,
+            req_to_token_pool=self.requests, is_draft_worker=False, hisparse_coordinator=None, runner_ids=None,
+            max_running_requests=16,
+        )  # fmt: skip
+        with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+            self.backend = DeepseekSparseAttnBackend(runner)
+
+    def load(self, step):
+        cache, table = step.batch.cache, step.batch.block_table
+        self.pool.get_index_k_with_scale_buffer(LAYER)[: len(cache)] = cache.flatten(1)
+        self.requests.req_to_token[1 : len(table) + 1] = (table[:, :, None] * 64 + torch.arange(64)).flatten(1)
+
+    def prepare(self, step, mode):
+        self.load(step)
+        batch = make_batch(step, mode)
+        self.backend.init_forward_metadata(batch)
+        return batch
+
+    def pick(self, step, batch, *arguments, extra_rows=0, q=None, wrap=lambda method: method):
+        is_prefill = batch.forward_mode.is_extend_without_speculative()
+        method = wrap(self.indexer._get_topk_ragged if is_prefill else self.indexer._get_topk_paged)
+        queries, weights = step.padded_queries(extra_rows)
+        with forward_context(ForwardContext(self.backend)):
+            metadata = self.backend.get_indexer_metadata(LAYER, batch)
+            picks = method(batch, LAYER, queries if q is None else q, weights[:, :, None], metadata, *arguments)
+        assert picks.shape == (len(weights), K)
+        return picks
+
+    def run(self, step, mode, *arguments, **keywords):
+        return self.pick(step, self.prepare(step, mode), *arguments, **keywords)
+
+
+class V4Backend(C4IndexerBackendMixin):
+    """The indexer's part of DeepSeek-V4's back end. Preparing queries and keys takes CUDA, so the step has them."""
+
+    hisparse_coordinator = None
+
+    def __init__(self, step, *, with_positions=False, k=K):
+        super().__init__()
+        self.step = step
+        self.dsa_topk_backend = DSATopKBackend.TORCH
+        self.speculative_num_draft_tokens = step.rows[0]
+        self.stored = []
+        pool = DeepSeekV4IndexerPool(
+            PAGES * 64, 64, torch.uint8, 128, LAYER + 1, "cpu", False, use_fp4_indexer=step.batch.is_fp4
+        )
+        pool.get_index_k_with_scale_buffer(LAYER)[: len(step.batch.cache)] = step.batch.cache.flatten(1)
+        pool.layer_mapping = {LAYER: SimpleNamespace(compress_layer_id=0)}
+        self.token_to_kv_pool = pool
+
+        table, lengths = step.batch.block_table[step.request_of_row], step.batch.seq_lens.int()
+        core = DSV4AttnMetadata(256, table, None, {}, lengths * 4, lengths * 4 - 1, None, None, k, (4,))
+        core.c4_sparse_page_indices = torch.full((step.num_rows, k), POISON, dtype=torch.int32)
+        core.c4_sparse_raw_indices = core.c4_sparse_page_indices.clone() if with_positions else None
+        self.forward_metadata = DSV4Metadata(core, PagedIndexerMetadata(256, 64, table, lengths, use_topk_v2=False))
+
+    def forward_indexer_compressor(self, *, x, forward_batch, layer_id, compressor):
+        self.stored.append(len(x))
+
+    def run(self, mode, *, extra_rows=0, ragged_layout=None, streams=None, forward=None, **keywords):
+        """Returns the core metadata, which holds the picks."""
+        indexer = make_v4_indexer()
+        indexer.use_fp4_indexer, indexer.alt_streams = self.step.batch.is_fp4, streams
+        indexer.compute_q = lambda *inputs: (self.step.batch.query, self.step.batch.weights[:, :, None])
+        batch = make_batch(self.step, mode)
+        batch.ragged_verify_layout = ragged_layout
+        x = torch.zeros(self.step.num_rows + extra_rows, 256, dtype=torch.bfloat16)
+        if forward is None:
+            indexer(x, x, batch, self, **keywords)
+        else:
+            forward(self, x, x, indexer, batch)
+        return self.forward_metadata.core_metadata
+
+
+def make_v4_indexer():
+    config = SimpleNamespace(
+        hidden_size=256, index_n_heads=HEADS, index_head_dim=128, qk_rope_head_dim=64, index_topk=K, q_lora_rank=256,
+        rms_norm_eps=1e-6,
+    )  # fmt: skip
+    return C4Indexer(config, LAYER, torch.ones(TABLE_KEYS, 32, dtype=torch.complex64))

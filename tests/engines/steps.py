@@ -1,0 +1,57 @@
+"""One step of an engine: requests of (rows, tokens), their queries and cache, and the reference's picks."""
+
+import dataclasses
+import itertools
+
+import torch
+
+from inputs import Batch, make_prefill
+from kvsieve import reference
+
+K = 48
+HEADS = 32
+POISON = -7
+
+
+@dataclasses.dataclass
+class Step:
+    rows: list[int]
+    tokens: list[int]
+    batch: Batch
+    slots: torch.Tensor
+    positions: torch.Tensor
+
+    @property
+    def num_rows(self):
+        return sum(self.rows)
+
+    @property
+    def request_of_row(self):
+        return torch.arange(len(self.rows)).repeat_interleave(torch.tensor(self.rows))
+
+    def padded_queries(self, extra_rows):
+        """(q, weights) with rows of NaN weights after the real ones."""
+        rows = torch.arange(self.num_rows + extra_rows).clamp(max=self.num_rows - 1)
+        batch = self.batch.replace(**self.batch.query_rows(rows))
+        batch.weights[self.num_rows :] = torch.nan
+        return batch.query, batch.weights
+
+
+def make_step(*requests, k=K, tokens_per_key=1, **keywords):
+    """A request's rows are its last tokens, and each sees the keys of the tokens up to its own."""
+    rows, tokens = map(list, zip(*requests, strict=True))
+    lengths = [[max(end - count + 1 + row, 0) // tokens_per_key for row in range(count)] for count, end in requests]
+    batch = make_prefill("cpu", *lengths, heads=HEADS, table_width=16, **keywords)
+    positions = torch.empty(sum(rows), k, dtype=torch.int32)
+    return Step(rows, tokens, batch, batch.call(reference.index_topk, k, out_positions=positions), positions)
+
+
+def offsets(counts):
+    return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32)
+
+
+def assert_picks(got, expected):
+    """Rows of `got` past the expected ones are padding, and must be empty."""
+    assert got.dtype == torch.int32
+    torch.testing.assert_close(got[: len(expected)], expected, rtol=0, atol=0)
+    assert (got[len(expected) :] == -1).all()

@@ -1,0 +1,321 @@
+"""With the plug-in, SGLang's indexers give the reference's picks, in the form that its attention expects."""
+
+import dataclasses
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+import workers
+from steps import POISON, K, assert_picks, make_step
+
+import kvsieve
+from kvsieve import reference
+from kvsieve.integrations._versions import UnsupportedError
+
+LOADER = "sglang.srt.plugins.load_plugins"
+DECODE = ((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257))
+DRAFTS = ((3, 1000), (3, K + 1), (3, 257))
+PREFILL = ((70, 70), (1, 20), (33, 900), (90, 400))
+FRESH_PROMPTS = ((70, 70), (130, 130))
+
+
+@pytest.fixture(scope="module")
+def sglang(entry_points):
+    """The module `sglang_steps`, after SGLang's loader has run."""
+    workers.load(LOADER)
+    return importlib.import_module("sglang_steps")
+
+
+@pytest.fixture(autouse=True)
+def without_cuda_kernels(monkeypatch):
+    """The metadata then holds no plan for the kernels that the plug-in replaces, and plans no dense attention."""
+    monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
+    monkeypatch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")
+
+
+@pytest.fixture
+def calls():
+    with mock.patch.object(kvsieve, "index_topk", wraps=kvsieve.index_topk) as spy:
+        yield spy.call_args_list
+
+
+def requests_of(call):
+    """How many requests of a call have rows, and so how often it reads keys."""
+    return int(call.kwargs["q_indptr"].diff().count_nonzero())
+
+
+@pytest.mark.parametrize("architecture", ["DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"])
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("EXTEND", PREFILL), ("EXTEND", FRESH_PROMPTS)])
+def test_paged_attention_gets_slots(sglang, architecture, mode, requests):
+    step = make_step(*requests)
+    with sglang.server():
+        assert_picks(sglang.Dsa(architecture=architecture).run(step, mode, extra_rows=3), step.slots)
+
+
+@pytest.mark.parametrize("mode", ["TARGET_VERIFY", "DRAFT_EXTEND_V2"])
+def test_speculative_rows_share_their_reads(sglang, calls, mode):
+    step = make_step(*DRAFTS)
+    with sglang.server(speculative_num_draft_tokens=3):
+        assert_picks(sglang.Dsa().run(step, mode, extra_rows=2), step.slots)
+    assert [requests_of(call) for call in calls] == [3]
+
+
+@pytest.mark.parametrize("mode", ["EXTEND", "MIXED"])
+def test_attention_over_gathered_keys_gets_indices_into_them(sglang, mode):
+    step = make_step(*PREFILL)
+    with sglang.server(dsa_prefill_backend="flashmla_sparse"):
+        engine = sglang.Dsa(fp8_attention=True)
+        picks = engine.run(step, mode, extra_rows=3)
+    gathered_slots = engine.backend.forward_metadata.page_table_1_flattened
+    assert_picks(torch.where(picks < 0, picks, gathered_slots[picks.long()]), step.slots)
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("TARGET_VERIFY", DRAFTS), ("EXTEND", PREFILL)])
+def test_an_unfused_top_k_gets_positions_as_from_sglangs_own(sglang, monkeypatch, mode, requests):
+    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
+    step = make_step(*requests)
+    with sglang.server(speculative_num_draft_tokens=3, dsa_topk_backend="torch"):
+        engine = sglang.Dsa()
+        batch = engine.prepare(step, mode)
+        picks = engine.pick(step, batch)
+        scores = step.batch.call(reference.index_scores)
+        own = engine.backend.get_indexer_metadata(sglang.LAYER, batch).topk_transform(scores, K)
+    assert_picks(picks, step.positions)
+    assert torch.equal(picks.sort().values, own.sort().values)
+
+
+def test_hisparse_gets_positions_in_decode(sglang):
+    step = make_step(*DECODE)
+    with sglang.server():
+        engine = sglang.Dsa()
+        batch = engine.prepare(step, "DECODE")
+        engine.backend.hisparse_coordinator = object()
+        assert_picks(engine.pick(step, batch), step.positions)
+
+
+def test_a_piecewise_graphs_padded_buffer_is_filled_in_place(sglang):
+    step = make_step(*PREFILL)
+    buffer = torch.full((step.num_rows + 6, K), -1, dtype=torch.int32)
+    with sglang.server():
+        assert sglang.Dsa().run(step, "EXTEND", buffer, extra_rows=6) is buffer
+    assert_picks(buffer, step.slots)
+
+
+def with_prepared_queries(engine, step):
+    """Preparing queries and storing keys takes CUDA, so the indexer is handed the step's."""
+    engine.indexer.use_dsa_indexer_fusion = True
+    engine.indexer._fused_q_prepare_and_store = lambda *_, **__: (step.batch.q, step.batch.weights[:, :, None])
+    return engine.indexer
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("TARGET_VERIFY", DRAFTS), ("EXTEND", PREFILL)])
+def test_the_indexers_own_forward_reaches_the_plug_in(sglang, monkeypatch, mode, requests):
+    step = make_step(*requests)
+    x = torch.zeros(step.num_rows, 1)
+    with sglang.server(speculative_num_draft_tokens=3):
+        engine = sglang.Dsa()
+        batch = engine.prepare(step, mode)
+        monkeypatch.setattr("sglang.srt.layers.attention.dsa.dsa_indexer._is_cuda", True)
+        with sglang.forward_context(sglang.ForwardContext(engine.backend)):
+            assert_picks(with_prepared_queries(engine, step).forward_cuda(x, x, x, batch, sglang.LAYER), step.slots)
+
+
+def test_the_op_at_which_prefill_graphs_split_reaches_the_plug_in(sglang, monkeypatch):
+    from sglang.srt.layers.attention.dsa import dsa_prefill_cuda_graph as graphs
+    from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph import set_tc_piecewise_forward_context
+
+    monkeypatch.setattr(graphs, "_is_cuda", True)
+    step = make_step(*PREFILL)
+    x, picks = torch.zeros(256, 1), torch.full((256, K), -1, dtype=torch.int32)
+    with sglang.server():
+        engine = sglang.Dsa()
+        batch = engine.prepare(step, "EXTEND")
+        indexers = {sglang.LAYER: with_prepared_queries(engine, step)}
+        with (
+            sglang.forward_context(sglang.ForwardContext(engine.backend)),
+            set_tc_piecewise_forward_context(batch, [], None, [], [], dsa_indexers=indexers),
+        ):
+            # The op has a kernel for CUDA tensors only.
+            op = torch.ops.sglang.pcg_dsa_indexer_prefill_split.default
+            op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), sglang.LAYER, x, x, x, picks)
+    assert_picks(picks, step.slots)
+
+
+@pytest.mark.parametrize(("mode", "rows"), [("DECODE", 1), ("TARGET_VERIFY", 3), ("DRAFT_EXTEND_V2", 3)])
+def test_a_graphs_metadata_serves_a_later_padded_step(sglang, mode, rows):
+    """SGLang pads a batch with requests of the shortest length."""
+    step = make_step((rows, 1000), (rows, 300), (rows, rows + 1), (rows, rows + 1))
+    with sglang.server(speculative_num_draft_tokens=3):
+        engine = sglang.Dsa()
+        engine.backend.init_cuda_graph_state(4, 4 * rows)
+        engine.backend.init_forward_metadata_out_graph(
+            sglang.make_batch(make_step(*[(rows, 4)] * 4), mode), in_capture=True
+        )
+        captured = engine.backend.forward_metadata
+        engine.load(step)
+        batch = sglang.make_batch(step, mode)
+        engine.backend.init_forward_metadata_out_graph(batch)
+        assert engine.backend.forward_metadata is captured
+        assert_picks(engine.pick(step, batch), step.slots)
+
+
+def test_an_idle_rank_gets_empty_rows(sglang):
+    step = make_step((1, 100))
+    with sglang.server():
+        engine = sglang.Dsa()
+        batch = engine.prepare(step, "DECODE")
+        metadata = engine.backend.forward_metadata
+        engine.backend.forward_metadata = dataclasses.replace(
+            metadata, dsa_extend_seq_lens_list=[], cache_seqlens_int32=metadata.cache_seqlens_int32[:0]
+        )
+        assert (engine.pick(step, batch, extra_rows=2) == -1).all()
+
+
+@pytest.mark.parametrize("prefill_backend", ["fa3", "flashmla_sparse"])
+def test_a_rank_scores_only_its_share_of_the_rows(sglang, prefill_backend):
+    step = make_step(*PREFILL)
+    with sglang.server(dsa_prefill_backend=prefill_backend):
+        engine = sglang.Dsa(fp8_attention=True)
+        batch = engine.prepare(step, "EXTEND")
+        expected = engine.pick(step, batch)
+        bounds = [0, 80, 150, step.num_rows]
+        engine.backend.forward_metadata = dataclasses.replace(engine.backend.forward_metadata, shard_q_bounds=bounds)
+        with mock.patch("kvsieve.integrations.sglang._dsa.get_parallel", return_value=mock.Mock(attn_tp_rank=1)):
+            picks = engine.pick(step, batch)
+    assert_picks(picks[80:], expected[80:150])
+    assert (picks[:80] == -1).all()
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("EXTEND", ((5, 70), (3, 900)))])
+def test_the_fp4_indexer(sglang, mode, requests):
+    from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
+
+    step = make_step(*requests, format="fp4")
+    q = torch.randn(step.num_rows, 32, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with sglang.server():
+        engine = sglang.Dsa(Fp4Indexer)
+        picks = engine.run(step, mode, q=q)
+    values, scales = engine.indexer._quantize_fp4(q)
+    assert_picks(picks, step.batch.replace(q=values, q_scales=scales).call(reference.index_topk, K))
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("TARGET_VERIFY", DRAFTS)])
+def test_decode_compiles_into_one_graph(sglang, mode, requests):
+    step = make_step(*requests)
+    with sglang.server(speculative_num_draft_tokens=3):
+        picks = sglang.Dsa().run(step, mode, wrap=lambda f: torch.compile(f, backend="aot_eager", fullgraph=True))
+    assert_picks(picks, step.slots)
+
+
+V4_STEPS = [
+    ("DECODE", DECODE),
+    ("TARGET_VERIFY", DRAFTS),
+    ("DRAFT_EXTEND_V2", DRAFTS),
+    ("EXTEND", ((70, 300), (9, 4000), (2, 2), (33, 900))),
+]
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+@pytest.mark.parametrize(("mode", "requests"), V4_STEPS)
+def test_v4_gets_slots_and_positions(sglang, calls, format, mode, requests):
+    step = make_step(*requests, tokens_per_key=4, format=format)
+    with sglang.server():
+        backend = sglang.V4Backend(step, with_positions=True)
+        core = backend.run(mode, extra_rows=2)
+    assert_picks(core.c4_sparse_page_indices, step.slots)
+    assert_picks(core.c4_sparse_raw_indices, step.positions)
+    assert backend.stored == [step.num_rows]
+    assert mode == "DECODE" or requests_of(calls[0]) == len(requests)
+
+
+@pytest.mark.parametrize(("mode", "requests"), V4_STEPS)
+def test_v4_agrees_with_sglangs_own_pytorch_path(sglang, mode, requests):
+    """That path scores in bfloat16, so picks near the threshold differ."""
+    step = make_step(*requests, tokens_per_key=4)
+    original = sglang.C4IndexerBackendMixin.forward_c4_indexer.__wrapped__
+    with sglang.server():
+        ours = sglang.V4Backend(step).run(mode).c4_sparse_page_indices
+        theirs = sglang.V4Backend(step).run(mode, forward=original).c4_sparse_page_indices
+    assert torch.equal(ours < 0, theirs < 0)
+    assert all(torch.isin(row, other).sum() >= K - 2 for row, other in zip(ours, theirs, strict=True))
+
+
+def test_v4_verifies_different_numbers_of_drafts(sglang):
+    step = make_step((3, 1000), (1, 600), (5, 700), tokens_per_key=4)
+    with sglang.server():
+        core = sglang.V4Backend(step).run("TARGET_VERIFY", ragged_layout=object())
+    assert_picks(core.c4_sparse_page_indices, step.slots)
+
+
+def test_v4_hands_positions_to_the_capturer(sglang):
+    step = make_step(*DECODE, tokens_per_key=4)
+    with sglang.server(), mock.patch("kvsieve.integrations.sglang._v4.get_global_indexer_capturer") as capturer:
+        sglang.V4Backend(step).run("DECODE")
+    layer, positions = capturer.return_value.capture.call_args.args
+    assert layer == 0
+    assert_picks(positions, step.positions)
+
+
+def test_v4_prepares_on_several_streams(sglang):
+    step = make_step(*DECODE, tokens_per_key=4)
+    ready = object()
+    with sglang.server(), mock.patch("torch.cuda.current_stream"), mock.patch("torch.cuda.stream"):
+        streams = [mock.Mock(), mock.Mock()]
+        core = sglang.V4Backend(step).run("DECODE", streams=streams, enable_multi_stream=True, q_lora_ready=ready)
+    streams[0].wait_event.assert_any_call(ready)
+    assert_picks(core.c4_sparse_page_indices, step.slots)
+
+
+def test_v4_skips_what_it_is_told_to(sglang):
+    step = make_step(*DECODE, tokens_per_key=4)
+    with sglang.server():
+        backend = sglang.V4Backend(step)
+        assert (backend.run("IDLE").c4_sparse_page_indices == POISON).all()
+        assert_picks(backend.run("DECODE", skip_compressor=True).c4_sparse_page_indices, step.slots)
+    assert backend.stored == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "model", "message"),
+    [
+        ({"dcp_size": 2, "tp_size": 2}, {}, "--dcp-size divides"),
+        ({"enable_dsa_cache_layer_split": True}, {}, "--enable-dsa-cache-layer-split"),
+        ({"enable_kv_cache_sharding": True}, {}, "--enable-kv-cache-sharding"),
+        ({}, {"index_local_tokens": 64}, "index_local_tokens"),
+        ({}, {"head_dim": 256}, "head dimension of 256"),
+        ({}, {"k": 8193}, "index_topk=8193"),
+    ],
+)
+def test_an_unsupported_indexer_is_refused_as_it_is_built(sglang, monkeypatch, arguments, model, message):
+    monkeypatch.setattr("sglang.srt.layers.dcp.layout._dsa_shards_index_k", True)
+    refusal = f"SGLang plug-in does not support .*{message}.*Unset KVSIEVE_PLUGIN"
+    with sglang.server(**arguments), pytest.raises(UnsupportedError, match=refusal):
+        sglang.make_indexer(**model)
+
+
+def test_v4_with_hisparse_is_refused(sglang):
+    with sglang.server(enable_hisparse=True), pytest.raises(UnsupportedError, match="--enable-hisparse"):
+        sglang.make_v4_indexer()
+
+
+def picks_are_the_references():
+    import sglang_steps
+
+    step = make_step(*PREFILL)
+    with sglang_steps.server():
+        return torch.equal(sglang_steps.Dsa().run(step, "EXTEND"), step.slots)
+
+
+def test_a_spawned_worker_loads_the_plug_in(entry_points):
+    assert workers.in_worker(workers.load_and_call, LOADER, __name__, "picks_are_the_references", plugin="1")
+
+
+def test_installing_alone_does_not_even_import_kvsieve(entry_points):
+    assert workers.in_worker(workers.load, LOADER, plugin="") == {"kvsieve_plugins"}
+
+
+def test_another_version_stops_the_engine_before_anything_is_changed(entry_points):
+    kind, message, loaded = workers.in_worker(workers.load_under_version, LOADER, "sglang", "0.5.23", plugin="1")
+    assert (kind, loaded) == ("SystemExit", [])
+    assert message.endswith("kvsieve supports sglang>=1.0.1,<1.0.2, but 0.5.23 is installed")

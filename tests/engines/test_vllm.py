@@ -1,0 +1,271 @@
+"""With the plug-in, vLLM's indexer gives the reference's picks, as positions. Without it, nothing changes."""
+
+import dataclasses
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import workers
+from steps import POISON, K, assert_picks, make_step
+
+import kvsieve
+from kvsieve.integrations._versions import UnsupportedError
+
+LOADER = "vllm.plugins.load_general_plugins"
+DECODE_FORMS = ("native", "flattened", "varlen")
+MIXED = ((1, 700), (1, 20), (70, 70), (33, 900), (90, 400))
+
+
+@pytest.fixture(scope="module")
+def engine(entry_points):
+    """The class `Engine`, after vLLM's loader has run."""
+    workers.load(LOADER)
+    from vllm_steps import Engine
+
+    return Engine
+
+
+@pytest.fixture
+def calls():
+    with mock.patch.object(kvsieve, "index_topk", wraps=kvsieve.index_topk) as spy:
+        yield spy.call_args_list
+
+
+def requests_of(call):
+    """How many requests of a call have rows, and so how often it reads keys."""
+    return int(call.kwargs["q_indptr"].diff().count_nonzero())
+
+
+@pytest.mark.parametrize("form", DECODE_FORMS)
+@pytest.mark.parametrize(("tokens_per_key", "format"), [(1, "fp8"), (4, "fp8"), (4, "fp4")])
+def test_decode(engine, form, tokens_per_key, format):
+    step = make_step((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257), tokens_per_key=tokens_per_key, format=format)
+    assert_picks(engine(decode=form, tokens_per_key=tokens_per_key, fp4=format == "fp4").run(step), step.positions)
+
+
+@pytest.mark.parametrize("form", DECODE_FORMS)
+@pytest.mark.parametrize("tokens_per_key", [1, 4])
+@pytest.mark.parametrize("next_n", [2, 3])
+def test_speculative_rows_share_their_reads(engine, calls, form, tokens_per_key, next_n):
+    step = make_step((next_n, 1000), (next_n, K + 1), (next_n, 257), tokens_per_key=tokens_per_key)
+    assert_picks(engine(next_n=next_n, decode=form, tokens_per_key=tokens_per_key).run(step), step.positions)
+    assert [requests_of(call) for call in calls] == [3]
+
+
+@pytest.mark.parametrize("form", DECODE_FORMS)
+def test_requests_with_different_numbers_of_drafts(engine, form):
+    step = make_step((3, 1000), (1, 300), (2, 129), (3, 500), (40, 200))
+    assert_picks(engine(next_n=3, decode=form).run(step), step.positions)
+
+
+def test_uneven_requests_in_native_form_keep_their_causal_lengths(engine):
+    from vllm.v1.attention.backends.mla import indexer as backend
+
+    step = make_step((3, 1000), (1, K), (2, K))
+    vllm = engine(next_n=3)
+    with mock.patch.object(backend, "split_decodes_and_prefills", return_value=(3, 0, 6, 0)):
+        metadata = vllm.build(step)
+    assert metadata.decode.requires_padding
+    assert_picks(vllm.run(step, metadata), step.positions)
+
+
+@pytest.mark.parametrize("form", DECODE_FORMS)
+@pytest.mark.parametrize("next_n", [1, 2])
+def test_a_full_graphs_padded_requests_come_back_empty(engine, form, next_n):
+    step = make_step((next_n, 1000), (next_n, 300), (0, 0), (0, 0))
+    vllm = engine(next_n=next_n, decode=form)
+    assert_picks(vllm.run(step, vllm.build(step, 2 * next_n), extra_rows=2 * next_n), step.positions)
+
+
+@pytest.mark.parametrize("form", ["flattened", "varlen"])
+def test_metadata_from_capture_serves_a_later_padded_step(engine, form):
+    """A replay repeats the host's choices at capture, on buffers that the builder has refilled."""
+    vllm = engine(next_n=3, decode=form)
+    captured = vllm.build(make_step(*[(3, 5)] * 4))
+    step = make_step((3, 1000), (3, 300), (3, 64), (0, 0), seed=1)
+    vllm.build(step, 3)
+    assert_picks(vllm.run(step, captured, extra_rows=3), step.positions)
+
+
+@pytest.mark.parametrize(("tokens_per_key", "format"), [(1, "fp8"), (4, "fp8"), (4, "fp4")])
+def test_chunked_prefill_beside_decode_in_a_padded_piecewise_graph(engine, calls, tokens_per_key, format):
+    step = make_step(*MIXED, tokens_per_key=tokens_per_key, format=format)
+    picks = engine(tokens_per_key=tokens_per_key, fp4=format == "fp4").run(step, extra_rows=5)
+    assert_picks(picks, step.positions)
+    assert len(calls) == 2
+    assert requests_of(calls[0]) == 3
+
+
+def test_prompts_too_short_for_a_compressed_key(engine):
+    step = make_step((3, 3), (9, 500), (2, 2), (2, 3), (7, 300), (3, 3), tokens_per_key=4)
+    assert_picks(engine(tokens_per_key=4).run(step), step.positions)
+    step = make_step((3, 3), (2, 2), tokens_per_key=4)
+    assert_picks(engine(tokens_per_key=4).run(step), step.positions)
+
+
+def test_the_chunks_of_a_long_request_become_one_call(engine, calls, monkeypatch):
+    monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "0")
+    step = make_step((5, 900), (4, 300))
+    vllm = engine()
+    metadata = vllm.build(step)
+    assert len(metadata.prefill.chunks) == 9
+    assert_picks(vllm.run(step, metadata), step.positions)
+    assert len(calls) == 2
+
+
+def test_a_rank_scores_only_its_share_of_the_rows(engine):
+    step, own = make_step((40, 900), (30, 300)), torch.tensor([*range(20, 40), *range(60, 70)])
+    vllm = engine()
+    metadata = vllm.build(make_step((20, 900), (10, 300)))
+    metadata.prefill.chunks[0].block_table = step.batch.block_table
+    metadata.prefill.shardq_gather_indices = own
+    assert_picks(vllm.run(step, metadata), step.positions[own])
+
+
+def test_attention_turns_the_picks_into_the_references_slots(engine):
+    from vllm.v1.attention.backends.mla.sparse_utils import triton_convert_req_index_to_global_index as to_slots
+
+    step = make_step((1, 700), (6, 400), (3, 20))
+    picks = engine().run(step)
+    slots = to_slots(step.request_of_row.int(), step.batch.block_table, picks, NUM_TOPK_TOKENS=K, BLOCK_N=16)
+    assert_picks(slots, step.slots)
+
+
+def test_new_keys_are_stored_before_they_are_scored(engine):
+    """vLLM's store is a CUDA kernel, so this one writes the step's cache into an empty one."""
+    step = make_step((1, 700), (6, 400))
+    empty = dataclasses.replace(step, batch=step.batch.replace(cache=torch.zeros_like(step.batch.cache)))
+    with mock.patch("vllm._custom_ops.indexer_k_quant_and_cache") as store:
+        store.side_effect = lambda keys, cache, *rest: cache.copy_(step.batch.cache.flatten(2))
+        picks = engine(skip_k_cache_insert=False).run(empty, keys=torch.zeros(7, 128))
+    assert store.call_count == 1
+    assert_picks(picks, step.positions)
+
+
+def test_a_prefill_that_attends_densely_is_not_scored(engine, monkeypatch):
+    from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    vllm = engine()
+    vllm.layer.dense_mha_metadata_layer_name = "attention"
+    dense = SimpleNamespace(prefill=SimpleNamespace(route=SparseMLAPrefillRoute.DENSE_MHA), num_decode_tokens=0)
+    assert (vllm.run(make_step((30, 30)), attention=dense) == POISON).all()
+
+
+def test_the_profiling_run_shows_the_scratch_memory_and_picks_nothing(engine):
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    init_workspace_manager(torch.device("cpu"))
+    step, vllm = make_step((4, 100)), engine()
+    with vllm.running(step, None), mock.patch.object(kvsieve, "new_workspace") as new_workspace:
+        vllm.layer.forward_cuda(torch.empty(4, 1), step.batch.q, None, step.batch.weights)
+    assert new_workspace.call_count == 1
+    assert (vllm.picks == POISON).all()
+
+
+def test_a_compiled_layer_calls_the_op_at_which_vllm_splits_its_graphs(engine):
+    from vllm.config import CompilationConfig
+
+    ops = []
+
+    def record(graph, inputs):
+        ops.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        return graph
+
+    vllm = engine()
+    compiled = torch.compile(vllm.layer.forward_cuda, backend=record, fullgraph=True)
+    for step in (make_step(*MIXED), make_step((1, 500), (1, 90))):
+        assert_picks(vllm.run(step, forward=compiled), step.positions)
+    assert {op.replace(".", "::") for op in ops} == {"vllm::sparse_attn_indexer"}
+    assert "vllm::sparse_attn_indexer" in CompilationConfig._attention_ops
+
+
+def test_a_breakable_graph_leaves_the_whole_call_to_its_replays(engine):
+    from vllm.compilation import breakable_cudagraph as graphs
+
+    step, vllm = make_step(*MIXED), engine()
+    metadata = vllm.build(step)
+    with (
+        mock.patch.object(graphs.BreakableCUDAGraphCapture, "current") as capture,
+        mock.patch.object(graphs, "_weak_ref_capture_arg", lambda argument: argument),
+    ):
+        capture.return_value.add_eager.return_value = vllm.picks
+        assert (vllm.run(step, metadata) == POISON).all()
+    [replay] = [call.args[0] for call in capture.return_value.add_eager.call_args_list]
+    assert_picks(vllm.run(step, metadata, forward=lambda *inputs: replay()), step.positions)
+
+
+def test_the_direct_call_of_deepseek_v32_and_glm5(engine):
+    from vllm.models.deepseek_v32 import attention
+
+    step, vllm = make_step(*MIXED), engine()
+
+    def forward(hidden, q, keys, weights):
+        attention.sparse_attn_indexer(
+            hidden, vllm.layer.k_cache.prefix, vllm.layer.k_cache.kv_cache, q, None, keys, weights, 128, "ue8m0", K,
+            128, 4096, 4096, vllm.picks, skip_k_cache_insert=True, use_pcp=False, pcp_shard_decode_requests=False,
+            dense_mha_metadata_layer_name="", skip_topk_buffer_clear=True,
+        )  # fmt: skip
+
+    assert_picks(vllm.run(step, forward=forward), step.positions)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"dcp_size": 2}, "--decode-context-parallel-size above 1"),
+        ({"candidate_blocks": torch.empty(1, 1)}, "candidate blocks"),
+        ({"head_dim": 64}, "head dimension of 64"),
+        ({"topk_tokens": 8193}, "index_topk=8193"),
+    ],
+)
+def test_an_unsupported_layer_is_refused_as_it_is_built(engine, keywords, message):
+    with pytest.raises(UnsupportedError, match=f"vLLM plug-in does not support .*{message}.*Unset KVSIEVE_PLUGIN"):
+        engine(**keywords)
+
+
+def test_a_subclass_with_kernels_of_its_own_is_refused(engine):
+    from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+
+    subclass = type("OtherIndexer", (SparseAttnIndexer,), {})
+    with pytest.raises(UnsupportedError, match="OtherIndexer"):
+        engine(layer_class=subclass)
+
+
+@pytest.mark.parametrize(
+    ("fact", "message"),
+    [
+        ("vllm.utils.deep_gemm.mqa_logits_use_mx_scales", "UE8M0 scales"),
+        ("vllm.platforms.interface.Platform.is_rocm", "platforms other than CUDA"),
+    ],
+)
+def test_an_unsupported_device_is_refused(engine, fact, message):
+    from kvsieve.integrations.vllm import _install
+
+    vllm = engine()
+    _install._check_once.cache_clear()
+    step = make_step((1, 100))
+    metadata = vllm.build(step)
+    with mock.patch(fact, return_value=True), pytest.raises(UnsupportedError, match=message):
+        vllm.run(step, metadata)
+
+
+def picks_are_the_references():
+    from vllm_steps import Engine
+
+    step = make_step(*MIXED)
+    return torch.equal(Engine().run(step), step.positions)
+
+
+def test_a_spawned_worker_loads_the_plug_in(entry_points):
+    assert workers.in_worker(workers.load_and_call, LOADER, __name__, "picks_are_the_references", plugin="1")
+
+
+def test_installing_alone_does_not_even_import_kvsieve(entry_points):
+    assert workers.in_worker(workers.load, LOADER, plugin="") == {"kvsieve_plugins"}
+
+
+def test_another_version_stops_the_engine_before_anything_is_changed(entry_points):
+    refusal = workers.in_worker(workers.load_under_version, LOADER, "vllm", "0.36.0", plugin="1")
+    assert refusal == ("UnsupportedError", "kvsieve supports vllm>=0.35,<0.36, but 0.36.0 is installed", [])
