@@ -40,7 +40,7 @@ def test_the_suites_measure_and_check_each_case(backend, name, monkeypatch):
     rows = report.sections[0].rows
     assert not report.failures() and [list(row.values) for row in rows] == [[OURS, UNTOUCHED], [OURS]]
     assert rows[0].values[OURS] > ModelBatch(CASES[0], CPU).held_bytes / 2**20 - 0.001
-    assert "vs transformers" in tables.markdown(report)
+    assert f"| {OURS} | {UNTOUCHED} | vs {UNTOUCHED} |" in tables.markdown(report)
 
 
 def test_the_goals_name_the_cases_at_real_width():

@@ -38,11 +38,17 @@ def _deviation(row: Row, contender: str) -> str:
     return f"{row.deviations[contender]:.3%}" if contender in row.deviations else ""
 
 
+def _header(section: Section, contender: str) -> str:
+    """Our contenders go by a shorter name, unless that is another column's."""
+    short = contender.removeprefix("kvsieve-")
+    return contender if short in (*section.columns, "case", "target") else short
+
+
 def _case_grid(section: Section) -> Grid:
     rows, subject = section.rows, section.subject
     slowdowns = section.slowdowns(subject)
     columns = {"case": [row.name for row in rows]}
-    columns |= {name.removeprefix("kvsieve-"): [_cell(row, name) for row in rows] for name in section.columns}
+    columns |= {_header(section, name): [_cell(row, name) for row in rows] for name in section.columns}
     columns["target"] = [_optional(row.target) for row in rows]
     columns["TFLOP/s"] = [_optional(row.teraflops(subject)) for row in rows]
     columns["/ floor"] = [_times(row.ratio(subject, "floor")) for row in rows]
@@ -50,7 +56,7 @@ def _case_grid(section: Section) -> Grid:
     for rival in [name for name in section.rivals if name in section.columns][:1]:
         columns[f"vs {rival}"] = [_times(row.ratio(rival, subject)) for row in rows]
     for name in (subject, *section.rivals):
-        columns[f"{name.removeprefix('kvsieve-')} error"] = [_deviation(row, name) for row in rows]
+        columns[f"{_header(section, name)} error"] = [_deviation(row, name) for row in rows]
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     lines = [list(line) for line in zip(*columns.values(), strict=True)]
     return Grid(f"{section.title} ({section.unit})", list(columns), lines)
