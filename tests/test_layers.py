@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+import kvsieve
 from kvsieve.bench.measure import count_launches
 from kvsieve.bench.prepare.inputs import fix_projections
 from layer_inputs import LAYERS, make_engine
@@ -51,6 +52,17 @@ def test_rejected_drafts_change_no_later_pick(backend, model):
         batch = drafting.batch([(0, first, 7)])
         batch["x"][2:] = 1
         assert torch.equal(drafting.layer(**batch)[:2], plain.run([(0, first, 2)]))
+
+
+def test_prefix_groups_change_no_pick_and_bad_ones_store_no_key(backend, model):
+    grouped, plain = prefilled(model, backend.device)
+    batch = grouped.batch(DECODE, ragged=False)
+    keys = (batch["positions"] + 1) // grouped.layer.tokens_per_key
+    groups = kvsieve.find_prefix_groups(keys, batch["block_table"], 16, table_rows=batch["table_rows"])
+    with pytest.raises(ValueError, match=re.escape("prefix_groups has shape [2, 2], expected [3, 2]")):
+        grouped.layer(**batch, prefix_groups=groups[:2])
+    assert_same_engines(grouped, plain)
+    assert torch.equal(grouped.layer(**batch, prefix_groups=groups), plain.run(DECODE, ragged=False))
 
 
 def test_positions_come_beside_the_slots(backend, model):

@@ -33,6 +33,10 @@ struct IndexerInputs {
 
   Tensor q_scales{};  // given for FP4 alone: int32 [rows, heads], four UE8M0 bytes each
   CacheLayout layout = CacheLayout::kPlain;
+
+  // Optional, int32 [requests, 2], from find_prefix_groups. With it a GPU reads shared pages once for several rows, in
+  // index_topk without q_indptr. It never changes a result, whatever it holds.
+  Tensor prefix_groups{};
 };
 
 // Each is [rows, k]: a row's picks in ascending position, packed at the front.
@@ -48,7 +52,7 @@ void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& 
 // The workspace that index_topk and index_topk_flat need for any k up to this one, whatever the batch; 0 on the CPU.
 std::size_t index_topk_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
-// The smaller workspace that is enough for index_topk without q_indptr.
+// The smaller workspace that is enough for index_topk without q_indptr and prefix_groups.
 std::size_t decode_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
 // Writes every score to `out`, float32 [rows, max_seq_len or else pages * page_size]. Keys that a row does not see are

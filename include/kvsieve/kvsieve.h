@@ -11,6 +11,7 @@
 #include "kvsieve/info.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/mla_cache.h"
+#include "kvsieve/prefix.h"
 #include "kvsieve/prepare.h"
 #include "kvsieve/swap.h"
 #include "kvsieve/tensor.h"

@@ -7,6 +7,7 @@ from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_
 from kvsieve._info import BuildInfo, backend, build_info
 from kvsieve._library import VERSION
 from kvsieve._mla_cache import new_mla_cache, store_mla_tokens
+from kvsieve._prefix import find_prefix_groups
 from kvsieve._prepare import Compressor, Norm, PreparedQueries, Rotation, prepare_keys, prepare_queries, prepare_step
 from kvsieve._rope import rope_table
 from kvsieve._swap import SwapState, copy_mla_tokens, new_swap_state, remap_slots, reset_swap_state, swap_in
@@ -25,6 +26,7 @@ __all__ = [
     "build_info",
     "copy_mla_tokens",
     "distributed",
+    "find_prefix_groups",
     "gather_keys",
     "index_scores",
     "index_scores_flat",

@@ -16,7 +16,7 @@ Query = Tensor | tuple[Tensor, Tensor | None]
 
 _NAMES = (
     *("q", "cache", "weights", "seq_lens", "block_table"),
-    *("q_scales", "q_indptr", "table_rows", "out", "workspace", "out_positions", "out_scores"),
+    *("q_scales", "q_indptr", "table_rows", "out", "workspace", "out_positions", "out_scores", "prefix_groups"),
 )
 _FLAT_NAMES = (
     *("q", "keys", "scales", "weights", "starts", "ends"),
@@ -41,6 +41,7 @@ def index_topk(
     out_positions: Tensor | None = None,
     out_scores: Tensor | None = None,
     workspace: Tensor | None = None,
+    prefix_groups: Tensor | None = None,
 ) -> Tensor:
     """Scores the keys that each row sees and returns the cache slots of the k best.
 
@@ -64,6 +65,8 @@ def index_topk(
         out_positions: int32 [T, k], to receive each pick's position in its request, then -1.
         out_scores: float32 [T, k], to receive each pick's score, then -inf.
         workspace: from `new_workspace`, used by one call at a time. By default PyTorch allocates scratch memory.
+        prefix_groups: from `find_prefix_groups`. Without q_indptr, a GPU then reads shared pages once for several rows.
+            It never changes the result, whatever it holds.
 
     Returns:
         int32 [T, k] slots, page * page_size + offset, in ascending position and then -1.
@@ -71,7 +74,7 @@ def index_topk(
     q, q_scales = as_pair("index_topk", "q", q) if isinstance(q, tuple) else (q, None)
     preshuffled = is_preshuffled("index_topk", layout)
     inputs = (q, cache, weights, seq_lens, block_table)
-    options = (q_scales, q_indptr, table_rows, out, workspace, out_positions, out_scores)
+    options = (q_scales, q_indptr, table_rows, out, workspace, out_positions, out_scores, prefix_groups)
     if is_plain_eager(inputs, options) and type(k) is int and type(max_seq_len) in _OPTIONAL_INT:
         run = _ops.index_topk
     else:
@@ -83,7 +86,7 @@ def index_topk(
             out = q.new_empty(_num_rows(q), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
         run(
             q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len,
-            k, out, out_positions, out_scores, workspace, q_scales, preshuffled,
+            k, out, out_positions, out_scores, workspace, q_scales, preshuffled, prefix_groups,
         )  # fmt: skip
     except Exception:
         _check_kinds("index_topk", inputs, options, max_seq_len)

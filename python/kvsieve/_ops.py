@@ -37,6 +37,7 @@ _FLAT_INPUTS = (
 _MINIMAX_INPUTS = "Tensor score, Tensor seq_lens, SymInt block_size"
 
 _index_topk = LIBRARY.index_topk
+_find_prefix_groups = LIBRARY.find_prefix_groups
 _index_scores = LIBRARY.index_scores
 _index_topk_flat = LIBRARY.index_topk_flat
 _index_scores_flat = LIBRARY.index_scores_flat
@@ -87,7 +88,7 @@ def _attention_scratch(q: Tensor, workspace: Tensor | None) -> _Scratch:
 
 @_op(
     f"({_INDEXER_INPUTS}, SymInt k, Tensor(a!) out, Tensor(b!)? out_positions, Tensor(c!)? out_scores, "
-    f"Tensor(d!)? workspace, {_FORMAT}) -> ()"
+    f"Tensor(d!)? workspace, {_FORMAT}, Tensor? prefix_groups=None) -> ()"
 )
 def index_topk(
     q: Tensor,
@@ -105,12 +106,18 @@ def index_topk(
     workspace: Tensor | None,
     q_scales: Tensor | None = None,
     preshuffled: bool = False,
+    prefix_groups: Tensor | None = None,
 ) -> None:
-    _owner, address, size = _indexer_scratch(q, workspace, k, q_indptr is None)
+    _owner, address, size = _indexer_scratch(q, workspace, k, q_indptr is None and prefix_groups is None)
     _index_topk(
         q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, q_scales, preshuffled,
-        k, out, out_positions, out_scores, workspace, get_num_threads(), address, size,
+        prefix_groups, k, out, out_positions, out_scores, workspace, get_num_threads(), address, size,
     )  # fmt: skip
+
+
+@_op("(Tensor seq_lens, Tensor block_table, SymInt page_size, Tensor? table_rows, Tensor(a!) out) -> ()")
+def find_prefix_groups(*arguments: Tensor | int | None) -> None:
+    _find_prefix_groups(*arguments, get_num_threads())
 
 
 @_op(f"({_INDEXER_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace, {_FORMAT}) -> ()")
@@ -377,7 +384,15 @@ def read_pages(cache: Tensor, page_ids: Tensor) -> None:
 
 
 def check_picks(
-    rows: Tensor, k: int, is_decode: bool, out: Tensor, out_positions: Tensor | None, workspace: Tensor | None
+    rows: Tensor,
+    q_indptr: Tensor | None,
+    prefix_groups: Tensor | None,
+    k: int,
+    out: Tensor,
+    out_positions: Tensor | None,
+    workspace: Tensor | None,
 ) -> None:
     """Raises what `index_topk` would for these arguments, on a batch with the rows and the device of `rows`."""
-    LIBRARY.check_picks(rows, k, is_decode, out, out_positions, workspace, get_num_threads(), workspace is not None)
+    LIBRARY.check_picks(
+        rows, q_indptr, prefix_groups, k, out, out_positions, workspace, get_num_threads(), workspace is not None
+    )

@@ -62,7 +62,8 @@ Context context_with_scratch(Arguments& arguments, const Tensor& first, const ch
 }
 
 TVMFFIAny index_topk(Arguments& arguments) {
-  const IndexerInputs inputs = indexer_inputs(arguments);
+  IndexerInputs inputs = indexer_inputs(arguments);
+  inputs.prefix_groups = arguments.tensor();
   const std::int64_t k = arguments.integer();
   const TopkOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
   const Context context = context_with_scratch(arguments, inputs.q);
@@ -70,12 +71,22 @@ TVMFFIAny index_topk(Arguments& arguments) {
   return none();
 }
 
-// index_topk's checks of its outputs and its workspace, for a layer that must refuse them before it stores any key.
+TVMFFIAny find_prefix_groups(Arguments& arguments) {
+  const PrefixInputs inputs{arguments.tensor(), arguments.tensor(), arguments.integer(), arguments.tensor()};
+  const Tensor out = arguments.tensor();
+  kvsieve::find_prefix_groups(inputs, out, arguments.context(inputs.seq_lens.device));
+  return none();
+}
+
+// index_topk's checks of the arguments that only it takes, for a layer that must refuse them before it stores any key.
 TVMFFIAny check_picks(Arguments& arguments) {
   constexpr const char* kCall = "index_topk";
-  const IndexerInputs inputs{.q = arguments.tensor()};
+  const IndexerInputs inputs{
+      .q = arguments.tensor(), .q_indptr = arguments.tensor(), .prefix_groups = arguments.tensor()};
   const int k = check_range(kCall, "k", arguments.integer(), 1, kMaxK);
-  const bool is_decode = arguments.integer() != 0;
+  const bool has_indptr = inputs.q_indptr.given();
+  const bool is_decode = !has_indptr && !inputs.prefix_groups.given();
+  check_prefix_groups(kCall, inputs, has_indptr ? inputs.q_indptr.shape[0] - 1 : inputs.q.shape[0]);
   check_topk_outputs(kCall, inputs, k, {arguments.tensor(), arguments.tensor()});
   const Context context = context_with_workspace(arguments, inputs.q);
   if (arguments.integer() != 0) {
@@ -290,6 +301,7 @@ TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kVal
 }  // namespace kvsieve::ffi
 
 KVSIEVE_FFI_EXPORT(index_topk)
+KVSIEVE_FFI_EXPORT(find_prefix_groups)
 KVSIEVE_FFI_EXPORT(check_picks)
 KVSIEVE_FFI_EXPORT(index_scores)
 KVSIEVE_FFI_EXPORT(index_topk_flat)

@@ -72,11 +72,15 @@ PagedCache check_flat_keys(Argument keys, Argument scales, KeyFormat format) {
           .format = format};
 }
 
-std::array<std::int64_t, 4> cache_shape(std::int64_t num_pages, std::int64_t page_size, CacheFormat format) {
+int check_page_shift(const char* call, std::int64_t page_size) {
   if (!is_page_size(page_size)) {
-    fail("new_cache", "page_size is ", page_size, ", expected a power of two from 1 to ", kMaxPageSize);
+    fail(call, "page_size is ", page_size, ", expected a power of two from 1 to ", kMaxPageSize);
   }
-  check_range("new_cache", "num_pages", num_pages, 0, kMaxSlots / static_cast<int>(page_size));
+  return std::countr_zero(static_cast<unsigned>(page_size));
+}
+
+std::array<std::int64_t, 4> cache_shape(std::int64_t num_pages, std::int64_t page_size, CacheFormat format) {
+  check_range("new_cache", "num_pages", num_pages, 0, kMaxSlots >> check_page_shift("new_cache", page_size));
   return {num_pages, page_size, 1, format == CacheFormat::kFp4 ? kFp4KeyBytes : kFp8KeyBytes};
 }
 

@@ -1,11 +1,11 @@
 #include "indexer/arguments.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 #include <type_traits>
 
 #include "common/cache_checks.h"
+#include "common/call_checks.h"
 #include "common/checks.h"
 #include "common/value_checks.h"
 #include "indexer/paging_checks.h"
@@ -92,18 +92,6 @@ OutputRows<T> check_output(const Argument& q, const char* name, const Tensor& te
   return {static_cast<T*>(tensor.data), out.stride(0, width)};
 }
 
-// Whether two [rows, k] outputs of 4-byte elements are known to overlap. Column slices of one buffer do not.
-template <class A, class B>
-bool overlap(const OutputRows<A>& a, const OutputRows<B>& b, std::int64_t rows, int k) {
-  if (a.data == nullptr || b.data == nullptr || rows == 0) return false;
-  const std::int64_t distance =
-      std::abs(reinterpret_cast<std::intptr_t>(a.data) - reinterpret_cast<std::intptr_t>(b.data)) / 4;
-  if (a.row_stride != b.row_stride) return distance < k;
-  const std::int64_t row = distance / a.row_stride;
-  const std::int64_t column = distance % a.row_stride;
-  return (row < rows && column < k) || (row + 1 < rows && a.row_stride - column < k);
-}
-
 TopkParams check_picks(const Argument& q, int k, const TopkOutputs& outputs) {
   TopkParams topk;
   topk.k = k;
@@ -114,7 +102,8 @@ TopkParams check_picks(const Argument& q, int k, const TopkOutputs& outputs) {
   if (outputs.out_scores.given()) topk.scores = check_output<float>(q, "out_scores", outputs.out_scores, k, "k");
 
   const auto check_apart = [&](const auto& a, const auto& b, const char* names) {
-    if (overlap(a, b, q.size(0), k)) fail(q.call(), names, " overlap, expected separate memory");
+    if (!rows_overlap(a.data, a.row_stride, b.data, b.row_stride, q.size(0), k)) return;
+    fail(q.call(), names, " overlap, expected separate memory");
   };
   check_apart(topk.slots, topk.positions, "out and out_positions");
   check_apart(topk.slots, topk.scores, "out and out_scores");
@@ -181,6 +170,15 @@ TopkParams check_topk_outputs(const char* call, const FlatIndexerInputs& inputs,
   TopkParams topk = check_picks(q, k, {.out = outputs.out, .out_scores = outputs.out_scores});
   if (inputs.offsets.given()) topk.offsets = check_one_per_row(q, "offsets", inputs.offsets);
   return topk;
+}
+
+PrefixGroups check_prefix_groups(const char* call, const IndexerInputs& inputs, std::int64_t num_requests) {
+  if (!inputs.prefix_groups.given()) return {};
+  const Argument q(call, "q", inputs.q);
+  const Argument groups =
+      q.sibling("prefix_groups", inputs.prefix_groups).dtype({DType::kInt32}).shape({num_requests, 2});
+  if (inputs.q_indptr.given()) return {};  // the rows of a request share their reads already
+  return {static_cast<const std::int32_t*>(inputs.prefix_groups.data), groups.stride(0), groups.stride(1)};
 }
 
 ScoresParams check_scores_output(const char* call, const IndexerInputs& inputs, const Tensor& out, bool clean,

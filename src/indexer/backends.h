@@ -14,12 +14,14 @@ void index_scores(const IndexerParams& params, const ScoresParams& scores, const
 }  // namespace cpu
 
 namespace hopper {
-void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context);
+void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
+                const Context& context);
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 }  // namespace hopper
 
 namespace portable {
-void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context);
+void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
+                const Context& context);
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 }  // namespace portable
 

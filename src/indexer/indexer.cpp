@@ -1,6 +1,9 @@
 // The indexer's calls: check the arguments, then hand them to a back end.
 #include "kvsieve/indexer.h"
 
+#include <type_traits>
+
+#include "common/call_checks.h"
 #include "common/checks.h"
 #include "common/cuda_calls.h"
 #include "common/device.h"
@@ -11,8 +14,6 @@
 namespace kvsieve {
 namespace {
 
-constexpr int kWorkspaceAlignment = 16;
-
 int check_k(const char* call, std::int64_t k) { return check_range(call, "k", k, 1, kMaxK); }
 
 std::size_t workspace_bytes(Backend backend, Device device, int k, bool shares_keys) {
@@ -22,32 +23,25 @@ std::size_t workspace_bytes(Backend backend, Device device, int k, bool shares_k
   return 0;
 }
 
-void check_workspace(const char* call, const Context& context, std::size_t needed_bytes, int k) {
-  if (needed_bytes == 0) return;
-  const std::size_t bytes = context.workspace != nullptr ? context.workspace_bytes : 0;
-  if (bytes < needed_bytes) {
-    fail(call, "workspace has ", bytes, " bytes, expected at least ", needed_bytes, " for k = ", k);
-  }
-  const Tensor memory = contiguous(context.workspace, DType::kUInt8, {static_cast<std::int64_t>(bytes)});
-  Argument(call, "workspace", memory).aligned(kWorkspaceAlignment, 0);
-}
-
 template <class Inputs, class Outputs>
 void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outputs& outputs, const Context& context) {
   const IndexerParams params = check_inputs(call, inputs);
   const TopkParams topk = check_topk_outputs(call, inputs, check_k(call, k), outputs);
+  PrefixGroups groups;
+  if constexpr (std::is_same_v<Inputs, IndexerInputs>) groups = check_prefix_groups(call, inputs, params.num_requests);
   const Device device = inputs.q.device;
   const Backend backend = choose_backend(call, device);
-  check_workspace(call, context, workspace_bytes(backend, device, topk.k, params.shares_keys()), topk.k);
+  const bool shares_keys = params.shares_keys() || groups.given();
+  check_workspace(call, context, workspace_bytes(backend, device, topk.k, shares_keys), topk.k);
 
   const DeviceGuard guard(device);
   if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0) return;
   if constexpr (kWithCuda) {
-    if (backend == Backend::kHopper) return hopper::index_topk(params, topk, context);
-    if (backend == Backend::kPortable) return portable::index_topk(params, topk, context);
+    if (backend == Backend::kHopper) return hopper::index_topk(params, topk, groups, context);
+    if (backend == Backend::kPortable) return portable::index_topk(params, topk, groups, context);
   }
-  cpu::index_topk(params, topk, context);
+  cpu::index_topk(params, topk, context);  // arithmetic binds there, so shared reads would save nothing
 }
 
 template <class Inputs>

@@ -162,6 +162,22 @@ struct IndexerParams : PagedParams {
 };
 // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
+// A shorter prefix saves less than it costs to score the rest of each row apart.
+inline constexpr int kMinSharedKeys = 2048;
+
+// What find_prefix_groups wrote, or any other values.
+struct PrefixGroups {
+  const std::int32_t* data = nullptr;  // null if there are none to use
+  std::int64_t place_stride = 0;       // in elements
+  std::int64_t column_stride = 0;
+
+  [[nodiscard]] bool given() const { return data != nullptr; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int place) const { return data[place * place_stride]; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int shared_keys(int place) const {
+    return data[place * place_stride + column_stride];
+  }
+};
+
 // Rows of adjacent elements.
 template <class T>
 struct OutputRows {

@@ -82,6 +82,7 @@ class Indexer(nn.Module):
         out: Tensor | None = None,
         out_positions: Tensor | None = None,
         workspace: Tensor | None = None,
+        prefix_groups: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Stores the rows' keys, and returns the slots of the k keys that each row picks, as `index_topk` does.
 
@@ -96,12 +97,15 @@ class Indexer(nn.Module):
                 the current stream, and all are joined before the picks are made.
             q_lora_ready: an event that the query branch waits for before it reads q_lora.
             return_positions: returns (slots, positions), where positions count a request's keys.
-            block_table, q_indptr, table_rows, max_seq_len, layout, out, out_positions, workspace: as in `index_topk`.
+            block_table, q_indptr, table_rows, max_seq_len, layout, out, out_positions, workspace, prefix_groups: as in
+                `index_topk`.
         """
         self._check_input("x", x, self.hidden_size)
         self._check_input("q_lora", q_lora, self.q_lora_rank, x.shape[0])
         check_streams(self._name, x.device, streams, q_lora_ready)
-        out, out_positions = self._outputs(x, q_indptr, max_seq_len, out, out_positions, return_positions, workspace)
+        out, out_positions = self._outputs(
+            x, q_indptr, prefix_groups, max_seq_len, out, out_positions, return_positions, workspace
+        )
         paging: dict[str, Any] = {"q_indptr": q_indptr, "table_rows": table_rows, "layout": layout}
         is_fp4 = holds_fp4(self._name, cache)
         prepared = empty_queries(x, x.shape[0], self.num_heads, is_fp4)
@@ -133,7 +137,8 @@ class Indexer(nn.Module):
 
         kvsieve.index_topk(
             prepared.q, cache, prepared.weights, prepared.seq_lens, block_table, self.k,
-            max_seq_len=max_seq_len, out=out, out_positions=out_positions, workspace=workspace, **paging,
+            max_seq_len=max_seq_len, out=out, out_positions=out_positions, workspace=workspace,
+            prefix_groups=prefix_groups, **paging,
         )  # fmt: skip
         return (out, out_positions) if return_positions and out_positions is not None else out
 
@@ -204,6 +209,7 @@ class Indexer(nn.Module):
         self,
         x: Tensor,
         q_indptr: Tensor | None,
+        prefix_groups: Tensor | None,
         max_seq_len: int | None,
         out: Tensor | None,
         out_positions: Tensor | None,
@@ -213,13 +219,14 @@ class Indexer(nn.Module):
         """Checks what only `index_topk` takes, so that no key is stored by a call that it would refuse."""
         if max_seq_len is not None and as_int(self._name, "max_seq_len", max_seq_len) < 0:
             raise ValueError(f"{self._name}: max_seq_len is {max_seq_len}, expected 0 or more")
-        check_tensors(self._name, ("out", "out_positions", "workspace"), (), (out, out_positions, workspace))
+        names = ("q_indptr", "prefix_groups", "out", "out_positions", "workspace")
+        check_tensors(self._name, names, (), (q_indptr, prefix_groups, out, out_positions, workspace))
         if out is None:
             out = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
         if out_positions is None and needs_positions:
             out_positions = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
-        if is_plain_eager((x, out), (out_positions, workspace)):
-            _ops.check_picks(x, self.k, q_indptr is None, out, out_positions, workspace)
+        if is_plain_eager((x, out), (q_indptr, prefix_groups, out_positions, workspace)):
+            _ops.check_picks(x, q_indptr, prefix_groups, self.k, out, out_positions, workspace)
         return out, out_positions
 
     def _project_queries(self, q_lora: Tensor, ready: Event | None) -> Tensor:

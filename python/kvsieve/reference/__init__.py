@@ -18,12 +18,14 @@ from kvsieve.reference._picking import (
     store_keys,
     topk,
 )
+from kvsieve.reference._prefix import find_prefix_groups
 from kvsieve.reference._prepare import compress, normalise, prepare_keys, prepare_queries, prepare_step, rotate
 from kvsieve.reference._swap import copy_mla_tokens, remap_slots, reset_swap_state, swap_in
 
 __all__ = [
     "compress",
     "copy_mla_tokens",
+    "find_prefix_groups",
     "gather_keys",
     "index_scores",
     "index_scores_flat",

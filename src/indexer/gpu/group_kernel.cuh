@@ -7,6 +7,9 @@
 //   score(span, from, to, target)  writes the scores of these tiles that lie within their row's length, with -inf for
 //                                  an unseen key. Syncs before and after.
 //
+// Share: GroupShare, for neighbouring rows that see the same keys, or PrefixShare, for any that see the same first
+// keys.
+//
 // Sink: as for indexer_kernel, and start(rows, plan), which tells whether there is anything for write_unscored to do.
 #pragma once
 
@@ -21,7 +24,7 @@
 
 namespace kvsieve::gpu {
 
-template <class Scorer, class Sink>
+template <class Scorer, class Share, class Sink>
 struct GroupKernelParams {
   typename Scorer::Params scorer;
   IndexerParams indexer;
@@ -29,21 +32,22 @@ struct GroupKernelParams {
   RowParts unscored;
   GroupCosts costs;
   typename Sink::Params sink;
+  typename Share::Params share;
 };
 
-template <class Scorer, class Sink>
+template <class Scorer, class Share, class Sink>
 struct GroupKernelStorage {
   typename Scorer::Storage scorer;
-  GroupShareStorage share;
-  GroupSpan span;
+  typename Share::Storage share;
+  typename Share::Span span;
   typename Sink::Storage sink;
 };
 
-template <class Scorer, class Sink>
+template <class Scorer, class Share, class Sink>
 __global__ void __launch_bounds__(Team::kThreads, 1)
-    group_kernel(const __grid_constant__ GroupKernelParams<Scorer, Sink> params) {
-  static_assert(sizeof(GroupPlanStorage) <= Scorer::kSpareBytes);
-  auto& storage = dynamic_shared<GroupKernelStorage<Scorer, Sink>>();
+    group_kernel(const __grid_constant__ GroupKernelParams<Scorer, Share, Sink> params) {
+  static_assert(sizeof(typename Share::PlanStorage) <= Scorer::kSpareBytes);
+  auto& storage = dynamic_shared<GroupKernelStorage<Scorer, Share, Sink>>();
   Scorer scorer(storage.scorer, params.indexer, params.scorer);
   Sink sink(storage.sink, params.indexer, params.sink);
 
@@ -52,15 +56,15 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
   scorer.init();
   ptx::wait_for_earlier_kernels();
 
-  const GroupShare share(storage.share, params.indexer, params.rows, params.costs);
-  if (sink.start(params.rows, share.plan(dynamic_shared<GroupPlanStorage>()))) {
+  const Share share(storage.share, params.indexer, params.rows, params.costs, params.share);
+  if (sink.start(params.rows, share.plan(dynamic_shared<typename Share::PlanStorage>()))) {
     params.unscored.for_each(params.rows,
                              [&](int row, auto begin, auto end) { sink.write_unscored(params.rows, row, begin, end); });
   }
 
   while (true) {
     Team::sync();  // the plan is made, and the last span is done with
-    if (Team::is_last_warp()) share.next(storage.span);
+    share.next(storage.span);
     Team::sync();  // the span is written
     if (storage.span.num_rows == 0) return;
     sink.consume(scorer, storage.span);

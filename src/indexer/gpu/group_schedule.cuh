@@ -39,11 +39,34 @@ struct GroupCosts {
   // Selecting from a stored row must not take much longer than scoring the launch: a block reads 32 tiles in a unit.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_stored_tiles(int share) const { return max_row_parts * (4 * share + 2048); }
 
+  __device__ static int share_of(int total) { return greater<int>(ceil_div<unsigned>(total, gridDim.x), kMinShare); }
+
   // The most rows in a launch: their costs must add up within an int.
   static int max_launch_rows(int max_length) {
     const int most = kStart + kSelection + (kMaxTileCost + 1) * tiles_of(max_length);
     return lesser((INT32_MAX / 2) / most, kMaxGroupLaunchRows);
   }
+};
+
+// Tiles whose costs lie from `start` on.
+class CostedTiles {
+ public:
+  __device__ CostedTiles(int start, int cost, int tiles) : start_(start), cost_(cost), tiles_(tiles) {
+    density_ = __fdividef(static_cast<float>(tiles), static_cast<float>(cost - GroupCosts::kStart));
+  }
+
+  // How many come before a cut between shares. Any rounding will do that never falls, since neighbouring blocks round
+  // alike.
+  __device__ int at(int cut) const {
+    const auto part = static_cast<float>(greater(cut - start_ - GroupCosts::kStart, 0));
+    return cut - start_ >= cost_ ? tiles_ : lesser(static_cast<int>(part * density_), tiles_);
+  }
+
+ private:
+  int start_;
+  int cost_;
+  int tiles_;
+  float density_;
 };
 
 // The part of a group that is in this block's share.
@@ -61,11 +84,33 @@ struct GroupSpan {
   // A cut group's pieces are in neighbouring blocks, in position order.
   int first_block;
   int num_pieces;
+
+  __device__ void set_pieces(int group_start, int cost, unsigned share_cost) {
+    const int first = static_cast<int>(group_start / share_cost);
+    first_block = first;
+    num_pieces = static_cast<int>((group_start + cost - 1) / share_cost) - first + 1;
+  }
+
+  // PrefixSpan has other answers: its rows lie anywhere, and it scores a group in several passes.
+  __device__ int row_of(int member) const { return row + member; }
+  __device__ const TableLine& line_of(int /*member*/) const { return line; }
+  __device__ static bool is_first_pass() { return true; }
+  __device__ static int first_member() { return 0; }
 };
 
+// By a warp: the first of begin .. end at which a group starts, or -1.
+__device__ inline int first_group(const std::uint8_t* sizes, int begin, int end) {
+  for (; begin < end; begin += Warp::kThreads) {
+    const int lane = Warp::first(begin + Warp::lane() < end && sizes[begin + Warp::lane()] > 0);
+    if (lane >= 0) return begin + lane;
+  }
+  return -1;
+}
+
 struct GroupPlan {
-  bool is_streamed;  // the blocks select as they score
-  bool has_unscored_rows;
+  bool is_streamed = false;  // the blocks select as they score
+  bool has_unscored_rows = false;
+  bool is_declined = false;  // the launch does nothing
 };
 
 struct GroupShareStorage {
@@ -97,8 +142,13 @@ struct GroupPlanStorage {
 
 class GroupShare {
  public:
-  __device__ GroupShare(GroupShareStorage& storage, const IndexerParams& params, const LaunchRows& rows,
-                        const GroupCosts& costs)
+  using Span = GroupSpan;
+  using Storage = GroupShareStorage;
+  using PlanStorage = GroupPlanStorage;
+  struct Params {};
+
+  __device__ GroupShare(Storage& storage, const IndexerParams& params, const LaunchRows& rows, const GroupCosts& costs,
+                        const Params& /*none*/)
       : storage_(storage), params_(params), rows_(rows), costs_(costs) {}
 
   // By the team, which must sync before it goes on.
@@ -116,15 +166,17 @@ class GroupShare {
       costs = Team::exclusive_sum(storage_.scan, own);
       if (!costs_.selects || is_streamed) break;
       is_streamed = Team::sync_any(costs.total > costs_.max_stored_cost ||
-                                   facts.max_tiles > costs_.max_stored_tiles(share_of(costs.total)));
+                                   facts.max_tiles > costs_.max_stored_tiles(GroupCosts::share_of(costs.total)));
       if (!is_streamed) break;
     }
     find_edges(plan, costs, is_streamed);
     return {is_streamed, has_unscored_rows};
   }
 
-  // By one warp. Whole groups come first: blocks that share a long request then pass over its keys together.
+  // By the team, between two syncs. Whole groups come first: blocks that share a long request then pass over its keys
+  // together.
   __device__ void next(GroupSpan& span) const {
+    if (!Team::is_last_warp()) return;
     const GroupShareStorage::Edge first = storage_.first;
     const GroupShareStorage::Edge last = storage_.last;
     const bool has_tail = first.start < storage_.begin;
@@ -132,7 +184,7 @@ class GroupShare {
     GroupShareStorage::Edge group{-1, storage_.whole_start, 0};
     int step = storage_.step;
     if (step == kWholeGroups) {
-      group.row = first_group(greater(storage_.next_row, first.row + has_tail), last.row + !cuts_last);
+      group.row = first_group(storage_.sizes, greater(storage_.next_row, first.row + has_tail), last.row + !cuts_last);
       if (group.row < 0) step = kTail;
     }
     if (step == kTail) {
@@ -162,10 +214,6 @@ class GroupShare {
   __device__ int num_rows() const { return rows_.end - rows_.begin; }
 
   __device__ int scored_length(int row) const { return params_.length_above(row, rows_.max_unscored_length); }
-
-  __device__ static int share_of(int total) {
-    return greater<int>(ceil_div<unsigned>(total, gridDim.x), GroupCosts::kMinShare);
-  }
 
   // The run of rows whose costs this thread adds up.
   __device__ RowRange own_rows() const {
@@ -213,7 +261,7 @@ class GroupShare {
   }
 
   __device__ void find_edges(const GroupPlanStorage& plan, Team::Scan scan, bool is_streamed) const {
-    const int share = share_of(scan.total);
+    const int share = GroupCosts::share_of(scan.total);
     const int begin = static_cast<int>(blockIdx.x) * share;
     const int end = lesser(begin + share, scan.total);
     if (Team::thread() == 0) {
@@ -234,15 +282,6 @@ class GroupShare {
     }
   }
 
-  // The first row of the first group in begin .. end that needs scoring, or -1.
-  __device__ int first_group(int begin, int end) const {
-    for (; begin < end; begin += Warp::kThreads) {
-      const int lane = Warp::first(begin + Warp::lane() < end && storage_.sizes[begin + Warp::lane()] > 0);
-      if (lane >= 0) return begin + lane;
-    }
-    return -1;
-  }
-
   __device__ void describe(GroupSpan& span, const GroupShareStorage::Edge& group) const {
     const int row = rows_.begin + group.row;
     const int size = storage_.sizes[group.row];
@@ -259,18 +298,10 @@ class GroupShare {
     span.start = group.start;
     storage_.whole_start = group.start + cost;
 
-    // Any rounding will do that never falls, since neighbouring blocks round alike.
-    const float density = __fdividef(static_cast<float>(tiles), static_cast<float>(cost - GroupCosts::kStart));
-    const auto tile_at = [&](int place) {
-      const auto part = static_cast<float>(greater(place - group.start - GroupCosts::kStart, 0));
-      return place - group.start >= cost ? tiles : lesser(static_cast<int>(part * density), tiles);
-    };
-    span.begin_tile = tile_at(storage_.begin);
-    span.end_tile = tile_at(storage_.end);
-    const unsigned share = storage_.share_cost;
-    const int first_block = static_cast<int>(group.start / share);
-    span.first_block = first_block;
-    span.num_pieces = static_cast<int>((group.start + cost - 1) / share) - first_block + 1;
+    const CostedTiles costed(group.start, cost, tiles);
+    span.begin_tile = costed.at(storage_.begin);
+    span.end_tile = costed.at(storage_.end);
+    span.set_pieces(group.start, cost, storage_.share_cost);
   }
 
   GroupShareStorage& storage_;

@@ -73,8 +73,8 @@ class GroupScratch {
   }
 
  private:
-  static constexpr int kMaxBytes = 240 << 20;
-  static constexpr int kMaxRowsInFlight = 864;  // at the largest k, their pieces take half of that
+  static constexpr int kMaxBytes = (240 << 20) - 1024;  // leaves room for prefix_flag
+  static constexpr int kMaxRowsInFlight = 864;          // at the largest k, their pieces take half of that
   static constexpr int kMaxChunkTiles = 1024;
   static constexpr int kSplitOffset = kCounterBytes + sizeof(GroupJobs);
 

@@ -50,7 +50,8 @@ class GroupTopkSink {
     if (Team::thread() == 0) {
       storage_.is_streamed = plan.is_streamed;
       storage_.first_row = rows.begin;
-      if (blockIdx.x == 0) jobs.count = plan.is_streamed ? gridDim.x * max_rows : rows.end - rows.begin;
+      const int count = plan.is_streamed ? gridDim.x * max_rows : rows.end - rows.begin;
+      if (blockIdx.x == 0) jobs.count = plan.is_declined ? 0 : count;
     }
     if (blockIdx.x == 0 && Team::thread() < kMaxBlocks) jobs.split_arrivals[Team::thread()] = 0;
     if (plan.is_streamed && Team::thread() < max_rows) cut_job(Team::thread()).size = 0;
@@ -65,8 +66,8 @@ class GroupTopkSink {
     write_short_row(params_, sink_.topk, row, rows.max_unscored_length, begin, end);
   }
 
-  template <class Scorer>
-  __device__ void consume(Scorer& scorer, const GroupSpan& span) const {
+  template <class Scorer, class Span>
+  __device__ void consume(Scorer& scorer, const Span& span) const {
     int tile = span.begin_tile;
     do {
       const int stop = storage_.is_streamed ? lesser(tile + sink_.scratch.chunk_tiles(), span.end_tile) : span.end_tile;
@@ -75,7 +76,8 @@ class GroupTopkSink {
       for (int member = 0; member < span.num_rows; ++member) take(span, member, tile, stop);
       tile = stop;
     } while (tile < span.end_tile);
-    if (span.first_block == blockIdx.x && Team::thread() < span.num_rows) leave_job(span, Team::thread());
+    if (!span.is_first_pass() || span.first_block != blockIdx.x) return;
+    if (Team::thread() < span.num_rows) leave_job(span, Team::thread());
   }
 
  private:
@@ -90,28 +92,30 @@ class GroupTopkSink {
   __device__ GroupJob& stored_job(int row) const { return sink_.scratch.jobs()->jobs[row - storage_.first_row]; }
   __device__ GroupJob& cut_job(int member) const { return sink_.scratch.jobs()->jobs[member * gridDim.x + blockIdx.x]; }
 
-  __device__ void leave_job(const GroupSpan& span, int member) const {
-    const int row = span.row + member;
+  template <class Span>
+  __device__ void leave_job(const Span& span, int member) const {
+    const int row = span.row_of(member);
     const int length = span.lengths[member];
     const bool selects = length > sink_.topk.k;
     const auto offset = [&](const void* array) {
       return static_cast<int>(static_cast<const float*>(array) - sink_.scratch.scores());
     };
     if (!storage_.is_streamed) {
-      stored_job(row) = {row, selects ? length : 0, offset(target(span, 0).row(member)), 0, span.line};
+      stored_job(row) = {row, selects ? length : 0, offset(target(span, 0).row(member)), 0, span.line_of(member)};
     } else if (span.num_pieces > 1 && selects) {
       const Candidates pieces = sink_.scratch.piece(member, span.first_block, 0);
       cut_job(member) = {row, span.num_pieces * sink_.scratch.piece_size(), offset(pieces.scores), offset(pieces.tags),
-                         span.line};
+                         span.line_of(member)};
     }
   }
 
   // Takes a row's scores for these tiles.
-  __device__ void take(const GroupSpan& span, int member, int begin_tile, int end_tile) const {
+  template <class Span>
+  __device__ void take(const Span& span, int member, int begin_tile, int end_tile) const {
     const int k = sink_.topk.k;
     const int length = span.lengths[member];
     const int begin = begin_tile * kTileKeys;
-    const bool is_first = begin_tile == span.begin_tile;
+    const bool is_first = span.is_first_pass() && begin_tile == span.begin_tile;
     if (length == 0 || (length > k && !storage_.is_streamed) || (begin >= length && !is_first)) return;
 
     const float* scores = target(span, begin_tile).row(member) + begin;
@@ -122,7 +126,8 @@ class GroupTopkSink {
     if (Team::thread() == 0 && member + 1 < span.num_rows && size > 0) {
       ptx::prefetch_to_l2(scores + sink_.scratch.chunk_keys(), round_up(lesser(size, kPrefetchedScores), 4) * 4);
     }
-    const Candidates kept = sink_.scratch.piece(member, span.first_block, blockIdx.x - span.first_block);
+    const int index = span.first_member() + member;  // in its group
+    const Candidates kept = sink_.scratch.piece(index, span.first_block, blockIdx.x - span.first_block);
     const Selection best =
         StreamSelect<float>::pick(&storage_.stream, &dynamic_shared<float4>(), sink_.list_capacity, k,
                                   {.scores = scores,
@@ -130,26 +135,26 @@ class GroupTopkSink {
                                    .first_tag = begin,
                                    .earlier = kept,
                                    .num_earlier = is_first ? 0 : sink_.scratch.piece_size(),
-                                   .floor = is_first ? -INFINITY : storage_.floors[member]});
+                                   .floor = is_first ? -INFINITY : storage_.floors[index]});
     const StreamList list(storage_.stream.select, &dynamic_shared<float4>(), sink_.list_capacity);
     if (span.num_pieces == 1 && begin + size == length) {
-      return write_picks(params_, sink_.topk, span.row + member, &span.line, list, best.count);
+      return write_picks(params_, sink_.topk, span.row_of(member), &span.line_of(member), list, best.count);
     }
     list.store_picks(kept, best.count, k);
-    if (Team::thread() == 0) storage_.floors[member] = best.floor(k);
+    if (Team::thread() == 0) storage_.floors[index] = best.floor(k);
   }
 
   // A row of at most k keys gets all that it sees, whatever their scores. Each piece writes its own, for which it
   // counts the keys before them.
-  __device__ void write_scored_short_row(const GroupSpan& span, int member, const float* scores, int begin,
-                                         int size) const {
+  template <class Span>
+  __device__ void write_scored_short_row(const Span& span, int member, const float* scores, int begin, int size) const {
     if (size == 0) return;
-    const int row = span.row + member;
+    const int row = span.row_of(member);
     int count = 0;
 #pragma unroll 1
     for (int first = 0; first < begin + size; first += Team::kThreads) {
       const int position = first + Team::thread();
-      const int slot = position < begin + size ? span.line.slot(params_.cache, position) : -1;
+      const int slot = position < begin + size ? span.line_of(member).slot(params_.cache, position) : -1;
       Team::sync();  // the last scan is read
       const Team::Scan scan = Team::exclusive_sum(storage_.stream.scans[0], slot >= 0);
       if (slot >= 0 && position >= begin) {

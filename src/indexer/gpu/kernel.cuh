@@ -23,6 +23,7 @@ struct KernelParams {
   typename Scorer::Params scorer;
   PagedParams indexer;
   LaunchRows rows;
+  const int* is_done;  // optional: not 0 if an earlier kernel has taken these rows
   RowParts unscored;
   typename Sink::Params sink;
 };
@@ -49,6 +50,7 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
   if (in_team) sink.init();
   scorer.init();
   ptx::wait_for_earlier_kernels();
+  if (params.is_done != nullptr && *params.is_done != 0) return;
 
   Share share(params.indexer, params.rows);
   if constexpr (Scorer::kThreads > Team::kThreads) {

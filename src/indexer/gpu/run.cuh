@@ -28,10 +28,10 @@ inline int blocks_for(const IndexerParams& indexer, const LaunchRows& rows, std:
 
 template <class Scorer, class Sink>
 void launch_rows(const DeviceFacts& device, const IndexerParams& indexer, const typename Sink::Params& sink,
-                 std::size_t extra_shared_bytes, void* stream) {
-  KernelParams<Scorer, Sink> params{Scorer::make_params(indexer), indexer, {}, {}, sink};
-  for (int begin = 0; begin < indexer.num_rows; begin = params.rows.end) {
-    const int num_rows = std::min(indexer.num_rows - begin, kMaxLaunchRows);
+                 std::size_t extra_shared_bytes, void* stream, RowRange rows, const int* is_done = nullptr) {
+  KernelParams<Scorer, Sink> params{Scorer::make_params(indexer), indexer, {}, is_done, {}, sink};
+  for (int begin = rows.begin; begin < rows.end; begin = params.rows.end) {
+    const int num_rows = std::min(rows.end - begin, kMaxLaunchRows);
     params.rows = {begin, begin + num_rows, sink.max_unscored_length()};
     const int blocks = blocks_for(indexer, params.rows, sink.unscored_width(), device.num_sms);
     params.unscored = RowParts(num_rows, sink.unscored_width(), blocks);
@@ -42,7 +42,8 @@ void launch_rows(const DeviceFacts& device, const IndexerParams& indexer, const 
 }
 
 template <class Scorer>
-void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Context& context) {
+void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Context& context, RowRange rows,
+              const int* is_done = nullptr) {
   using SharedSink = TopkSink<ListMemory::kShared>;
   const DeviceFacts& device = current_device_facts();
   const TopkSinkParams sink = plan_topk_sink(topk, context.workspace, device.num_sms,
@@ -53,15 +54,16 @@ void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Contex
 
   if (sink.global_lists == nullptr) {
     launch_rows<Scorer, SharedSink>(device, indexer, sink, candidate_list_bytes(sink.list_capacity, topk.k),
-                                    context.stream);
+                                    context.stream, rows, is_done);
   } else {
-    launch_rows<Scorer, TopkSink<ListMemory::kGlobal>>(device, indexer, sink, 0, context.stream);
+    launch_rows<Scorer, TopkSink<ListMemory::kGlobal>>(device, indexer, sink, 0, context.stream, rows, is_done);
   }
 }
 
 template <class Scorer>
 void run_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
-  launch_rows<Scorer, ScoresSink<PagedParams>>(current_device_facts(), indexer, {scores}, 0, context.stream);
+  launch_rows<Scorer, ScoresSink<PagedParams>>(current_device_facts(), indexer, {scores}, 0, context.stream,
+                                               {0, indexer.num_rows});
 }
 
 }  // namespace kvsieve::gpu

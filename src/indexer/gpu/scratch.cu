@@ -9,6 +9,8 @@
 namespace kvsieve::gpu {
 namespace {
 
+constexpr std::size_t kFlagBytes = 16;
+
 // What PieceMerge needs. It also leaves room for the tail of a piece, and for whole tiles beside k kept candidates.
 int min_list_capacity(int k, int num_blocks) {
   return std::max(round_up(k, 4) + max_piece_size(k), max_shortlists_size(k, num_blocks));
@@ -17,13 +19,24 @@ int min_list_capacity(int k, int num_blocks) {
 // Larger than it must be, so that it fills less often.
 int global_list_capacity(int k, int num_blocks) { return min_list_capacity(k, num_blocks) + 4096; }
 
+std::size_t decode_bytes(int k, int blocks) {
+  return Exchange(nullptr, k, blocks).bytes() + blocks * candidate_list_bytes(global_list_capacity(k, blocks), k);
+}
+
+// The flag lies past all that either kernel writes.
+std::size_t flag_offset(int k, int blocks) {
+  return round_up(std::max(decode_bytes(k, blocks), GroupScratch(nullptr, k, blocks).bytes()), kFlagBytes);
+}
+
 }  // namespace
 
 std::size_t index_topk_workspace_bytes(int k, int num_sms, bool shares_keys) {
   const int blocks = max_blocks(num_sms);
-  const std::size_t list_bytes = candidate_list_bytes(global_list_capacity(k, blocks), k);
-  const std::size_t bytes = Exchange(nullptr, k, blocks).bytes() + blocks * list_bytes;
-  return shares_keys ? std::max(bytes, GroupScratch(nullptr, k, blocks).bytes()) : bytes;
+  return shares_keys ? flag_offset(k, blocks) + kFlagBytes : decode_bytes(k, blocks);
+}
+
+int* prefix_flag(void* workspace, int k, int num_sms) {
+  return reinterpret_cast<int*>(static_cast<std::byte*>(workspace) + flag_offset(k, max_blocks(num_sms)));
 }
 
 TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_sms, std::size_t spare_shared_bytes) {

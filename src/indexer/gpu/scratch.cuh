@@ -11,4 +11,7 @@ namespace kvsieve::gpu {
 // Puts the candidate list in `spare_shared_bytes` if it fits there, and otherwise sets global_lists.
 TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_sms, std::size_t spare_shared_bytes);
 
+// Where group_kernel tells indexer_kernel whether it took the rows, in a workspace for rows that share keys.
+int* prefix_flag(void* workspace, int k, int num_sms);
+
 }  // namespace kvsieve::gpu

@@ -23,9 +23,10 @@ void with_kernels(const IndexerParams& params, Call call) {
 
 }  // namespace
 
-void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context) {
-  if (needs_portable(params.cache)) return portable::index_topk(params, topk, context);
-  with_kernels(params, [&](auto kernels) { kernels.topk(params, topk, context); });
+void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
+                const Context& context) {
+  if (needs_portable(params.cache)) return portable::index_topk(params, topk, groups, context);
+  with_kernels(params, [&](auto kernels) { kernels.topk(params, topk, groups, context); });
 }
 
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {

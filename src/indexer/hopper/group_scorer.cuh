@@ -15,8 +15,6 @@
 
 namespace kvsieve::hopper {
 
-using gpu::GroupSpan;
-
 // Three warpgroups each hold one product's rows, so that the tensor cores work for one while the others sum their
 // heads. A group that needs only one product has them take its tiles in turn. The fourth loads the keys.
 template <KeyFormat kFormat, int kHeads>
@@ -58,7 +56,8 @@ class GroupScorer {
 
   __device__ void init() { keys_.init(kReleasesPerWarp * kWarpgroupWarps); }
 
-  __device__ void score(const GroupSpan& span, int begin_tile, int end_tile, OutputRows<float> target) {
+  template <class Span>
+  __device__ void score(const Span& span, int begin_tile, int end_tile, OutputRows<float> target) {
     ptx::fence_async_proxy();  // the copy engine writes next where the team has been
     Team::sync();
     // The shuffle tells the compiler that this is the same in all lanes.
@@ -94,15 +93,16 @@ class GroupScorer {
     }
   }
 
-  __device__ void drain(const GroupSpan& span, int warpgroup, int begin_tile, int end_tile, OutputRows<float> target) {
+  template <class Span>
+  __device__ void drain(const Span& span, int warpgroup, int begin_tile, int end_tile, OutputRows<float> target) {
     const int num_rows = Warp::from_lane(span.num_rows, 0);
     const bool takes_turns = num_rows <= kRowsEach;
     const int first_member = takes_turns ? 0 : warpgroup * kRowsEach;
     const bool has_rows = first_member < num_rows;
     Query& query = storage_.queries[warpgroup];
     if (has_rows) {
-      query.template load<kWarpgroupThreads>(params_, span.row + first_member, num_rows - first_member,
-                                             Team::thread() % kWarpgroupThreads);
+      const auto row_at = [&](int i) { return span.row_of(lesser(first_member + i, num_rows - 1)); };
+      query.template load<kWarpgroupThreads>(params_, row_at, Team::thread() % kWarpgroupThreads);
     }
     ptx::named_barrier<2, kWarpgroups * kWarpgroupThreads>();
     if (!has_rows) return;
@@ -130,9 +130,8 @@ class GroupScorer {
     int slot = -1;
     bool is_within = false;
     const auto finish_tile = [&] {
-      float score =
-          (kRowsEach == 1 ? Sum::total(parts[0]) : Sum::totals(parts[0], parts[kRowsEach - 1])) * scale;
-      if constexpr (kIsFp4) score = gpu::settle_fp4_score(params_, span.row + member, is_within ? slot : -1, score);
+      float score = (kRowsEach == 1 ? Sum::total(parts[0]) : Sum::totals(parts[0], parts[kRowsEach - 1])) * scale;
+      if constexpr (kIsFp4) score = gpu::settle_fp4_score(params_, span.row_of(member), is_within ? slot : -1, score);
       score = slot >= 0 ? score : -INFINITY;
       if (is_within) *score_address = score;
       score_address += step * kTileKeys;

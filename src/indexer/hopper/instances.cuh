@@ -3,6 +3,7 @@
 
 #include "indexer/gpu/run.cuh"
 #include "indexer/gpu/run_groups.cuh"
+#include "indexer/gpu/run_prefixes.cuh"
 #include "indexer/hopper/group_scorer.cuh"
 #include "indexer/hopper/kernels.h"
 #include "indexer/hopper/scorer.cuh"
@@ -10,9 +11,9 @@
 namespace kvsieve::hopper {
 
 template <KeyFormat kFormat, int kHeads>
-void Kernels<kFormat, kHeads>::topk(const IndexerParams& params, const TopkParams& topk, const Context& context) {
-  if (params.shares_keys()) return gpu::run_group_topk<GroupScorer<kFormat, kHeads>>(params, topk, context);
-  gpu::run_topk<Scorer<kFormat, kHeads>>(params, topk, context);
+void Kernels<kFormat, kHeads>::topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
+                                    const Context& context) {
+  gpu::run_any_topk<Scorer<kFormat, kHeads>, GroupScorer<kFormat, kHeads>>(params, topk, groups, context);
 }
 
 template <KeyFormat kFormat, int kHeads>

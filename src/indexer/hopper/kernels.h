@@ -8,7 +8,8 @@ namespace kvsieve::hopper {
 
 template <KeyFormat kFormat, int kHeads>
 struct Kernels {
-  static void topk(const IndexerParams& params, const TopkParams& topk, const Context& context);
+  static void topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
+                   const Context& context);
   static void scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 };
 

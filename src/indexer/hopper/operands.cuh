@@ -65,12 +65,12 @@ class QueryOperand {
  public:
   static constexpr int kColumns = kRows * kHeads;
 
-  // By threads 0 .. kThreads - 1, which must sync before the operand is used. Rows past `num_rows` repeat the last.
-  template <int kThreads>
-  __device__ void load(const PagedParams& params, int first_row, int num_rows, int thread) {
+  // By threads 0 .. kThreads - 1, which must sync before the operand is used. row_at(i) is the i-th row.
+  template <int kThreads, class RowAt>
+  __device__ void load(const PagedParams& params, RowAt row_at, int thread) {
     constexpr int kColumnsPerPass = kThreads / gpu::kChunksPerHead;
     constexpr int kPasses = ceil_div(kColumns, kColumnsPerPass);
-    const auto row_of = [&](int column) { return first_row + (kRows > 1 ? lesser(column / kHeads, num_rows - 1) : 0); };
+    const auto row_of = [&](int column) { return row_at(kRows > 1 ? column / kHeads : 0); };
     const int first_column = thread / gpu::kChunksPerHead;
     const int chunk = thread % gpu::kChunksPerHead;
 

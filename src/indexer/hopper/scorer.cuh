@@ -63,7 +63,7 @@ class Scorer {
   }
 
   __device__ void start_row(int row) {
-    storage_.query.template load<Team::kThreads>(params_, row, 1, Team::thread());
+    storage_.query.template load<Team::kThreads>(params_, [&](int) { return row; }, Team::thread());
     Team::sync();
   }
 

@@ -31,8 +31,9 @@ struct HeadOctet {
 
 KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.num_heads + 7) >> 3; }
 
-// The team loads rows one after another, and must sync before they are used.
-__device__ inline void load_queries(const PagedParams& params, int first_row, int num_rows, HeadOctet* octets) {
+// The team loads row_at(0), row_at(1) and so on, and must sync before they are used.
+template <class RowAt>
+__device__ void load_queries(const PagedParams& params, RowAt row_at, int num_rows, HeadOctet* octets) {
   const bool is_fp4 = params.cache.format == KeyFormat::kFp4;
   // Widened values are 2^-8 times their own. Queries are made 2^7 times theirs, the most that float16 holds.
   const auto pair = [&](std::uint32_t word, std::uint32_t widened) {
@@ -54,7 +55,7 @@ __device__ inline void load_queries(const PagedParams& params, int first_row, in
 #pragma unroll 1
   for (unsigned column = Team::thread() / gpu::kChunksPerHead; column < num_rows * heads;
        column += Team::kThreads / gpu::kChunksPerHead) {
-    const int row = first_row + static_cast<int>(column / heads);
+    const int row = row_at(static_cast<int>(column / heads));
     const int head = static_cast<int>(column % heads);
     const uint4 words = gpu::load_query_chunk(params, is_fp4, row, head, chunk);
     const float weight = gpu::load_query_weight(params, is_fp4, row, head);

@@ -31,7 +31,7 @@ class Scorer {
   __device__ void init() {}
 
   __device__ void start_row(int row) {
-    load_queries(params_, row, 1, storage_.query);
+    load_queries(params_, [&](int) { return row; }, 1, storage_.query);
     Team::sync();  // the query is written
   }
 
@@ -73,9 +73,10 @@ class GroupScorer {
 
   __device__ void init() {}
 
-  __device__ void score(const gpu::GroupSpan& span, int begin_tile, int end_tile, OutputRows<float> target) const {
+  template <class Span>
+  __device__ void score(const Span& span, int begin_tile, int end_tile, OutputRows<float> target) const {
     Team::sync();  // the spare memory is free
-    load_queries(params_, span.row, span.num_rows, queries_);
+    load_queries(params_, [&](int member) { return span.row_of(member); }, span.num_rows, queries_);
     Team::sync();  // the queries are written
     const auto score_rows = [&](int position, int slot, const auto& keys) {
 #pragma unroll 1
@@ -83,7 +84,7 @@ class GroupScorer {
         const bool is_within = position < span.lengths[member];
         if (!__any_sync(Warp::kAll, is_within)) continue;
         const float score =
-            keys.score(params_, queries_ + member * octets_of(params_), span.row + member, is_within ? slot : -1);
+            keys.score(params_, queries_ + member * octets_of(params_), span.row_of(member), is_within ? slot : -1);
         if (is_within) target.row(member)[position] = score;
       }
     };
