@@ -27,7 +27,7 @@ from kvsieve.bench.selection.inputs import ScoreBatch
 from kvsieve.bench.suites import SUITES
 from kvsieve.bench.suites.attention import attending
 from kvsieve.bench.suites.selection import given, minimax_blocks
-from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform
+from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform, with_prefix
 from kvsieve.compat import deep_gemm, flash_mla, flashinfer, sglang
 
 CPU = torch.device("cpu")
@@ -387,6 +387,18 @@ def test_a_gpu_reads_four_times_its_l2_before_any_page_again(monkeypatch, case):
     assert count * case.num_scored_pages * case.page_bytes > 4 * l2_bytes
     order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
     assert len(order) > 1 and order == tuple(range(count)) * (len(order) // count)
+
+
+def test_a_family_shares_its_prefix_and_no_more():
+    case = with_prefix(uniform(6, 3072), 2048, family=3)
+    batch = batch_of(case)
+    assert len(batch.table.unique()) == case.num_pages == 2 * 32 + 6 * 16
+    groups = result_of("kvsieve-find-groups", batch)
+    assert groups[:, 1].tolist() == [0, 2048, 2048] * 2
+    Checker(batch).exact_groups(groups)
+    groups[4, 1] += 64
+    with pytest.raises(WrongResultError, match="shares another number of keys"):
+        Checker(batch).exact_groups(groups)
 
 
 def test_a_batch_has_shuffled_pages_of_its_own_and_weights_of_both_signs():

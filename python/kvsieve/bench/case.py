@@ -57,6 +57,8 @@ class Case:
     window: int = 0  # in sparse attention, a row's latest tokens in a second cache; a sink comes with them
     pattern: str = NORMAL  # or a key of patterns.PATTERNS
     shared_pages: bool = False  # every request reads the same pages, so that a huge batch fits in memory
+    prefix: int = 0  # leading keys, in whole pages, that the requests of a family share
+    family: int = 1  # the requests in a family
     device_type: Literal["cuda", "cpu"] | None = None  # None: the device that the run is on
     backend: str | None = None  # a value of KVSIEVE_BACKEND
     baseline: str | None = None  # an earlier case of the suite that this one is compared with
@@ -124,7 +126,9 @@ class Case:
     @property
     def num_pages(self) -> int:
         """Distinct pages that the batch holds."""
-        return (max if self.shared_pages else sum)(pages_of(length, self.page_size) for length in self.request_lens)
+        pages = [pages_of(length, self.page_size) for length in self.request_lens]
+        followers = len(pages) - pages_of(len(pages), self.family)
+        return max(pages) if self.shared_pages else sum(pages) - followers * pages_of(self.prefix, self.page_size)
 
     @property
     def num_scored_pages(self) -> int:

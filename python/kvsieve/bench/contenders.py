@@ -41,6 +41,26 @@ def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool) -> dict[str, Call]:
     }
 
 
+def _grouped(batch: Batch) -> dict[str, Call]:
+    """The groups are found outside the timed call, as a step finds them once for all its layers."""
+    out, workspace = _buffers(batch, own=True)
+    groups = kvsieve.find_prefix_groups(batch.request_lens, batch.table)
+    top_k = partial(
+        kvsieve.index_topk,
+        q_indptr=batch.q_indptr,
+        max_seq_len=batch.longest,
+        out=out,
+        workspace=workspace,
+        prefix_groups=groups,
+    )
+    return {"": lambda layer: top_k(batch.q, layer, batch.weights, batch.seq_lens, batch.table, batch.case.k)}
+
+
+def _find_groups(batch: Batch) -> dict[str, Call]:
+    out = batch.table.new_empty(len(batch.table), 2)
+    return {"": lambda _: kvsieve.find_prefix_groups(batch.request_lens, batch.table, out=out)}
+
+
 def _flat(batch: Batch, *, own_buffers: bool) -> dict[str, Call]:
     if not batch.case.is_one_prompt:
         return {}
@@ -133,6 +153,8 @@ CONTENDERS = {
         _variant("kvsieve-wide", "kvsieve, wide table", wide=True, own_buffers=True),
         _variant("kvsieve-default", "kvsieve, default scratch", wide=False, own_buffers=False),
         _variant("kvsieve-wide-default", "kvsieve, wide table, default scratch", wide=True, own_buffers=False),
+        Contender("kvsieve-groups", "kvsieve, prefix groups", _grouped, Checker.exact_picks),
+        Contender("kvsieve-find-groups", "kvsieve, finding prefix groups", _find_groups, Checker.exact_groups),
         _flat_variant("kvsieve-flat", "kvsieve, flat keys", own_buffers=True),
         _flat_variant("kvsieve-flat-default", "kvsieve, flat keys, default scratch", own_buffers=False),
         Contender("kvsieve-apart", "kvsieve, decode and prefill apart", _apart, Checker.exact_picks),

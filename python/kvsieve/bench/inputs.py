@@ -92,6 +92,17 @@ def shuffled_table(request_lens: Tensor, num_pages: int, generator: torch.Genera
     return torch.zeros_like(in_use, dtype=torch.int32).masked_scatter_(in_use, page_ids)
 
 
+def _family_table(case: Case, in_use: Tensor, num_pages: int, generator: torch.Generator) -> Tensor:
+    """The same, where request r takes its prefix from request r modulo the number of families."""
+    families, prefix = pages_of(len(in_use), case.family), pages_of(case.prefix)
+    is_own = in_use.clone()
+    is_own[families:, :prefix] = False
+    page_ids = torch.randperm(num_pages, dtype=torch.int32, device=in_use.device, generator=generator)
+    table = torch.zeros_like(in_use, dtype=torch.int32).masked_scatter_(is_own, page_ids)
+    table[:, :prefix] = table[torch.arange(len(table), device=table.device) % families, :prefix]
+    return table
+
+
 class Batch:
     """A case's inputs. As in a model, one table of shuffled pages serves many layers, each a slice of the pool."""
 
@@ -113,7 +124,10 @@ class Batch:
         self.layers: tuple[Tensor, ...] = pool.split(self.layer_pages)[:count]
 
         self.in_use = _pages_in_use(self.request_lens)
-        self.table = shuffled_table(self.request_lens, self.layer_pages, self._generator, case.shared_pages)
+        if case.prefix:
+            self.table = _family_table(case, self.in_use, self.layer_pages, self._generator)
+        else:
+            self.table = shuffled_table(self.request_lens, self.layer_pages, self._generator, case.shared_pages)
 
         self.q, self.weights = self._normal_queries()
         if case.pattern != NORMAL:

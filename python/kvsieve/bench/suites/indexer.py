@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..case import NORMAL, Case, Target
 from ..patterns import PATTERNS
 from ..report import Goal
-from .shapes import K, M, causal, drafted, joined, mooncake, uniform, with_both_k, workload
+from .shapes import K, M, causal, drafted, joined, mooncake, uniform, with_both_k, with_prefix, workload
 from .suite import suite
 
 _EVERYONE = (
@@ -73,6 +73,34 @@ def scratch() -> Iterator[Case]:
     yield uniform(1, 4 * K, device_type="cuda", quick=True)
     yield replace(mooncake()[64], device_type="cuda")
     yield uniform(256, M, device_type="cuda", shared_pages=True)
+
+
+@suite(
+    "Shared prefixes: with groups against without",
+    ("kvsieve-groups", "kvsieve", "flashinfer"),
+    Goal("a common prefix: speed against no groups", "speedup", 2.0, 3.0, "kvsieve", ["64x100K-s96K"]),
+    Goal("nothing shared: time against no groups", "slowdown", 1.03, against="kvsieve", cases=["64x100K"]),
+    rivals=("kvsieve", "flashinfer"),
+)
+def prefix() -> Iterator[Case]:
+    apart = uniform(64, 100 * K, quick=True)
+    shared = with_prefix(apart, 96 * K)
+    yield shared
+    yield replace(shared, shape=f"{shared.shape}-h32", heads=32, quick=False)
+    yield replace(shared, shape=f"{shared.shape}-fp4", format="fp4", quick=False)
+    yield with_prefix(uniform(256, 32 * K), 28 * K, family=8)
+    yield with_prefix(uniform(64, 64 * K), 60 * K, family=2)
+    yield with_prefix(uniform(64, 64 * K), 32 * K)
+    yield with_prefix(uniform(16, 32 * K), 30 * K)
+    yield with_prefix(uniform(64, M), 1020 * K)
+    yield from (apart, uniform(64, 32 * K), replace(mooncake()[64], quick=False))
+
+
+@suite("Finding prefix groups, once a step", ("kvsieve-find-groups",))
+def prefix_find() -> Iterator[Case]:
+    yield with_prefix(uniform(64, 100 * K, quick=True), 96 * K)
+    yield with_prefix(uniform(512, 32 * K), 28 * K)
+    yield uniform(64, 100 * K)
 
 
 @suite(

@@ -45,6 +45,12 @@ def drafted(case: Case, rows: int) -> Case:
     return replace(case, shape=f"{case.shape}-n{rows}", seq_lens=seq_lens, request_rows=(rows,) * len(case.seq_lens))
 
 
+def with_prefix(case: Case, keys: int, family: int | None = None) -> Case:
+    """A decode batch whose requests share leading keys: all of them, as in 64x100K-s96K, or by families: -s28K-f8."""
+    shape = f"{case.shape}-s{_size(keys)}" + (f"-f{family}" if family else "")
+    return replace(case, shape=shape, prefix=keys, family=family or len(case.seq_lens))
+
+
 def joined(*parts: Case, **conditions: Any) -> Case:
     """The requests of several cases in one batch."""
     seq_lens = tuple(length for part in parts for length in part.seq_lens)
