@@ -1,0 +1,137 @@
+"""`prepare_queries`, `prepare_keys` and `prepare_step`."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kvsieve
+from kvsieve import reference
+from kvsieve.bench.case import HEAD_DIM, pages_of
+
+from ..dice import FLOATS, Dice
+from ..trial import Arguments, Trial, accept, is_near, passed
+from .keys import CacheKind, Vectors, draw_cache_kind
+from .paging import draw_paging
+from .registry import recipe
+
+_NUM_POSITIONS = 1024
+_TOKENS_PER_KEY = 4  # with a compressor
+_BLANK_BYTE = 0x25  # as a value and as a scale, a tiny finite number
+# Rounding in float32 may move a value to the next code: by this share of its vector's largest.
+_CODE_STEPS = {"fp8": 0.08, "fp4": 0.34}
+
+
+def _are_near(got: Tensor, wanted: Tensor, format: str) -> Tensor:
+    """For each dequantised vector."""
+    return is_near(got, wanted, _CODE_STEPS[format] * wanted.abs().amax(dim=-1, keepdim=True)).all(dim=-1)
+
+
+def _query_bytes(q: Tensor | tuple[Tensor, Tensor]) -> list[Tensor]:
+    """Views [T, H, n] of the values, and of any scales."""
+    return [part.view(torch.uint8) for part in ((q[0], q[1][:, :, None]) if isinstance(q, tuple) else (q,))]
+
+
+def _expect_queries(got: kvsieve.PreparedQueries, wanted: kvsieve.PreparedQueries, exact: tuple[Any, ...]) -> None:
+    def weighted(queries: kvsieve.PreparedQueries) -> Tensor:
+        q = Vectors(*_query_bytes(queries.q)).widened() if isinstance(queries.q, tuple) else queries.q.double()
+        return q * queries.weights[:, :, None]
+
+    for part, value in zip((*_query_bytes(wanted.q), *wanted[1:]), (*_query_bytes(exact[0]), *exact[1:]), strict=True):
+        part.copy_(value)
+    is_right = _are_near(weighted(got), weighted(wanted), "fp4" if isinstance(got.q, tuple) else "fp8")
+    for found, part in zip(_query_bytes(got.q), _query_bytes(wanted.q), strict=True):
+        accept(found, part, is_right[:, :, None])
+    # A power-of-two scale on a boundary may come out as either neighbour.
+    ratio = got.weights / wanted.weights
+    is_scaled = is_near(ratio, ratio.log2().round().clamp(-1, 1).exp2(), 1e-4)
+    accept(got.weights, wanted.weights, is_right & is_scaled)
+
+
+def _expect_keys(got: Tensor, wanted: Tensor, kind: CacheKind) -> None:
+    """Of two caches. Only the keys that the reference has stored may differ."""
+    found, exact = kind.read(got), kind.read(wanted)
+    is_right = _are_near(found.widened(), exact.widened(), kind.format) & (exact.scales != _BLANK_BYTE).any(dim=1)
+    kind.write(wanted, Vectors(*(torch.where(is_right[:, None], *pair) for pair in zip(found, exact, strict=True))))
+
+
+def _draw_common(dice: Dice, positions: Tensor) -> Arguments:
+    table = kvsieve.rope_table(_NUM_POSITIONS, device=dice.device)
+    rotation = kvsieve.Rotation(table, interleaved=dice.maybe(), last=dice.maybe(), hadamard=dice.maybe(0.7))
+    return {"positions": dice.index(positions), "rotation": rotation, "power_of_two_scales": dice.maybe()}
+
+
+def _draw_queries(dice: Dice, rows: int, dtype: torch.dtype, format: str) -> Arguments:
+    heads = dice.pick(64, 32, dice.size(128))
+    q: Tensor | tuple[Tensor, Tensor] = dice.output(rows, heads, HEAD_DIM, dtype=torch.float8_e4m3fn)
+    if format == "fp4":
+        q = dice.output(rows, heads, HEAD_DIM // 2, dtype=torch.int8), dice.output(rows, heads)
+    return {
+        "q": dice.vectors(rows, heads, HEAD_DIM, dtype=dtype),
+        "weights": dice.normal(rows, heads, dtype=dice.pick(*FLOATS)),
+        "weight_scale": dice.pick(None, 0.37),
+        "out": kvsieve.PreparedQueries(q, dice.output(rows, heads, dtype=torch.float32), dice.output(rows)),
+    }
+
+
+def _draw_keys(dice: Dice, rows: int, dtype: torch.dtype, kind: CacheKind) -> Arguments:
+    """Each request has consecutive positions, which may run past its pages, or is padding."""
+    has_requests, ratio = rows > 8 or dice.maybe(), dice.pick(1, _TOKENS_PER_KEY)
+    requests, width = dice.size(8) if has_requests else rows, pages_of(dice.size(200), kind.page_size)
+    capacity = width * kind.page_size
+    bounds = dice.bounds(requests, rows) if has_requests else list(range(rows + 1))
+    positions = [-1] * rows
+    for first, end in pairwise(bounds):
+        start = dice.values.randint(0, min(capacity * ratio, _NUM_POSITIONS - rows))
+        if dice.values.random() < 0.9:
+            positions[first:end] = range(start, start + end - first)
+    paging = draw_paging(dice, dice.ints([capacity] * requests), width, kind.page_size, requests * capacity)
+
+    compressor = None
+    if ratio > 1:
+        lines, has_lines = len(paging.table), dice.maybe()
+        state = dice.normal(lines, dice.pick(8, 16), ratio * HEAD_DIM, dtype=dtype)
+        state_rows = dice.index(dice.spoilt(dice.shuffled(lines)[:requests], lines)) if has_lines else None
+        compressor = kvsieve.Compressor(dice.normal(ratio, 2 * HEAD_DIM), state, state_rows)
+    return _draw_common(dice, dice.ints(positions)) | {
+        "cache": kind.new_cache(len(paging.order), _BLANK_BYTE, dice.device),
+        "keys": dice.normal(rows, ratio * HEAD_DIM, dtype=dtype),
+        "block_table": paging.table,
+        "norm": kvsieve.Norm(1 + dice.normal(HEAD_DIM) / 4, dice.normal(HEAD_DIM) / 4 if dice.maybe() else None),
+        "compressor": compressor,
+        "q_indptr": dice.index(bounds) if has_requests else None,
+        "table_rows": paging.table_rows,
+        "layout": kind.layout,
+    }
+
+
+@recipe("prepare_queries")
+def prepare_queries(dice: Dice) -> Trial:
+    def expect(got: Arguments, wanted: Arguments) -> None:
+        _expect_queries(got["out"], wanted["out"], reference.prepare_queries(**passed(wanted, "out")))
+
+    rows, format = dice.size(8 * dice.scale), dice.pick("fp8", "fp4")
+    arguments = _draw_common(dice, dice.spoilt(dice.integers(_NUM_POSITIONS, rows), _NUM_POSITIONS))
+    arguments |= _draw_queries(dice, rows, dice.pick(*FLOATS), format)
+    return Trial(arguments | {"format": format, "tokens_per_key": dice.pick(1, _TOKENS_PER_KEY)}, expect)
+
+
+@recipe("prepare_keys")
+def prepare_keys(dice: Dice) -> Trial:
+    def expect(got: Arguments, wanted: Arguments) -> None:
+        reference.prepare_keys(**wanted)
+        _expect_keys(got["cache"], wanted["cache"], kind)
+
+    kind = draw_cache_kind(dice)
+    return Trial(_draw_keys(dice, dice.size(64 + 8 * dice.scale), dice.pick(*FLOATS), kind), expect)
+
+
+@recipe("prepare_step")
+def prepare_step(dice: Dice) -> Trial:
+    def expect(got: Arguments, wanted: Arguments) -> None:
+        _expect_queries(got["out"], wanted["out"], reference.prepare_step(**passed(wanted, "out")))
+        _expect_keys(got["cache"], wanted["cache"], kind)
+
+    kind, rows, dtype = draw_cache_kind(dice), dice.size(12 + 4 * dice.scale), dice.pick(*FLOATS)
+    return Trial(_draw_keys(dice, rows, dtype, kind) | _draw_queries(dice, rows, dtype, kind.format), expect)
