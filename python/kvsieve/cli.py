@@ -1,11 +1,11 @@
-"""The `kvsieve` command: `info`, `demo`, `bench` and `export-flashinfer-bench`."""
+"""The `kvsieve` command: `info`, `demo`, `bench`, `soak` and `export-flashinfer-bench`."""
 
 import argparse
 import fnmatch
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -21,8 +21,13 @@ from kvsieve.bench.suites import SUITES
 from kvsieve.bench.suites.shapes import mooncake
 from kvsieve.integrations import flashinfer_bench
 from kvsieve.integrations._versions import UnsupportedError
+from kvsieve.soak.calls import RECIPES
+from kvsieve.soak.runner import MAX_STREAMS, Settings, soak
+from kvsieve.soak.summary import print_summary
+from kvsieve.soak.workers import HangError
 
 _PIPE_COLUMNS = 200  # tables are never folded in a log
+_SOAK_CALLS = {"cpu": 50_000, "cuda": 1_000_000}
 
 
 class UsageError(Exception):
@@ -88,6 +93,16 @@ def _contenders(text: str) -> list[str]:
     return chosen
 
 
+def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least or (most is not None and int(text) > most):
+            limits = f"of at least {least}" if most is None else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
+        return int(text)
+
+    return parse
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvsieve", description="Exact top-k over a paged, quantised key cache.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -105,7 +120,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="\n".join(listing),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    for command, action in ((info, _info), (demo, _demo), (bench, _bench)):
+    soak = commands.add_parser("soak", help="mix all calls on several streams to find wrong rows, hangs and leaks")
+    for command, action in ((info, _info), (demo, _demo), (bench, _bench), (soak, _soak)):
         command.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: the best one present)")
         command.set_defaults(action=action, parser=command)
 
@@ -121,6 +137,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--markdown", type=_writable, metavar="FILE", help="save the tables as Markdown")
     add("--plot", type=_picture, metavar="FILE", help="save a plot as PNG")
     add("--from", type=_saved_report, dest="saved", metavar="FILE", help="show results saved by --json; run nothing")
+
+    add = soak.add_argument
+    add("--calls", type=_whole_number(1), metavar="N", help="at least so many (default: 1000000, or 50000 on a CPU)")
+    add("--seed", type=_whole_number(0), default=Settings.seed, metavar="N", help="of all cases (default: %(default)s)")
+    streams, seconds = _whole_number(1, MAX_STREAMS), _whole_number(1, 86_400)
+    add("--streams", type=streams, default=Settings.streams, metavar="N", help="or CPU threads (default: %(default)s)")
+    add("--timeout", type=seconds, default=Settings.timeout, metavar="SECONDS", help="of a step (default: %(default)s)")
+    add("--only", action="append", default=[], choices=RECIPES, metavar="CALL", help="only this call; may be repeated")
 
     export = commands.add_parser("export-flashinfer-bench", help="write solutions for FlashInfer-Bench's definitions")
     export.add_argument(
@@ -146,6 +170,26 @@ def _demo(options: argparse.Namespace, console: Console) -> int:
     tables.print_facts(console, facts)
     tables.print_grid(console, growth)
     return 0
+
+
+def _soak(options: argparse.Namespace, console: Console) -> int:
+    if os.environ.get("KVSIEVE_CHECK") == "1":
+        raise UsageError("KVSIEVE_CHECK=1 refuses the bad values that a soak passes on purpose; unset it")
+    device = options.device or machine.best_device()
+    calls = options.calls or _SOAK_CALLS[device.type]
+    settings = Settings(device, calls, options.seed, options.streams, options.timeout, tuple(options.only))
+    tables.print_facts(console, machine.describe(device) | {"command": settings.command})
+    with Progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=console, transient=True) as progress:
+        task = progress.add_task("", total=calls)
+        summary = soak(settings, lambda so_far: progress.update(task, completed=so_far.calls))
+    print_summary(console, summary)
+    if summary.error is None:
+        return 0
+    print(f"kvsieve: {summary.failure}", file=sys.stderr, flush=True)
+    if isinstance(summary.error, HangError | KeyboardInterrupt):
+        sys.stdout.flush()
+        os._exit(1)  # a normal exit would wait for any thread that is stuck
+    return 1
 
 
 def _export(options: argparse.Namespace, console: Console) -> int:
