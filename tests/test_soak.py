@@ -158,7 +158,7 @@ def test_a_leak_is_caught(backend, monkeypatch, leaks):
 
     def fault(arguments):
         if leaks and not is_repeat():
-            kept.append(torch.ones(4 if backend.is_gpu else 3 * MIB, dtype=torch.uint8, device=backend.device))
+            kept.append(torch.ones(4 if backend.is_gpu else 6 * MIB, dtype=torch.uint8, device=backend.device))
 
     plant(monkeypatch, "remap_slots", fault)
     monkeypatch.setitem(runner.ROUND_CALLS, backend.device.type, 4)

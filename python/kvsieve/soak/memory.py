@@ -11,8 +11,8 @@ import torch
 
 MIB = 1 << 20
 FEWEST_READINGS = 12
-# The rise that a quarter of a run may show. The allocator's count is exact; the others move in pages and in pools.
-SLACK_BYTES = {"PyTorch's allocator": 0, "the driver": 8 * MIB, "resident": 16 * MIB}
+# The rise that a quarter of a run may show. The allocator's count is exact, and malloc keeps tens of MiB that are free.
+SLACK_BYTES = {"PyTorch's allocator": 0, "the driver": 8 * MIB, "resident": 32 * MIB}
 
 
 class GrowthError(Exception):
