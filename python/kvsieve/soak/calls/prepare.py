@@ -19,8 +19,8 @@ from .registry import recipe
 _NUM_POSITIONS = 1024
 _TOKENS_PER_KEY = 4  # with a compressor
 _BLANK_BYTE = 0x25  # as a value and as a scale, a tiny finite number
-# Rounding in float32 may move a value to the next code: by this share of its vector's largest.
-_CODE_STEPS = {"fp8": 0.08, "fp4": 0.34}
+# Rounding in float32 may move a value to the next code: at most from 256 to 288 in FP8, and from 4 to 6 in FP4.
+_CODE_STEPS = {"fp8": 0.13, "fp4": 0.51}  # as a share of the vector's largest value
 
 
 def _are_near(got: Tensor, wanted: Tensor, format: str) -> Tensor:
