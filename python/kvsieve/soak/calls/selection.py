@@ -13,7 +13,7 @@ from ..trial import Arguments, Trial, passed
 from .indexer import draw_k
 from .registry import recipe
 
-_MOST_SCORES = 65_536
+_MOST_SCORES = 131_072
 
 
 def _draw_scores(dice: Dice, starts: Tensor, lengths: Tensor, width: int, k: int) -> Tensor:
