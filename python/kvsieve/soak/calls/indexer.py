@@ -1,4 +1,4 @@
-"""`index_topk` and `index_scores`, on pages and on flat keys."""
+"""`index_topk` and `index_scores`, on pages and on flat keys, and `find_prefix_groups`."""
 
 import math
 from bisect import bisect_right
@@ -24,7 +24,7 @@ _MOST_KEYS = 4096
 _MOST_PAIRS = 16_384  # of a row and a key
 _FLOAT32_TOLERANCE = 1e-4
 _SMALLEST_ERROR = 1e-37
-_PICKING_ARGUMENTS = ("k", "offsets", "max_seq_len", "out", "out_positions", "out_scores")
+_PICKING_ARGUMENTS = ("k", "offsets", "max_seq_len", "out", "out_positions", "out_scores", "prefix_groups")
 
 
 class _Batch(NamedTuple):
@@ -97,15 +97,19 @@ def _draw_operands(dice: Dice, rows: int, count: int, k: int, format: str) -> tu
     return {"q": q, "weights": weights.to(dice.pick(torch.float32, *FLOATS))}, keys, typical
 
 
-def _paged_batch(dice: Dice) -> _Batch:
-    has_requests, kind = dice.maybe(), draw_cache_kind(dice)
+def _paged_batch(dice: Dice, has_prefix: bool = False) -> _Batch:
+    has_requests, kind = dice.maybe() and not has_prefix, draw_cache_kind(dice)
     rows, requests, longest, k = _draw_shape(dice, has_requests)
+    if has_prefix:  # a GPU shares no reads in a small batch
+        rows = requests = dice.scale + dice.size(8)
+        longest = _MOST_KEYS * dice.scale // 3
     width = pages_of(longest, kind.page_size)
     capacity = width * kind.page_size
     bounds = dice.bounds(requests, rows) if has_requests else list(range(rows + 1))
     lasts = dice.lengths(requests, capacity, k, kind.page_size, 64)
     owners, seq_lens = _draw_rows(dice, rows, bounds, lasts)
-    paging = draw_paging(dice, dice.ints(lasts), width, kind.page_size, _MOST_KEYS * dice.scale // dice.pick(1, 8))
+    most_slots = _MOST_KEYS * dice.scale // dice.pick(1, 8)
+    paging = draw_paging(dice, dice.ints(lasts), width, kind.page_size, most_slots, has_prefix=has_prefix)
 
     arguments, keys, typical = _draw_operands(dice, rows, len(paging.order), k, kind.format)
     places = paging.order.argsort()
@@ -118,6 +122,10 @@ def _paged_batch(dice: Dice) -> _Batch:
         "table_rows": paging.table_rows,
         "layout": kind.layout,
     }
+    if has_prefix:
+        arguments["prefix_groups"] = reference.find_prefix_groups(
+            seq_lens, paging.table, kind.page_size, table_rows=paging.table_rows
+        )
     lengths = seq_lens.clamp(0, capacity) * (dice.arange(rows) < bounds[-1])
     slots = paging.slots[owners].masked_fill(dice.arange(capacity) >= lengths[:, None], -1)
     return _Batch(arguments, k, lengths, slots, typical)
@@ -187,9 +195,19 @@ def _picking(dice: Dice, batch: _Batch, scorer: str, more: Arguments, pick: Call
 
 @recipe("index_topk", cases=6, takes_workspace=True)
 def index_topk(dice: Dice) -> Trial:
-    batch = _paged_batch(dice)
+    batch = _paged_batch(dice, has_prefix=dice.maybe(0.15))
     more = {"out_positions": dice.optional_output(len(batch.slots), batch.k)}
     return _picking(dice, batch, "index_scores", more, partial(reference.topk, block_table=batch.slots))
+
+
+@recipe("find_prefix_groups")
+def find_prefix_groups(dice: Dice) -> Trial:
+    requests, page_size = dice.size(20 * dice.scale), dice.pick(16, 64, 256)
+    width = pages_of(dice.size(4 * _MOST_KEYS), page_size)
+    lengths = dice.ints(dice.lengths(requests, width * page_size, 2048, page_size))
+    paging = draw_paging(dice, lengths, width, page_size, _MOST_KEYS * dice.scale, has_prefix=True)
+    table = {"block_table": paging.table, "page_size": page_size, "table_rows": paging.table_rows}
+    return Trial({"seq_lens": dice.index(lengths), **table, "out": dice.output(requests, 2)})
 
 
 @recipe("index_scores", cases=2, takes_workspace=True)

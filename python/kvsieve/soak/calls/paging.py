@@ -24,13 +24,23 @@ class Paging(NamedTuple):
 
 
 def draw_paging(
-    dice: Dice, lengths: Tensor, width: int, page_size: int, most_slots: int, *, has_lines: bool = True
+    dice: Dice,
+    lengths: Tensor,
+    width: int,
+    page_size: int,
+    most_slots: int,
+    *,
+    has_lines: bool = True,
+    has_prefix: bool = False,
 ) -> Paging:
     """A table of `width` columns for requests of these lengths. They share pages if those outgrow `most_slots`."""
     requests = len(lengths)
     num_pages = min(requests * width, max(pages_of(most_slots, page_size), width)) + dice.pick(0, 1, 3)
     shuffled, offsets = dice.shuffled(num_pages), dice.arange(page_size)
     pages = dice.spoilt(shuffled[dice.arange(requests * width) % num_pages].view(requests, width), num_pages)
+    if has_prefix:
+        shared = width * dice.values.choice((0, 5, 8, 9, 10)) // 10
+        pages[1:, :shared] = pages[0, :shared]
 
     is_seen = dice.arange(width * page_size) < lengths[:, None]
     unused = dice.spoilt(dice.integers(num_pages, requests, width), num_pages)
