@@ -35,7 +35,7 @@ class TaskQueue {
     std::fegetenv(&saved_mode);
     std::fesetenv(FE_DFL_ENV);
     try {
-      for (std::int64_t index = next_++; index < count_; index = next_++) (*task_)(index);
+      for (std::int64_t index = take(); index < count_; index = take()) (*task_)(index);
     } catch (...) {
       next_ = count_;
       if (!failed_.exchange(true)) error_ = std::current_exception();
@@ -49,6 +49,9 @@ class TaskQueue {
   }
 
  private:
+  // Relaxed: an order between one task and the next would hide their races from ThreadSanitizer.
+  std::int64_t take() { return next_.fetch_add(1, std::memory_order_relaxed); }
+
   std::int64_t count_;
   const std::function<void(std::int64_t)>* task_;
   std::atomic<std::int64_t> next_ = 0;

@@ -27,6 +27,11 @@ TEST(Threads, EachTaskRunsOnce) {
   }
 }
 
+TEST(Threads, NoMoreThan512AreUsed) {
+  EXPECT_EQ(thread_count(512), 512);
+  EXPECT_EQ(thread_count(513), 512);
+}
+
 TEST(Threads, TasksRunAtOnce) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
   std::atomic<int> arrived = 0;
