@@ -27,6 +27,11 @@ def is_plain_eager(required: tuple[object, ...], optional: tuple[object, ...] = 
     )
 
 
+def exceeds(size: int, limit: int) -> bool:
+    """Whether the library will refuse a size, so that no result should be allocated for it. A tracer may not know."""
+    return not is_dynamo_compiling() and type(size) is int and size > limit
+
+
 def check_tensors(
     call: str, names: tuple[str, ...], required: tuple[object, ...], optional: tuple[object, ...] = ()
 ) -> None:

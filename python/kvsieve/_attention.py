@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from kvsieve import _ops
-from kvsieve._arguments import as_float, as_int, check_tensors, is_plain_eager
-from kvsieve._library import LATENT_DIM, MAX_MERGE_DIM, MAX_QUERIES
+from kvsieve._arguments import as_float, as_int, check_tensors, exceeds, is_plain_eager
+from kvsieve._library import LATENT_DIM, MAX_MERGE_DIM, MAX_QUERIES, MAX_REQUESTS
 
 _NAMES = (
     *("q_nope", "q_pe", "ckv", "kpe", "kv_indices"),
@@ -80,6 +80,7 @@ def mla_attention(
     try:
         if out is None or lse is None:
             rows, heads = _rows_and_heads(q_nope, rank=3)
+            rows = 0 if q_indptr is None and exceeds(rows, MAX_REQUESTS) else rows
             out = q_nope.new_empty(rows, heads, LATENT_DIM) if out is None else out
             lse = q_nope.new_empty(rows, heads, dtype=torch.float32) if lse is None else lse
         run(
@@ -201,4 +202,4 @@ def merge_states(
 def _rows_and_heads(vectors: Tensor, rank: int) -> tuple[int, int]:
     """Outputs are allocated before the library has checked anything. For a bad shape they are empty."""
     shape = vectors.shape
-    return (shape[0], shape[-2]) if len(shape) == rank and shape[0] * shape[-2] <= MAX_QUERIES else (0, 0)
+    return (shape[0], shape[-2]) if len(shape) == rank and not exceeds(shape[0] * shape[-2], MAX_QUERIES) else (0, 0)

@@ -19,6 +19,8 @@ def _find() -> Path:
 
 LIBRARY = tvm_ffi.load_module(str(_find()))
 VERSION = str(LIBRARY.version())
+MAX_ROWS = 2**31 - 1
+MAX_REQUESTS = 1 << 24
 MAX_K: int = LIBRARY.max_k()
 MAX_BLOCK_SIZE: int = LIBRARY.max_block_size()
 MAX_QUERIES: int = LIBRARY.max_queries()

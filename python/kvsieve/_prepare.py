@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kvsieve import _prepare_ops
-from kvsieve._arguments import as_float, as_int, as_pair, check_tensors, is_plain_eager, is_preshuffled
+from kvsieve._arguments import as_float, as_int, as_pair, check_tensors, exceeds, is_plain_eager, is_preshuffled
 from kvsieve._cache import key_bytes_of
-from kvsieve._library import FP4_KEY_BYTES
+from kvsieve._library import FP4_KEY_BYTES, MAX_QUERIES
 from kvsieve._prepare_ops import Argument
 
 HEAD_DIM = 128
@@ -184,7 +184,8 @@ class _Call:
     ) -> PreparedQueries:
         if out is None:
             check_tensors(self._name, ("q",), (q,))
-            rows, heads = q.shape[:2] if q.ndim == 3 else (0, 0)  # the library names a bad shape
+            fits = q.ndim == 3 and not exceeds(q.shape[0] * q.shape[1], MAX_QUERIES)
+            rows, heads = q.shape[:2] if fits else (0, 0)  # the library names a bad shape
             out = empty_queries(q, rows, heads, is_fp4)
         out_q, out_weights, out_seq_lens = self._group("out", out, PreparedQueries)
         if isinstance(out_q, tuple) != is_fp4:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kvsieve import _swap_ops
-from kvsieve._arguments import DeviceLike, as_device, as_int, check_tensors, is_plain_eager
+from kvsieve._arguments import DeviceLike, as_device, as_int, check_tensors, exceeds, is_plain_eager
+from kvsieve._library import MAX_ROWS
 
 _STATE_NAMES = ("state.held", "state.order")
 _SWAP_NAMES = (
@@ -181,7 +182,7 @@ def remap_slots(slots: Tensor, mapping: Tensor, *, out: Tensor | None = None) ->
         run = torch.ops.kvsieve.remap_slots.default
     try:
         if out is None:
-            out = slots.new_empty(slots.shape, dtype=torch.int32)
+            out = slots.new_empty(0 if exceeds(slots.numel(), MAX_ROWS) else slots.shape, dtype=torch.int32)
         run(slots, mapping, out)
     except Exception:
         check_tensors(call, _REMAP_NAMES, inputs, options)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from kvsieve import _ops
-from kvsieve._arguments import as_int, check_tensors, is_plain_eager
-from kvsieve._library import MAX_BLOCK_SIZE, MAX_K
+from kvsieve._arguments import as_int, check_tensors, exceeds, is_plain_eager
+from kvsieve._library import MAX_BLOCK_SIZE, MAX_K, MAX_ROWS
 
 _NAMES = (
     *("scores", "lengths", "starts", "block_table", "table_rows", "table_starts", "offsets"),
@@ -43,7 +43,7 @@ def topk(
         lengths: int32 or int64 [T], as all indices are. By default a row runs to its last column.
         starts: [T]; position p of row t is scores[t, starts[t] + p].
         block_table: [T, P]; position p becomes the slot block_table[t, p // page_size] * page_size + p % page_size.
-        page_size: any positive size.
+        page_size: 1 to 2^31 - 1.
         table_rows: [T]; row t uses block_table[table_rows[t]].
         table_starts: [T]; row t's pages begin at this column of the table.
         offsets: [T], added to each row's positions. Not with a block table.
@@ -67,7 +67,8 @@ def topk(
     try:
         if out is None:
             shape = scores.shape
-            out = scores.new_empty(shape[0] if len(shape) == 2 else 0, _width(k), dtype=torch.int32)
+            rows = shape[0] if len(shape) == 2 and not exceeds(shape[0], MAX_ROWS) else 0
+            out = scores.new_empty(rows, _width(k), dtype=torch.int32)
         run(
             scores, lengths, starts, block_table, page_size, table_rows, table_starts, offsets, bool(fill),
             k, out, out_positions, workspace,
@@ -169,4 +170,4 @@ def _width(k: int) -> int:
 
 def _heads_and_batch(score: Tensor) -> tuple[int, int]:
     shape = score.shape
-    return (shape[0], shape[1]) if len(shape) == 3 else (0, 0)
+    return (shape[0], shape[1]) if len(shape) == 3 and not exceeds(shape[0] * shape[1], MAX_ROWS) else (0, 0)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsieve._arguments import as_int, check_tensors, is_plain_eager
-from kvsieve._library import LIBRARY, MAX_K
+from kvsieve._arguments import as_int, check_tensors, exceeds, is_plain_eager
+from kvsieve._library import LIBRARY, MAX_K, MAX_ROWS
 from kvsieve.distributed import _ops
 
 _NAMES = ("positions", "scores", "lengths", "slots", "out", "out_counts", "out_positions", "out_scores")
@@ -63,7 +63,8 @@ def plan_merge(
     """Checks what kind of objects the arguments are, and allocates the outputs that are left out."""
     check_tensors(call, _NAMES, candidates, outputs)
     positions = candidates[0]
-    rows, k = positions.shape[1:] if positions.dim() == 3 and positions.shape[2] <= MAX_K else (0, 0)
+    fits = positions.dim() == 3 and not exceeds(positions.shape[1], MAX_ROWS) and positions.shape[2] <= MAX_K
+    rows, k = positions.shape[1:] if fits else (0, 0)
 
     def given_or_new(tensor: Tensor | None, *shape: int) -> Tensor:
         return positions.new_empty(shape, dtype=torch.int32) if tensor is None else tensor

@@ -15,6 +15,7 @@ from kvsieve.nn._modules import TOKEN_VALUES, KeyCompressor, KeyNorm
 
 _LAYER_NORM_EPS = 1e-6
 _TOKENS_BEFORE = 2 * COMPRESSION_RATIO - 1  # that a key pools, before the one that completes it
+_MAX_REJECTED = (1 << 16) - _TOKENS_BEFORE  # in the largest state that the library takes
 
 
 class DeepseekV32Indexer(Indexer):
@@ -127,6 +128,8 @@ class DeepseekV4Indexer(Indexer):
         for name, count in (("num_lines", num_lines), ("max_rejected", max_rejected)):
             if as_int("new_state", name, count) < 0:
                 raise ValueError(f"new_state: {name} is {count}, expected 0 or more")
+        if max_rejected > _MAX_REJECTED:
+            raise ValueError(f"new_state: max_rejected is {max_rejected}, expected at most {_MAX_REJECTED}")
         tokens = 1 << (int(max_rejected) + _TOKENS_BEFORE - 1).bit_length()
         return self.weights_proj.weight.new_zeros(num_lines, tokens, TOKEN_VALUES)
 
