@@ -24,7 +24,8 @@ CMAKE := env cmake
 CPP_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: help demo bench test test-cpp test-example test-python sanitize lint tidy tidy-files format wheel clean
-.PHONY: test-engines environment library configure-tests
+.PHONY: test-engines environment library configure-tests googletest
+.PHONY: sanitize-cpu sanitize-threads sanitize-memory sanitize-python build-asan build-tsan
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -63,6 +64,37 @@ sanitize: library ## Run every GPU kernel path under compute-sanitizer memcheck
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name kns=kvsieve \
 	  $(PYTHON) -m pytest -q -m sanitizer -k 'hopper or portable' $(ARGS)
 
+sanitize-cpu: sanitize-memory sanitize-threads sanitize-python ## Test the CPU code under ASan, UBSan and TSan
+
+sanitize-memory: build-asan
+	UBSAN_OPTIONS=print_stacktrace=1 build/asan/kvsieve_tests --gtest_brief=1
+
+sanitize-threads: build-tsan
+	TSAN_OPTIONS=halt_on_error=1 build/tsan/kvsieve_tests --gtest_brief=1
+
+# Quick files, and from the last four the tests of bad values and of the ends of tensors.
+SANITIZED_FILES := bad_values *_arguments minimax store_keys gather_keys prepare compressor attention_merge \
+  sparse_cache sparse_attention swap swap_properties distributed_merge topk flat formats attention_paging
+SANITIZED_TESTS := $(SANITIZED_FILES:%=tests/test_%.py) -k 'not (hopper or portable) and (sanitizer or clamped \
+  or outside or falling or unaligned or not (topk.py or flat.py or formats.py or attention_paging.py))'
+
+# The package is copied beside its sanitised library. ASan's runtime must be loaded first, and needs the C++ runtime
+# with it to follow exceptions. Python never frees all that it allocates. A report must get past pytest's capture.
+sanitize-python: build-asan
+	rm -rf build/asan/python && cp -r python build/asan/ && cp build/asan/$(LIBRARY) build/asan/python/kvsieve/
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=5:quarantine_size_mb=16 \
+	  UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive \
+	  PYTHONPATH=$(CURDIR)/build/asan/python $(PYTHON) -m pytest -q --capture=sys $(or $(ARGS),$(SANITIZED_TESTS))
+
+build-asan: SANITIZER_ARGS := -DKVSIEVE_SANITIZE=address,undefined,float-cast-overflow -DKVSIEVE_PYTHON=ON \
+  -DPython_EXECUTABLE=$(PYTHON_PATH)
+build-tsan: SANITIZER_ARGS := -DKVSIEVE_SANITIZE=thread
+build-asan build-tsan: build-%: googletest
+	$(CMAKE) -S . -B build/$* -G Ninja --log-level=WARNING -DKVSIEVE_CUDA=OFF -DKVSIEVE_TESTS=ON $(SANITIZER_ARGS) \
+	  -DCMAKE_PREFIX_PATH=$(CACHE)/googletest $(CMAKE_ARGS)
+	$(CMAKE) --build build/$*
+
 lint: environment tidy ## Run ruff, mypy, clang-format and clang-tidy
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -93,8 +125,10 @@ library: environment
 	$(CMAKE) --build $(BUILD) --target kvsieve_ffi
 	@cmp -s $(BUILD)/$(LIBRARY) python/kvsieve/$(LIBRARY) || install $(BUILD)/$(LIBRARY) python/kvsieve/
 
-configure-tests: library
+googletest: environment
 	@tools/provide_googletest.sh $(CACHE)/googletest
+
+configure-tests: library googletest
 	$(CMAKE) -S . -B $(BUILD) --log-level=WARNING -DKVSIEVE_TESTS=ON -DCMAKE_PREFIX_PATH=$(CACHE)/googletest
 
 # clang-tidy reads the example and each .cpp file that this build compiles, again only when it or a header changes.

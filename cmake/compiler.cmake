@@ -1,4 +1,4 @@
-# Build type, language level, warnings and the compiler cache.
+# Build type, language level, warnings, sanitizers and the compiler cache.
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Debug, Release, RelWithDebInfo or MinSizeRel" FORCE)
@@ -22,3 +22,10 @@ endforeach()
 # Results are promised bit for bit, so there is no fast math, and host code fuses a multiply and an add only on request.
 set(KVSIEVE_CXX_OPTIONS -Wall -Wextra -ffp-contract=off)
 set(KVSIEVE_CUDA_OPTIONS --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
+
+# A sanitizer's first report ends the program. The assertions check indices into the standard containers.
+if(KVSIEVE_SANITIZE)
+  list(APPEND KVSIEVE_CXX_OPTIONS -fsanitize=${KVSIEVE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer
+                                  -O1 -g1 -UNDEBUG -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${KVSIEVE_SANITIZE})
+endif()
