@@ -74,7 +74,7 @@ sanitize-threads: build-tsan
 
 # Quick files, and from the last four the tests of bad values and of the ends of tensors.
 SANITIZED_FILES := bad_values *_arguments minimax store_keys gather_keys prepare compressor attention_merge \
-  sparse_cache sparse_attention swap swap_properties distributed_merge topk flat formats attention_paging
+  sparse_cache sparse_attention swap swap_properties distributed_merge prefix_groups topk flat formats attention_paging
 SANITIZED_TESTS := $(SANITIZED_FILES:%=tests/test_%.py) -k 'not (hopper or portable) and (sanitizer or clamped \
   or outside or falling or unaligned or not (topk.py or flat.py or formats.py or attention_paging.py))'
 

@@ -109,6 +109,10 @@ class Calls:
     def gather_keys(self, columns=1, **cache):
         kvsieve.gather_keys(self.cache(**cache), self.zeros(1, columns), self.zeros(2), 1)
 
+    def find_prefix_groups(self, rows=1, columns=1, page_size=1):
+        lengths, table = self.zeros(rows), self.zeros(rows, columns)
+        kvsieve.find_prefix_groups(lengths, table, page_size, out=self.out(torch.int32, 2))
+
     def topk(self, rows=1, width=1, k=MAX_K, columns=1, page_size=1):
         scores = self.zeros(rows, width, dtype=torch.float32)
         paging = {"block_table": self.zeros(rows, columns), "page_size": page_size}
@@ -215,8 +219,8 @@ PAST_THE_LIMITS = [
     *past(PAGED + FLAT + "store_keys", "128]", dim=129),
     *past(PAGED + FLAT + ATTENTION + "prepare_queries", "1 to 128 heads", heads=0),
     *past(PAGED + FLAT + ATTENTION + "prepare_queries", "1 to 128 heads", heads=129),
-    *past(CACHED + "new_cache", "a power of two from 1 to 256", page_size=257),
-    *past(CACHED + "new_cache", "a power of two from 1 to 256", page_size=512),
+    *past(CACHED + "new_cache find_prefix_groups", "a power of two from 1 to 256", page_size=257),
+    *past(CACHED + "new_cache find_prefix_groups", "a power of two from 1 to 256", page_size=512),
     *past("index_topk index_topk_flat topk merge_candidates " + MINIMAX, "1 to 8192", k=0),
     *past("index_topk index_topk_flat topk merge_candidates swap_in " + MINIMAX, "1 to 8192", k=MAX_K + 1),
     *past(CACHED + ATTENTION + "store_mla_tokens", f"at most {MAX_INT} slots", pages=MAX_INT + 1),
@@ -224,7 +228,8 @@ PAST_THE_LIMITS = [
     *past("new_cache new_mla_cache", f"0 to {MAX_INT}", pages=MAX_INT + 1),
     *past(FLAT, f"at most {MAX_INT} keys", keys=MAX_INT + 1),
     *past(PAGED + FLAT + "topk store_keys store_mla_tokens merge_candidates", str(MAX_INT), rows=MAX_INT + 1),
-    *past(PAGED + "gather_keys topk mla_attention", f"at most {MAX_INT}", columns=MAX_INT + 1),
+    *past(PAGED + "gather_keys find_prefix_groups topk mla_attention", f"at most {MAX_INT}", columns=MAX_INT + 1),
+    *past("find_prefix_groups", f"at most {MAX_INT} requests", rows=MAX_INT + 1),
     *past("topk", f"at most {MAX_INT} columns", width=MAX_INT + 1),
     *past("topk new_mla_cache", f"1 to {MAX_INT}", page_size=MAX_INT + 1),
     *past(MINIMAX, "1 to 65536", block_size=MAX_16_BITS + 1),
@@ -288,7 +293,7 @@ def test_the_limits_ask_nothing_of_a_size_that_a_tracer_does_not_know():
 @pytest.mark.parametrize(
     "case",
     [
-        *past(PAGED + FLAT + "topk merge_candidates", "out has shape", rows=MAX_INT),
+        *past(PAGED + FLAT + "find_prefix_groups topk merge_candidates", "out has shape", rows=MAX_INT),
         *past("minimax_decode_topk", "out has shape", batch=MAX_INT),
         *past("remap_slots", "out has shape", count=MAX_INT),
         *past(ATTENTION + "merge_states", "out has shape", rows=MAX_QUERIES),

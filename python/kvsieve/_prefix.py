@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from kvsieve import _ops
-from kvsieve._arguments import as_int, check_tensors, is_plain_eager
+from kvsieve._arguments import as_int, check_tensors, exceeds, is_plain_eager
+from kvsieve._library import MAX_ROWS
 
 _NAMES = ("seq_lens", "block_table", "table_rows", "out")
 
@@ -34,6 +35,7 @@ def find_prefix_groups(
     page_size = as_int("find_prefix_groups", "page_size", page_size)
     run = _ops.find_prefix_groups if is_plain_eager(tensors, options) else torch.ops.kvsieve.find_prefix_groups.default
     if out is None:
-        out = seq_lens.new_empty(seq_lens.shape[0] if seq_lens.ndim else 0, 2, dtype=torch.int32)
+        requests = seq_lens.shape[0] if seq_lens.ndim and not exceeds(seq_lens.shape[0], MAX_ROWS) else 0
+        out = seq_lens.new_empty(requests, 2, dtype=torch.int32)
     run(seq_lens, block_table, page_size, table_rows, out)
     return out

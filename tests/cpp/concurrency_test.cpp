@@ -172,6 +172,14 @@ TEST_F(Concurrency, IndexScoresFlat) {
   });
 }
 
+TEST_F(Concurrency, FindPrefixGroups) {
+  constexpr int kRequests = 6 * kPrefixWindow + 5;
+  const PrefixInputs inputs{in_.ints_below(8 * kPageSize, {kRequests}), in_.ints_below(2, {kRequests, 8}), kPageSize};
+  expect_the_results_of_one_thread([&](Memory& out, const Context& context) {
+    find_prefix_groups(inputs, out.zeros(DType::kInt32, {kRequests, 2}), context);
+  });
+}
+
 TEST_F(Concurrency, Topk) {
   const SelectionInputs inputs{.scores = in_.floats(DType::kBFloat16, {4, 200'000}),
                                .lengths = in_.ints({200'000, 9, 70'000, 5000})};
