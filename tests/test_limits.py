@@ -256,8 +256,7 @@ PAST_THE_LIMITS = [
 
 def assert_refused(calls, case):
     __tracebackhide__ = True
-    name = case.call.__name__.replace("_flat", "(_flat)?")  # a GPU checks k as it sizes index_topk's scratch
-    with pytest.raises(ValueError, match=f"^{name}: .*{re.escape(case.message)}"):
+    with pytest.raises(ValueError, match=f"^{case.call.__name__}: .*{re.escape(case.message)}"):
         case.call(calls, **case.sizes)
     assert all((tensor.float() == 1).all() for tensor in calls.writable), "a call that was refused wrote"
 
@@ -277,9 +276,7 @@ def test_a_size_past_its_limit_is_refused_before_results_are_allocated_for_it(mo
 
     monkeypatch.setattr(torch.Tensor, "new_empty", small_empty)
     for case in PAST_THE_LIMITS:
-        # The indexer's calls allocate for any number of rows.
-        if not (case.call.__name__.startswith("index_") and "rows" in case.sizes):
-            assert_refused(Calls(torch.device("cpu")), case)
+        assert_refused(Calls(torch.device("cpu")), case)
 
 
 def test_the_limits_ask_nothing_of_a_size_that_a_tracer_does_not_know():

@@ -51,8 +51,8 @@ struct Norm {
 // 4i .. 4i + 3, by a softmax of their gates for each channel. A request's rows must have consecutive positions.
 struct Compressor {
   Tensor position_bias{};  // float32 [4, 256], added to the gates by position mod 4
-  // [lines, n, 512] in the dtype of the keys, n a power of two from 8: each request's last n tokens. It needs no
-  // clearing, and a request may go back by n - 7 tokens from the furthest that it has reached.
+  // [lines, n, 512] in the dtype of the keys, n a power of two from 8 to 65,536: each request's last n tokens. It
+  // needs no clearing, and a request may go back by n - 7 tokens from the furthest that it has reached.
   Tensor state{};
   Tensor state_rows{};  // optional, [requests]: each request's line of `state`; by default, its line of the table
 };

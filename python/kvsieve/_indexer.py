@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 
 from kvsieve import _ops
-from kvsieve._arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, is_plain_eager, is_preshuffled
+from kvsieve._arguments import (
+    DeviceLike,
+    as_device,
+    as_int,
+    as_pair,
+    check_tensors,
+    exceeds,
+    is_plain_eager,
+    is_preshuffled,
+)
 from kvsieve._cache import key_bytes_of
-from kvsieve._library import MAX_K
+from kvsieve._library import MAX_K, MAX_ROWS
 
 Query = Tensor | tuple[Tensor, Tensor | None]
 
@@ -250,7 +259,7 @@ def _check_kinds(call: str, inputs: tuple[object, ...], options: tuple[object, .
 
 def _num_rows(q: Tensor) -> int:
     shape = q.shape
-    return shape[0] if len(shape) == 3 else 0
+    return shape[0] if len(shape) == 3 and not exceeds(shape[0], MAX_ROWS) else 0
 
 
 def _num_keys(keys: Tensor) -> int:

@@ -78,7 +78,7 @@ def _new_scratch(like: Tensor, size: int) -> _Scratch:
 
 
 def _indexer_scratch(q: Tensor, workspace: Tensor | None, k: int, is_decode: bool) -> _Scratch:
-    is_needed = workspace is None and q.is_cuda
+    is_needed = workspace is None and q.is_cuda and 0 < k <= MAX_K  # the call itself names a bad k
     return _new_scratch(q, _workspace_bytes(q.get_device(), k, is_decode)) if is_needed else _NO_SCRATCH
 
 
