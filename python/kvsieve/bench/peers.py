@@ -80,6 +80,8 @@ def deepgemm(batch: Batch) -> dict[str, Call]:
 
 
 def flashinfer(batch: Batch) -> dict[str, Call]:
+    if batch.case.format == "fp4":
+        return {}  # DeepGEMM has no FP4 kernel for Hopper
     top_k = partial(importlib.import_module("flashinfer").top_k_page_table_transform, page_size=PAGE_SIZE)
     score = _deepgemm_scorer(batch)
     out = batch.new_picks()
