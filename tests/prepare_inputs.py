@@ -9,7 +9,7 @@ import torch
 import kvsieve
 from inputs import HEAD_DIM, seeded
 from kvsieve import reference
-from kvsieve.reference._picking import _from_fp4, _Pages
+from kvsieve.reference._cache import _from_fp4, _Pages
 
 NUM_POSITIONS = 4096
 TOKEN_VALUES = 512

@@ -5,8 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
+from kvsieve.reference._cache import _MAX_ROW_KEYS
+
 _WINDOW = 512
-_MAX_ROW_KEYS = 1 << 24
 _DEPTHS = [eighths << shift for shift in range(8, 22) for eighths in range(8, 16)]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kvsieve.reference._picking import _capacity, _owners, _Pages, _to_fp4, _to_fp8, store_keys
+from kvsieve.reference._cache import _capacity, _owners, _Pages, _to_fp4, _to_fp8, store_keys
 
 if TYPE_CHECKING:
     from kvsieve import Compressor, Norm, Rotation

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvsieve import reference
 from kvsieve.bench.case import HEAD_DIM
-from kvsieve.reference._picking import _from_fp4, _Pages, _to_fp4, _to_fp8
+from kvsieve.reference._cache import _from_fp4, _Pages, _to_fp4, _to_fp8
 
 from ..dice import NAN_BYTE, Dice
 
