@@ -213,7 +213,8 @@ class PieceMerge {
     int staged = 0;
 
     Team::sync();  // the open pieces are listed, and the picks stored
-  // A turn loads one pass and stages the one before.
+
+    // A turn loads one pass and stages the one before.
 #pragma unroll 1
     for (int first = 0; first < (num_open << shift) + Filter::kTeamRuns && total <= room();
          first += Filter::kTeamRuns) {
@@ -238,7 +239,8 @@ class PieceMerge {
       total += scan.total;
     }
     Team::sync();  // the names and their ends are written
-  // Only whole pieces count.
+
+    // Only whole pieces count.
 #pragma unroll 1
     for (int rank = Warp::lane(); rank < num_open; rank += Warp::kThreads) {
       if (storage_.staged_through[rank] <= room()) staged = storage_.staged_through[rank];
