@@ -19,8 +19,8 @@ def _find() -> Path:
 
 LIBRARY = tvm_ffi.load_module(str(_find()))
 VERSION = str(LIBRARY.version())
-MAX_ROWS = 2**31 - 1
-MAX_REQUESTS = 1 << 24
+MAX_ROWS: int = LIBRARY.max_rows()
+MAX_REQUESTS: int = LIBRARY.max_requests()
 MAX_K: int = LIBRARY.max_k()
 MAX_BLOCK_SIZE: int = LIBRARY.max_block_size()
 MAX_QUERIES: int = LIBRARY.max_queries()

@@ -286,6 +286,8 @@ TVMFFIAny backend(Arguments& arguments) { return to_any(backend_name(arguments.d
 TVMFFIAny version(Arguments& /*arguments*/) { return to_any(build_info().version); }
 TVMFFIAny cuda_version(Arguments& /*arguments*/) { return to_any(build_info().cuda_version); }
 TVMFFIAny cpu_simd(Arguments& /*arguments*/) { return to_any(cpu_simd_name()); }
+TVMFFIAny max_rows(Arguments& /*arguments*/) { return to_any(kMaxRows); }
+TVMFFIAny max_requests(Arguments& /*arguments*/) { return to_any(kMaxRequests); }
 TVMFFIAny max_k(Arguments& /*arguments*/) { return to_any(kMaxK); }
 TVMFFIAny max_block_size(Arguments& /*arguments*/) { return to_any(kMaxBlockSize); }
 TVMFFIAny max_queries(Arguments& /*arguments*/) { return to_any(kMaxQueries); }
@@ -325,6 +327,8 @@ KVSIEVE_FFI_EXPORT(backend)
 KVSIEVE_FFI_EXPORT(version)
 KVSIEVE_FFI_EXPORT(cuda_version)
 KVSIEVE_FFI_EXPORT(cpu_simd)
+KVSIEVE_FFI_EXPORT(max_rows)
+KVSIEVE_FFI_EXPORT(max_requests)
 KVSIEVE_FFI_EXPORT(max_k)
 KVSIEVE_FFI_EXPORT(max_block_size)
 KVSIEVE_FFI_EXPORT(max_queries)

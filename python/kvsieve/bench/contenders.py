@@ -30,30 +30,18 @@ def _buffers(batch: Batch, own: bool) -> tuple[Tensor | None, Tensor | None]:
     return (batch.new_picks(), shared_workspace(batch.device)) if own else (None, None)
 
 
-def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool) -> dict[str, Call]:
+def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool, grouped: bool) -> dict[str, Call]:
     q, weights, seq_lens, q_indptr, k = batch.q, batch.weights, batch.seq_lens, batch.q_indptr, batch.case.k
     table, hint = (batch.wide_table, None) if wide else (batch.table, batch.longest)
     out, workspace = _buffers(batch, own_buffers)
+    # Not timed, as a step finds them once for all its layers.
+    groups = kvsieve.find_prefix_groups(batch.request_lens, table) if grouped else None
     return {
         "": lambda layer: kvsieve.index_topk(
-            q, layer, weights, seq_lens, table, k, q_indptr=q_indptr, max_seq_len=hint, out=out, workspace=workspace
+            q, layer, weights, seq_lens, table, k,
+            q_indptr=q_indptr, max_seq_len=hint, out=out, workspace=workspace, prefix_groups=groups,
         )
-    }
-
-
-def _grouped(batch: Batch) -> dict[str, Call]:
-    """The groups are found outside the timed call, as a step finds them once for all its layers."""
-    out, workspace = _buffers(batch, own=True)
-    groups = kvsieve.find_prefix_groups(batch.request_lens, batch.table)
-    top_k = partial(
-        kvsieve.index_topk,
-        q_indptr=batch.q_indptr,
-        max_seq_len=batch.longest,
-        out=out,
-        workspace=workspace,
-        prefix_groups=groups,
-    )
-    return {"": lambda layer: top_k(batch.q, layer, batch.weights, batch.seq_lens, batch.table, batch.case.k)}
+    }  # fmt: skip
 
 
 def _find_groups(batch: Batch) -> dict[str, Call]:
@@ -137,8 +125,9 @@ def _torch(batch: Batch) -> dict[str, Call]:
     return {"": index_topk}
 
 
-def _variant(name: str, title: str, *, wide: bool, own_buffers: bool) -> Contender:
-    return Contender(name, title, partial(_kvsieve, wide=wide, own_buffers=own_buffers), Checker.exact_picks)
+def _variant(name: str, title: str, *, wide: bool, own_buffers: bool, grouped: bool = False) -> Contender:
+    prepare = partial(_kvsieve, wide=wide, own_buffers=own_buffers, grouped=grouped)
+    return Contender(name, title, prepare, Checker.exact_picks)
 
 
 def _flat_variant(name: str, title: str, *, own_buffers: bool) -> Contender:
@@ -153,7 +142,7 @@ CONTENDERS = {
         _variant("kvsieve-wide", "kvsieve, wide table", wide=True, own_buffers=True),
         _variant("kvsieve-default", "kvsieve, default scratch", wide=False, own_buffers=False),
         _variant("kvsieve-wide-default", "kvsieve, wide table, default scratch", wide=True, own_buffers=False),
-        Contender("kvsieve-groups", "kvsieve, prefix groups", _grouped, Checker.exact_picks),
+        _variant("kvsieve-groups", "kvsieve, prefix groups", wide=False, own_buffers=True, grouped=True),
         Contender("kvsieve-find-groups", "kvsieve, finding prefix groups", _find_groups, Checker.exact_groups),
         _flat_variant("kvsieve-flat", "kvsieve, flat keys", own_buffers=True),
         _flat_variant("kvsieve-flat-default", "kvsieve, flat keys, default scratch", own_buffers=False),
