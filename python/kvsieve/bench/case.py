@@ -52,7 +52,7 @@ class Case:
     k: int = 2048
     job: JobKind = "index"
     format: str = "fp8"  # of the keys, or the name of the dtype of given scores
-    page_size: int = PAGE_SIZE  # attention takes any that divides this one
+    page_size: int = PAGE_SIZE  # the indexer takes any, and dense attention any that divides this one
     apart: bool = False  # in attention, latent and positional values are two tensors and not views of one
     window: int = 0  # in sparse attention, a row's latest tokens in a second cache; a sink comes with them
     pattern: str = NORMAL  # or a key of patterns.PATTERNS
@@ -62,6 +62,7 @@ class Case:
     device_type: Literal["cuda", "cpu"] | None = None  # None: the device that the run is on
     backend: str | None = None  # a value of KVSIEVE_BACKEND
     baseline: str | None = None  # an earlier case of the suite that this one is compared with
+    growth: float | None = None  # its work as a multiple of the baseline's, where that is what is compared
     target: Target | None = None
     quick: bool = False  # part of a quick run
 
@@ -137,4 +138,4 @@ class Case:
             return self.num_pages
         if self.job == "sparse":
             return max(self.num_read_tokens // PAGE_SIZE, 1)
-        return sum(pages_of(length) for length in self.request_lens if length > self.k)
+        return sum(pages_of(length, self.page_size) for length in self.request_lens if length > self.k)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from kvsieve import reference
 
-from .case import PAGE_SIZE, pages_of
+from .case import pages_of
 from .inputs import Batch
 
 TOLERANCE = 2e-3  # of a row's largest score; FP8 tensor cores add with fewer bits than float32
-_SAMPLE_PAGES = 64
+_SAMPLE_KEYS = 4096
 _KEYS_PER_SORT = 1 << 25
 _MAX_FULLY_CHECKED_ROWS = 512
 _SAMPLE_ROWS = 64
@@ -38,9 +38,9 @@ def _slack(scores: Tensor) -> Tensor:
 def check_scorer(batch: Batch) -> None:
     """Compares `index_scores`, which the other checks trust, with the reference on the end of the longest row."""
     row = batch.case.seq_lens.index(batch.longest)
-    rows, cache = slice(row, row + 1), batch.layers[-1]
-    first_page = max(pages_of(batch.longest) - _SAMPLE_PAGES, 0)
-    first = first_page * PAGE_SIZE
+    rows, cache, page_size = slice(row, row + 1), batch.layers[-1], batch.case.page_size
+    first_page = pages_of(max(batch.longest - _SAMPLE_KEYS, 0), page_size)
+    first = first_page * page_size
     table = batch.table[batch.request_of_row[rows], first_page:]
     expected = reference.index_scores(
         batch.queries(rows), cache, batch.weights[rows], batch.seq_lens[rows] - first, table
@@ -81,9 +81,9 @@ class Checker:
 
     def exact_positions(self, positions: Tensor) -> None:
         """The same for a flat call on one prompt."""
-        table = self._batch.table[0]
-        inside = (positions >= 0) & (positions < len(table) * PAGE_SIZE)
-        slots = table[positions * inside // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        table, page_size = self._batch.table[0], self._batch.case.page_size
+        inside = (positions >= 0) & (positions < self._batch.width)
+        slots = table[positions * inside // page_size] * page_size + positions % page_size
         self.exact_picks(torch.where(inside, slots, positions))
 
     def near_picks(self, slots: Tensor, scores: Tensor | None = None) -> None:
@@ -91,7 +91,7 @@ class Checker:
 
         `scores`, if given, are trusted in place of the back end's.
         """
-        batch, rows, k = self._batch, self._rows, self._batch.case.k
+        batch, rows, k, page_size = self._batch, self._rows, self._batch.case.k, self._batch.case.page_size
         slots, lengths = slots[rows], batch.seq_lens[rows]
         scores = self._scores if scores is None else scores[rows]
         picked = slots >= 0
@@ -99,8 +99,8 @@ class Checker:
 
         columns = torch.zeros(batch.layer_pages, dtype=torch.int64, device=batch.device)
         columns[batch.table[batch.in_use].long()] = batch.in_use.nonzero()[:, 1]
-        pages = (slots.long() // PAGE_SIZE).clamp(0, batch.layer_pages - 1)
-        positions = columns[pages] * PAGE_SIZE + slots % PAGE_SIZE
+        pages = (slots.long() // page_size).clamp(0, batch.layer_pages - 1)
+        positions = columns[pages] * page_size + slots % page_size
         seen = (batch.slots(positions, rows) == slots) & (positions < lengths[:, None])
         require(seen | ~picked, rows, "picks a key that it does not see")
 
@@ -118,7 +118,7 @@ class Checker:
         order, shared = groups.long().unbind(dim=1)
         require(order.sort().values == places, places, "is not in the order once")
         table, lengths = batch.table[order], batch.request_lens[order]
-        equal_keys = (table[1:] == table[:-1]).cumprod(dim=1).sum(dim=1) * PAGE_SIZE
+        equal_keys = (table[1:] == table[:-1]).cumprod(dim=1).sum(dim=1) * batch.case.page_size
         expected = equal_keys.minimum(lengths[1:]).minimum(lengths[:-1])
         require(shared[1:] == expected, order[1:], "shares another number of keys")
 
@@ -138,9 +138,8 @@ class Checker:
     @cached_property
     def _picks(self) -> Tensor:
         batch, k = self._batch, self._batch.case.k
-        width = batch.table.shape[1] * PAGE_SIZE
         picks = torch.full((len(self._rows), k), -1, dtype=torch.int32, device=batch.device)
-        step = max(_KEYS_PER_SORT // width, 1)
+        step = max(_KEYS_PER_SORT // batch.width, 1)
         for rows, part in zip(self._rows.split(step), picks.split(step), strict=True):
             positions = best_positions(batch.scores(batch.layers[-1], rows), k)
             part[:, : positions.shape[1]] = batch.slots(positions.clamp(min=0), rows).masked_fill(positions < 0, -1)

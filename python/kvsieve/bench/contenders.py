@@ -12,7 +12,7 @@ import kvsieve
 
 from . import peers
 from .attention.contenders import ATTENTION_CONTENDERS
-from .case import MAX_DECODE_ROWS, PAGE_SIZE, JobKind
+from .case import MAX_DECODE_ROWS, JobKind
 from .check import Checker
 from .contender import Call, Contender, shared_workspace
 from .distributed.contenders import MERGE_CONTENDERS
@@ -35,7 +35,7 @@ def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool, grouped: bool) -> d
     table, hint = (batch.wide_table, None) if wide else (batch.table, batch.longest)
     out, workspace = _buffers(batch, own_buffers)
     # Not timed, as a step finds them once for all its layers.
-    groups = kvsieve.find_prefix_groups(batch.request_lens, table) if grouped else None
+    groups = kvsieve.find_prefix_groups(batch.request_lens, table, batch.case.page_size) if grouped else None
     return {
         "": lambda layer: kvsieve.index_topk(
             q, layer, weights, seq_lens, table, k,
@@ -46,7 +46,7 @@ def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool, grouped: bool) -> d
 
 def _find_groups(batch: Batch) -> dict[str, Call]:
     out = batch.table.new_empty(len(batch.table), 2)
-    return {"": lambda _: kvsieve.find_prefix_groups(batch.request_lens, batch.table, out=out)}
+    return {"": lambda _: kvsieve.find_prefix_groups(batch.request_lens, batch.table, batch.case.page_size, out=out)}
 
 
 def _flat(batch: Batch, *, own_buffers: bool) -> dict[str, Call]:
@@ -105,7 +105,7 @@ def _torch(batch: Batch) -> dict[str, Call]:
     q = batch.q
     if not isinstance(q, Tensor):
         return {}  # PyTorch has no FP4 arithmetic
-    width = batch.table.shape[1] * PAGE_SIZE
+    width = batch.width
     step = max((1 << 21 if batch.device.type == "cuda" else 1 << 15) // width, 1)
     k = min(batch.case.k, width)
     table = batch.table[batch.request_of_row].long()

@@ -40,6 +40,8 @@ def floor(batch: AnyBatch) -> dict[str, Call]:
         return {"": _byte_reader(batch.layers, _token_bytes(case))}
     if case.num_scored_pages == 0:
         return {}
+    if case.page_size != PAGE_SIZE:  # the kernel keeps too few bytes in flight on small pages
+        return {"": _byte_reader(batch.layers, case.num_scored_pages * case.page_bytes)}
     return {"": _reader(batch.table[batch.in_use & (batch.request_lens > case.k)[:, None]])}
 
 

@@ -43,7 +43,8 @@ def num_layers(case: Case, device: torch.device) -> int:
 
 
 def pool_pages(case: Case, device: torch.device) -> int:
-    return case.num_pages * num_layers(case, device)
+    """The pool's pages have 64 keys, whatever the case's have."""
+    return pages_of(case.num_pages * case.page_size) * num_layers(case, device)
 
 
 def new_pool(num_pages: int, device: torch.device, format: str = "fp8", seed: int = 0) -> Tensor:
@@ -59,13 +60,13 @@ def new_pool(num_pages: int, device: torch.device, format: str = "fp8", seed: in
 
 
 def split_pages(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of the values [..., 64, 128 | 64] and scales [..., 64] of pages [..., 64, 1, 132 | 68]."""
-    key_bytes = pages.shape[-1]
+    """Views of the values [..., n, 128 | 64] and scales [..., n] of pages [..., n, 1, 132 | 68]."""
+    page_size, _, key_bytes = pages.shape[-3:]
     value_type, scale_type = (
         (torch.float8_e4m3fn, torch.float32) if key_bytes == KEY_BYTES["fp8"] else (torch.int8, torch.int32)
     )
-    values, scales = pages.flatten(-3).split([PAGE_SIZE * (key_bytes - 4), PAGE_SIZE * 4], dim=-1)
-    return values.view(value_type).unflatten(-1, (PAGE_SIZE, -1)), scales.view(scale_type)
+    values, scales = pages.flatten(-3).split([page_size * (key_bytes - 4), page_size * 4], dim=-1)
+    return values.view(value_type).unflatten(-1, (page_size, -1)), scales.view(scale_type)
 
 
 def _flattened(pages: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,18 +75,29 @@ def _flattened(pages: Tensor) -> tuple[Tensor, Tensor]:
     return values.flatten(0, 1), scales.flatten()
 
 
+def _repaged(pages: Tensor, page_size: int) -> Tensor:
+    """The same keys on pages of this size: a copy, unless they are on such pages already."""
+    if pages.shape[1] == page_size:
+        return pages
+    count = len(pages) * pages.shape[1] // page_size
+    parts = [part[: count * page_size].view(torch.uint8).reshape(count, -1) for part in _flattened(pages)]
+    return torch.cat(parts, dim=1).view(count, page_size, 1, -1)
+
+
 def _take(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor.view(torch.uint8)[rows].view(tensor.dtype)  # PyTorch indexes float8 on some devices only
 
 
-def _pages_in_use(request_lens: Tensor) -> Tensor:
-    width = pages_of(int(request_lens.max()))
-    return torch.arange(width, device=request_lens.device) * PAGE_SIZE < request_lens[:, None]
+def _pages_in_use(request_lens: Tensor, page_size: int) -> Tensor:
+    width = pages_of(int(request_lens.max()), page_size)
+    return torch.arange(width, device=request_lens.device) * page_size < request_lens[:, None]
 
 
-def shuffled_table(request_lens: Tensor, num_pages: int, generator: torch.Generator, shared: bool = False) -> Tensor:
+def shuffled_table(
+    request_lens: Tensor, num_pages: int, generator: torch.Generator, shared: bool = False, page_size: int = PAGE_SIZE
+) -> Tensor:
     """A block table [requests, width] over a cache of so many pages. Unless they are shared, none is in it twice."""
-    in_use = _pages_in_use(request_lens)
+    in_use = _pages_in_use(request_lens, page_size)
     page_ids = torch.randperm(num_pages, dtype=torch.int32, device=request_lens.device, generator=generator)
     if shared:
         return page_ids[: in_use.shape[1]].repeat(len(in_use), 1)
@@ -94,7 +106,7 @@ def shuffled_table(request_lens: Tensor, num_pages: int, generator: torch.Genera
 
 def _family_table(case: Case, in_use: Tensor, num_pages: int, generator: torch.Generator) -> Tensor:
     """The same, where request r takes its prefix from request r modulo the number of families."""
-    families, prefix = pages_of(len(in_use), case.family), pages_of(case.prefix)
+    families, prefix = pages_of(len(in_use), case.family), pages_of(case.prefix, case.page_size)
     is_own = in_use.clone()
     is_own[families:, :prefix] = False
     page_ids = torch.randperm(num_pages, dtype=torch.int32, device=in_use.device, generator=generator)
@@ -120,14 +132,17 @@ class Batch:
         self._last_rows = self.ints([rows[-1] for rows in case.requests])
 
         count = num_layers(case, self.device)
-        self.layer_pages = len(pool) // count
-        self.layers: tuple[Tensor, ...] = pool.split(self.layer_pages)[:count]
+        self.layers = tuple(_repaged(layer, case.page_size) for layer in pool.split(len(pool) // count)[:count])
+        self.layer_pages = len(self.layers[0])
 
-        self.in_use = _pages_in_use(self.request_lens)
+        self.in_use = _pages_in_use(self.request_lens, case.page_size)
         if case.prefix:
             self.table = _family_table(case, self.in_use, self.layer_pages, self._generator)
         else:
-            self.table = shuffled_table(self.request_lens, self.layer_pages, self._generator, case.shared_pages)
+            self.table = shuffled_table(
+                self.request_lens, self.layer_pages, self._generator, case.shared_pages, case.page_size
+            )
+        self.width = self.table.shape[1] * case.page_size  # the keys that a line of the table holds
 
         self.q, self.weights = self._normal_queries()
         if case.pattern != NORMAL:
@@ -154,13 +169,14 @@ class Batch:
         return _take(self.q, rows) if isinstance(self.q, Tensor) else (self.q[0][rows], self.q[1][rows])
 
     def scores(self, cache: Tensor, rows: Rows = ALL_ROWS) -> Tensor:
-        """The back end's own scores [rows, table width * 64], -inf past a row's end, with each row as a request."""
+        """The back end's own scores [rows, width], -inf past a row's end, with each row as a request."""
         table = self.table[self.request_of_row[rows]]
         return kvsieve.index_scores(self.queries(rows), cache, self.weights[rows], self.seq_lens[rows], table)
 
     def slots(self, positions: Tensor, rows: Rows = ALL_ROWS) -> Tensor:
-        pages = self.table[self.request_of_row[rows]].gather(1, positions // PAGE_SIZE)
-        return pages * PAGE_SIZE + positions % PAGE_SIZE
+        page_size = self.case.page_size
+        pages = self.table[self.request_of_row[rows]].gather(1, positions // page_size)
+        return pages * page_size + positions % page_size
 
     @contextmanager
     def dictated_scores(self) -> Iterator[None]:
@@ -168,6 +184,8 @@ class Batch:
         if self.case.pattern == NORMAL:
             yield
             return
+        if self.case.page_size != PAGE_SIZE:
+            raise ValueError(f"a score pattern needs pages of {PAGE_SIZE} keys")
         # One batch over the whole pool stands for all layers: a row's scores do not depend on its batch.
         count = len(self.layers)
         first_pages = torch.arange(count, dtype=torch.int32, device=self.device) * self.layer_pages

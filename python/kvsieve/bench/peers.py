@@ -9,7 +9,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from .case import PAGE_SIZE
+from .case import PAGE_SIZE, Case
 from .contender import Call
 from .environment import environment
 from .inputs import ALL_ROWS, Batch
@@ -25,6 +25,7 @@ FLASHINFER_ALGORITHMS = ("filtered", "multi_cta")
 
 _MAX_CHUNK_SCORES = 1 << 30  # 4 GiB: at 1M keys that is still several waves of blocks
 _MAX_NEXT_N = 2  # of DeepGEMM's paged kernel on Hopper
+_DEEPGEMM_HEADS = (32, 64)
 
 
 @cache
@@ -42,6 +43,11 @@ def import_problem(module: str) -> str | None:
 def describe(module: str) -> str:
     """A peer's version, or why it cannot run."""
     return import_problem(module) or str(getattr(importlib.import_module(module), "__version__", "unknown version"))
+
+
+def _deepgemm_takes(case: Case) -> bool:
+    """Its kernels for Hopper know no FP4, and one size of page."""
+    return case.format == "fp8" and case.heads in _DEEPGEMM_HEADS and case.page_size == PAGE_SIZE
 
 
 def _deepgemm_scorer(batch: Batch) -> Callable[..., Tensor]:
@@ -63,9 +69,8 @@ def _deepgemm_scorer(batch: Batch) -> Callable[..., Tensor]:
     queries, lengths = q.unflatten(0, (-1, next_n)), seq_lens.view(-1, next_n)
     table = batch.table[batch.request_of_row[::next_n]]
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
-    width = table.shape[1] * PAGE_SIZE
     return lambda layer, rows=ALL_ROWS: deep_gemm.fp8_paged_mqa_logits(
-        queries, layer, weights, lengths, table, schedule, width, clean_logits=False
+        queries, layer, weights, lengths, table, schedule, batch.width, clean_logits=False
     )
 
 
@@ -80,8 +85,8 @@ def deepgemm(batch: Batch) -> dict[str, Call]:
 
 
 def flashinfer(batch: Batch) -> dict[str, Call]:
-    if batch.case.format == "fp4":
-        return {}  # DeepGEMM has no FP4 kernel for Hopper
+    if not _deepgemm_takes(batch.case):
+        return {}
     top_k = partial(importlib.import_module("flashinfer").top_k_page_table_transform, page_size=PAGE_SIZE)
     score = _deepgemm_scorer(batch)
     out = batch.new_picks()
@@ -99,7 +104,7 @@ def flashinfer(batch: Batch) -> dict[str, Call]:
 def sglang(batch: Batch) -> dict[str, Call]:
     top_k = importlib.import_module("sgl_kernel").fast_topk_transform_fused
     score = _deepgemm_scorer(batch)
-    positions = torch.arange(batch.table.shape[1] * PAGE_SIZE, device=batch.device).expand(batch.rows, -1)
+    positions = torch.arange(batch.width, device=batch.device).expand(batch.rows, -1)
     slot_table = batch.slots(positions).int()  # SGLang keeps a table with an entry for each key
     q_indptr = torch.arange(batch.rows + 1, dtype=torch.int32, device=batch.device)
     return {"": lambda layer: top_k(score(layer), batch.seq_lens, slot_table, q_indptr, batch.case.k)}

@@ -33,6 +33,7 @@ class Row:
     algorithms: dict[str, str] = field(default_factory=dict)  # the fastest, where a contender has several
     errors: dict[str, str] = field(default_factory=dict)
     baseline: str | None = None  # the row that this one is compared with
+    growth: float | None = None  # its work as a multiple of that row's
     flop: int | None = None  # of attention or of a case with prefill rows, where arithmetic may be the bound
     deviations: dict[str, float] = field(default_factory=dict)  # from float64, as a share of the output's norm
 
@@ -64,7 +65,7 @@ class Goal:
     """A figure that the worst of some cases must reach, and a better one to aim for."""
 
     title: str
-    quantity: Literal["speedup", "slowdown", "error", "TFLOP/s", "MiB", "us", "launches"]
+    quantity: Literal["speedup", "slowdown", "slowdown per work", "error", "TFLOP/s", "MiB", "us", "launches"]
     must: float | None
     aim: float | None = None
     against: str = BASELINE  # what a speedup, slowdown or error compares with: a contender, or each case's baseline
@@ -109,6 +110,11 @@ class Section:
         """The contender that a case's ratios and rate are about: the first of ours."""
         return next((name for name in self.contenders if is_ours(name)), "kvsieve")
 
+    def subject_of(self, row: Row) -> str:
+        """The same in a suite of several calls, where each of ours runs only its own cases."""
+        ran = (name for name in self.contenders if is_ours(name) and (name in row.values or name in row.errors))
+        return next(ran, self.subject)
+
     @property
     def has_patterns(self) -> bool:
         return len({row.pattern for row in self.rows}) > 1
@@ -123,9 +129,16 @@ class Section:
             if normal.get(row.baseline or row.shape)
         }
 
+    def slowdown(self, row: Row, contender: str) -> float | None:
+        return self.slowdowns(contender).get((row.pattern, row.shape))
+
+    def slowdown_per_work(self, row: Row, contender: str) -> float | None:
+        """The time of a unit of work as a multiple of the baseline's."""
+        slowdown = self.slowdown(row, contender)
+        return slowdown / row.growth if slowdown and row.growth else None
+
     def figures(self, goal: Goal, contender: str) -> dict[str, float]:
         """The goal's quantity on each of its cases for which everything that it needs was measured."""
-        slowdowns = self.slowdowns(contender)
 
         def figure(row: Row) -> float | None:
             if goal.quantity in ("MiB", "us", "launches"):
@@ -134,8 +147,10 @@ class Section:
                 return row.teraflops(contender)
             if goal.quantity == "error":
                 return row.error_ratio(contender, goal.against)
+            if goal.quantity == "slowdown per work":
+                return self.slowdown_per_work(row, contender)
             own_baseline = goal.against == BASELINE
-            slowdown = slowdowns.get((row.pattern, row.shape)) if own_baseline else row.ratio(contender, goal.against)
+            slowdown = self.slowdown(row, contender) if own_baseline else row.ratio(contender, goal.against)
             return 1 / slowdown if slowdown and goal.quantity == "speedup" else slowdown
 
         return {row.name: value for row in self.rows if row.name in goal.cases and (value := figure(row)) is not None}

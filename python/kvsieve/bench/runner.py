@@ -291,7 +291,8 @@ def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection
 
 def _run_job(job: Job, bench: Bench) -> _Outcome:
     case = job.case
-    row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
+    row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys)
+    row.baseline, row.growth = case.baseline, case.growth
     if (case.has_prefill or case.attends) and case.job not in ("prepare", "model") and job.section.metric == "time":
         row.flop = case.flop
     try:

@@ -46,13 +46,15 @@ def _header(section: Section, contender: str) -> str:
 
 def _case_grid(section: Section) -> Grid:
     rows, subject = section.rows, section.subject
-    slowdowns = section.slowdowns(subject)
+    with_subjects = [(row, section.subject_of(row)) for row in rows]
     columns = {"case": [row.name for row in rows]}
     columns |= {_header(section, name): [_cell(row, name) for row in rows] for name in section.columns}
     columns["target"] = [_optional(row.target) for row in rows]
-    columns["TFLOP/s"] = [_optional(row.teraflops(subject)) for row in rows]
+    columns["TFLOP/s"] = [_optional(row.teraflops(ours)) for row, ours in with_subjects]
     columns["/ floor"] = [_times(row.ratio(subject, "floor")) for row in rows]
-    columns["/ baseline"] = [_times(slowdowns.get((row.pattern, row.shape))) if row.baseline else "" for row in rows]
+    columns["/ baseline"] = [_times(section.slowdown(row, ours)) if row.baseline else "" for row, ours in with_subjects]
+    columns["work"] = [_times(row.growth) for row in rows]
+    columns["time per work"] = [_times(section.slowdown_per_work(row, ours)) for row, ours in with_subjects]
     for rival in [name for name in section.rivals if name in section.columns][:1]:
         columns[f"vs {rival}"] = [_times(row.ratio(rival, subject)) for row in rows]
     for name in (subject, *section.rivals):
@@ -86,8 +88,7 @@ def _summary(section: Section, name: str) -> dict[str, str]:
     if not rows:
         return cells
     if section.has_patterns:
-        slowdowns = section.slowdowns(name)
-        ratios = {row.name: slowdowns.get((row.pattern, row.shape)) for row in rows if row.name != row.shape}
+        ratios = {row.name: section.slowdown(row, name) for row in rows if row.name != row.shape}
         return cells | {"/ normal": _spread(ratios, higher_is_worse=True)}
     cells["mean"] = figure(fmean(row.values[name] for row in rows))
     if name != "floor":
@@ -120,7 +121,7 @@ def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None
     failed = any(contender in row.errors for row in section.rows if row.name in goal.cases)
     if not figures and not failed:
         return None
-    show = _times if goal.quantity in ("speedup", "slowdown", "error") else _optional
+    show = _times if goal.quantity in ("speedup", "slowdown", "slowdown per work", "error") else _optional
     measured, worst, verdict = None, "", "FAILED"
     if figures:
         worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)

@@ -15,6 +15,10 @@ _EVERYONE = (
 )
 
 
+def with_decode_target(case: Case) -> Case:
+    return replace(case, target=Target(1.15 if case.num_keys > 4 * M else 1.10, 10.0))
+
+
 @suite("Decode: real batches and a grid of shapes", _EVERYONE)
 def decode() -> Iterator[Case]:
     real = mooncake()
@@ -27,8 +31,7 @@ def decode() -> Iterator[Case]:
         replace(case, shape=f"{case.shape}-h32", heads=32, quick=False)
         for case in (real[64], uniform(1, 128 * K), uniform(64, 32 * K))
     ]
-    for case in (*real.values(), *grid, uniform(1, M), *fewer_heads):
-        yield replace(case, target=Target(1.15 if case.num_keys > 4 * M else 1.10, 10.0))
+    yield from map(with_decode_target, (*real.values(), *grid, uniform(1, M), *fewer_heads))
 
 
 @suite("Short rows: none above k", _EVERYONE)
