@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvsieve import _ops
+from kvsieve import _attention_ops
 from kvsieve._arguments import as_float, as_int, check_tensors, exceeds, is_plain_eager
 from kvsieve._library import LATENT_DIM, MAX_MERGE_DIM, MAX_QUERIES, MAX_REQUESTS
 
@@ -72,7 +72,7 @@ def mla_attention(
     if max_seq_len is not None:
         as_int(call, "max_seq_len", max_seq_len)
     if is_plain_eager(inputs, options) and type(sm_scale) is float:
-        run = _ops.mla_attention
+        run = _attention_ops.mla_attention
     else:
         check_tensors(call, _NAMES, inputs, options)
         sm_scale = as_float(call, "sm_scale", sm_scale)
@@ -145,7 +145,7 @@ def sparse_mla_attention(
     if max_seq_len is not None:
         as_int(call, "max_seq_len", max_seq_len)
     if is_plain_eager(inputs, options) and type(sm_scale) is float:
-        run = _ops.sparse_mla_attention
+        run = _attention_ops.sparse_mla_attention
     else:
         check_tensors(call, _SPARSE_NAMES, inputs, options)
         sm_scale = as_float(call, "sm_scale", sm_scale)
@@ -182,7 +182,7 @@ def merge_states(
     """
     call, inputs, options = "merge_states", (v, s), (out, lse)
     if is_plain_eager(inputs, options):
-        run = _ops.merge_states
+        run = _attention_ops.merge_states
     else:
         check_tensors(call, _MERGE_NAMES, inputs, options)
         run = torch.ops.kvsieve.merge_states.default

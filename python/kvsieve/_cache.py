@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvsieve import _ops
+from kvsieve import _cache_ops
 from kvsieve._arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, is_plain_eager, is_preshuffled
 from kvsieve._library import FP4_KEY_BYTES, FP8_KEY_BYTES
 
@@ -52,7 +52,7 @@ def store_keys(
     preshuffled = is_preshuffled("store_keys", layout)
     tensors = (cache, keys, slots)
     if is_plain_eager(tensors):
-        run = _ops.store_keys
+        run = _cache_ops.store_keys
     else:
         check_tensors("store_keys", _STORE_NAMES, tensors)
         run = torch.ops.kvsieve.store_keys.default
@@ -95,7 +95,7 @@ def gather_keys(
         raise TypeError(f"gather_keys: out has type {type(out).__name__}, expected the pair (values, scales)")
     tensors = (cache, block_table, key_indptr, *as_pair("gather_keys", "out", out))
     if is_plain_eager(tensors, (table_rows,)):
-        run = _ops.gather_keys
+        run = _cache_ops.gather_keys
     else:
         check_tensors("gather_keys", _GATHER_NAMES, tensors, (table_rows,))
         run = torch.ops.kvsieve.gather_keys.default

@@ -7,7 +7,7 @@ Any other call looks first and then goes through the registered op, so that trac
 import torch
 from torch import Tensor
 
-from kvsieve import _ops
+from kvsieve import _indexer_ops
 from kvsieve._arguments import (
     DeviceLike,
     as_device,
@@ -85,7 +85,7 @@ def index_topk(
     inputs = (q, cache, weights, seq_lens, block_table)
     options = (q_scales, q_indptr, table_rows, out, workspace, out_positions, out_scores, prefix_groups)
     if is_plain_eager(inputs, options) and type(k) is int and type(max_seq_len) in _OPTIONAL_INT:
-        run = _ops.index_topk
+        run = _indexer_ops.index_topk
     else:
         max_seq_len = _check_kinds("index_topk", inputs, options, max_seq_len)
         k = as_int("index_topk", "k", k)
@@ -135,7 +135,7 @@ def index_scores(
     inputs = (q, cache, weights, seq_lens, block_table)
     options = (q_scales, q_indptr, table_rows, out, workspace)
     if is_plain_eager(inputs, options) and type(max_seq_len) in _OPTIONAL_INT:
-        run = _ops.index_scores
+        run = _indexer_ops.index_scores
     else:
         max_seq_len = _check_kinds("index_scores", inputs, options, max_seq_len)
         run = torch.ops.kvsieve.index_scores.default
@@ -181,7 +181,7 @@ def index_topk_flat(
     inputs = (q, keys, scales, weights, starts, ends)
     options = (q_scales, out, workspace, offsets, out_scores)
     if is_plain_eager(inputs, options) and type(k) is int and type(max_seq_len) in _OPTIONAL_INT:
-        run = _ops.index_topk_flat
+        run = _indexer_ops.index_topk_flat
     else:
         max_seq_len = _check_kinds("index_topk_flat", inputs, options, max_seq_len)
         k = as_int("index_topk_flat", "k", k)
@@ -222,7 +222,7 @@ def index_scores_flat(
     inputs = (q, keys, scales, weights, starts, ends)
     options = (q_scales, out, workspace)
     if is_plain_eager(inputs, options) and type(max_seq_len) in _OPTIONAL_INT:
-        run = _ops.index_scores_flat
+        run = _indexer_ops.index_scores_flat
     else:
         max_seq_len = _check_kinds("index_scores_flat", inputs, options, max_seq_len)
         run = torch.ops.kvsieve.index_scores_flat.default

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvsieve import _ops
+from kvsieve import _cache_ops
 from kvsieve._arguments import DeviceLike, as_device, as_int, check_tensors, is_plain_eager
 
 _STORE_NAMES = ("cache", "ckv", "slots", "kpe")
@@ -48,7 +48,7 @@ def store_mla_tokens(
     """
     call, inputs, options = "store_mla_tokens", (cache, ckv, slots), (kpe,)
     if is_plain_eager(inputs, options):
-        run = _ops.store_mla_tokens
+        run = _cache_ops.store_mla_tokens
     else:
         check_tensors(call, _STORE_NAMES, inputs, options)
         run = torch.ops.kvsieve.store_mla_tokens.default

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvsieve import _ops
+from kvsieve import _indexer_ops
 from kvsieve._arguments import as_int, check_tensors, exceeds, is_plain_eager
 from kvsieve._library import MAX_ROWS
 
@@ -33,7 +33,11 @@ def find_prefix_groups(
     tensors, options = (seq_lens, block_table), (table_rows, out)
     check_tensors("find_prefix_groups", _NAMES, tensors, options)
     page_size = as_int("find_prefix_groups", "page_size", page_size)
-    run = _ops.find_prefix_groups if is_plain_eager(tensors, options) else torch.ops.kvsieve.find_prefix_groups.default
+    run = (
+        _indexer_ops.find_prefix_groups
+        if is_plain_eager(tensors, options)
+        else torch.ops.kvsieve.find_prefix_groups.default
+    )
     if out is None:
         requests = seq_lens.shape[0] if seq_lens.ndim and not exceeds(seq_lens.shape[0], MAX_ROWS) else 0
         out = seq_lens.new_empty(requests, 2, dtype=torch.int32)

@@ -1,9 +1,9 @@
-"""The compiled preparation calls, as plain functions and as ops, in the manner of `_ops`."""
+"""The compiled preparation calls, as plain functions and as ops."""
 
 from torch import Tensor, get_num_threads
 
 from kvsieve._library import LIBRARY
-from kvsieve._ops import _op
+from kvsieve._ops import op
 
 Argument = Tensor | float | None
 
@@ -24,21 +24,21 @@ _prepare_step = LIBRARY.prepare_step
 _scale_weights = LIBRARY.scale_weights
 
 
-@_op(f"({_COMMON}, {_QUERIES}) -> ()")
+@op(f"({_COMMON}, {_QUERIES}) -> ()")
 def prepare_queries(*arguments: Argument) -> None:
     _prepare_queries(*arguments, get_num_threads())
 
 
-@_op(f"({_COMMON}, {_KEYS}) -> ()")
+@op(f"({_COMMON}, {_KEYS}) -> ()")
 def prepare_keys(*arguments: Argument) -> None:
     _prepare_keys(*arguments, get_num_threads())
 
 
-@_op(f"({_COMMON}, {_QUERIES}, {_KEYS}) -> ()")
+@op(f"({_COMMON}, {_QUERIES}, {_KEYS}) -> ()")
 def prepare_step(*arguments: Argument) -> None:
     _prepare_step(*arguments, get_num_threads())
 
 
-@_op("(Tensor weights, float weight_scale, Tensor q_scales, Tensor(a!) out) -> ()")
+@op("(Tensor weights, float weight_scale, Tensor q_scales, Tensor(a!) out) -> ()")
 def scale_weights(*arguments: Argument) -> None:
     _scale_weights(*arguments, get_num_threads())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvsieve import _ops
+from kvsieve import _topk_ops
 from kvsieve._arguments import as_int, check_tensors, exceeds, is_plain_eager
 from kvsieve._library import MAX_BLOCK_SIZE, MAX_K, MAX_ROWS
 
@@ -60,7 +60,7 @@ def topk(
     if max_seq_len is not None:
         as_int("topk", "max_seq_len", max_seq_len)
     if is_plain_eager((scores,), options) and type(k) is int and type(page_size) is int:
-        run = _ops.topk
+        run = _topk_ops.topk
     else:
         k, page_size = _check_kinds("topk", _NAMES, (scores,), options, k=k, page_size=page_size)
         run = torch.ops.kvsieve.topk.default
@@ -99,7 +99,7 @@ def minimax_decode_topk(
     """
     call, inputs, options = "minimax_decode_topk", (score, seq_lens), (out,)
     if is_plain_eager(inputs, options) and type(block_size) is int and type(topk) is int:
-        run = _ops.minimax_decode_topk
+        run = _topk_ops.minimax_decode_topk
     else:
         block_size, topk = _check_kinds(call, _MINIMAX_NAMES, inputs, options, block_size=block_size, topk=topk)
         run = torch.ops.kvsieve.minimax_decode_topk.default
@@ -134,7 +134,7 @@ def minimax_decode_topk_page_table(
     """
     call, inputs = "minimax_decode_topk_page_table", (score, seq_lens, req_to_token, slot_ids)
     if is_plain_eager(inputs) and type(block_size) is int and type(topk) is int and type(page_size) is int:
-        run = _ops.minimax_decode_topk_page_table
+        run = _topk_ops.minimax_decode_topk_page_table
     else:
         block_size, topk, page_size = _check_kinds(
             call, _PAGE_TABLE_NAMES, inputs, (), block_size=block_size, topk=topk, page_size=page_size

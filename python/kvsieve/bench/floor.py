@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvsieve import _ops
+from kvsieve import _cache_ops
 
 from .attention.inputs import AttentionBatch
 from .case import KEY_BYTES, PAGE_SIZE, Case
@@ -53,7 +53,7 @@ def _reader(page_ids: Tensor) -> Call:
     nothing = page_ids.new_empty(0)
 
     def read(layer: Tensor) -> Tensor:
-        _ops.read_pages(layer, page_ids)
+        _cache_ops.read_pages(layer, page_ids)
         return nothing
 
     return read

@@ -3,12 +3,12 @@
 from torch import Tensor, get_num_threads
 
 from kvsieve._library import LIBRARY
-from kvsieve._ops import _op
+from kvsieve._ops import op
 
 _merge_candidates = LIBRARY.merge_candidates
 
 
-@_op(
+@op(
     "(Tensor positions, Tensor scores, Tensor lengths, Tensor slots, SymInt rank, SymInt? interleave, "
     "Tensor(a!) out, Tensor(b!) out_counts, Tensor(c!) out_positions, Tensor(d!)? out_scores) -> ()"
 )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.cuda import Event, Stream
 
 import kvsieve
-from kvsieve import _ops
+from kvsieve import _indexer_ops
 from kvsieve._arguments import DeviceLike, as_int, check_tensors, is_plain_eager
 from kvsieve._library import MAX_K
 from kvsieve._prepare import HEAD_DIM, PreparedQueries, empty_queries, holds_fp4
@@ -226,7 +226,7 @@ class Indexer(nn.Module):
         if out_positions is None and needs_positions:
             out_positions = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
         if is_plain_eager((x, out), (q_indptr, prefix_groups, out_positions, workspace)):
-            _ops.check_picks(x, q_indptr, prefix_groups, self.k, out, out_positions, workspace)
+            _indexer_ops.check_picks(x, q_indptr, prefix_groups, self.k, out, out_positions, workspace)
         return out, out_positions
 
     def _project_queries(self, q_lora: Tensor, ready: Event | None) -> Tensor:
