@@ -77,6 +77,13 @@ __device__ __forceinline__ int add_from_lane_below(int value, int distance) {
   return value;
 }
 
+// A store with no branch around it.
+__device__ __forceinline__ void store_if(bool wanted, float* global, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(static_cast<int>(wanted)),
+               "l"(global), "f"(value)
+               : "memory");
+}
+
 // max(value, 0) that keeps NaN, which fmaxf would turn into 0.
 __device__ __forceinline__ float relu(float value) {
   float result;

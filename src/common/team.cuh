@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "common/ptx.cuh"
 
@@ -21,6 +22,15 @@ struct Warp {
 
   // By whole warps. The compiler knows that its lanes agree on this one, and so on any branch that depends on it.
   __device__ static int uniform_index() { return from_lane(index(), 0); }
+
+  // The same value, which the compiler now keeps in a register and does not work out again in every turn of a loop.
+  template <class T>
+  __device__ static T held(T value) {
+    if constexpr (std::is_pointer_v<T>)
+      return reinterpret_cast<T>(held(reinterpret_cast<std::uintptr_t>(value)));
+    else
+      return from_lane(value, lane());
+  }
 
   __device__ static int sum(int value) { return __reduce_add_sync(kAll, value); }
 

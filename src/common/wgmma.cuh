@@ -8,6 +8,7 @@
 
 #include "common/ptx.cuh"
 #include "common/swizzle.cuh"
+#include "common/team.cuh"
 
 namespace kvsieve::hopper {
 
@@ -38,6 +39,28 @@ class SharedOperand {
 
  private:
   std::uint32_t address_;
+};
+
+// The same for a hot loop. The compiler cannot see into it, so each step takes one instruction instead of two.
+class HeldOperand {
+ public:
+  // By whole warps. Lane 0 adds nothing.
+  __device__ explicit HeldOperand(SharedOperand operand)
+      : descriptor_(gpu::Warp::from_lane(operand.step(0) + (std::uint64_t{threadIdx.x % 32} << 32), 0)) {}
+
+  // The operand that lies `count` times kBytes further on.
+  template <int kBytes>
+  __device__ HeldOperand shifted(unsigned count) const {
+    static_assert(kBytes % kOperandAlignment == 0);
+    HeldOperand other = *this;
+    other.descriptor_ += std::uint64_t{count} * (kBytes >> 4);
+    return other;
+  }
+
+  __device__ std::uint64_t step(int index) const { return descriptor_ + index * (32 >> 4); }
+
+ private:
+  std::uint64_t descriptor_;
 };
 
 // One step of a first operand, packed into matrices of 8 rows by 16 bytes.
@@ -155,8 +178,8 @@ __device__ __forceinline__ void commit_steps() { asm volatile("wgmma.commit_grou
 // For FP8, starts d = a [64 x 128] * b [2 * kValues x 128]^T. In warp w, lane l gets rows 16 w + l / 4 and 8 further
 // on, and columns 8 j + 2 (l % 4) and the next: d[4 j] and d[4 j + 1] for the first row, d[4 j + 2] and d[4 j + 3] for
 // the second.
-template <int kValues, class Operand>
-__device__ __forceinline__ void start_product(float (&d)[kValues], const Operand& a, SharedOperand b) {
+template <int kValues, class First, class Second>
+__device__ __forceinline__ void start_product(float (&d)[kValues], const First& a, const Second& b) {
   begin_steps();
   wgmma_step<false>(d, a.step(0), b.step(0));
 #pragma unroll

@@ -75,6 +75,7 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
   };
   ptx::let_next_kernel_launch();
   storage.stream.select.init();
+  touch_parameters(params);
   ptx::wait_for_earlier_kernels();
 
   const int num_jobs = params.rows.count();

@@ -54,10 +54,14 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
   ptx::let_next_kernel_launch();
   sink.init();
   scorer.init();
+  touch_parameters(params);
   ptx::wait_for_earlier_kernels();
 
   const Share share(storage.share, params.indexer, params.rows, params.costs, params.share);
-  if (sink.start(params.rows, share.plan(dynamic_shared<typename Share::PlanStorage>()))) {
+  const GroupPlan plan = share.plan(dynamic_shared<typename Share::PlanStorage>());
+  const bool writes_unscored = sink.start(params.rows, plan);
+  if (plan.is_declined) return;
+  if (writes_unscored) {
     params.unscored.for_each(params.rows,
                              [&](int row, auto begin, auto end) { sink.write_unscored(params.rows, row, begin, end); });
   }

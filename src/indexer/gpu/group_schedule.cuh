@@ -19,7 +19,7 @@ inline constexpr int kMaxGroupLaunchRows = 4096;
 // Costs are in units of the time that the Hopper kernel takes to score one tile for one row.
 struct GroupCosts {
   int max_rows = 1;
-  int tile[kMaxGroupRows] = {};  // of a tile for 1, 2, .. rows: from 1 to kMaxTileCost for each row
+  int four_tiles[kMaxGroupRows] = {};  // for 1, 2, .. rows: from 1 to kMaxTileCost for each row and tile
 
   // For index_topk. A unit of cost stands for room to store a tile's scores.
   bool selects = false;
@@ -33,7 +33,8 @@ struct GroupCosts {
 
   // It errs high for small groups: if those of a few blocks took longer than planned, all the others would wait.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int of(int rows, int tiles, bool is_streamed) const {
-    return kStart + tiles * tile[rows - 1] + (is_streamed ? rows * kSelection + (rows + 2) * (tiles >> 3) : 0);
+    const int selection = is_streamed ? rows * kSelection + (rows + 2) * (tiles >> 3) : 0;
+    return kStart + (tiles * four_tiles[rows - 1] >> 2) + selection;
   }
 
   // Selecting from a stored row must not take much longer than scoring the launch: a block reads 32 tiles in a unit.

@@ -42,7 +42,7 @@ template <class Scorer, class Sink>
 __global__ void __launch_bounds__(Scorer::kThreads, 1)
     indexer_kernel(const __grid_constant__ KernelParams<Scorer, Sink> params) {
   auto& storage = dynamic_shared<KernelStorage<Scorer, Sink>>();
-  const bool in_team = Team::thread() < Team::kThreads;
+  const bool in_team = Warp::uniform_index() < Team::kWarps;
   Scorer scorer(storage.scorer, params.indexer, params.scorer);
   Sink sink(storage.sink, params.indexer, params.sink);
 
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
                            [&](int row, auto begin, auto end) { sink.write_unscored(params.rows, row, begin, end); });
 
   // One warp plans for the team: every instruction that all sixteen run costs four issue slots.
-  const bool plans = Team::is_last_warp();
+  const bool plans = Warp::uniform_index() == Team::kWarps - 1;
   if (plans) share.start();
   while (true) {
     if (plans) storage.span = share.next();

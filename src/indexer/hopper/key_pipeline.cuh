@@ -1,4 +1,4 @@
-// A ring of key tiles in shared memory, filled by one or four warps and drained by warpgroups.
+// A ring of key tiles in shared memory, filled by up to four warps and drained by warpgroups.
 #pragma once
 
 #include <cstdint>
@@ -20,13 +20,14 @@ struct TileRun {
   TableLine line;
   int begin_tile;
   int end_tile;
+  int step;           // the number of loading warps
   int end_position;   // nothing from here on is looked up
   bool is_read_once;  // so that the keys need not stay in L2
 };
 
 // The number of warpgroups that take the stages in turn, and of loading warps, must divide kStages: each then sees
 // every phase of its own.
-template <KeyFormat kFormat, int kStages, int kLoadWarps>
+template <KeyFormat kFormat, int kStages>
 class KeyPipeline {
   static constexpr int kValueBytes = value_bytes(kFormat);
   using Route = KeySource::Route;
@@ -72,14 +73,36 @@ class KeyPipeline {
   __device__ const std::uint8_t* values(Cursor cursor) const { return storage_.values[cursor.stage]; }
   __device__ float scale(Cursor cursor, int key) const { return storage_.scales[cursor.stage][key]; }
 
-  // The same for all of a key's box, and negative if it is unseen.
-  __device__ int box_slot(Cursor cursor, int key) const {
-    return storage_.box_slots[cursor.stage][key >> source_.box_shift];
+  // One key's place in every stage, held in registers.
+  struct KeyView {
+    const Storage& storage;
+    HeldOperand first_values;
+    int scale_byte;
+    int box_byte;
+
+    __device__ HeldOperand values(Cursor cursor) const {
+      return first_values.template shifted<kTileKeys * kValueBytes>(cursor.stage);
+    }
+
+    __device__ float scale(Cursor cursor) const { return at(storage.scales[cursor.stage], scale_byte); }
+
+    // The same for all of a key's box, and negative if it is unseen.
+    __device__ int box_slot(Cursor cursor) const { return at(storage.box_slots[cursor.stage], box_byte); }
+
+    template <class T>
+    __device__ static T at(const T* array, int byte) {
+      return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(array) + byte);
+    }
+  };
+
+  __device__ KeyView view(int key) const {
+    return {storage_, HeldOperand(SharedOperand(storage_.values)), Warp::held(4 * key),
+            Warp::held(4 * (key >> source_.box_shift))};
   }
 
   // -1 for an unseen key.
   __device__ int slot(Cursor cursor, int key) const {
-    const int first = box_slot(cursor, key);
+    const int first = storage_.box_slots[cursor.stage][key >> source_.box_shift];
     return first < 0 ? -1 : first + (key & ((1 << source_.box_shift) - 1));
   }
 
@@ -115,8 +138,8 @@ class KeyPipeline {
     const PagedCache& cache = params_.cache;
     const std::uint64_t policy = cache_policy(run);
     const int box_keys = 1 << source_.box_shift;
-    const int batch_tiles = Warp::kThreads * box_keys / kTileKeys * kLoadWarps;
-    const int own_tile = Warp::lane() * box_keys / kTileKeys * kLoadWarps;
+    const int batch_tiles = Warp::kThreads * box_keys / kTileKeys * run.step;
+    const int own_tile = Warp::lane() * box_keys / kTileKeys * run.step;
     const int own_key = Warp::lane() * box_keys % kTileKeys;
 
     int position = (run.begin_tile + own_tile) * kTileKeys + own_key;
@@ -130,7 +153,7 @@ class KeyPipeline {
       const float* scales = cache.scale(slot);
       const int stop = lesser(batch_tiles, run.end_tile - first);
 #pragma unroll 1
-      for (int tile = 0; tile < stop; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
+      for (int tile = 0; tile < stop; tile += run.step, cursor.advance(run.step)) {
         wait_until_drained(cursor);
         if (tile != own_tile) continue;
         ptx::MemoryBarrier& filled = storage_.filled[cursor.stage];
@@ -155,7 +178,7 @@ class KeyPipeline {
     const bool scales_are_aligned = cache.scales_stride_bytes == kScaleBytes &&
                                     reinterpret_cast<std::uintptr_t>(cache.scale(run.line.first_key)) % 16 == 0;
 #pragma unroll 1
-    for (int tile = run.begin_tile; tile < run.end_tile; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
+    for (int tile = run.begin_tile; tile < run.end_tile; tile += run.step, cursor.advance(run.step)) {
       const int first_slot = run.line.first_key + tile * kTileKeys;
       const int num_keys = run.end_position - tile * kTileKeys;
       const bool in_bulk = scales_are_aligned && num_keys >= kTileKeys;
@@ -183,12 +206,12 @@ class KeyPipeline {
     int position = run.begin_tile * kTileKeys + Warp::lane();
     RawIndex page = page_at(run, position);
 #pragma unroll 1
-    for (int tile = run.begin_tile; tile < run.end_tile; tile += kLoadWarps, cursor.advance(kLoadWarps)) {
+    for (int tile = run.begin_tile; tile < run.end_tile; tile += run.step, cursor.advance(run.step)) {
       wait_until_drained(cursor);
 #pragma unroll 1
       for (int first_key = 0; first_key < kTileKeys; first_key += Warp::kThreads) {
         const int slot = slot_on(page, params_.cache, position);
-        position += first_key == 0 ? Warp::kThreads : kLoadWarps * kTileKeys - Warp::kThreads;
+        position += first_key == 0 ? Warp::kThreads : run.step * kTileKeys - Warp::kThreads;
         page = page_at(run, position);
         copy_words(cursor.stage, first_key, slot);
       }

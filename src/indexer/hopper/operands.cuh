@@ -15,18 +15,20 @@
 namespace kvsieve::hopper {
 
 // Four lanes hold parts of two keys' products. Even lanes answer for the first key and odd lanes for the second.
-__device__ __forceinline__ int first_key_of_lane() { return Warp::index() % kWarpgroupWarps * 16 + Warp::lane() / 4; }
+__device__ __forceinline__ int first_key_of_lane() {
+  return threadIdx.x % kWarpgroupThreads / 32 * 16 + Warp::lane() / 4;
+}
 __device__ __forceinline__ int own_key() { return first_key_of_lane() + Warp::lane() % 2 * 8; }
 
 // A filled stage, for one warpgroup. `scale` is that of own_key().
 template <KeyFormat kFormat>
 struct KeyOperand {
-  SharedOperand values;
+  HeldOperand values;
   float scale;
 
   template <class Keys>
-  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor)
-      : values(keys.values(cursor)), scale(keys.scale(cursor, own_key())) {}
+  __device__ KeyOperand(const Keys& /*keys*/, typename Keys::Cursor cursor, const typename Keys::KeyView& key)
+      : values(key.values(cursor)), scale(key.scale(cursor)) {}
 };
 
 // A dot product allows any order of its terms if both sides use it, so each of the four lanes unpacks one whole group.
@@ -36,7 +38,7 @@ struct KeyOperand<KeyFormat::kFp4> {
   float scale;
 
   template <class Keys>
-  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor) {
+  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor, const typename Keys::KeyView& /*own*/) {
     const int key = first_key_of_lane();
     const int group = Warp::lane() % 4;
     const auto* groups = reinterpret_cast<const uint4*>(keys.values(cursor)) + 4 * key + group;
@@ -44,7 +46,7 @@ struct KeyOperand<KeyFormat::kFp4> {
     const uint4 second = groups[4 * 8];
     const gpu::Fp4Scales first_scales(__float_as_uint(keys.scale(cursor, key)));
     const gpu::Fp4Scales second_scales(__float_as_uint(keys.scale(cursor, key + 8)));
-    scale = 0.5F * gpu::Fp4Scales::factor(Warp::lane() % 2 == 0 ? first_scales.top() : second_scales.top());
+    scale = gpu::Fp4Scales::factor(Warp::lane() % 2 == 0 ? first_scales.top() : second_scales.top());
 
     const gpu::E2m1Table first_table = first_scales.table(group);
     const gpu::E2m1Table second_table = second_scales.table(group);
@@ -57,7 +59,15 @@ struct KeyOperand<KeyFormat::kFp4> {
   }
 };
 
-// kRows query rows of kHeads padded heads each, in shared memory.
+// x + |x| is twice max(x, 0), and runs in another pipe. FP8 is fastest with every other head in each. Unpacking FP4
+// keeps the pipe busy that finds maxima.
+template <KeyFormat kFormat>
+__device__ constexpr bool is_doubled(int column) {
+  return kFormat == KeyFormat::kFp4 || column % 2 == 0;
+}
+
+// One or two query rows of kHeads padded heads each, in shared memory. Of the four lanes that share a key, two get all
+// the products of the first row, and two those of the second.
 template <KeyFormat kFormat, int kHeads, int kRows>
 class QueryOperand {
   static constexpr bool kIsFp4 = kFormat == KeyFormat::kFp4;
@@ -67,10 +77,10 @@ class QueryOperand {
 
   // By threads 0 .. kThreads - 1, which must sync before the operand is used. row_at(i) is the i-th row.
   template <int kThreads, class RowAt>
-  __device__ void load(const PagedParams& params, RowAt row_at, int thread) {
+  __device__ void load(const PagedParams& params, RowAt row_at, unsigned thread) {
     constexpr int kColumnsPerPass = kThreads / gpu::kChunksPerHead;
     constexpr int kPasses = ceil_div(kColumns, kColumnsPerPass);
-    const auto row_of = [&](int column) { return row_at(kRows > 1 ? column / kHeads : 0); };
+    const auto row_of = [&](unsigned column) { return row_at(kRows > 1 ? column / 4 % 2 : 0); };
     const int first_column = thread / gpu::kChunksPerHead;
     const int chunk = thread % gpu::kChunksPerHead;
 
@@ -78,16 +88,16 @@ class QueryOperand {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int column = first_column + i * kColumnsPerPass;
-      chunks[i] = gpu::load_query_chunk(params, kIsFp4, row_of(column), column % kHeads, chunk);
+      chunks[i] = gpu::load_query_chunk(params, kIsFp4, row_of(first_column), head_of(column), chunk);
     }
     const float weight =
-        thread < kColumns ? gpu::load_query_weight(params, kIsFp4, row_of(thread), thread % kHeads) : 0;
+        thread < kColumns ? gpu::load_query_weight(params, kIsFp4, row_of(thread), head_of(thread)) : 0;
 
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (first_column < kColumns) store(first_column + i * kColumnsPerPass, chunk, chunks[i]);
     }
-    if (thread < kColumns) weights_[weight_index(thread)] = weight;
+    if (thread < kColumns) weights_[weight_index(thread)] = is_doubled<kFormat>(thread) ? 0.5F * weight : weight;
     ptx::fence_async_proxy();  // the tensor cores read the query next
   }
 
@@ -99,8 +109,16 @@ class QueryOperand {
   }
 
  private:
-  // Puts the weights of a lane's next four columns side by side.
-  __device__ static int weight_index(int column) { return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2; }
+  // With two rows, a lane has the heads that two neighbouring lanes have with one.
+  __device__ static int head_of(unsigned column) {
+    return kRows == 1 ? column : column / 16 * 8 + (column & 2) * 2 + (column & 8) / 4 + (column & 1);
+  }
+
+  // Puts the weights of a lane's next four columns side by side. Neighbours swap, so that a weight and its product are
+  // in different register banks.
+  __device__ static int weight_index(int column) {
+    return ((column & ~14) | (column & 6) << 1 | (column & 8) >> 2) ^ 1;
+  }
 
   __device__ void store(int column, int chunk, uint4 words) {
     if constexpr (kIsFp4) {
@@ -120,39 +138,34 @@ class QueryOperand {
 };
 
 // The weighted sum over a query row's heads. Its order is part of the contract: it must not depend on where the key or
-// the row is.
-//
-// Unpacking FP4 keeps the integer pipe busy, which also finds maxima. There x + |x| stands for max(x, 0), and the key's
-// scale makes up for the factor of two.
-template <KeyFormat kFormat>
+// the row is. Each of four strands adds every fourth pair of heads, and the strands are then added in pairs.
+template <KeyFormat kFormat, int kRows>
 class HeadSum {
  public:
-  // The lane's products and weights for the next 16 heads.
+  // The lane's products and weights for the next 16 columns of a QueryOperand.
   __device__ void add(const float* dots, float4 weights) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float weight = i & 4 ? (i & 1 ? weights.w : weights.z) : (i & 1 ? weights.y : weights.x);
-      float& sum = sums_[i / 2 % 2][i % 2];
-      sum = fmaf(kFormat == KeyFormat::kFp4 ? dots[i] + fabsf(dots[i]) : ptx::relu(dots[i]), weight, sum);
+      const float weight = i & 4 ? (i & 1 ? weights.z : weights.w) : (i & 1 ? weights.x : weights.y);
+      float& sum = strands_[i / 2 % 2][i / 4 % kRows];
+      sum = fmaf(is_doubled<kFormat>(i) ? dots[i] + fabsf(dots[i]) : ptx::relu(dots[i]), weight, sum);
     }
   }
 
   // This lane's part for each of its two keys.
-  __device__ float2 parts() const { return {sums_[0][0] + sums_[0][1], sums_[1][0] + sums_[1][1]}; }
-
-  // For own_key(), in all four lanes.
-  __device__ static float total(float2 parts) {
-    const float part = half(parts);
-    return part + __shfl_xor_sync(Warp::kAll, part, 2);
+  __device__ float2 parts() const {
+    if constexpr (kRows == 1) return {strands_[0][0], strands_[1][0]};
+    return {strands_[0][0] + strands_[0][kRows - 1], strands_[1][0] + strands_[1][kRows - 1]};
   }
 
-  // The same for two rows: two of the four lanes get the first, and the other two the second.
-  __device__ static float totals(float2 first, float2 second) { return Warp::fold(half(first), half(second), 2); }
+  // For own_key(), and the row whose products this lane has.
+  __device__ static float total(float2 parts) {
+    const float sum = Warp::fold(parts.x, parts.y, 1);
+    return kRows == 1 ? sum + __shfl_xor_sync(Warp::kAll, sum, 2) : sum;
+  }
 
  private:
-  __device__ static float half(float2 parts) { return Warp::fold(parts.x, parts.y, 1); }
-
-  float sums_[2][2] = {};  // [key][even or odd head]
+  float strands_[2][kRows] = {};  // by key
 };
 
 }  // namespace kvsieve::hopper

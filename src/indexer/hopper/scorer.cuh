@@ -21,9 +21,11 @@ inline constexpr std::size_t kSharedBytesLimit = 227 * 1024;
 // The team's four warpgroups take the block's tiles in turn; so do the warps that load them.
 template <KeyFormat kFormat, int kHeads>
 class Scorer {
-  // One warp takes longer to ask for a tile than FP4 takes to arrive.
-  static constexpr int kLoadWarps = kFormat == KeyFormat::kFp4 ? 4 : 1;
-  using Keys = KeyPipeline<kFormat, kFormat == KeyFormat::kFp4 ? 16 : 12, kLoadWarps>;
+  // One warp takes longer to ask for a tile than FP4 takes to arrive, or FP8 from L2. A short share of FP8 ends sooner
+  // with one all the same.
+  static constexpr int kLoadWarps = kFormat == KeyFormat::kFp4 ? 4 : 2;
+  static constexpr int kShortShareTiles = kFormat == KeyFormat::kFp4 ? 0 : 256;
+  using Keys = KeyPipeline<kFormat, kFormat == KeyFormat::kFp4 ? 16 : 12>;
   static constexpr int kWarpgroups = Team::kWarps / kWarpgroupWarps;
   static constexpr int kHeadsPerProduct = lesser(kHeads, 64);
 
@@ -41,8 +43,7 @@ class Scorer {
 
   __device__ Scorer(Storage& storage, const PagedParams& params, const Params& source)
       : storage_(storage), params_(params), keys_(storage.keys, params, source) {
-    // The shuffle tells the compiler that this is the same in all lanes.
-    const int warp = Warp::from_lane(Warp::index(), 0);
+    const int warp = Warp::uniform_index();
     turn_ = warp < Team::kWarps ? warp / kWarpgroupWarps : warp - Team::kWarps;
     cursor_.stage = turn_;
   }
@@ -55,10 +56,11 @@ class Scorer {
   __device__ void load(gpu::Share& share) {
     while (true) {
       const RowSpan span = share.next();
-      if (span.empty()) return;
-      keys_.fill({params_.table_line(span.row), span.begin_tile + turn_, span.end_tile, span.end_position(), true},
-                 cursor_);
-      turn_ = (span.begin_tile + turn_ - span.end_tile) & (kLoadWarps - 1);
+      const int warps = kShortShareTiles > 0 && span.share_tiles < kShortShareTiles ? 1 : kLoadWarps;
+      if (span.empty() || turn_ >= warps) return;
+      const TableLine line = params_.table_line(span.row);
+      keys_.fill({line, span.begin_tile + turn_, span.end_tile, warps, span.end_position(), true}, cursor_);
+      turn_ = (span.begin_tile + turn_ - span.end_tile) & (warps - 1);
     }
   }
 
@@ -70,13 +72,15 @@ class Scorer {
   template <class Take>
   __device__ void score(const RowSpan& span, int begin_tile, int end_tile, Take take) {
     const bool answers = Warp::lane() % 4 < 2;
+    const typename Keys::KeyView key = keys_.view(own_key());
+    const HeldOperand query(storage_.query.columns_from(0));
     int tile = begin_tile + turn_;
 #pragma unroll 1
     for (; tile < end_tile; tile += kWarpgroups, cursor_.advance(kWarpgroups)) {
       keys_.wait_until_filled(cursor_);
       const int position = tile * kTileKeys + own_key();
       const int slot = keys_.slot(cursor_, own_key()) | (span.length - 1 - position) >> 31;  // -1 past the end
-      float score = score_tile();
+      float score = score_tile(key, query);
       if constexpr (kFormat == KeyFormat::kFp4)
         score = gpu::settle_fp4_score(params_, span.row, answers ? slot : -1, score);
       if (answers) take(position, slot, slot >= 0 ? score : -INFINITY);
@@ -86,13 +90,13 @@ class Scorer {
 
  private:
   // The score of own_key() in the current tile, which it releases.
-  __device__ float score_tile() {
-    const KeyOperand<kFormat> keys(keys_, cursor_);
-    HeadSum<kFormat> sum;
+  __device__ float score_tile(const typename Keys::KeyView& key, HeldOperand query) {
+    const KeyOperand<kFormat> keys(keys_, cursor_, key);
+    HeadSum<kFormat, 1> sum;
 #pragma unroll
     for (int first_head = 0; first_head < kHeads; first_head += kHeadsPerProduct) {
       float dots[kHeadsPerProduct / 2];
-      start_product(dots, keys.values, storage_.query.columns_from(first_head));
+      start_product(dots, keys.values, query.shifted<kHeadsPerProduct * kHeadDim>(first_head / kHeadsPerProduct));
       float4 weights[kHeadsPerProduct / 16];
 #pragma unroll
       for (int i = 0; i < kHeadsPerProduct / 16; ++i) weights[i] = storage_.query.weights(first_head + 16 * i);

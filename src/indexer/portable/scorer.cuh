@@ -60,7 +60,7 @@ class GroupScorer {
 
   static gpu::GroupCosts costs(const IndexerParams& params) {
     gpu::GroupCosts costs{.max_rows = lesser(kMaxOctets / octets_of(params), gpu::kMaxGroupRows)};
-    for (int rows = 1; rows <= costs.max_rows; ++rows) costs.tile[rows - 1] = 1 + 3 * rows;
+    for (int rows = 1; rows <= costs.max_rows; ++rows) costs.four_tiles[rows - 1] = 4 * (1 + 3 * rows);
     return costs;
   }
 
