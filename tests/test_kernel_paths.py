@@ -56,6 +56,20 @@ def test_each_loader_in_decode_in_prefill_and_on_flat_keys(backend, page_size, o
     check_forms(backend, batch.with_cache_at(offset_bytes, 0), 101)
 
 
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+@pytest.mark.parametrize("heads", [24, 64, 100])
+def test_each_size_of_group_and_a_list_in_global_memory(backend, heads, format):
+    requests = [causal(rows, 300) for rows in range(1, 7)]
+    check_forms(backend, make_prefill(backend.device, *requests, heads=heads, format=format), 101, flat=False)
+    check_picks(backend, make_batch(backend.device, [MAX_K + 700], heads=heads, format=format), MAX_K)
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+def test_shares_so_long_that_a_second_warp_loads(backend, page_size):
+    lengths = [70_001 + 77 * row for row in range(37)]
+    check_picks(backend, make_batch(backend.device, lengths, heads=8, page_size=page_size, shared_pages=999), 512)
+
+
 @pytest.mark.parametrize("format", FORMATS[2:])
 def test_amd_caches(backend, format):
     check_forms(backend, make_prefill(backend.device, causal(7, 501), [100], page_size=16, format=format), 101)

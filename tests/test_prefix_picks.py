@@ -51,6 +51,17 @@ def test_each_head_count_and_page_size(backend, heads, page_size, format):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+@pytest.mark.parametrize("heads", [24, 64, 100])
+def test_each_kernel_briefly(backend, heads, format):
+    batch = make_shared_batch(backend.device, family(64, 20 * K, 100), heads=heads, format=format)
+    got = run_topk(batch, 101, workspace=backend.workspace, prefix_groups=find_groups(batch))
+    assert shared_its_reads(backend.workspace, 101)
+    assert_same_picks(got, run_topk(batch, 101), batch, "index_topk with groups")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS[2:])
 def test_amd_caches(backend, format):
     check_with_groups(backend, make_shared_batch(backend.device, FAMILIES, format=format), 512)

@@ -32,13 +32,4 @@ void run_prefix_topk(const IndexerParams& indexer, const TopkParams& topk, const
   }
 }
 
-// index_topk on a GPU back end.
-template <class Scorer, class GroupScorer>
-void run_any_topk(const IndexerParams& indexer, const TopkParams& topk, const PrefixGroups& groups,
-                  const Context& context) {
-  if (indexer.shares_keys()) return run_group_topk<GroupScorer>(indexer, topk, context);
-  if (groups.given()) return run_prefix_topk<Scorer, GroupScorer>(indexer, topk, groups, context);
-  run_topk<Scorer>(indexer, topk, context, {0, indexer.num_rows});
-}
-
 }  // namespace kvsieve::gpu
