@@ -1,0 +1,46 @@
+// The facts about this build, and the limits, that python/kvsieve/_info.py and _library.py read.
+#include "binding/ffi.h"
+#include "common/paged_cache.h"
+#include "common/token_formats.h"
+#include "kvsieve/info.h"
+#include "kvsieve/limits.h"
+
+namespace kvsieve::ffi {
+namespace {
+
+TVMFFIAny backend(Arguments& arguments) { return to_any(backend_name(arguments.device())); }
+TVMFFIAny version(Arguments& /*arguments*/) { return to_any(build_info().version); }
+TVMFFIAny cuda_version(Arguments& /*arguments*/) { return to_any(build_info().cuda_version); }
+TVMFFIAny cpu_simd(Arguments& /*arguments*/) { return to_any(cpu_simd_name()); }
+TVMFFIAny max_rows(Arguments& /*arguments*/) { return to_any(kMaxRows); }
+TVMFFIAny max_requests(Arguments& /*arguments*/) { return to_any(kMaxRequests); }
+TVMFFIAny max_k(Arguments& /*arguments*/) { return to_any(kMaxK); }
+TVMFFIAny max_block_size(Arguments& /*arguments*/) { return to_any(kMaxBlockSize); }
+TVMFFIAny max_queries(Arguments& /*arguments*/) { return to_any(kMaxQueries); }
+TVMFFIAny max_merge_dim(Arguments& /*arguments*/) { return to_any(kMaxMergeDim); }
+TVMFFIAny latent_dim(Arguments& /*arguments*/) { return to_any(kLatentDim); }
+TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
+TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(kFp4KeyBytes); }
+TVMFFIAny v32_token_bytes(Arguments& /*arguments*/) { return to_any(V32Token::kBytes); }
+TVMFFIAny v4_token_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kBytes); }
+TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kValueBytes); }
+
+}  // namespace
+}  // namespace kvsieve::ffi
+
+KVSIEVE_FFI_EXPORT(backend)
+KVSIEVE_FFI_EXPORT(version)
+KVSIEVE_FFI_EXPORT(cuda_version)
+KVSIEVE_FFI_EXPORT(cpu_simd)
+KVSIEVE_FFI_EXPORT(max_rows)
+KVSIEVE_FFI_EXPORT(max_requests)
+KVSIEVE_FFI_EXPORT(max_k)
+KVSIEVE_FFI_EXPORT(max_block_size)
+KVSIEVE_FFI_EXPORT(max_queries)
+KVSIEVE_FFI_EXPORT(max_merge_dim)
+KVSIEVE_FFI_EXPORT(latent_dim)
+KVSIEVE_FFI_EXPORT(fp8_key_bytes)
+KVSIEVE_FFI_EXPORT(fp4_key_bytes)
+KVSIEVE_FFI_EXPORT(v32_token_bytes)
+KVSIEVE_FFI_EXPORT(v4_token_bytes)
+KVSIEVE_FFI_EXPORT(v4_value_bytes)
