@@ -26,6 +26,10 @@ PAGE_SIZES = (1, 16, 32, 64, 128, 256)
 HEAD_COUNTS = (8, 24, 32, 64, 100, 128)
 MAX_K = 8192
 MAX_ROW_KEYS = 1 << 24
+MAX_INT = 2**31 - 1
+MAX_QUERIES = 1 << 28
+MAX_REQUESTS = 1 << 24
+MAX_16_BITS = 1 << 16
 
 
 class Queries:
