@@ -2,6 +2,7 @@
 
 import functools
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -119,3 +120,19 @@ def backend(request, monkeypatch):
 def workspace(request, backend):
     """The `workspace=` argument, left out and given."""
     return backend.workspace if request.param == "workspace" else None
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the `kvsieve` command in this process."""
+    from kvsieve import cli  # only the tests that use it pay for importing the benchmark
+
+    def run(*arguments):
+        try:
+            code = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kvsieve
+from bench_inputs import result_of
 from kvsieve import cli, reference
 from kvsieve.bench import demo, floor, inputs, measure, runner
 from kvsieve.bench.attention import peers as attention_peers
@@ -46,10 +47,6 @@ def two_layers_and_short_timings(monkeypatch):
 def batch_of(case):
     bench = runner.Bench([case], CPU)
     return bench.step_batch(case) if case.job == "step" else bench.sparse_batch(case)
-
-
-def result_of(name, batch):
-    return CONTENDERS[name].prepare(batch)[""](batch.layers[-1])
 
 
 def measured(names, *cases):

@@ -1,0 +1,152 @@
+"""The benchmark of the indexer: its inputs, contenders and checks."""
+
+import dataclasses
+import math
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench_inputs import CPU, WHAT_MAKES_IT_HARD, result_of
+from kvsieve.bench import check, inputs, measure, peers
+from kvsieve.bench.case import Case
+from kvsieve.bench.check import Checker, WrongResultError, check_scorer
+from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.patterns import PATTERNS
+from kvsieve.bench.report import Report
+from kvsieve.bench.suites import SUITES
+from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform, with_prefix
+from kvsieve.compat import deep_gemm
+
+RAGGED = Case("ragged", (1000, 70, 256, 3001), k=256)
+PROMPT = causal(40, 1000, k=64)
+SMALL_CASES = [
+    PROMPT,
+    dataclasses.replace(PROMPT, shape="fp4", format="fp4"),
+    dataclasses.replace(PROMPT, pattern="rising"),
+    drafted(uniform(3, 700, k=64), 2),
+    joined(uniform(2, 900), drafted(uniform(2, 300), 4), causal(20, 500), causal(30, 30), k=64),
+]
+
+
+def batch_of(case):
+    return inputs.Batch(case, inputs.new_pool(inputs.pool_pages(case, CPU), CPU))
+
+
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
+def test_every_contender_passes_its_check_on_rows_that_share_keys(command, monkeypatch, tmp_path, case):
+    monkeypatch.setattr(inputs, "num_layers", lambda case, device: 2)
+    everyone = dataclasses.replace(SUITES["prefill"], contenders=tuple(CONTENDERS), cases=lambda: iter([case]))
+    monkeypatch.setitem(SUITES, "prefill", everyone)
+    done = command("bench", "prefill", "--device", "cpu", "--no-peers", "--json", tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    (row,) = report.sections[0].rows
+    assert done.code == 0 and not row.errors and "deep_gemm" not in report.machine
+    assert {"kvsieve", "kvsieve-apart", "kvsieve-scores"} <= set(row.values)
+    assert ("kvsieve-flat" in row.values) == ("kvsieve-scores-flat" in row.values) == case.is_one_prompt
+
+
+@pytest.mark.parametrize(("case", "chunks"), [(PROMPT, [16, 16, 8]), (SMALL_CASES[3], [6]), (RAGGED, [4])])
+def test_the_chain_of_peers_cuts_a_prompt_into_chunks(monkeypatch, case, chunks):
+    def top_k(scores, table, lengths, k, row_to_batch, *, page_size, out):
+        seen.append(len(scores))
+        scores = scores.masked_fill(torch.arange(scores.shape[1]) >= lengths[:, None], -math.inf)
+        best, positions = scores.topk(k)
+        pages = (table if row_to_batch is None else table[row_to_batch]).gather(1, positions // page_size)
+        out.copy_((pages * page_size + positions % page_size).masked_fill(best == -math.inf, -1))
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(top_k_page_table_transform=top_k))
+    monkeypatch.setattr(peers, "_MAX_CHUNK_SCORES", 16 * 1000)
+    batch, seen = batch_of(case), []
+    Checker(batch).near_picks(peers.flashinfer(batch)["filtered"](batch.layers[-1]))
+    Checker(batch).near_scores(result_of("deepgemm", batch))
+    assert seen == chunks
+
+
+def test_a_large_batch_is_checked_on_a_sample_and_for_unwritten_rows(monkeypatch):
+    monkeypatch.setattr(check, "_MAX_FULLY_CHECKED_ROWS", 8)
+    monkeypatch.setattr(check, "_SAMPLE_ROWS", 4)
+    batch = batch_of(PROMPT)
+    checker, positions = Checker(batch), result_of("kvsieve-flat", batch)
+    checker.exact_positions(positions)
+    for row, value in [(0, 5000), (39, -1), *((row, -2) for row in range(40))]:
+        with pytest.raises(WrongResultError, match=f"row {row} "):
+            checker.exact_positions(positions.index_fill(0, torch.tensor(row), value))
+
+
+@pytest.mark.parametrize("case", [*SUITES["decode"].cases()][::4], ids=lambda case: case.name)
+def test_a_gpu_reads_four_times_its_l2_before_any_page_again(monkeypatch, case):
+    l2_bytes = 50 << 20
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=l2_bytes))
+    count = inputs.num_layers(case, torch.device("cuda"))
+    assert count * case.num_scored_pages * case.page_bytes > 4 * l2_bytes
+    order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
+    assert len(order) > 1 and order == tuple(range(count)) * (len(order) // count)
+
+
+def test_a_family_shares_its_prefix_and_no_more():
+    case = with_prefix(uniform(6, 3072), 2048, family=3)
+    batch = batch_of(case)
+    assert len(batch.table.unique()) == case.num_pages == 2 * 32 + 6 * 16
+    groups = result_of("kvsieve-find-groups", batch)
+    assert groups[:, 1].tolist() == [0, 2048, 2048] * 2
+    Checker(batch).exact_groups(groups)
+    groups[4, 1] += 64
+    with pytest.raises(WrongResultError, match="shares another number of keys"):
+        Checker(batch).exact_groups(groups)
+
+
+def test_a_batch_has_shuffled_pages_of_its_own_and_weights_of_both_signs():
+    batch = batch_of(RAGGED)
+    pages = batch.table[batch.in_use].tolist()
+    assert len(set(pages)) == RAGGED.num_pages and pages != sorted(pages)
+    assert batch.weights.min() < 0 < batch.weights.max()
+    assert batch.wide_table.shape == (4, 16384)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda slots, unpicked: unpicked,
+        lambda slots, unpicked: slots[3, 1],
+        lambda slots, unpicked: slots[0, 0],
+        lambda slots, unpicked: -1,
+        lambda slots, unpicked: 2**30,
+    ],
+    ids=["worse key", "twice", "another row's key", "missing", "outside the cache"],
+)
+def test_the_checks_catch_one_wrong_pick(spoil):
+    batch = batch_of(RAGGED)
+    checker, slots = Checker(batch), result_of("kvsieve", batch)
+    worst = batch.slots(batch.scores(batch.layers[-1])[:, :3001].argmin(dim=1, keepdim=True))[3, 0]
+    checker.exact_picks(slots)
+    checker.near_picks(slots.flip(1))
+    slots[3, 0] = spoil(slots, worst)
+    for judge in (checker.exact_picks, checker.near_picks):
+        with pytest.raises(WrongResultError, match="row 3"):
+            judge(slots)
+
+
+def test_the_checks_catch_wrong_scores(monkeypatch):
+    batch = batch_of(RAGGED)
+    scores = batch.scores(batch.layers[-1])
+    check_scorer(batch)
+    Checker(batch).near_scores(scores.nan_to_num(neginf=math.nan))
+    with pytest.raises(WrongResultError):
+        Checker(batch).near_scores(scores * 1.1)
+    monkeypatch.setattr(batch, "scores", lambda cache, rows: scores[rows] * 1.1)
+    with pytest.raises(WrongResultError):
+        check_scorer(batch)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_pattern_is_in_the_scores_of_every_layer_and_is_then_taken_away(monkeypatch, pattern):
+    monkeypatch.setattr(inputs, "num_layers", lambda case, device: 2)
+    batch = batch_of(Case("2x8K", (8192, 8192), k=256, pattern=pattern))
+    before = [layer.clone() for layer in batch.layers]
+    with batch.dictated_scores():
+        assert all(WHAT_MAKES_IT_HARD[pattern](row) for layer in batch.layers for row in batch.scores(layer))
+        Checker(batch).exact_picks(result_of("kvsieve", batch))
+    assert all(map(torch.equal, batch.layers, before))
