@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvsieve.bench import runner, tables
+from kvsieve.bench import planning, runner, tables
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.report import Row
 from kvsieve.bench.suites import SUITES, scaling
@@ -43,7 +43,7 @@ def test_each_case_has_one_bound_on_its_scratch_memory():
 
 def test_the_inputs_leave_most_of_an_h100_free(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=50 << 20))
-    sizes = [(case.job, runner._input_bytes(case, torch.device("cuda"))) for case in CASES.values()]
+    sizes = [(case.job, planning._input_bytes(case, torch.device("cuda"))) for case in CASES.values()]
     assert sum(dict(sorted(sizes)).values()) < 24e9  # a job's cases share one pool
 
 

@@ -13,7 +13,7 @@ import torch
 import kvsieve
 from bench_inputs import result_of
 from kvsieve import cli, reference
-from kvsieve.bench import demo, floor, inputs, measure, runner
+from kvsieve.bench import demo, floor, inputs, measure, planning, runner
 from kvsieve.bench.attention import peers as attention_peers
 from kvsieve.bench.case import KEY_BYTES, Case
 from kvsieve.bench.check import WrongResultError
@@ -124,7 +124,7 @@ def test_a_gpu_finds_its_tokens_cold_within_a_bounded_pool(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=L2_BYTES))
     for name in (name for name in SUITES if name.startswith("sparse")):
         for case in SUITES[name].cases():
-            assert runner._input_bytes(case, GPU) < 6e9
+            assert planning._input_bytes(case, GPU) < 6e9
             if case.job == "step":
                 picked = sparse.attention_of(case).num_read_tokens * 656
                 assert case.num_scored_pages * case.page_bytes + picked < case.num_keys * 656  # the floor's bytes fit

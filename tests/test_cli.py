@@ -11,7 +11,7 @@ import torch
 
 import kvsieve
 from bench_inputs import CPU
-from kvsieve.bench import machine, peers, runner
+from kvsieve.bench import machine, peers, runner, workbench
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.report import Report
 from kvsieve.bench.suites import SUITES
@@ -118,7 +118,7 @@ def test_the_suites_with_goals_work_on_a_gpu(command, tmp_path):
 )
 def test_bad_options_are_refused_before_any_work(command, monkeypatch, tmp_path, arguments, complaint):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(runner, "new_pool")
+    monkeypatch.delattr(workbench, "new_pool")
     done = command(*arguments.split())
     assert done.code == 2 and complaint in done.err
     assert not list(tmp_path.iterdir())

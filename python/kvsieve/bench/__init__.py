@@ -1,7 +1,9 @@
 """The benchmark behind `kvsieve bench` and `kvsieve demo`.
 
 `suites` lists the cases, `inputs` and `patterns` build their tensors, `contenders` and `peers` make the calls,
-`measure` times them and `check` judges their results. `runner` ties these into a `report`, which `tables` and `plot`
-show. `selection` has the inputs, calls and checks of the cases whose scores are given, `attention` those of
-dense attention, and `sparse` those of sparse attention and of the whole step.
+`measure` times them and `check` judges their results. `planning` chooses a run's jobs, and `runner` measures them on a
+`workbench` into a `report`, which `tables` and `plot` show.
+
+The inputs, calls and checks at this level are the indexer's. Each other family has its own in a package: `selection`
+for given scores, `attention`, `sparse` (with the whole step), `prepare`, `swap`, `distributed` and `model`.
 """

@@ -16,13 +16,13 @@ from .check import TOLERANCE, Checker, require
 from .contender import Result
 from .contenders import CONTENDERS
 from .inputs import Batch
-from .runner import Bench, side_stream
 from .sparse.check import StepChecker
 from .sparse.inputs import STEP_HEADS, StepBatch
 from .suites.attention import attending
 from .suites.shapes import K, uniform
 from .suites.sparse import stepping
 from .tables import Grid, figure
+from .workbench import Bench, side_stream
 
 _GROWING = {
     "cuda": [uniform(8, length) for length in (4 * K, 16 * K, 64 * K, 128 * K)],
