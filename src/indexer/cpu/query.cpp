@@ -1,7 +1,6 @@
 #include "indexer/cpu/query.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <span>
 

@@ -1,5 +1,4 @@
 // KVSIEVE_CHECK=1 for the preparation calls.
-#include <algorithm>
 #include <unordered_map>
 
 #include "common/checks.h"
