@@ -127,6 +127,20 @@ def check_with_max_logits(batch, what="", **keywords):
     return got
 
 
+def check_thread_counts(batch, counts):
+    """The CPU gives the same bits on each number of threads. One thread alone also flushes subnormals."""
+    __tracebackhide__ = True
+    expected, threads = check(batch), torch.get_num_threads()
+    try:
+        for count in counts:
+            torch.set_num_threads(count)
+            torch.set_flush_denormal(count == 1)
+            assert_identical(run(batch), expected, f"{count} threads")
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(False)
+
+
 def check_refusals(function, arguments, cases):
     """Each case is (changed arguments, error, the start of its message after the call's name). None may write."""
     __tracebackhide__ = True

@@ -1,10 +1,17 @@
 """What the benchmark's tests share."""
 
+from types import SimpleNamespace
+
 import torch
 
 from kvsieve.bench.contenders import CONTENDERS
 
 CPU = torch.device("cpu")
+L2_BYTES = 50 << 20  # of an H100
+
+
+def assume_h100_l2(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=L2_BYTES))
 
 
 def result_of(name, batch):

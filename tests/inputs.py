@@ -402,3 +402,14 @@ def make_prefill(device, *requests, **keywords):
     """make_batch with a q_indptr, from a list of its rows' lengths for each request."""
     lengths = [length for request in requests for length in request]
     return make_batch(device, lengths, rows_per_request=[len(request) for request in requests], **keywords)
+
+
+def write_every_code(batch, dim):
+    """Gives row r code r and key s code s at `dim`, and zeros elsewhere. Returns the 256 codes."""
+    codes = torch.arange(256, device=batch.device).to(torch.uint8)
+    batch.cache.zero_()
+    batch.key_values[:, :, dim] = codes
+    batch.key_scales.fill_(1.0)
+    batch.q.view(torch.uint8).zero_()[:, 5, dim] = codes
+    batch.weights.fill_(1.0)
+    return codes

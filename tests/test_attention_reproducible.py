@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_checks import assert_identical, check, run
+from attention_checks import assert_identical, check, check_thread_counts, run
 from attention_inputs import EITHER_MASK, EVERY_DTYPE, MIXED, make_batch, one_row_each
 
 
@@ -19,15 +19,7 @@ def test_results_repeat_bit_for_bit(backend):
 @pytest.mark.slow
 def test_cpu_results_depend_on_neither_the_threads_nor_the_floating_point_mode():
     batch = make_batch("cpu", [(1, 30_000), (3, 2000), *MIXED], shared_keys=4096).replace(sm_scale=1.0)
-    expected, threads = check(batch), torch.get_num_threads()
-    try:
-        for count in (1, 2, 3, 7):
-            torch.set_num_threads(count)
-            torch.set_flush_denormal(count == 1)
-            assert_identical(run(batch), expected, f"{count} threads")
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(False)
+    check_thread_counts(batch, (1, 2, 3, 7))
 
 
 @EVERY_DTYPE

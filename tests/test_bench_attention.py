@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench_inputs import CPU, result_of
+from bench_inputs import CPU, L2_BYTES, assume_h100_l2, result_of
 from kvsieve.bench import measure, runner
 from kvsieve.bench.attention import inputs as attention
 from kvsieve.bench.attention import peers as attention_peers
@@ -85,10 +85,10 @@ def test_the_attention_check_catches_a_wrong_row_and_any_unwritten_one(output):
 
 
 def test_attention_on_a_gpu_finds_its_keys_cold_within_a_bounded_pool(monkeypatch):
-    l2_bytes, gpu = 50 << 20, torch.device("cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=l2_bytes))
+    gpu = torch.device("cuda")
+    assume_h100_l2(monkeypatch)
     for case in (case for name, suite in SUITES.items() if name.startswith("mla") for case in suite.cases()):
         count = attention._num_layers(case, gpu)
         order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
-        assert len(order) == count or count * case.num_pages * case.page_bytes > 4 * l2_bytes
+        assert len(order) == count or count * case.num_pages * case.page_bytes > 4 * L2_BYTES
         assert len(order) < 256 and attention.pool_pages(case, gpu) * 64 * 1152 < 1 << 30

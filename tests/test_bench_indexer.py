@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench_inputs import CPU, WHAT_MAKES_IT_HARD, result_of
+from bench_inputs import CPU, L2_BYTES, WHAT_MAKES_IT_HARD, assume_h100_l2, result_of
 from kvsieve.bench import check, inputs, measure, peers
 from kvsieve.bench.case import Case
 from kvsieve.bench.check import Checker, WrongResultError, check_scorer
@@ -78,10 +78,9 @@ def test_a_large_batch_is_checked_on_a_sample_and_for_unwritten_rows(monkeypatch
 
 @pytest.mark.parametrize("case", [*SUITES["decode"].cases()][::4], ids=lambda case: case.name)
 def test_a_gpu_reads_four_times_its_l2_before_any_page_again(monkeypatch, case):
-    l2_bytes = 50 << 20
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=l2_bytes))
+    assume_h100_l2(monkeypatch)
     count = inputs.num_layers(case, torch.device("cuda"))
-    assert count * case.num_scored_pages * case.page_bytes > 4 * l2_bytes
+    assert count * case.num_scored_pages * case.page_bytes > 4 * L2_BYTES
     order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
     assert len(order) > 1 and order == tuple(range(count)) * (len(order) // count)
 

@@ -1,11 +1,11 @@
 """The scaling suites grow each call tenfold, and judge its time by its work."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from bench_inputs import CPU, assume_h100_l2
 from kvsieve.bench import planning, runner, tables
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.report import Row
@@ -15,7 +15,6 @@ from kvsieve.bench.suites.selection import given
 from kvsieve.bench.suites.shapes import uniform
 from kvsieve.bench.suites.sparse import picking
 
-CPU = torch.device("cpu")
 SUITE = SUITES["scaling"]
 CASES = {case.name: case for case in SUITE.cases()}
 
@@ -42,7 +41,7 @@ def test_each_case_has_one_bound_on_its_scratch_memory():
 
 
 def test_the_inputs_leave_most_of_an_h100_free(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=50 << 20))
+    assume_h100_l2(monkeypatch)
     sizes = [(case.job, planning._input_bytes(case, torch.device("cuda"))) for case in CASES.values()]
     assert sum(dict(sorted(sizes)).values()) < 24e9  # a job's cases share one pool
 

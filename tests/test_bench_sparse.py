@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kvsieve
-from bench_inputs import result_of
+from bench_inputs import CPU, L2_BYTES, assume_h100_l2, result_of
 from kvsieve import cli, reference
 from kvsieve.bench import demo, floor, inputs, measure, planning, runner
 from kvsieve.bench.attention import peers as attention_peers
@@ -27,8 +27,7 @@ from kvsieve.bench.suites.shapes import causal, uniform
 from kvsieve.bench.suites.sparse import picking, stepping
 from kvsieve.compat import deep_gemm, flashinfer
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
-L2_BYTES = 50 << 20
+GPU = torch.device("cuda")
 RAGGED = Case("ragged", (700, 1, 70, 1001), k=128)
 DECODE = picking(RAGGED)
 V4 = picking(RAGGED, 32, "v4", window=128)
@@ -121,7 +120,7 @@ def test_the_floor_reads_as_many_bytes_of_the_layer_that_it_is_given(monkeypatch
 
 
 def test_a_gpu_finds_its_tokens_cold_within_a_bounded_pool(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=L2_BYTES))
+    assume_h100_l2(monkeypatch)
     for name in (name for name in SUITES if name.startswith("sparse")):
         for case in SUITES[name].cases():
             assert planning._input_bytes(case, GPU) < 6e9

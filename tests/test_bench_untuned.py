@@ -2,11 +2,11 @@
 
 import dataclasses
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from bench_inputs import CPU, assume_h100_l2
 from kvsieve import reference
 from kvsieve.bench import inputs, measure, runner
 from kvsieve.bench.case import Case
@@ -14,7 +14,6 @@ from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.suites import SUITES
 from kvsieve.compat import deep_gemm, flashinfer
 
-CPU = torch.device("cpu")
 NAMES = ("untuned", "untuned_prefix")
 
 
@@ -43,7 +42,7 @@ def test_every_kind_of_batch_comes_on_other_pages_too_and_only_the_usual_ones_me
 @pytest.mark.parametrize("name", NAMES)
 def test_on_an_h100_the_pool_and_the_graphs_stay_small(monkeypatch, name):
     gpu = torch.device("cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=50 << 20))
+    assume_h100_l2(monkeypatch)
     for case in SUITES[name].cases():
         assert inputs.pool_pages(case, gpu) * 64 * 132 < 2 << 30 and inputs.num_layers(case, gpu) < 1000
 

@@ -31,6 +31,7 @@ from inputs import (
     make_batch,
     make_prefill,
     seeded,
+    write_every_code,
 )
 from kvsieve import reference
 
@@ -113,12 +114,7 @@ def test_preshuffled_pages_give_the_bits_of_plain_ones(backend, page_size, forma
 def test_every_fnuz_code_times_every_other(backend, dim, form):
     """Row r holds code r and key s code s. 0x80 is the one NaN, and 0x7F and 0xFF are +-240."""
     batch = make_prefill(backend.device, [256] * 256, heads=8, page_size=256, format="fnuz")
-    codes = torch.arange(256, device=backend.device).to(torch.uint8)
-    batch.cache.zero_()
-    batch.key_values[:, :, dim] = codes
-    batch.key_scales.fill_(1.0)
-    batch.q.view(torch.uint8).zero_()[:, 5, dim] = codes
-    batch.weights.fill_(1.0)
+    codes = write_every_code(batch, dim)
     numbers = codes.cpu().view(torch.float8_e4m3fnuz).float().to(backend.device)
     assert_same(run_scores(batch.in_form(form), 256), torch.relu(numbers[:, None] * numbers), "index_scores")
 

@@ -7,7 +7,7 @@ import torch
 
 import kvsieve
 from checks import assert_same, check_batch, check_picks, check_scores, poisoned, run_scores, run_topk
-from inputs import E4M3_NAN, E4M3_ONE, HEAD_COUNTS, HEAD_DIM, PAGE_SIZES, make_batch, seeded
+from inputs import E4M3_NAN, E4M3_ONE, HEAD_COUNTS, HEAD_DIM, PAGE_SIZES, make_batch, seeded, write_every_code
 from kvsieve import reference
 
 LENGTHS = [700, 1, 0, 64, 1301]
@@ -70,12 +70,7 @@ def test_small_integers_are_scored_and_picked_exactly(backend, heads):
 def test_every_e4m3_code_times_every_other(backend, dim):
     """Row r holds code r and key s code s. Subnormals, -0.0 and both NaNs are among them."""
     batch = make_batch(backend.device, [256] * 256, heads=8, page_size=256, rows_per_request=[256])
-    codes = torch.arange(256, device=backend.device).to(torch.uint8)
-    batch.cache.zero_()
-    batch.key_values[:, :, dim] = codes
-    batch.key_scales.fill_(1.0)
-    batch.q.view(torch.uint8).zero_()[:, 5, dim] = codes
-    batch.weights.fill_(1.0)
+    codes = write_every_code(batch, dim)
     numbers = codes.view(torch.float8_e4m3fn).float()
     assert_same(run_scores(batch), torch.relu(numbers[:, None] * numbers), "index_scores")
 

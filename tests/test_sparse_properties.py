@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from attention_checks import assert_identical, check, check_with_max_logits, run
+from attention_checks import assert_identical, check, check_thread_counts, check_with_max_logits, run
 from attention_inputs import spread
 from inputs import log_uniform, seeds
 from sparse_inputs import EVERY_LAYOUT, FORMATS, OPTIONS, make_sparse_batch
@@ -54,15 +54,7 @@ def test_results_repeat_bit_for_bit(backend, heads):
 
 def test_cpu_results_depend_on_neither_the_threads_nor_the_floating_point_mode():
     batch = make_sparse_batch("cpu", 2, 2000, format="v4", heads=20, options=OPTIONS).replace(sm_scale=1.0)
-    expected, threads = check(batch), torch.get_num_threads()
-    try:
-        for count in (1, 2, 7):
-            torch.set_num_threads(count)
-            torch.set_flush_denormal(count == 1)
-            assert_identical(run(batch), expected, f"{count} threads")
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(False)
+    check_thread_counts(batch, (1, 2, 7))
 
 
 @EVERY_LAYOUT

@@ -3,9 +3,12 @@
 import os
 import pathlib
 import sys
+from unittest import mock
 
 import pytest
 import tomllib
+
+import kvsieve
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -27,3 +30,9 @@ def entry_points(tmp_path_factory):
         )
     )
     sys.path.append(str(record.parent))
+
+
+@pytest.fixture
+def calls():
+    with mock.patch.object(kvsieve, "index_topk", wraps=kvsieve.index_topk) as spy:
+        yield spy.call_args_list

@@ -55,3 +55,8 @@ def assert_picks(got, expected):
     assert got.dtype == torch.int32
     torch.testing.assert_close(got[: len(expected)], expected, rtol=0, atol=0)
     assert (got[len(expected) :] == -1).all()
+
+
+def requests_of(call):
+    """How many requests of a call have rows, and so how often it reads keys."""
+    return int(call.kwargs["q_indptr"].diff().count_nonzero())

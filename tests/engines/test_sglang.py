@@ -7,9 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import workers
-from steps import POISON, K, assert_picks, make_step
+from steps import POISON, K, assert_picks, make_step, requests_of
 
-import kvsieve
 from kvsieve import reference
 from kvsieve.integrations._versions import UnsupportedError
 
@@ -32,17 +31,6 @@ def without_cuda_kernels(monkeypatch):
     """The metadata then holds no plan for the kernels that the plug-in replaces, and plans no dense attention."""
     monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
     monkeypatch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")
-
-
-@pytest.fixture
-def calls():
-    with mock.patch.object(kvsieve, "index_topk", wraps=kvsieve.index_topk) as spy:
-        yield spy.call_args_list
-
-
-def requests_of(call):
-    """How many requests of a call have rows, and so how often it reads keys."""
-    return int(call.kwargs["q_indptr"].diff().count_nonzero())
 
 
 @pytest.mark.parametrize("architecture", ["DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"])

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import workers
-from steps import POISON, K, assert_picks, make_step
+from steps import POISON, K, assert_picks, make_step, requests_of
 
 import kvsieve
 from kvsieve.integrations._versions import UnsupportedError
@@ -24,17 +24,6 @@ def engine(entry_points):
     from vllm_steps import Engine
 
     return Engine
-
-
-@pytest.fixture
-def calls():
-    with mock.patch.object(kvsieve, "index_topk", wraps=kvsieve.index_topk) as spy:
-        yield spy.call_args_list
-
-
-def requests_of(call):
-    """How many requests of a call have rows, and so how often it reads keys."""
-    return int(call.kwargs["q_indptr"].diff().count_nonzero())
 
 
 @pytest.mark.parametrize("form", DECODE_FORMS)
