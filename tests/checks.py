@@ -1,5 +1,6 @@
 """What a right answer is. Comparisons run on the device and read one flag back, unless they fail."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from inputs import group_scales
 from kvsieve import reference
 
 POISON = -77777
+GROUPED_KEYS = 1_200_000  # rows times table keys from which any GPU scores in groups
 
 # The largest error of a score, as a share of the root mean square of the row's weighted sums. Hopper's FP8 tensor
 # cores add with fewer bits than float32.
@@ -168,13 +170,17 @@ def check_picks(backend, batch, k, *, expected=None, what="", **keywords):
     __tracebackhide__ = True
     expected = expected_picks(batch, k) if expected is None else expected
     ways = [(True, True, True), (False, False, False)]
+    forms = [batch]
     if backend.is_gpu:
         ways += [(True, False, True), (False, True, False)]
-    for positions, scores, use_workspace in ways:
+        # A small batch of rows that share keys runs as decode, unless its table is wide.
+        if not batch.is_flat and batch.q_indptr is not None and 0 < len(batch.q) * batch.table_keys < GROUPED_KEYS:
+            forms.append(batch.widened(GROUPED_KEYS // len(batch.q)))
+    for form, (positions, scores, use_workspace) in itertools.product(forms, ways):
         workspace = backend.workspace if use_workspace else None
-        got = run_topk(batch, k, positions=positions, scores=scores, workspace=workspace, **keywords)
+        got = run_topk(form, k, positions=positions, scores=scores, workspace=workspace, **keywords)
         way = f"{what} index_topk(out_positions={positions}, out_scores={scores}, workspace={use_workspace})"
-        assert_same_picks(got, expected, batch, way.lstrip())
+        assert_same_picks(got, expected, form, way.lstrip())
     return expected
 
 

@@ -130,6 +130,13 @@ class Batch(Queries):
     def with_lengths(self, lengths, dtype=torch.int32):
         return self.replace(seq_lens=self.ints(lengths, dtype))
 
+    def widened(self, keys):
+        """The same rows with a table for at least so many keys, which a GPU then plans for."""
+        if keys <= self.table_keys or bool((self.seq_lens > self.table_keys).any()):
+            return self
+        more = -(-keys // self.page_size) - self.block_table.shape[1]
+        return self.replace(block_table=torch.nn.functional.pad(self.block_table, (0, more)))
+
     def lines(self):
         """Each row's line of the table, or -1 if it has none."""
         lines = torch.arange(len(self.q), device=self.device)

@@ -30,7 +30,8 @@ def shared_its_reads(workspace, k):
 def check_with_groups(backend, batch, k, groups=None, shares=True, expected=None):
     __tracebackhide__ = True
     groups = find_groups(batch) if groups is None else groups
-    check_picks(backend, batch, k, expected=expected or run_topk(batch, k), prefix_groups=groups)
+    wide = batch.widened(256 * K) if backend.is_gpu else batch  # or the host may rule the groups out
+    check_picks(backend, wide, k, expected=expected or run_topk(batch, k), prefix_groups=groups)
     if backend.is_gpu and shares is not None:
         assert shared_its_reads(backend.workspace, k) == shares
 
@@ -123,6 +124,14 @@ def test_a_batch_that_shares_too_little_runs_as_without_groups(backend, requests
     batch = make_shared_batch(backend.device, requests, heads=8)
     backend.workspace[LIBRARY.workspace_bytes(0, 2048, False) - 16] = 1
     check_with_groups(backend, batch, 2048, shares=False)
+
+
+@pytest.mark.gpu
+def test_a_batch_too_small_to_gain_launches_as_without_groups(backend):
+    batch = make_shared_batch(backend.device, family(16, 30 * K, 100), heads=8)
+    backend.workspace[LIBRARY.workspace_bytes(0, 2048, False) - 16] = 7
+    check_picks(backend, batch, 2048, prefix_groups=find_groups(batch))
+    assert backend.workspace[LIBRARY.workspace_bytes(0, 2048, False) - 16] == 7
 
 
 @pytest.mark.gpu

@@ -103,7 +103,7 @@ def test_check_mode_refuses_any_outside_slot_but_minus_1(backend, monkeypatch, s
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_sliced_keys_and_slots_into_unaligned_padded_pages(backend, dtype):
     cache = make_batch(backend.device, [100], page_size=16).with_cache_at(4, 20).cache
     keys = normal_keys(backend, 150).to(dtype).view(50, 3 * HEAD_DIM)[:, 1 : 1 + HEAD_DIM]

@@ -89,6 +89,7 @@ def test_every_option_on_every_path(backend, rows, width):
     table = random_table(device, 7, width, 16)
     holed = table.masked_fill(table % 3 == 0, -1)
     options = [{"offsets": starts, "starts": starts}, {"block_table": table, "page_size": 16, "fill": True}]
+    options.append({"block_table": random_table(device, 7, width, 12), "page_size": 12})
     for dtype in DTYPES:
         scores = few_rows(backend, width, k, dtype)
         for keywords in [*options, {"block_table": holed, "page_size": 16}]:

@@ -7,11 +7,25 @@
 
 namespace kvsieve::gpu {
 
+// Selecting in a second kernel takes longer than reading this many tiles in each block again from L2.
+inline constexpr int kMinGroupedTilesPerBlock = 96;
+
+// A small batch of speculative rows is faster as decode, if no block has several rows to select from.
+inline bool runs_as_decode(const IndexerParams& indexer) {
+  if (indexer.is_flat()) return false;
+  const int blocks = max_blocks(current_device_facts().num_sms);
+  return indexer.num_rows <= blocks &&
+         indexer.num_rows * tiles_of(indexer.expected_length) <= kMinGroupedTilesPerBlock * blocks;
+}
+
 template <class Scorer, class GroupScorer>
 void dispatch_topk(const IndexerParams& indexer, const TopkParams& topk, const PrefixGroups& groups,
                    const Context& context) {
-  if (indexer.shares_keys()) return run_group_topk<GroupScorer>(indexer, topk, context);
-  if (groups.given()) return run_prefix_topk<Scorer, GroupScorer>(indexer, topk, groups, context);
+  if (indexer.shares_keys()) {
+    if (!runs_as_decode(indexer)) return run_group_topk<GroupScorer>(indexer, topk, context);
+  } else if (groups.given() && prefixes_may_pay(indexer, topk)) {
+    return run_prefix_topk<Scorer, GroupScorer>(indexer, topk, groups, context);
+  }
   run_topk<Scorer>(indexer, topk, context, {0, indexer.num_rows});
 }
 

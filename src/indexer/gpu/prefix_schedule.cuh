@@ -117,8 +117,8 @@ class PrefixShare {
     }
 
     const int saved_tiles = greater(group.size - 1, 0) * group.shared_tiles;
-    const int gain = Team::exclusive_sum(plan.scans[0], 4 * saved_tiles - tiles_of(plan.lengths[place])).total;
-    if (gain <= 4 * kMinSavedTilesPerBlock * static_cast<int>(gridDim.x)) return {.is_declined = true};
+    const int gain = Team::exclusive_sum(plan.scans[0], prefix_gain(saved_tiles, tiles_of(plan.lengths[place]))).total;
+    if (gain <= min_prefix_gain(static_cast<int>(gridDim.x))) return {.is_declined = true};
 
     const Team::Scan room = Team::exclusive_sum(plan.scans[1], group.size * max_tiles);
     const int stored_total = Team::exclusive_sum(plan.scans[2], stored_cost).total;

@@ -12,15 +12,19 @@
 
 namespace kvsieve::gpu {
 
+// Whether they would gain enough if all rows shared all keys. Launching both ways takes time even if they are not used,
+// so this asks for twice as much as the kernel does.
+inline bool prefixes_may_pay(const IndexerParams& indexer, const TopkParams& topk) {
+  const int rows = std::min(indexer.num_rows, kPrefixWindow);
+  const int tiles = tiles_of(indexer.expected_length);
+  const int gain = prefix_gain((rows - ceil_div(rows, kMaxGroupRows)) * tiles, rows * tiles);
+  return indexer.max_length > topk.k && gain > 2 * min_prefix_gain(max_blocks(current_device_facts().num_sms));
+}
+
 template <class Scorer, class GroupScorer>
 void run_prefix_topk(const IndexerParams& indexer, const TopkParams& topk, const PrefixGroups& groups,
                      Context context) {
   const DeviceFacts& device = current_device_facts();
-  const int most_saved_tiles = (std::min(indexer.num_rows, kPrefixWindow) - 1) * tiles_of(indexer.expected_length);
-  if (indexer.max_length <= topk.k || most_saved_tiles <= kMinSavedTilesPerBlock * max_blocks(device.num_sms)) {
-    return run_topk<Scorer>(indexer, topk, context, {0, indexer.num_rows});
-  }
-
   int* is_done = prefix_flag(context.workspace, topk.k, device.num_sms);
   auto params = group_topk_params<GroupScorer, PrefixShare>(device, indexer, topk, context);
   params.share = {groups, is_done};

@@ -53,13 +53,15 @@ class KeyPipeline {
 #pragma unroll
     for (int first = 0; first < kStages; first += kInitWarps) {
       if (Warp::index() >= lesser(kInitWarps, kStages - first)) break;
-      const int arrivals = source_.route == Route::kWords ? Warp::kThreads : kTileKeys >> source_.box_shift;
+      const int arrivals = copies_words() ? Warp::kThreads : kTileKeys >> source_.box_shift;
       storage_.filled[first + Warp::index()].init(arrivals);
       storage_.drained[first + Warp::index()].init(releases);
     }
     if (Warp::index() < kInitWarps) ptx::fence_barrier_init();
-    if (Warp::index() == kInitWarps && source_.route != Route::kWords) ptx::prefetch_tensor_map(&source_.values);
+    if (Warp::index() == kInitWarps && !copies_words()) ptx::prefetch_tensor_map(&source_.values);
   }
+
+  __device__ bool copies_words() const { return source_.route == Route::kWords; }
 
   // By a loading warp.
   __device__ void fill(const TileRun& run, Cursor& cursor) {
@@ -121,11 +123,6 @@ class KeyPipeline {
 
   __device__ static std::uint64_t cache_policy(const TileRun& run) {
     return run.is_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy();
-  }
-
-  __device__ static void finish_copies() {
-    ptx::commit_copies();
-    ptx::wait_copies<0>();
   }
 
   __device__ void wait_until_drained(Cursor cursor) const {
@@ -198,11 +195,19 @@ class KeyPipeline {
       ptx::tensor_copy_3d(storage_.values[cursor.stage], &source_.values, 0, 0, first_slot, filled, policy);
       if (in_bulk) ptx::bulk_copy(scales, cache.scale(first_slot), kTileKeys * kScaleBytes, filled, policy);
     }
-    finish_copies();  // a thread must not exit with copies in flight
+    ptx::commit_copies();
+    ptx::wait_copies<0>();  // a thread must not exit with copies in flight
   }
 
-  // Each lane looks one key up, a batch ahead, and the warp copies one key's words at a time.
+  // Each lane looks one key up, a batch ahead, and the warp copies one key's words at a time. A tile lands while the
+  // next is asked for.
   __device__ void fill_by_words(const TileRun& run, Cursor& cursor) {
+    int landing = -1;
+    const auto hand_over = [&] {
+      if (landing < 0) return;
+      ptx::fence_async_proxy();  // the tensor cores read them next
+      storage_.filled[landing].arrive();
+    };
     int position = run.begin_tile * kTileKeys + Warp::lane();
     RawIndex page = page_at(run, position);
 #pragma unroll 1
@@ -215,10 +220,13 @@ class KeyPipeline {
         page = page_at(run, position);
         copy_words(cursor.stage, first_key, slot);
       }
-      finish_copies();
-      ptx::fence_async_proxy();  // the tensor cores read them next
-      storage_.filled[cursor.stage].arrive();
+      ptx::commit_copies();
+      ptx::wait_copies<1>();
+      hand_over();
+      landing = cursor.stage;
     }
+    ptx::wait_copies<0>();
+    hand_over();
   }
 
   // Lane l brings the slot of key first_key + l.

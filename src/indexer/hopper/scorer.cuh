@@ -56,7 +56,8 @@ class Scorer {
   __device__ void load(gpu::Share& share) {
     while (true) {
       const RowSpan span = share.next();
-      const int warps = kShortShareTiles > 0 && span.share_tiles < kShortShareTiles ? 1 : kLoadWarps;
+      const bool is_short = kShortShareTiles > 0 && span.share_tiles < kShortShareTiles;
+      const int warps = is_short && !keys_.copies_words() ? 1 : kLoadWarps;
       if (span.empty() || turn_ >= warps) return;
       const TableLine line = params_.table_line(span.row);
       keys_.fill({line, span.begin_tile + turn_, span.end_tile, warps, span.end_position(), true}, cursor_);
