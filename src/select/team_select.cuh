@@ -217,8 +217,8 @@ class TeamSelect {
         }
       }
       const auto wanted = static_cast<float>(wanted_);
-      if (better < wanted && wanted <= as_good) {  // equal finalists write the same values
-        storage_.threshold = score;
+      if (better < wanted && wanted <= as_good) {  // equal finalists write the same values, once -0.0 is 0.0
+        storage_.threshold = __fadd_rn(score, 0.0F);
         storage_.wanted_ties = static_cast<int>(wanted - better);
       }
     }

@@ -52,7 +52,9 @@ class DenseSchedule {
       return;
     }
     const int ticket = Warp::from_lane(Warp::lane() == 0 ? atomicAdd(params.scratch.tickets, 1U) : 0U, 0);
-    const int total = find(params, density_, group_, static_cast<int>(gridDim.x) + ticket, item,
+    const RequestGroup group = group_;
+    __syncwarp();  // every lane has read it
+    const int total = find(params, density_, group, static_cast<int>(gridDim.x) + ticket, item,
                            [&](int index) { return params.request(index); });
     if (ticket + 1 == total) *params.scratch.tickets = 0;  // there is one for each item, so this is the last
   }

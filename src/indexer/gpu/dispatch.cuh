@@ -8,7 +8,7 @@
 namespace kvsieve::gpu {
 
 // Selecting in a second kernel takes longer than reading this many tiles in each block again from L2.
-inline constexpr int kMinGroupedTilesPerBlock = 96;
+inline constexpr int kMinGroupedTilesPerBlock = 64;
 
 // A small batch of speculative rows is faster as decode, if no block has several rows to select from.
 inline bool runs_as_decode(const IndexerParams& indexer) {
