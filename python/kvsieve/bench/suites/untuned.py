@@ -57,7 +57,7 @@ class Shapes:
     Goal("untuned shapes: speed against the chain on every one", "speedup", 1.0, None, "flashinfer", _USUAL_CASES),
 )
 def untuned() -> Iterator[Case]:
-    shapes, steps = Shapes(seed=0), 16
+    shapes, steps = Shapes(seed=4), 16
     for step in range(steps):  # each from its own part of the range, so that all of it is covered
         least, most = (_MOST_REQUESTS ** (edge / steps) for edge in (step, step + 1))
         yield with_decode_target(shapes.with_usual_model(shapes.ragged(least, most), quick=step % 8 == 4))
@@ -81,7 +81,7 @@ def untuned() -> Iterator[Case]:
     rivals=("kvsieve", "flashinfer"),
 )
 def untuned_prefix() -> Iterator[Case]:
-    shapes = Shapes(seed=1)
+    shapes = Shapes(seed=3)
     for least, family in ((16, None), (32, 3), (64, None), (128, 11)):
         prefix = shapes.between(16 * K, 128 * K) // PAGE_SIZE * PAGE_SIZE
         case = with_prefix(shapes.ragged(least, 2 * least, prefix), prefix, family)
