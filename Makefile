@@ -25,6 +25,7 @@ CPP_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp
 
 .PHONY: help demo bench test test-cpp test-example test-python sanitize lint tidy tidy-files format wheel clean
 .PHONY: test-engines environment library configure-tests googletest
+.PHONY: memcheck racecheck initcheck
 .PHONY: sanitize-cpu sanitize-threads sanitize-memory sanitize-python build-asan build-tsan
 
 help: ## List these commands
@@ -59,10 +60,17 @@ test-engines: library ## Test the SGLang and vLLM plug-ins against the installed
 	  $(ENGINE_VENVS)/$$name/bin/python -m pytest -q tests/engines/test_$$name.py $(ARGS); \
 	done
 
-# Without PyTorch's caching, each tensor is an allocation of its own, whose ends memcheck knows.
-sanitize: library ## Run every GPU kernel path under compute-sanitizer memcheck
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name kns=kvsieve \
-	  $(PYTHON) -m pytest -q -m sanitizer -k 'hopper or portable' $(ARGS)
+sanitize: memcheck racecheck initcheck ## Run every GPU kernel path under compute-sanitizer
+
+# Without PyTorch's caching, each tensor is a fresh allocation, whose ends the tools know. initcheck must see PyTorch's
+# writes too. docs/development.md explains what the last two leave out.
+SANITIZED_BACKENDS := (hopper or portable)
+memcheck: FILTER := --kernel-name kns=kvsieve
+racecheck: FILTER := --kernel-name kns=kvsieve --kernel-name-exclude kns=hopper
+initcheck: SANITIZED_BACKENDS += and not own_scratch
+memcheck racecheck initcheck: library
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 $(FILTER) \
+	  $(PYTHON) -m pytest -q -m sanitizer -k '$(SANITIZED_BACKENDS)' $(ARGS)
 
 sanitize-cpu: sanitize-memory sanitize-threads sanitize-python ## Test the CPU code under ASan, UBSan and TSan
 

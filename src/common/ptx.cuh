@@ -24,6 +24,8 @@ __device__ __forceinline__ void let_next_kernel_launch() {
 #endif
 }
 
+// Once warps have passed different numbers of barriers, as the Hopper kernels' roles do, racecheck reports races
+// between accesses that a barrier of all of them separates.
 template <int kId, int kThreads>
 __device__ __forceinline__ void named_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");

@@ -65,8 +65,8 @@ class DealtRows {
 
   // Memory binds a tile for one product only when most blocks have such tiles, and then no split would be faster.
   static gpu::GroupCosts costs() {
-    if (kRowsEach == 1) return {.max_rows = 3, .four_tiles = {8, 19, 24}};
-    return {.max_rows = 6, .four_tiles = {5, 8, 14, 19, 23, 24}};
+    if (kRowsEach == 1) return {.max_rows = 3, .four_tiles = {8, 17, 24}};
+    return {.max_rows = 6, .four_tiles = {5, 8, 14, 17, 23, 24}};
   }
 
   template <class Task>
