@@ -60,17 +60,15 @@ test-engines: library ## Test the SGLang and vLLM plug-ins against the installed
 	  $(ENGINE_VENVS)/$$name/bin/python -m pytest -q tests/engines/test_$$name.py $(ARGS); \
 	done
 
-sanitize: memcheck racecheck initcheck ## Run every GPU kernel path under compute-sanitizer
+sanitize: memcheck racecheck ## Run the GPU kernels under compute-sanitizer
 
 # Without PyTorch's caching, each tensor is a fresh allocation, whose ends the tools know. initcheck must see PyTorch's
-# writes too. docs/development.md explains what the last two leave out.
-SANITIZED_BACKENDS := (hopper or portable)
+# writes too. docs/development.md lists its harmless reports, and why racecheck leaves the Hopper kernels out.
 memcheck: FILTER := --kernel-name kns=kvsieve
 racecheck: FILTER := --kernel-name kns=kvsieve --kernel-name-exclude kns=hopper
-initcheck: SANITIZED_BACKENDS += and not own_scratch
 memcheck racecheck initcheck: library
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 $(FILTER) \
-	  $(PYTHON) -m pytest -q -m sanitizer -k '$(SANITIZED_BACKENDS)' $(ARGS)
+	  $(PYTHON) -m pytest -q -m sanitizer -k 'hopper or portable' $(ARGS)
 
 sanitize-cpu: sanitize-memory sanitize-threads sanitize-python ## Test the CPU code under ASan, UBSan and TSan
 

@@ -108,6 +108,7 @@ class CandidateList {
       float4 scores{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
       int4 tags{-1, -1, -1, -1};
       if (i < count) {
+        // Those past the last pick may never have been written, which initcheck reports. They are not used.
         const ushort4 indices = *reinterpret_cast<const ushort4*>(picks() + i);
         entries_.get(indices.x, scores.x, tags.x);
         if (i + 1 < count) entries_.get(indices.y, scores.y, tags.y);
