@@ -5,6 +5,7 @@ set(KVSIEVE_CUDA AUTO CACHE STRING "Build the GPU back ends: AUTO (when nvcc is 
 set_property(CACHE KVSIEVE_CUDA PROPERTY STRINGS AUTO ON OFF)
 option(KVSIEVE_PYTHON "Build the library that the Python package loads" OFF)
 option(KVSIEVE_TESTS "Build the C++ unit tests" OFF)
+option(KVSIEVE_FOR_SANITIZER "Build slower kernels on which compute-sanitizer makes no false report" OFF)
 set(KVSIEVE_SANITIZE "" CACHE STRING "The sanitizers of the host code, as -fsanitize= lists them")
 
 include(GNUInstallDirs)

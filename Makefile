@@ -25,7 +25,7 @@ CPP_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp
 
 .PHONY: help demo bench test test-cpp test-example test-python sanitize lint tidy tidy-files format wheel clean
 .PHONY: test-engines environment library configure-tests googletest
-.PHONY: memcheck racecheck initcheck
+.PHONY: memcheck racecheck initcheck build-sanitizer
 .PHONY: sanitize-cpu sanitize-threads sanitize-memory sanitize-python build-asan build-tsan
 
 help: ## List these commands
@@ -60,15 +60,25 @@ test-engines: library ## Test the SGLang and vLLM plug-ins against the installed
 	  $(ENGINE_VENVS)/$$name/bin/python -m pytest -q tests/engines/test_$$name.py $(ARGS); \
 	done
 
-sanitize: memcheck racecheck ## Run the GPU kernels under compute-sanitizer
+sanitize: memcheck racecheck initcheck ## Run the GPU kernels under compute-sanitizer
 
 # Without PyTorch's caching, each tensor is a fresh allocation, whose ends the tools know. initcheck must see PyTorch's
-# writes too. docs/development.md lists its harmless reports, and why racecheck leaves the Hopper kernels out.
-memcheck: FILTER := --kernel-name kns=kvsieve
-racecheck: FILTER := --kernel-name kns=kvsieve --kernel-name-exclude kns=hopper
-memcheck racecheck initcheck: library
+# writes too.
+memcheck: library
+racecheck initcheck: build-sanitizer
+racecheck initcheck: export PYTHONPATH := $(CURDIR)/build/sanitizer/python:$(PYTHONPATH)
+memcheck racecheck: FILTER := --kernel-name kns=kvsieve
+memcheck racecheck initcheck:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 $(FILTER) \
 	  $(PYTHON) -m pytest -q -m sanitizer -k 'hopper or portable' $(ARGS)
+
+# The package is copied beside a library whose kernels draw no false reports.
+build-sanitizer: environment
+	$(CMAKE) -S . -B build/sanitizer -G Ninja --log-level=WARNING -DKVSIEVE_PYTHON=ON -DKVSIEVE_CUDA=ON \
+	  -DKVSIEVE_FOR_SANITIZER=ON -DPython_EXECUTABLE=$(PYTHON_PATH) $(CMAKE_ARGS)
+	$(CMAKE) --build build/sanitizer --target kvsieve_ffi
+	rm -rf build/sanitizer/python && cp -r python build/sanitizer/
+	cp build/sanitizer/$(LIBRARY) build/sanitizer/python/kvsieve/
 
 sanitize-cpu: sanitize-memory sanitize-threads sanitize-python ## Test the CPU code under ASan, UBSan and TSan
 

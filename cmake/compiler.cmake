@@ -22,6 +22,9 @@ endforeach()
 # Results are promised bit for bit, so there is no fast math, and host code fuses a multiply and an add only on request.
 set(KVSIEVE_CXX_OPTIONS -Wall -Wextra -ffp-contract=off)
 set(KVSIEVE_CUDA_OPTIONS --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
+if(KVSIEVE_FOR_SANITIZER)
+  list(APPEND KVSIEVE_CUDA_OPTIONS -DKVSIEVE_FOR_SANITIZER -lineinfo)
+endif()
 
 # A sanitizer's first report ends the program. The assertions check indices into the standard containers.
 if(KVSIEVE_SANITIZE)

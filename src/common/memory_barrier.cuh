@@ -8,9 +8,6 @@
 namespace kvsieve::ptx {
 
 // Arriving releases, waiting acquires. Only sm_90 and later count bytes, or several arrivals at once.
-//
-// The Hopper kernels sync a warp and then let one lane arrive for it, which releases what all its lanes did. racecheck
-// counts that lane's accesses alone, and reports the others' as races with whoever waits.
 class MemoryBarrier {
  public:
   __device__ void init(int arrivals) {

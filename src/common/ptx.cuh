@@ -5,6 +5,13 @@
 
 namespace kvsieve::ptx {
 
+// A build for compute-sanitizer spells out, at some cost in time, what its tools would otherwise report falsely.
+#ifdef KVSIEVE_FOR_SANITIZER
+inline constexpr bool kForSanitizer = true;
+#else
+inline constexpr bool kForSanitizer = false;
+#endif
+
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -25,21 +32,32 @@ __device__ __forceinline__ void let_next_kernel_launch() {
 }
 
 // Once warps have passed different numbers of barriers, as the Hopper kernels' roles do, racecheck reports races
-// between accesses that a barrier of all of them separates.
+// between accesses that one barrier separates, but not two. So for it each named barrier has a twin, which orders the
+// same threads in the same way.
+inline constexpr int kTwinBarrierBit = 8;
+
+template <int kThreads>
+__device__ __forceinline__ void pass_twin_barrier(int id) {
+  if (kForSanitizer) asm volatile("bar.sync %0, %1;" ::"r"(id ^ kTwinBarrierBit), "n"(kThreads) : "memory");
+}
+
 template <int kId, int kThreads>
 __device__ __forceinline__ void named_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+  pass_twin_barrier<kThreads>(kId);
 }
 
 template <int kThreads>
 __device__ __forceinline__ void named_barrier_at(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  pass_twin_barrier<kThreads>(id);
 }
 
 // Counts this thread at a named barrier, and goes on.
 template <int kThreads>
 __device__ __forceinline__ void named_arrive_at(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  if (kForSanitizer) asm volatile("bar.arrive %0, %1;" ::"r"(id ^ kTwinBarrierBit), "n"(kThreads) : "memory");
 }
 
 // A named barrier that also tells whether any thread passed true.
@@ -50,6 +68,7 @@ __device__ __forceinline__ bool named_barrier_or(int id, bool value) {
                : "=r"(result)
                : "r"(static_cast<int>(value)), "r"(id), "n"(kThreads)
                : "memory");
+  pass_twin_barrier<kThreads>(id);
   return result != 0;
 }
 
@@ -61,6 +80,7 @@ __device__ __forceinline__ int named_barrier_count(bool value) {
                : "=r"(count)
                : "r"(static_cast<int>(value)), "n"(kId), "n"(kThreads)
                : "memory");
+  pass_twin_barrier<kThreads>(kId);
   return count;
 }
 

@@ -58,6 +58,24 @@ __device__ __forceinline__ bool elect_one() {
   return is_elected != 0;
 }
 
+// A MemoryBarrier at which whole warps arrive. A warp syncs and one lane arrives for it, which releases what all its
+// lanes did. racecheck would count that lane's accesses alone, so for it they all arrive.
+class WarpBarrier {
+ public:
+  __device__ void init(int warps) { barrier_.init(warps * (kForSanitizer ? 32 : 1)); }
+
+  // By a whole warp, which counts as so many.
+  __device__ void arrive(int warps = 1) {
+    __syncwarp();
+    if (kForSanitizer || elect_one()) barrier_.arrive(warps);
+  }
+
+  __device__ void wait(int parity) { barrier_.wait(parity); }
+
+ private:
+  MemoryBarrier barrier_;
+};
+
 // The reverse of load_matrices.
 template <bool kTransposed = false>
 __device__ __forceinline__ void store_matrices(void* shared_row, uint4 four) {

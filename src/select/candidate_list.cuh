@@ -108,8 +108,7 @@ class CandidateList {
       float4 scores{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
       int4 tags{-1, -1, -1, -1};
       if (i < count) {
-        // Those past the last pick may never have been written, which initcheck reports. They are not used.
-        const ushort4 indices = *reinterpret_cast<const ushort4*>(picks() + i);
+        const ushort4 indices = four_picks(i, count);
         entries_.get(indices.x, scores.x, tags.x);
         if (i + 1 < count) entries_.get(indices.y, scores.y, tags.y);
         if (i + 2 < count) entries_.get(indices.z, scores.z, tags.z);
@@ -151,6 +150,13 @@ class CandidateList {
   }
 
  private:
+  // Those from `count` on may be anything. They were never written, so initcheck would report their read.
+  __device__ ushort4 four_picks(int first, int count) const {
+    if (!ptx::kForSanitizer) return *reinterpret_cast<const ushort4*>(picks() + first);
+    const auto pick = [&](int i) { return picks()[lesser(first + i, count - 1)]; };
+    return {pick(0), pick(1), pick(2), pick(3)};
+  }
+
   // The picks go `picks_offset` words after the scores, or nowhere if that is 0.
   // One copy of the code for all callers: the last selection of a call then finds it in the instruction cache.
   __device__ __noinline__ static Selection select(SelectStorage* storage, float* scores, int size, int k,

@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
                 .piece = static_cast<std::uint16_t>(params.pieces.remainder(index)),
                 .num_pieces = static_cast<std::uint16_t>(params.pieces)};
     if constexpr (!kIsRegular) {
-      // Reading along with the count saves a round trip. Entries past it were never written, which initcheck reports,
-      // and are dropped below.
+      // Reading along with the count saves a round trip. Entries past it were never written, and are dropped below.
+      if (ptx::kForSanitizer && index >= __ldcg(scratch.num_partials)) return;  // or initcheck would report them
       own = __builtin_bit_cast(Partial, __ldcg(reinterpret_cast<const int4*>(scratch.partials + index)));
       // Every partial has two pieces or more. Asking keeps the compiler from reading it only after the count.
       if (lesser(__ldcg(scratch.num_partials) - index, own.num_pieces - 1) <= 0) return;

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   if (storage.schedule.reads(params)) ptx::wait_for_earlier_kernels();
   storage.schedule.first(params, storage.tiles, storage.jobs[0].item);
   if (gpu::kIsDense<typename Shared::Launch>) ptx::fence_async_proxy();  // the copy engine writes the tiles next
-  __syncthreads();
+  ptx::named_barrier<0, Shared::kThreads>();
 
   const int warpgroup = warp / kWarpgroupWarps;
   if (warpgroup == 0) {

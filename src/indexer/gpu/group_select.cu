@@ -27,7 +27,6 @@ struct GroupRows {
 
   __device__ int count() const { return scratch.jobs()->count; }
 
-  // Only the size of an empty job is written. initcheck reports the reads of its offsets, which are never used.
   __device__ SelectJob<float> job(int index) const {
     const GroupJob& job = scratch.jobs()->jobs[index];
     const auto* tags =

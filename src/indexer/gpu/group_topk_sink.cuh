@@ -54,7 +54,7 @@ class GroupTopkSink {
       if (blockIdx.x == 0) jobs.count = plan.is_declined ? 0 : count;
     }
     if (blockIdx.x == 0 && Team::thread() < kMaxBlocks) jobs.split_arrivals[Team::thread()] = 0;
-    if (plan.is_streamed && Team::thread() < max_rows) cut_job(Team::thread()).size = 0;
+    if (plan.is_streamed && Team::thread() < max_rows) cut_job(Team::thread()) = {};
     if (plan.has_unscored_rows) Team::sync();  // write_unscored reads the storage
     return plan.has_unscored_rows;
   }
@@ -62,7 +62,7 @@ class GroupTopkSink {
   __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
     // Most rows are long, and finding their table line would take a search.
     if (params_.length_above(row, rows.max_unscored_length) > 0) return;
-    if (!storage_.is_streamed && begin == 0 && Warp::lane() == 0) stored_job(row).size = 0;
+    if (!storage_.is_streamed && begin == 0 && Warp::lane() == 0) stored_job(row) = {};
     write_short_row(params_, sink_.topk, row, rows.max_unscored_length, begin, end);
   }
 

@@ -38,7 +38,7 @@ class KeyPipeline {
     float scales[kStages][kTileKeys];
     int box_slots[kStages][kTileKeys];  // each box's first slot, or -1 if it is unseen and holds stale bytes
     ptx::MemoryBarrier filled[kStages];
-    ptx::MemoryBarrier drained[kStages];
+    ptx::WarpBarrier drained[kStages];
   };
 
   using Cursor = ptx::RingCursor<kStages>;
@@ -109,10 +109,7 @@ class KeyPipeline {
   }
 
   // By each warp that drains the tile, when it has read all that it needs.
-  __device__ void release(Cursor cursor, int count) const {
-    __syncwarp();
-    if (Warp::lane() == 0) storage_.drained[cursor.stage].arrive(count);
-  }
+  __device__ void release(Cursor cursor, int count) const { storage_.drained[cursor.stage].arrive(count); }
 
  private:
   static constexpr int kInitWarps = 12;

@@ -24,7 +24,7 @@ class Loader {
       typename Shared::Job& next = storage_.jobs[(index + 1) % 2];
       if (index > 0) next.done.wait((index - 1) / 2 % 2);
       storage_.schedule.next(params_, next.item);
-      Shared::arrive(next.found);
+      next.found.arrive();
     });
     ptx::commit_copies();
     ptx::wait_copies<0>();  // a thread must not exit with copies in flight

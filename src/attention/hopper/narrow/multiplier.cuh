@@ -28,7 +28,7 @@ class Multiplier {
       Shared::for_tiles(job.item, cursor_, [&](int) {
         stage().landed.wait(cursor_.parity);
         if (stage().has_keys()) multiply();
-        Shared::arrive(stage().multiplied);
+        stage().multiplied.arrive();
       });
       sync();  // the queries are read
     });

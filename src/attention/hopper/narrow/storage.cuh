@@ -95,9 +95,9 @@ struct Storage {
     SeenKeys seen;
     int rescales;
     ptx::MemoryBarrier landed;
-    ptx::MemoryBarrier multiplied;
-    ptx::MemoryBarrier weighed;
-    ptx::MemoryBarrier summed;
+    ptx::WarpBarrier multiplied;
+    ptx::WarpBarrier weighed;
+    ptx::WarpBarrier summed;
 
     // By whole warps. A tile without keys is passed on untouched.
     __device__ bool has_keys() const { return Warp::from_lane(seen.bits() != 0, 0); }
@@ -113,9 +113,9 @@ struct Storage {
     gpu::WorkItem item;
     alignas(16) Result results[kQueries];
     float group_units[kIsFp8 ? kGroups : 1];
-    ptx::MemoryBarrier found;     // from the second item on
-    ptx::MemoryBarrier totalled;  // the results' places and scales are written
-    ptx::MemoryBarrier done;      // by all warps
+    ptx::WarpBarrier found;     // from the second item on
+    ptx::WarpBarrier totalled;  // the results' places and scales are written
+    ptx::WarpBarrier done;      // by all warps
   };
 
   Tiles tiles[kStages];
@@ -153,14 +153,8 @@ struct Storage {
       if (index > 0) job.found.wait((index - 1) / 2 % 2);
       if (Warp::from_lane(job.item.num_queries, 0) == 0) return;
       work(job, index);
-      arrive(job.done);
+      job.done.arrive();
     }
-  }
-
-  // For a whole warp.
-  __device__ static void arrive(ptx::MemoryBarrier& barrier) {
-    __syncwarp();
-    if (ptx::elect_one()) barrier.arrive();
   }
 
   // Calls work(position) for each of an item's tiles.

@@ -26,7 +26,7 @@ class Summer {
       Shared::for_tiles(job.item, cursor_, [&](int) {
         stage().weighed.wait(cursor_.parity);
         if (stage().has_keys()) add(sums);
-        Shared::arrive(stage().summed);
+        stage().summed.arrive();
       });
       const bool is_partial = Warp::from_lane(job.item.num_pieces, 0) > 1;
       job.totalled.wait(index / 2 % 2);

@@ -50,7 +50,7 @@ class Weigher {
         stage().landed.wait(cursor_.parity);
         stage().has_keys() ? weigh(job.item, position) : stage().multiplied.wait(cursor_.parity);
         ptx::fence_async_proxy();  // the tensor cores read the weights next, and the copy engine writes the keys
-        Shared::arrive(stage().weighed);
+        stage().weighed.arrive();
       });
       finish(job);
     });
@@ -252,7 +252,7 @@ class Weigher {
     job.results[own_query()].scale = result_scale(params_, job.item, own_query(), total);
 #pragma unroll
     for (int i = 0; i < kOwnGroups && Shared::kIsFp8; ++i) job.group_units[own_group(i)] = group_units_[i];
-    Shared::arrive(job.totalled);
+    job.totalled.arrive();
     write_lse(params_, job.item, Warp::lane(), total);
   }
 

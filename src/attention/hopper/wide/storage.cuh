@@ -31,9 +31,9 @@ struct Storage {
 
   // Each barrier has one phase for each use of its stage.
   struct Stage {
-    ptx::MemoryBarrier landed[2];     // each half; the second has the rope values and `seen`
-    ptx::MemoryBarrier weighed;       // the weights and factors are written
-    ptx::MemoryBarrier summers_turn;  // the next tile's logits are under way, or there is none
+    ptx::MemoryBarrier landed[2];   // each half; the second has the rope values and `seen`
+    ptx::WarpBarrier weighed;       // the weights and factors are written
+    ptx::WarpBarrier summers_turn;  // the next tile's logits are under way, or there is none
     SeenKeys seen;
     float2 factors[kTileQueries / 2];  // for each four lanes
   };

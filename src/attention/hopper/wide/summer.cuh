@@ -133,7 +133,9 @@ class Summer {
     __syncwarp();
     PackedHalf<kFormat>(storage_.tiles[index], half_, rows_).unpack();
     __syncwarp();
-    if (ptx::elect_one()) storage_.stages[index].landed[half_].arrive(KeyRows::kArrivals / kWarpgroupWarps);
+    ptx::MemoryBarrier& landed = storage_.stages[index].landed[half_];
+    if (ptx::kForSanitizer) landed.arrive();  // for the reason that WarpBarrier gives
+    if (ptx::elect_one()) landed.arrive(ptx::kForSanitizer ? 1 : KeyRows::kArrivals / kWarpgroupWarps);
   }
 
   // The loop unpacks each later one, a turn after it has asked for it.

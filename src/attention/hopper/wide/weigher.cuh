@@ -100,15 +100,14 @@ class Weigher {
   }
 
   __device__ void pass_on() {
-    __syncwarp();
-    if (ptx::elect_one()) stage().weighed.arrive();
+    stage().weighed.arrive();
     cursor_.end_phase();
     cursor_.advance();
   }
 
   // Holding the summers back until now gives the tensor cores work during the softmax.
   __device__ void give_summers_turn() const {
-    if (rows_.first() == 0 && ptx::elect_one()) storage_.stages[cursor_.previous()].summers_turn.arrive();
+    if (rows_.first() == 0) storage_.stages[cursor_.previous()].summers_turn.arrive();
   }
 
   __device__ void multiply(float (&logits)[kTileKeys / 2], const uint4 (&queries)[kHeldSteps], bool is_first) const {
