@@ -23,9 +23,11 @@ PATHS = {
     "several_warps": (5, 900),
     "narrow_rows": (5, 4000),
     "whole_rows": (5, 8501),
-    "sampled_rows": (5, 50_003),
+    "sampled_rows": (70, 50_003),
+    "small_clusters": (60, 20_001),
+    "large_clusters": (5, 50_003),
     "two_blocks_an_sm": (280, 20_001),
-    "split_rows": (5, 200_003),
+    "split_rows": (5, 250_003),
 }
 EVERY_PATH = pytest.mark.parametrize(("rows", "width"), PATHS.values(), ids=PATHS)
 

@@ -25,6 +25,8 @@ from kvsieve import reference
 
 KS = (1, 7, 512, 2048, 2051, MAX_K)
 SPLIT_WIDTH = 192 * 1024  # a GPU splits rows from here on, if there are at most 66
+CLUSTER_WIDTH = 10 * 1024  # unless a cluster holds each row: from here on, with up to 8 blocks
+BLOCK_SCORES = 30_720  # of which each holds so many, with up to 6 placeholders in all
 
 
 def around(*values):
@@ -56,7 +58,7 @@ def test_hard_scores_in_narrow_matrices(backend, dtype):
 @EVERY_DTYPE
 def test_hard_scores_in_rows_that_are_taken_whole(backend, dtype):
     for width, k in [(4097, 7), (8193, MAX_K), (8500, 512), (13_000, 2048)]:
-        check_hard_rows(backend, width, k, dtype, batches=on_gpu(backend, [None, 300], [None]))
+        check_hard_rows(backend, width, k, dtype, batches=on_gpu(backend, [70, 300], [None]))
 
 
 @pytest.mark.slow
@@ -64,7 +66,36 @@ def test_hard_scores_in_rows_that_are_taken_whole(backend, dtype):
 @pytest.mark.parametrize("k", KS)
 def test_hard_scores_in_rows_that_are_sampled(backend, dtype, k):
     for width in on_gpu(backend, [16_384, 40_001, 131_072], [32_768 + k % 2]):
-        check_hard_rows(backend, width, k, dtype, batches=on_gpu(backend, [None, 300], [None]))
+        check_hard_rows(backend, width, k, dtype, batches=on_gpu(backend, [70, 300], [None]))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@EVERY_DTYPE
+@pytest.mark.parametrize("k", KS)
+def test_hard_scores_in_rows_that_a_cluster_shares(backend, dtype, k):
+    for width, batches in [(CLUSTER_WIDTH, [7, 60]), (40_001, [7, 16, 20, 28, 36, 60]), (163_840, [7, 16])]:
+        check_hard_rows(backend, width, k, dtype, batches=batches)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@EVERY_DTYPE
+def test_widths_either_side_of_what_a_cluster_holds(backend, dtype):
+    for rows, most in [(60, CLUSTER_WIDTH), (60, 2 * BLOCK_SCORES - 6), (3, 8 * BLOCK_SCORES - 6)]:
+        for width in around(most):
+            scores = mixed_rows(backend.device, 3, width, dtype)
+            scores[:, 0] = scores[:, -1] = 50
+            check_topk(backend, scores, MAX_K, shift=3, gap=1, batches=[rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+def test_rows_that_leave_some_of_a_cluster_without_scores(backend):
+    lengths = torch.arange(41, device=backend.device)
+    scores = mixed_rows(backend.device, len(lengths), CLUSTER_WIDTH + 1)
+    for k in (1, 6):
+        check_topk(backend, scores, k, lengths, batches=[14])
 
 
 @pytest.mark.slow
@@ -73,7 +104,7 @@ def test_hard_scores_in_rows_that_are_sampled(backend, dtype, k):
 def test_hard_scores_in_rows_that_are_split(backend, dtype, k):
     # On a CPU, each pattern meets one k in each dtype.
     names = on_gpu(backend, NAMES, NAMES[(KS.index(k) + DTYPES.index(dtype)) % len(KS) :: len(KS)])
-    for width in on_gpu(backend, [200_003, 1 << 20], [200_003]):
+    for width in on_gpu(backend, [250_003, 1 << 20], [200_003]):
         check_hard_rows(backend, width, k, dtype, names, batches=on_gpu(backend, [1, 8, 66, 67], [1, None]))
 
 
@@ -108,7 +139,7 @@ def test_lengths_either_side_of_k_and_of_every_tile(backend, dtype, width):
     for k in on_gpu(backend, KS, KS[DTYPES.index(dtype) :: 3]):
         lengths = ints(backend.device, [length for length in around(0, k, 2 * k, *tiles) if length <= width])
         scores = mixed_rows(backend.device, len(lengths), width, dtype, seed=k)
-        check_topk(backend, scores, k, lengths, batches=on_gpu(backend, [8, None, 300], [None]))
+        check_topk(backend, scores, k, lengths, batches=on_gpu(backend, [8, None, 70, 300], [None]))
 
 
 @pytest.mark.slow
@@ -130,7 +161,7 @@ def test_every_alignment_of_address_stride_start_and_length(backend, dtype, widt
     scores[:, :8] = scores[:, -8:] = 50
     layouts = [(shift, gap) for shift in range(4) for gap in range(4)] + [(4, 4), (5, 0), (7, 6)]
     for shift, gap in on_gpu(backend, layouts, layouts[1::9] if width > 10_000 else layouts[::3]):
-        many = [None, 300] if backend.is_gpu and shift == gap else [None]
+        many = [None, 8, 300] if backend.is_gpu and shift == gap else [None]
         check_topk(backend, scores, k, width - starts - cuts, starts=starts, shift=shift, gap=gap, batches=many)
     for shift in range(1, 4):
         check_topk(backend, scores[:4, : width - shift], k, shift=shift)

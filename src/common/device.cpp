@@ -30,7 +30,7 @@ Backend choose_backend(const char* call, Device device) {
     return choose_gpu_backend(call, gpu::compute_capability(device.index), std::getenv("KVSIEVE_BACKEND"));
   }
   fail(call, "got device ", to_string(device),
-       ", but kvsieve was built without CUDA, for the CPU alone: install it again with nvcc 12 or later on PATH");
+       ", but kvsieve was built without CUDA, for the CPU alone: install it again with nvcc 12.1 or later on PATH");
 }
 
 DeviceGuard::DeviceGuard(Device device) : index_(device.index), previous_(device.index) {

@@ -26,15 +26,17 @@ __device__ __forceinline__ float score_of_order(int order) {
   return __int_as_float(order ^ ((order >> 31) & INT32_MAX));
 }
 
+// Infinities become NaN, which fminf and fmaxf pass over.
+__device__ __forceinline__ float finite_or_nan(float score) { return fmaf(score, 0.0F, score); }
+
 // Bins of equal width around a sample of the scores. Real scores span few exponents, so these separate them far
 // better than their leading bits would. Scores outside the range go to the end bins, so a poor sample only costs time.
 class LinearBins {
  public:
   // Each lane passes two of the scores; warps that pass the same sample get the same bins.
   __device__ explicit LinearBins(float2 sample) {
-    // Infinities become NaN, which the minimum and maximum pass over.
-    const float first = fmaf(sample.x, 0.0F, sample.x);
-    const float second = fmaf(sample.y, 0.0F, sample.y);
+    const float first = finite_or_nan(sample.x);
+    const float second = finite_or_nan(sample.y);
     float low = fminf(fminf(first, second), FLT_MAX);
     const float high = fmaxf(fmaxf(first, second), -FLT_MAX);
     low = score_of_order(__reduce_min_sync(Warp::kAll, score_order(low)));

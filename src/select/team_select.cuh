@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "common/portability.h"
 #include "common/team.cuh"
@@ -16,6 +17,13 @@ struct Selection {
 
   // What a later score must beat to be among the k best.
   __device__ float floor(int k) const { return count == k ? threshold : -INFINITY; }
+};
+
+// A thread's two bins of a histogram.
+struct BinPair {
+  int2 sizes;
+  int wanted;             // picks that the bins before them leave
+  int2 in_earlier_parts;  // of `sizes`, if the list is one part of a row
 };
 
 struct SelectStorage {
@@ -33,7 +41,7 @@ struct SelectStorage {
   int2 warp_ranges[Team::kWarps];
   Team::ScanStorage scan;
   Boundary boundary;
-  int num_finalists;
+  int next_finalist;
   float threshold;
   int wanted_ties;
 
@@ -51,8 +59,11 @@ struct SelectStorage {
 // small enough to rank directly, or all its scores are equal. One prefix sum then puts the picks in list order.
 //
 // kOwnGroups fixes the groups of four scores that each thread has, for a size that gives every thread as many.
-template <class Mask, int kOwnGroups = 0>
+// With Peers, which is ClusterPeers, the list is one part of more than k scores, and the picks are this part's.
+template <class Mask, int kOwnGroups = 0, class Peers = void>
 class TeamSelect {
+  static constexpr bool kHasPeers = !std::is_void_v<Peers>;
+
  public:
   static constexpr int kMaxSize = (8 * sizeof(Mask) - 4) * Team::kThreads;
 
@@ -63,9 +74,10 @@ class TeamSelect {
     int total;
   };
 
-  // `scores` is aligned to 16 bytes, holds no NaN and is padded with -inf to a multiple of four; 0 < size <= kMaxSize.
-  __device__ TeamSelect(SelectStorage& storage, const float* scores, int size)
-      : storage_(storage), scores_(scores), size_(size) {
+  // `scores` is aligned to 16 bytes, holds no NaN and is padded with -inf to a multiple of four. Its size is at most
+  // kMaxSize, and 0 only with peers.
+  __device__ TeamSelect(SelectStorage& storage, const float* scores, int size, Peers* peers = nullptr)
+      : storage_(storage), scores_(scores), size_(size), peers_(peers) {
     // An odd number of 16-byte groups for each thread keeps their loads in different banks.
     const int groups_each = static_cast<int>(ceil_div<unsigned>(num_groups(), Team::kThreads)) | 1;
     first_group_ = Team::thread() * (kOwnGroups > 0 ? kOwnGroups : groups_each);
@@ -81,7 +93,7 @@ class TeamSelect {
 
   // The first part of that, which returns the threshold. It reads no other thread's scores. All warps pass one sample.
   __device__ float decide(int k, float2 sample, bool is_exact) {
-    wanted_ = lesser(k, size_);
+    wanted_ = kHasPeers ? k : lesser(k, size_);
     int undecided = narrow(LinearBins(sample));
     float threshold;
     while (true) {
@@ -105,10 +117,33 @@ class TeamSelect {
   __device__ Places places() const {
     static_assert(kMaxSize < 1 << 15, "two counts share one prefix sum");
     const Team::Scan scan = Team::exclusive_sum(storage_.scan, count_bits(picked_) | count_bits(undecided_) << 16);
+    int wanted = wanted_;
+    if constexpr (kHasPeers) wanted = peers_->share_ties(scan.total & 0xffff, scan.total >> 16, wanted);
     const int ties_before = scan.before >> 16;
-    Mask ties = ties_before < wanted_ ? undecided_ : 0;
-    while (ties != 0 && ties_before + count_bits(ties) > wanted_) ties ^= Mask{1} << top_bit(ties);
-    return {picked_ | ties, (scan.before & 0xffff) + lesser(ties_before, wanted_), (scan.total & 0xffff) + wanted_};
+    Mask ties = ties_before < wanted ? undecided_ : 0;
+    while (ties != 0 && ties_before + count_bits(ties) > wanted) ties ^= Mask{1} << top_bit(ties);
+    return {picked_ | ties, (scan.before & 0xffff) + lesser(ties_before, wanted), (scan.total & 0xffff) + wanted};
+  }
+
+  // The second part of pick(), which returns the number of picks. They may overwrite the scores.
+  __device__ int write_picks(std::uint16_t* picks) const {
+    const Places placed = places();
+    std::uint16_t* next = picks + placed.first;
+    int index = 4 * first_group_;
+    if constexpr (kHasPeers) {  // whose picks are mostly few
+      next += count_bits(placed.own);
+      for_each_bit(placed.own, [&](int bit) { *--next = static_cast<std::uint16_t>(index + bit); });
+    } else {
+#pragma unroll 1
+      for (Mask own = placed.own; own != 0; own >>= 4, index += 4) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (own >> i & 1U) *next++ = static_cast<std::uint16_t>(index + i);
+        }
+      }
+    }
+    Team::sync();  // the picks are written
+    return placed.total;
   }
 
  private:
@@ -132,7 +167,9 @@ class TeamSelect {
   }
 
   __device__ static Mask append_sign(Mask mask, int value) {
-    return sizeof(Mask) == 8 ? mask << 1 | (value < 0) : __funnelshift_l(value, static_cast<unsigned>(mask), 1);
+    const auto low = static_cast<unsigned>(mask);
+    const std::uint64_t high = __funnelshift_l(low, static_cast<unsigned>(std::uint64_t{mask} >> 32), 1);
+    return static_cast<Mask>(high << 32 | __funnelshift_l(value, low, 1));
   }
 
   // Calls visit(bit) for each set bit, from the top.
@@ -167,11 +204,16 @@ class TeamSelect {
     Team::sync();  // the histogram is complete
     const int2 sizes = storage_.own_bins();
     storage_.own_bins() = {0, 0};
-    const int wanted = wanted_ - Team::exclusive_sum(storage_.scan, sizes.x + sizes.y).before;
-    if (wanted > 0 && wanted <= sizes.x + sizes.y) {
-      const bool second = wanted > sizes.x;
-      storage_.boundary = {2 * Team::thread() + second, second ? sizes.y : sizes.x, second ? wanted - sizes.x : wanted};
-      storage_.num_finalists = 0;
+    BinPair bins{sizes};
+    if constexpr (kHasPeers)
+      bins = peers_->sum_bins(sizes, wanted_);
+    else
+      bins.wanted = wanted_ - Team::exclusive_sum(storage_.scan, sizes.x + sizes.y).before;
+    if (bins.wanted > 0 && bins.wanted <= bins.sizes.x + bins.sizes.y) {
+      const bool second = bins.wanted > bins.sizes.x;
+      storage_.boundary = {2 * Team::thread() + second, second ? bins.sizes.y : bins.sizes.x,
+                           second ? bins.wanted - bins.sizes.x : bins.wanted};
+      storage_.next_finalist = second ? bins.in_earlier_parts.y : bins.in_earlier_parts.x;
     }
     Team::sync();  // the boundary is written
     return storage_.boundary;
@@ -193,16 +235,25 @@ class TeamSelect {
     const int2 warp_range = widest({score_order(low), score_order(high)});
     if (Warp::lane() == 0) storage_.warp_ranges[Warp::index()] = warp_range;
     Team::sync();  // every warp's range is written
-    return widest(storage_.warp_ranges[Warp::lane() % Team::kWarps]);
+    const int2 range = widest(storage_.warp_ranges[Warp::lane() % Team::kWarps]);
+    if constexpr (kHasPeers) return widest(peers_->trade_ranges(range));
+    return range;
   }
 
   // Ranks the few undecided scores against each other. Returns the threshold and leaves only its ties undecided.
   __device__ float rank_finalists(int count) {
     const float* own_scores = scores_ + 4 * first_group_;
-    for_each_bit(undecided_,
-                 [&](int bit) { storage_.finalists[atomicAdd(&storage_.num_finalists, 1)] = own_scores[bit]; });
+    for_each_bit(undecided_, [&](int bit) {
+      const float score = own_scores[bit];
+      float* place = storage_.finalists + atomicAdd(&storage_.next_finalist, 1);
+      if constexpr (kHasPeers)
+        peers_->send_finalist(place, score);
+      else
+        *place = score;
+    });
     if (Team::thread() < 4) storage_.finalists[count + Team::thread()] = NAN;  // compares false
     Team::sync();                                                              // the finalists are gathered
+    if constexpr (kHasPeers) peers_->receive_finalists(count);
 
     if (Team::thread() < count) {
       const float score = storage_.finalists[Team::thread()];
@@ -233,25 +284,10 @@ class TeamSelect {
     return threshold;
   }
 
-  // Returns the number of picks.
-  __device__ int write_picks(std::uint16_t* picks) const {
-    const Places placed = places();
-    std::uint16_t* next = picks + placed.first;
-    int index = 4 * first_group_;
-#pragma unroll 1
-    for (Mask own = placed.own; own != 0; own >>= 4, index += 4) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (own >> i & 1U) *next++ = static_cast<std::uint16_t>(index + i);
-      }
-    }
-    Team::sync();  // the picks are written
-    return placed.total;
-  }
-
   SelectStorage& storage_;
   const float* scores_;
   int size_;
+  Peers* peers_;
   int first_group_;
   int own_groups_;
   Mask picked_ = 0;

@@ -10,6 +10,7 @@
 #include "select/counters.cuh"
 #include "select/select_kernel.cuh"
 #include "topk/backends.h"
+#include "topk/gpu/cluster_kernel.cuh"
 #include "topk/gpu/narrow_kernel.cuh"
 #include "topk/gpu/tournament_kernel.cuh"
 #include "topk/gpu/wide_rows.cuh"
@@ -28,6 +29,9 @@ void run(const SelectionParams& params, const Context& context) {
     return launch_tournament<Score>(device, params, context.stream);
   }
   if (params.width <= kMaxNarrowWidth && !params.fills) return launch_narrow<Score>(device, params, context.stream);
+  if (const int blocks = cluster_blocks<Score>(device, params); blocks > 0) {
+    return launch_clusters<Score>(device, params, blocks, context.stream);
+  }
 
   SplitScratch split;
   int blocks =

@@ -24,15 +24,11 @@ __device__ void write_block_pages(const SelectionParams& params, int row, int co
   }
 }
 
-// The whole block writes a row, whose pick i is at position_of(i). Returns whether this thread met a pick that is
-// unseen; the row must then be picked again without those.
+// The whole block writes entries begin .. end of a row, whose pick i is at position_of(i). Returns whether this thread
+// met a pick that is unseen; the row must then be picked again without those.
 template <class PositionOf>
-__device__ bool write_results(const SelectionParams& params, int row, int count, PositionOf position_of) {
-  if (params.block_pages.page_table != nullptr) {
-    write_block_pages(params, row, count, position_of);
-    return false;
-  }
-
+__device__ bool write_entries(const SelectionParams& params, int row, int begin, int end, int count,
+                              PositionOf position_of) {
   constexpr int kBatch = 4;
   const ResultMap map = params.result_map(row);
   const bool has_pages = map.pages.data != nullptr;
@@ -41,7 +37,7 @@ __device__ bool write_results(const SelectionParams& params, int row, int count,
   const int threads = static_cast<int>(blockDim.x);
   bool met_unseen = false;
 #pragma unroll 1
-  for (int first = static_cast<int>(threadIdx.x); first < params.k; first += kBatch * threads) {
+  for (int first = begin + static_cast<int>(threadIdx.x); first < end; first += kBatch * threads) {
     int positions[kBatch];
     RawIndex pages[kBatch];
 #pragma unroll
@@ -55,11 +51,19 @@ __device__ bool write_results(const SelectionParams& params, int row, int count,
       int result = -1;
       if (positions[j] >= 0) result = has_pages ? map.slot_on(pages[j], positions[j]) : map.result(positions[j]);
       met_unseen |= has_pages && positions[j] >= 0 && result < 0;
-      if (i < params.k) out[i] = result;
-      if (i < params.k && params.out_positions != nullptr) out_positions[i] = positions[j];
+      if (i < end) out[i] = result;
+      if (i < end && params.out_positions != nullptr) out_positions[i] = positions[j];
     }
   }
   return met_unseen;
+}
+
+// The same for a whole row, in either form.
+template <class PositionOf>
+__device__ bool write_results(const SelectionParams& params, int row, int count, PositionOf position_of) {
+  if (params.block_pages.page_table == nullptr) return write_entries(params, row, 0, params.k, count, position_of);
+  write_block_pages(params, row, count, position_of);
+  return false;
 }
 
 }  // namespace kvsieve::gpu
