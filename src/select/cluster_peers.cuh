@@ -72,12 +72,12 @@ class ClusterPeers {
   // At most once after each sum_bins. Each block's range goes to some lane.
   __device__ int2 trade_ranges(int2 range) const { return trade(storage_.ranges, range, range, parity_); }
 
-  // By any thread, for each of its scores in the boundary bin.
-  __device__ void send_finalist(float* place, float score) const {
-    send_to_all(place, score, storage_.finalists_landed);
+  // Each block has some of `count` finalists, this one those from `begin` to `end`. Afterwards all have all.
+  __device__ void share_finalists(float* finalists, int begin, int end, int count) const {
+    if (const int i = begin + Team::thread(); i < end)
+      send_to_all(finalists + i, finalists[i], storage_.finalists_landed);
+    receive(storage_.finalists_landed, count * sizeof(float), 0);
   }
-
-  __device__ void receive_finalists(int count) const { receive(storage_.finalists_landed, count * sizeof(float), 0); }
 
   // How many of this part's ties are among the first `wanted` of the row. It also places the part's picks.
   __device__ int share_ties(int picked, int ties, int wanted) {

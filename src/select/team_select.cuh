@@ -41,6 +41,7 @@ struct SelectStorage {
   int2 warp_ranges[Team::kWarps];
   Team::ScanStorage scan;
   Boundary boundary;
+  int first_finalist;  // with peers
   int next_finalist;
   float threshold;
   int wanted_ties;
@@ -214,6 +215,7 @@ class TeamSelect {
       storage_.boundary = {2 * Team::thread() + second, second ? bins.sizes.y : bins.sizes.x,
                            second ? bins.wanted - bins.sizes.x : bins.wanted};
       storage_.next_finalist = second ? bins.in_earlier_parts.y : bins.in_earlier_parts.x;
+      if (kHasPeers) storage_.first_finalist = storage_.next_finalist;
     }
     Team::sync();  // the boundary is written
     return storage_.boundary;
@@ -243,17 +245,12 @@ class TeamSelect {
   // Ranks the few undecided scores against each other. Returns the threshold and leaves only its ties undecided.
   __device__ float rank_finalists(int count) {
     const float* own_scores = scores_ + 4 * first_group_;
-    for_each_bit(undecided_, [&](int bit) {
-      const float score = own_scores[bit];
-      float* place = storage_.finalists + atomicAdd(&storage_.next_finalist, 1);
-      if constexpr (kHasPeers)
-        peers_->send_finalist(place, score);
-      else
-        *place = score;
-    });
+    for_each_bit(undecided_,
+                 [&](int bit) { storage_.finalists[atomicAdd(&storage_.next_finalist, 1)] = own_scores[bit]; });
     if (Team::thread() < 4) storage_.finalists[count + Team::thread()] = NAN;  // compares false
     Team::sync();                                                              // the finalists are gathered
-    if constexpr (kHasPeers) peers_->receive_finalists(count);
+    if constexpr (kHasPeers)
+      peers_->share_finalists(storage_.finalists, storage_.first_finalist, storage_.next_finalist, count);
 
     if (Team::thread() < count) {
       const float score = storage_.finalists[Team::thread()];

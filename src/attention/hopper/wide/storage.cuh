@@ -63,10 +63,10 @@ struct Storage {
   }
 
   // The weigher says that the last stage is free for keys, if the item has enough, and then that the scales are
-  // written.
+  // written. racecheck does not see that arriving at a named barrier releases them, so for it the weigher waits there.
   __device__ static void hand_over() {
-    ptx::named_arrive_at<2 * kWarpgroupThreads>(kHandoverBarriers);
-    ptx::named_arrive_at<2 * kWarpgroupThreads>(kHandoverBarriers + 1);
+    for (const int half : {0, 1})
+      ptx::kForSanitizer ? take_over(half) : ptx::named_arrive_at<2 * kWarpgroupThreads>(kHandoverBarriers + half);
   }
   __device__ static void take_over(int half) { ptx::named_barrier_at<2 * kWarpgroupThreads>(kHandoverBarriers + half); }
 
