@@ -248,7 +248,8 @@ class PieceMerge {
     return __reduce_max_sync(Warp::kAll, staged);
   }
 
-  // Calls write(i, read(i)) for the team's indices below `size`, with several reads in flight.
+  // Calls write(i, read(i)) for the team's indices below `size`, with several reads in flight. A thread reads no
+  // other's index, which that one may be writing.
   template <class Read, class Write>
   __device__ static void for_each(int size, Read read, Write write) {
     constexpr int kBatch = 4;
@@ -256,7 +257,8 @@ class PieceMerge {
     for (int first = Team::thread(); first < size; first += kBatch * Team::kThreads) {
       decltype(read(0)) values[kBatch];
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) values[j] = read(lesser(first + j * Team::kThreads, size - 1));
+      for (int j = 0; j < kBatch; ++j)
+        values[j] = read(first + j * Team::kThreads < size ? first + j * Team::kThreads : first);
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         if (first + j * Team::kThreads < size) write(first + j * Team::kThreads, values[j]);
