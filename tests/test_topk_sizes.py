@@ -152,7 +152,7 @@ def test_lengths_where_a_row_stops_being_taken_whole(backend, k):
 
 @pytest.mark.slow
 @EVERY_DTYPE
-@pytest.mark.parametrize("width", [200, 4096, 6000, 30_000, 200_000])
+@pytest.mark.parametrize("width", [200, 4096, 6000, 30_000, 200_000, 250_000])
 def test_every_alignment_of_address_stride_start_and_length(backend, dtype, width):
     device, k = backend.device, 40
     starts, cuts = torch.cartesian_prod(torch.arange(4), torch.arange(4)).to(device).T
