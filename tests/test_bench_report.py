@@ -15,6 +15,11 @@ from kvsieve.bench.suites import SUITES
     ("suite", "times", "verdicts"),
     [
         (
+            "hard",
+            {"1x32K": {"kvsieve": 10}, "1x32K/rising": {"kvsieve": 21}},
+            ["1 of 80 | 1x32K/rising | 2.10x | 2.00x | 1.20x | MISSED"],
+        ),
+        (
             "prefill",
             {"4096on8K": {"kvsieve": 100, "flashinfer": 90}, "4096on128K": {"kvsieve": 1e4, "flashinfer": 4e4}},
             [
@@ -50,6 +55,7 @@ from kvsieve.bench.suites import SUITES
             [
                 "1 of 34 | 4096x128K | 2.50x | 1.50x | 2.50x | aim",
                 "1 of 34 | 4096x128K | 2.50x | 1.00x |  | met",
+                "0 of 17 |  |  |  | 1.50x | not compared",
                 "1 of 34 | 4096x128K | 1.25x |  | 1.50x | short of aim",
                 "1 of 2 | 4096x128K | 1.20x | 1.50x | 1.10x | met",
             ],
@@ -63,6 +69,7 @@ from kvsieve.bench.suites import SUITES
             [
                 "2 of 19 | prefill-17-t15092 | 2.12x | 1.20x | 2.00x | aim",
                 "2 of 19 | prefill-17-t15092 | 0.50x | 0.90x |  | MISSED",
+                "0 of 19 |  |  | 1.50x |  | not compared",
                 "1 of 5 | prefill-17-t15092 | 0.50x | 1.00x | 1.20x | MISSED",
             ],
         ),
@@ -76,13 +83,26 @@ from kvsieve.bench.suites import SUITES
                 "1 of 2 | 64x8K-p1 | 1.10x | 1.00x |  | met",
                 "1 of 2 | 64x8K-p1 | 0.95x |  | 0.97x | short of aim",
                 "1 of 1 | 64x8K-n2-h128-p64 | 0.95x | 0.90x | 1.10x | met",
+                "0 of 8 |  |  | 1.50x |  | not compared",
             ],
         ),
-        ("mla_causal", {"8192on8K-p1": {"kvsieve-mla": 2013}}, ["1 of 2 | 8192on8K-p1 | 580 | 551 | 690 | met"]),
+        (
+            "mla_causal",
+            {"8192on8K-p1": {"kvsieve-mla": 2013}},
+            [
+                "0 of 2 |  |  | 0.95x |  | not compared",
+                "1 of 2 | 8192on8K-p1 | 580 | 551 | 690 | met",
+                "0 of 2 |  |  | 1.50x |  | not compared",
+            ],
+        ),
         (
             "minimax",
             {"32x4K-blocks": {"kvsieve-minimax": 6}, "256x4K-blocks": {"kvsieve-minimax": 12}},
-            ["1 of 12 | 32x4K-blocks | 6.00 | 5.00 |  | MISSED", "1 of 8 | 256x4K-blocks | 12.0 | 15.0 |  | met"],
+            [
+                "1 of 12 | 32x4K-blocks | 6.00 | 5.00 |  | MISSED",
+                "1 of 8 | 256x4K-blocks | 12.0 | 15.0 |  | met",
+                "0 of 20 |  |  |  | 1.50x | not compared",
+            ],
         ),
     ],
 )
@@ -98,6 +118,17 @@ def test_goals_are_judged_on_the_cases_that_were_run(command, tmp_path, suite, t
     assert command("bench", "--from", tmp_path / "run.json", "--markdown", tmp_path / "run.md").code == 0
     lines = (tmp_path / "run.md").read_text().partition("**Goals")[2].splitlines()[4:]
     assert [line.split(" | ", 2)[2].removesuffix(" |") for line in lines if " | " in line] == verdicts
+
+
+def test_a_goal_whose_peer_did_not_run_is_shown_as_not_compared(command, tmp_path):
+    report, _ = runner.plan([(SUITES["decode"], [])], CONTENDERS, CPU)
+    report.sections[0].rows.append(Row("1x4K", "1x4K", "normal", 1, 1, target=12, values={"kvsieve": 15}))
+    report.save(tmp_path / "run.json")
+    assert command("bench", "--from", tmp_path / "run.json", "--markdown", tmp_path / "run.md").code == 0
+    tables = (tmp_path / "run.md").read_text()
+    assert "| kvsieve | 1 of 28 | 1x4K | 1.25x | 1.00x |  | MISSED |" in tables
+    assert "| kvsieve | 0 of 28 |  |  | 1.50x | 2.00x | not compared |" in tables
+    assert "kvsieve-wide" not in tables
 
 
 def test_results_saved_without_goals_can_be_shown(command, tmp_path):

@@ -6,13 +6,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, geometric_mean
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from .case import NORMAL, Metric
 
 _FORMAT = 1
 BASELINE = "baseline"
 RIVALS = ("flashinfer", "sglang", "torch")  # contenders that do all of index_topk's job, the usual chain first
+
+Ratio = Literal["speedup", "slowdown", "slowdown per work", "share of target", "error"]
 
 
 def is_ours(contender: str) -> bool:
@@ -49,6 +51,9 @@ class Row:
     def teraflops(self, contender: str) -> float | None:
         return self.flop / self.values[contender] / 1e6 if self.flop and self.values.get(contender) else None
 
+    def share_of_target(self, contender: str) -> float | None:
+        return self.values[contender] / self.target if self.target and contender in self.values else None
+
     def error_ratio(self, contender: str, rival: str) -> float | None:
         if contender in self.deviations and self.deviations.get(rival):
             return self.deviations[contender] / self.deviations[rival]
@@ -65,12 +70,16 @@ class Goal:
     """A figure that the worst of some cases must reach, and a better one to aim for."""
 
     title: str
-    quantity: Literal["speedup", "slowdown", "slowdown per work", "error", "TFLOP/s", "MiB", "us", "launches"]
+    quantity: Ratio | Literal["TFLOP/s", "MiB", "us", "launches"]
     must: float | None
     aim: float | None = None
     against: str = BASELINE  # what a speedup, slowdown or error compares with: a contender, or each case's baseline
     cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
     mean: bool = False  # judge the cases' mean, not the worst
+
+    @property
+    def is_ratio(self) -> bool:
+        return self.quantity in get_args(Ratio)
 
     @property
     def higher_is_better(self) -> bool:
@@ -145,6 +154,8 @@ class Section:
                 return row.values.get(contender)
             if goal.quantity == "TFLOP/s":
                 return row.teraflops(contender)
+            if goal.quantity == "share of target":
+                return row.share_of_target(contender)
             if goal.quantity == "error":
                 return row.error_ratio(contender, goal.against)
             if goal.quantity == "slowdown per work":

@@ -117,12 +117,13 @@ def _verdict(goal: Goal, measured: float) -> str:
 
 
 def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None:
-    figures = section.figures(goal, contender)
-    failed = any(contender in row.errors for row in section.rows if row.name in goal.cases)
-    if not figures and not failed:
+    rows = [row for row in section.rows if row.name in goal.cases]
+    failed = any(contender in row.errors for row in rows)
+    if not failed and not any(contender in row.values for row in rows):
         return None
-    show = _times if goal.quantity in ("speedup", "slowdown", "slowdown per work", "error") else _optional
-    measured, worst, verdict = None, "", "FAILED"
+    figures = section.figures(goal, contender)
+    show = _times if goal.is_ratio else _optional
+    measured, worst, verdict = None, "", "FAILED" if failed else "not compared"
     if figures:
         worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)
         measured = goal.average(figures.values()) if goal.mean else figures[worst]

@@ -19,7 +19,13 @@ def with_decode_target(case: Case) -> Case:
     return replace(case, target=Target(1.15 if case.num_keys > 4 * M else 1.10, 10.0))
 
 
-@suite("Decode: real batches and a grid of shapes", _EVERYONE)
+@suite(
+    "Decode: real batches and a grid of shapes",
+    _EVERYONE,
+    Goal("decode: time against the target", "share of target", 1.0),
+    Goal("decode: mean speed against the chain", "speedup", 1.5, 2.0, "flashinfer", mean=True),
+    Goal("decode: speed against the chain on every shape", "speedup", 1.0, against="flashinfer"),
+)
 def decode() -> Iterator[Case]:
     real = mooncake()
     grid = [
@@ -34,44 +40,66 @@ def decode() -> Iterator[Case]:
     yield from map(with_decode_target, (*real.values(), *grid, uniform(1, M), *fewer_heads))
 
 
-@suite("Short rows: none above k", _EVERYONE)
+@suite("Short rows: none above k", _EVERYONE, Goal("short rows: us", "us", 2.5, 1.5))
 def short() -> Iterator[Case]:
     for rows in (1, 8, 64):
         yield uniform(rows, 2 * K, target=Target(extra=2.5), quick=rows == 64)
 
 
-@suite("FlashInfer-Bench's indexer batches", _EVERYONE)
+@suite("FlashInfer-Bench's indexer batches", _EVERYONE, Goal("indexer batches: mean us", "us", 5, 3, mean=True))
 def dsa() -> Iterator[Case]:
     for line, lengths in enumerate(workload("dsa_topk_indexer")):
         yield Case(f"dsa-{line:02}-b{len(lengths)}", lengths, quick=line % 16 == 7)
 
 
-@suite("Hard score patterns against normal scores", ("kvsieve",))
+@suite(
+    "Hard score patterns against normal scores",
+    ("kvsieve",),
+    Goal("hard patterns in decode: time against normal scores", "slowdown", 2.0, 1.2, cases=["*/*"]),
+)
 def hard() -> Iterator[Case]:
     for rows, length in ((1, 32 * K), (1, 128 * K), (8, 32 * K), (64, 32 * K), (1, M)):
         for pattern in (NORMAL, *PATTERNS):
             yield uniform(rows, length, pattern=pattern, quick=(rows, length) == (1, 32 * K))
 
 
-@suite("The portable back end, forced", ("floor", "kvsieve", "kvsieve-wide", "torch"))
+@suite(
+    "The portable back end, forced",
+    ("floor", "kvsieve", "kvsieve-wide", "torch"),
+    Goal("portable decode: time against the floor", "slowdown", 2.5, 1.5, "floor", ["64x32K"]),
+)
 def portable() -> Iterator[Case]:
     tuned = uniform(64, 32 * K, target=Target(2.5), quick=True)
     for case in (uniform(1, 32 * K), uniform(8, 32 * K), tuned, replace(mooncake()[64], quick=False)):
         yield replace(case, device_type="cuda", backend="portable")
 
 
-@suite("The CPU back end against float32 PyTorch on the same threads", ("floor", "kvsieve", "torch"))
+@suite(
+    "The CPU back end against float32 PyTorch on the same threads",
+    ("floor", "kvsieve", "torch"),
+    Goal("CPU decode: speed against PyTorch", "speedup", 3.0, 8.0, "torch"),
+)
 def cpu() -> Iterator[Case]:
     yield uniform(8, 32 * K, device_type="cpu", quick=True)
 
 
-@suite("Host time of an eager call", ("kvsieve", "kvsieve-default"), metric="host")
+@suite(
+    "Host time of an eager call",
+    ("kvsieve", "kvsieve-default"),
+    Goal("index_topk: us on the host", "us", 20, 8),
+    metric="host",
+)
 def host() -> Iterator[Case]:
     yield uniform(1, 64, quick=True)
     yield replace(mooncake()[8], device_type="cuda")
 
 
-@suite("Peak scratch memory", ("kvsieve-default", "kvsieve-wide-default"), metric="scratch")
+@suite(
+    "Peak scratch memory",
+    ("kvsieve-default", "kvsieve-wide-default"),
+    Goal("decode: MiB of scratch memory", "MiB", 256),
+    metric="scratch",
+)
 def scratch() -> Iterator[Case]:
     yield uniform(1, 4 * K, device_type="cuda", quick=True)
     yield replace(mooncake()[64], device_type="cuda")
