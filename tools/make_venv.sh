@@ -20,7 +20,8 @@ else:
 
 with open(sys.argv[1], "rb") as file:
     project = tomllib.load(file)["project"]
-print(*project["dependencies"], *project["optional-dependencies"]["dev"], *sys.argv[2:], sep="\n")
+# Pins come first, or pip downloads the newest version before it reads them.
+print(*sys.argv[2:], *project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")
 PYTHON
 )
 [[ -f $installed && $(<"$installed") == "$wanted" ]] && exit
