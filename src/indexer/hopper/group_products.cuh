@@ -114,7 +114,7 @@ class DealtRows {
     float* const scores = Warp::held(task.target.row(member) + first_position);
     const int num_keys = Warp::from_lane((task.end_tile - first_tile) * kTileKeys, 0);
     const int stride = duty.step * kTileKeys;
-    const typename Keys::KeyView key = task.keys.view(own_key());
+    const HeldKeys held(task.keys);
     const HeldOperand columns(query.columns_from(0));
 
     // A tile's last steps, and the wait for the next tile, go behind the start of a product.
@@ -136,13 +136,13 @@ class DealtRows {
     for (int done = 0; done < num_keys;) {
       const auto current = cursor;
       float dots[kColumns / 2];
-      start_product(dots, key.values(current), columns);
+      start_product(dots, held.values(current), columns);
       done += stride;
       cursor.advance(duty.step);
       if (kWaitsFirst && done < num_keys) task.keys.wait_until_filled(cursor);
       finish_tile();
-      scale = key.scale(current);
-      slot = key.box_slot(current);
+      scale = held.own.scale(current);
+      slot = held.own.box_slot(current);
       if (!kWaitsFirst && done < num_keys) task.keys.wait_until_filled(cursor);
       finish_product(dots);
       task.keys.release(current, duty.releases);
@@ -178,14 +178,14 @@ class DealtTiles {
     queries[task.warpgroup].load(task.params, task.span, first_member, num_rows - first_member);
     ptx::named_barrier<2, kGroupWarpgroups * kWarpgroupThreads>();
 
-    const typename Keys::KeyView key = task.keys.view(own_key());
+    const HeldKeys held(task.keys);
     const HeldOperand columns(queries[0].full.columns_from(0));
     const int end_tile = Warp::from_lane(task.end_tile, 0);
     auto cursor = Keys::Cursor::after(task.tiles_done + task.warpgroup);
 #pragma unroll 1
     for (int tile = Warp::from_lane(task.begin_tile, 0) + task.warpgroup; tile < end_tile; tile += kGroupWarpgroups) {
       task.keys.wait_until_filled(cursor);
-      const KeyOperand<kFormat> keys(task.keys, cursor, key);
+      const KeyOperand<kFormat> keys(task.keys, cursor, held);
       const int slot = task.keys.slot(cursor, own_key());
       task.keys.release(cursor, 1);
       cursor.advance(kGroupWarpgroups);

@@ -33,8 +33,10 @@ class KeyPipeline {
   using Route = KeySource::Route;
 
  public:
+  static constexpr int kTileBytes = kTileKeys * kValueBytes;
+
   struct Storage {
-    alignas(kOperandAlignment) std::uint8_t values[kStages][kTileKeys * kValueBytes];  // swizzled unless FP4
+    alignas(kOperandAlignment) std::uint8_t values[kStages][kTileBytes];  // swizzled unless FP4
     float scales[kStages][kTileKeys];
     int box_slots[kStages][kTileKeys];  // each box's first slot, or -1 if it is unseen and holds stale bytes
     ptx::MemoryBarrier filled[kStages];
@@ -73,18 +75,12 @@ class KeyPipeline {
   __device__ void wait_until_filled(Cursor cursor) const { storage_.filled[cursor.stage].wait(cursor.parity); }
 
   __device__ const std::uint8_t* values(Cursor cursor) const { return storage_.values[cursor.stage]; }
-  __device__ float scale(Cursor cursor, int key) const { return storage_.scales[cursor.stage][key]; }
 
-  // One key's place in every stage, held in registers.
+  // One key's place in every stage.
   struct KeyView {
     const Storage& storage;
-    HeldOperand first_values;
     int scale_byte;
     int box_byte;
-
-    __device__ HeldOperand values(Cursor cursor) const {
-      return first_values.template shifted<kTileKeys * kValueBytes>(cursor.stage);
-    }
 
     __device__ float scale(Cursor cursor) const { return at(storage.scales[cursor.stage], scale_byte); }
 
@@ -97,14 +93,16 @@ class KeyPipeline {
     }
   };
 
+  // With kIsHeld, a hot loop keeps the offsets in registers.
+  template <bool kIsHeld = false>
   __device__ KeyView view(int key) const {
-    return {storage_, HeldOperand(SharedOperand(storage_.values)), Warp::held(4 * key),
-            Warp::held(4 * (key >> source_.box_shift))};
+    const auto byte_of = [](int index) { return kIsHeld ? Warp::held(4 * index) : 4 * index; };
+    return {storage_, byte_of(key), byte_of(key >> source_.box_shift)};
   }
 
   // -1 for an unseen key.
   __device__ int slot(Cursor cursor, int key) const {
-    const int first = storage_.box_slots[cursor.stage][key >> source_.box_shift];
+    const int first = view(key).box_slot(cursor);
     return first < 0 ? -1 : first + (key & ((1 << source_.box_shift) - 1));
   }
 

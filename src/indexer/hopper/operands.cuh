@@ -20,6 +20,20 @@ __device__ __forceinline__ int first_key_of_lane() {
 }
 __device__ __forceinline__ int own_key() { return first_key_of_lane() + Warp::lane() % 2 * 8; }
 
+// What a lane keeps in registers to read a KeyPipeline in a hot loop.
+template <class Keys>
+struct HeldKeys {
+  HeldOperand first_values;
+  typename Keys::KeyView own;
+
+  __device__ explicit HeldKeys(const Keys& keys)
+      : first_values(SharedOperand(keys.values({}))), own(keys.template view<true>(own_key())) {}
+
+  __device__ HeldOperand values(typename Keys::Cursor cursor) const {
+    return first_values.template shifted<Keys::kTileBytes>(cursor.stage);
+  }
+};
+
 // A filled stage, for one warpgroup. `scale` is that of own_key().
 template <KeyFormat kFormat>
 struct KeyOperand {
@@ -27,8 +41,8 @@ struct KeyOperand {
   float scale;
 
   template <class Keys>
-  __device__ KeyOperand(const Keys& /*keys*/, typename Keys::Cursor cursor, const typename Keys::KeyView& key)
-      : values(key.values(cursor)), scale(key.scale(cursor)) {}
+  __device__ KeyOperand(const Keys& /*keys*/, typename Keys::Cursor cursor, const HeldKeys<Keys>& held)
+      : values(held.values(cursor)), scale(held.own.scale(cursor)) {}
 };
 
 // A dot product allows any order of its terms if both sides use it, so each of the four lanes unpacks one whole group.
@@ -38,14 +52,14 @@ struct KeyOperand<KeyFormat::kFp4> {
   float scale;
 
   template <class Keys>
-  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor, const typename Keys::KeyView& /*own*/) {
+  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor, const HeldKeys<Keys>& /*held*/) {
     const int key = first_key_of_lane();
     const int group = Warp::lane() % 4;
     const auto* groups = reinterpret_cast<const uint4*>(keys.values(cursor)) + 4 * key + group;
     const uint4 first = groups[0];
     const uint4 second = groups[4 * 8];
-    const gpu::Fp4Scales first_scales(__float_as_uint(keys.scale(cursor, key)));
-    const gpu::Fp4Scales second_scales(__float_as_uint(keys.scale(cursor, key + 8)));
+    const gpu::Fp4Scales first_scales(__float_as_uint(keys.view(key).scale(cursor)));
+    const gpu::Fp4Scales second_scales(__float_as_uint(keys.view(key + 8).scale(cursor)));
     scale = gpu::Fp4Scales::factor(Warp::lane() % 2 == 0 ? first_scales.top() : second_scales.top());
 
     const gpu::E2m1Table first_table = first_scales.table(group);

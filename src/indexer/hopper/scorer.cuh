@@ -73,7 +73,7 @@ class Scorer {
   template <class Take>
   __device__ void score(const RowSpan& span, int begin_tile, int end_tile, Take take) {
     const bool answers = Warp::lane() % 4 < 2;
-    const typename Keys::KeyView key = keys_.view(own_key());
+    const HeldKeys held(keys_);
     const HeldOperand query(storage_.query.columns_from(0));
     int tile = begin_tile + turn_;
 #pragma unroll 1
@@ -81,7 +81,7 @@ class Scorer {
       keys_.wait_until_filled(cursor_);
       const int position = tile * kTileKeys + own_key();
       const int slot = keys_.slot(cursor_, own_key()) | (span.length - 1 - position) >> 31;  // -1 past the end
-      float score = score_tile(key, query);
+      float score = score_tile(held, query);
       if constexpr (kFormat == KeyFormat::kFp4)
         score = gpu::settle_fp4_score(params_, span.row, answers ? slot : -1, score);
       if (answers) take(position, slot, slot >= 0 ? score : -INFINITY);
@@ -91,8 +91,8 @@ class Scorer {
 
  private:
   // The score of own_key() in the current tile, which it releases.
-  __device__ float score_tile(const typename Keys::KeyView& key, HeldOperand query) {
-    const KeyOperand<kFormat> keys(keys_, cursor_, key);
+  __device__ float score_tile(const HeldKeys<Keys>& held, HeldOperand query) {
+    const KeyOperand<kFormat> keys(keys_, cursor_, held);
     HeadSum<kFormat, 1> sum;
 #pragma unroll
     for (int first_head = 0; first_head < kHeads; first_head += kHeadsPerProduct) {
