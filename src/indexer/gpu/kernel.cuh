@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
   ptx::let_next_kernel_launch();
   if (in_team) sink.init();
   scorer.init();
+  // No touch_parameters: it gains under 1% on long rows, and costs up to 10% on short ones.
   ptx::wait_for_earlier_kernels();
   if (params.is_done != nullptr && *params.is_done != 0) return;
 
