@@ -1,10 +1,12 @@
 // Exact top-k for rows of up to 4,096 scores, with one team for each row. A thread has eight neighbouring positions. It
-// loads their scores and page ids along with the row's length, and later writes its own picks.
+// loads their scores and page ids along with the row's length, so no pick waits for a lookup.
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 
+#include "common/cuda_device.h"
 #include "common/launch.cuh"
 #include "common/portability.h"
 #include "common/ptx.cuh"
@@ -20,7 +22,10 @@ inline constexpr int kMaxNarrowWidth = kNarrowScores * Team::kThreads;
 
 struct NarrowStorage {
   SelectStorage select;
-  alignas(16) float scores[kMaxNarrowWidth];
+  union {
+    alignas(16) float scores[kMaxNarrowWidth];
+    std::int32_t picks[kMaxNarrowWidth];  // once their places are known
+  };
 };
 
 // Loads the thread's scores, of which `count` exist.
@@ -118,27 +123,35 @@ __global__ void __launch_bounds__(Team::kThreads, 3) narrow_kernel(const __grid_
     places = {seen, scan.before, scan.total};
   }
 
+  // Passing the picks through shared memory lets warps write whole lines.
   const auto write = [&](std::int32_t* target, auto value) {
-    std::int32_t* next = target + places.first;
+    std::int32_t* next = storage.picks + places.first;
 #pragma unroll
     for (int i = 0; i < kNarrowScores; ++i) {
       if ((places.own >> i & 1U) != 0) *next++ = value(i);
     }
+    Team::sync();  // the picks are in order
 #pragma unroll 1
-    for (int i = places.total + Team::thread(); i < params.k; i += Team::kThreads) target[i] = -1;
+    for (int i = Team::thread(); i < params.k; i += Team::kThreads)
+      target[i] = i < places.total ? storage.picks[i] : -1;
   };
   write(out, [&](int i) { return results[i]; });
-  if (params.out_positions != nullptr)
-    write(params.out_positions + row * params.out_positions_stride, [&](int i) { return first + i; });
+  if (params.out_positions == nullptr) return;
+  Team::sync();  // the picks are read
+  write(params.out_positions + row * params.out_positions_stride, [&](int i) { return first + i; });
 }
 
 template <class Score>
 void launch_narrow(const DeviceFacts& device, const SelectionParams& params, void* stream) {
-  const LaunchShape shape{params.num_rows, Team::kThreads, sizeof(NarrowStorage)};
+  // Blocks start wherever there is room while the kernel before ends, and the fullest SM sets the time. So if two for
+  // each SM are enough, a block takes more than a third of its 228 KiB.
+  constexpr std::size_t kPairBytes = 77 * 1024;
+  const bool fits_in_pairs = params.num_rows <= 2 * device.num_sms;
+  const LaunchShape shape{params.num_rows, Team::kThreads, fits_in_pairs ? kPairBytes : sizeof(NarrowStorage)};
   if (params.table.entries.data == nullptr || params.page_size % kNarrowScores == 0) {
-    return launch_dependent<narrow_kernel<Score, true>>(device, shape, stream, params);
+    return launch_dependent<narrow_kernel<Score, true>, kPairBytes>(device, shape, stream, params);
   }
-  launch_dependent<narrow_kernel<Score, false>>(device, shape, stream, params);
+  launch_dependent<narrow_kernel<Score, false>, kPairBytes>(device, shape, stream, params);
 }
 
 }  // namespace kvsieve::gpu
