@@ -1,12 +1,13 @@
 """The scaling suites grow each call tenfold, and judge its time by its work."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from bench_inputs import CPU, assume_h100_l2
-from kvsieve.bench import planning, runner, tables
+from kvsieve.bench import measure, planning, runner, tables
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.report import Row
 from kvsieve.bench.suites import SUITES, scaling
@@ -27,6 +28,14 @@ def test_each_call_gets_ten_times_its_rows_and_ten_times_its_keys():
         assert taller.seq_lens == 10 * usual.seq_lens and taller.growth == 10
         assert longer.request_lens == [10 * length for length in usual.request_lens]
         assert longer.growth == (1 if usual.job == "sparse" else longer.num_keys / usual.num_keys)
+
+
+@pytest.mark.parametrize("name", ["10x4096on32K", "1x4096on320K"])
+def test_long_calls_and_their_baseline_keep_the_card_busy_equally_long(name):
+    def replay_flop(case):
+        return case.flop * len(measure.launch_order(SimpleNamespace(case=case, layers=[None]), slow=False))
+
+    assert replay_flop(CASES[name]) == pytest.approx(replay_flop(CASES[CASES[name].baseline]), rel=0.1)
 
 
 def test_each_grown_case_has_one_bound_on_its_time():

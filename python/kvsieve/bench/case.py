@@ -63,6 +63,7 @@ class Case:
     backend: str | None = None  # a value of KVSIEVE_BACKEND
     baseline: str | None = None  # an earlier case of the suite that this one is compared with
     growth: float | None = None  # its work as a multiple of the baseline's, where that is what is compared
+    min_launches: int = 1  # in a replay, however long they take
     target: Target | None = None
     quick: bool = False  # part of a quick run
 

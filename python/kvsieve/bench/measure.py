@@ -38,7 +38,7 @@ def launch_order(batch: Batch | AttentionBatch | SparseBatch | StepBatch, slow: 
         return batch.layers[-_SLOW_LAUNCHES:]
     case = batch.case
     enough_reads = _REPLAY_BYTES // (max(case.num_scored_pages, 1) * case.page_bytes) + 2
-    launches = min(enough_reads, ENOUGH_LAUNCHES, most_launches(case))
+    launches = max(min(enough_reads, ENOUGH_LAUNCHES, most_launches(case)), case.min_launches)
     return batch.layers * -(-launches // len(batch.layers))
 
 
