@@ -210,6 +210,24 @@ def test_a_graph_follows_what_is_shared(backend, workspace):
         assert_same_picks(picks, run_topk(batch, 2048), batch, f"replay {step}")
 
 
+@pytest.mark.gpu
+def test_calls_that_decide_differently_follow_each_other_closely(backend, workspace):
+    """The kernels of neighbouring calls overlap, and none may act on the decision of another call."""
+    kinds = [FAMILIES, strangers(*[30_000] * len(FAMILIES))]
+    batches = [make_shared_batch(backend.device, requests, table_width=2048) for requests in kinds]
+    groups = [find_groups(batch) for batch in batches]
+    order = random.Random(0).choices(range(2), k=40)
+    outputs, graph = [poisoned_picks(batches[kind], 2048) for kind in order], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for kind, picks in zip(order, outputs, strict=True):
+            options = {"prefix_groups": groups[kind], "workspace": workspace}
+            batches[kind].call(kvsieve.index_topk, 2048, **picks.as_outputs(), **options)
+    graph.replay()
+    expected = [run_topk(batch, 2048) for batch in batches]
+    for index, (kind, picks) in enumerate(zip(order, outputs, strict=True)):
+        assert_same_picks(picks, expected[kind], batches[kind], f"call {index}")
+
+
 @pytest.mark.slow
 def test_both_calls_compile(backend):
     def step(batch):
