@@ -18,7 +18,7 @@ _PROMPT_ROWS = 4 * K
 def grown(make: Callable[[int, int], Case], requests: int, keys: int, quick: bool = False) -> Iterator[Case]:
     """The usual case, and then those with more requests and with longer ones, which are compared with it.
 
-    A card slows down in a long run, so the usual case's replay has as much work as one call of the others.
+    A card slows down in a long run, so the usual case's replay has at least the work of one call of the others.
     """
     usual = replace(make(requests, keys), min_launches=_FACTOR, quick=quick)
     yield usual
