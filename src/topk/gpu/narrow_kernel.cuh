@@ -144,14 +144,15 @@ __global__ void __launch_bounds__(Team::kThreads, 3) narrow_kernel(const __grid_
 template <class Score>
 void launch_narrow(const DeviceFacts& device, const SelectionParams& params, void* stream) {
   // Blocks start wherever there is room while the kernel before ends, and the fullest SM sets the time. So if two for
-  // each SM are enough, a block takes more than a third of its 228 KiB.
-  constexpr std::size_t kPairBytes = 77 * 1024;
+  // each SM are enough, a block takes more than a third of its shared memory.
+  constexpr std::size_t kMaxBytes = 96 * 1024;
+  const std::size_t pair_bytes = lesser(device.max_shared_bytes / 3 + 1024, kMaxBytes);
   const bool fits_in_pairs = params.num_rows <= 2 * device.num_sms;
-  const LaunchShape shape{params.num_rows, Team::kThreads, fits_in_pairs ? kPairBytes : sizeof(NarrowStorage)};
+  const LaunchShape shape{params.num_rows, Team::kThreads, fits_in_pairs ? pair_bytes : sizeof(NarrowStorage)};
   if (params.table.entries.data == nullptr || params.page_size % kNarrowScores == 0) {
-    return launch_dependent<narrow_kernel<Score, true>, kPairBytes>(device, shape, stream, params);
+    return launch_dependent<narrow_kernel<Score, true>, kMaxBytes>(device, shape, stream, params);
   }
-  launch_dependent<narrow_kernel<Score, false>, kPairBytes>(device, shape, stream, params);
+  launch_dependent<narrow_kernel<Score, false>, kMaxBytes>(device, shape, stream, params);
 }
 
 }  // namespace kvsieve::gpu
