@@ -4,7 +4,7 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvsieve
 VENV ?= $(CACHE)/venv
 PYTHON := $(abspath $(VENV))/bin/python
 TORCH := torch==2.11.0
-ENGINES ?= sglang==1.0.1 vllm==0.35.0
+ENGINES ?= sglang==1.0.1 vllm==0.36.0
 ENGINE_VENVS ?= $(CACHE)/engines
 KVSIEVE_CUDA ?= AUTO
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -53,7 +53,7 @@ test-python: library ## Run pytest (ARGS="-k hopper")
 	$(PYTHON) -m pytest -q $(ARGS)
 
 # Each engine pins a PyTorch of its own.
-test-engines: library ## Test the SGLang and vLLM plug-ins against the installed engines (ENGINES=vllm==0.35.0)
+test-engines: library ## Test the SGLang and vLLM plug-ins against the installed engines (ENGINES=vllm==0.36.0)
 	@set -e; for engine in $(ENGINES); do \
 	  name=$${engine%%==*}; \
 	  tools/make_engine_venv.sh $(ENGINE_VENVS)/$$name $$engine; \

@@ -60,12 +60,12 @@ def test_a_decoder_alone_takes_its_arguments_by_position():
     assert distance(enable(decoder)(*inputs).last_hidden_state[:, -8:], expected) < 1e-4
 
 
-@pytest.mark.parametrize("version", ["5.16.2", "5.18.0"])
-def test_other_versions_are_refused_before_any_change(version, monkeypatch):
+@pytest.mark.parametrize("version", ["5.16.2", "4.57.0"])
+def test_older_versions_are_refused_before_any_change(version, monkeypatch):
     model = make_model("v32", "cpu")
     names = attributes(model)
     monkeypatch.setattr(importlib.metadata, "version", lambda package: version)
-    with pytest.raises(UnsupportedError, match=f"transformers>=5.17,<5.18, but {version} is installed"):
+    with pytest.raises(UnsupportedError, match=f"transformers>=5.17.0, but {version} is installed"):
         enable(model)
     assert attributes(model) == names
 

@@ -306,4 +306,4 @@ def test_installing_alone_does_not_even_import_kvsieve(entry_points):
 def test_another_version_stops_the_engine_before_anything_is_changed(entry_points):
     kind, message, loaded = workers.in_worker(workers.load_under_version, LOADER, "sglang", "0.5.23", plugin="1")
     assert (kind, loaded) == ("SystemExit", [])
-    assert message.endswith("kvsieve supports sglang>=1.0.1,<1.0.2, but 0.5.23 is installed")
+    assert message.endswith("kvsieve supports sglang>=1.0.1, but 0.5.23 is installed")

@@ -256,5 +256,5 @@ def test_installing_alone_does_not_even_import_kvsieve(entry_points):
 
 
 def test_another_version_stops_the_engine_before_anything_is_changed(entry_points):
-    refusal = workers.in_worker(workers.load_under_version, LOADER, "vllm", "0.36.0", plugin="1")
-    assert refusal == ("UnsupportedError", "kvsieve supports vllm>=0.35,<0.36, but 0.36.0 is installed", [])
+    refusal = workers.in_worker(workers.load_under_version, LOADER, "vllm", "0.34.0", plugin="1")
+    assert refusal == ("UnsupportedError", "kvsieve supports vllm>=0.35.0, but 0.34.0 is installed", [])

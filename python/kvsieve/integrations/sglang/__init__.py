@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 
-from kvsieve.integrations._versions import require_version
+from kvsieve.integrations._versions import require_host
 
 _DSA = "sglang.srt.layers.attention.dsa.dsa_indexer"
 _V4 = "sglang.srt.layers.attention.dsv4.indexer"
@@ -12,7 +12,7 @@ _V4 = "sglang.srt.layers.attention.dsv4.indexer"
 @functools.cache
 def enable() -> None:
     """Registers the hooks, which SGLang's plug-in loader then applies. It calls this in each of its processes."""
-    require_version("sglang", "1.0.1", "1.0.2")
+    require_host("sglang")
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     from . import _dsa, _refusals, _v4

@@ -9,7 +9,7 @@ from torch import nn
 from kvsieve._library import MAX_K
 from kvsieve._prepare import HEAD_DIM
 from kvsieve._rope import ROPE_VALUES
-from kvsieve.integrations._versions import UnsupportedError, require_version
+from kvsieve.integrations._versions import UnsupportedError, require_host
 from kvsieve.integrations.transformers import _compressed, _compressor, _latent, _masks
 from kvsieve.integrations.transformers._attending import MAX_HEADS
 from kvsieve.integrations.transformers._inference import for_inference
@@ -42,7 +42,7 @@ _FAMILIES = (
 
 def check_version() -> None:
     """Raises UnsupportedError unless the installed `transformers` is one that `enable` supports."""
-    require_version("transformers", "5.17", "5.18")
+    require_host("transformers")
 
 
 def enable(model: _Model) -> _Model:

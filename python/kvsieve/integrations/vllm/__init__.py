@@ -2,13 +2,13 @@
 
 import functools
 
-from kvsieve.integrations._versions import require_version
+from kvsieve.integrations._versions import require_host
 
 
 @functools.cache
 def enable() -> None:
     """Changes this process, before it builds a model. vLLM's plug-in loader calls this in each of its processes."""
-    require_version("vllm", "0.35", "0.36")
+    require_host("vllm")
     from . import _install
 
     _install.install()
