@@ -13,6 +13,7 @@ import kvsieve
 from inputs import seeded
 from kvsieve import reference
 from kvsieve.compat import flash_mla, flashinfer
+from kvsieve.compat.flashinfer.mla import MLAPlanMetadata
 
 SM_SCALE = 0.135
 ROWS, LENGTHS = (1, 19, 0, 3, 1), (300, 40, 7, 129, 1)  # of each request
@@ -38,9 +39,18 @@ class Requests:
         self.arrays = (self.q_indptr, self.kv_indptr, self.kv_indices, self.lengths)
 
     def plan_arguments(self, causal=True):
-        names = list(inspect.signature(flashinfer.BatchMLAPagedAttentionWrapper.plan).parameters)[1:-1]
+        names = list(inspect.signature(flashinfer.BatchMLAPagedAttentionWrapper.plan).parameters)[1:13]
         values = (*self.arrays, self.heads, 512, 64, self.page_size, causal, SM_SCALE, self.dtype, self.dtype)
         return dict(zip(names, values, strict=True))
+
+    def metadata(self, form):
+        dense = {"cum_seq_lens_q": self.q_indptr, "block_tables": self.table, "seq_lens": self.lengths}
+        arrays, keywords = {"csr": (self.arrays, {}), "dense": ((), dense), "dual": (self.arrays, dense)}[form]
+        return getattr(MLAPlanMetadata, form)(*arrays, **keywords)
+
+    def plan_keywords(self):
+        """Those that do not describe the batch."""
+        return dict([*self.plan_arguments().items()][4:])
 
     def planned(self, causal=True, *, module=flashinfer, backend="auto", **changes):
         workspace = torch.empty(16 if module is flashinfer else 128 << 20, dtype=torch.uint8, device=self.device)
@@ -168,6 +178,71 @@ def test_the_cutlass_back_end_takes_a_table_and_has_its_own_scale(backend):
         wrapper.run(*batch.tensors, kv_len=batch.lengths)
 
 
+def new_wrapper(device, **keywords):
+    return flashinfer.BatchMLAPagedAttentionWrapper(torch.empty(16, device=device), **keywords)
+
+
+@pytest.mark.parametrize("form", ["csr", "dense", "dual"])
+@pytest.mark.parametrize("kernel", ["auto", "trtllm-gen"])
+def test_a_plan_takes_metadata_in_each_form_and_run_takes_joined_tensors(backend, form, kernel):
+    batch, wrapper = Requests(backend.device, page_size=16), new_wrapper(backend.device, backend=kernel)
+    wrapper.plan(metadata=batch.metadata(form), **batch.plan_keywords(), lse_mode="base2", enable_pdl=True)
+    queries, keys = batch.tensors[:2], batch.tensors[2:]
+    expected = wrapper.run(query=batch.q, kv_cache=batch.cache, return_lse=True)
+    assert_near(expected, batch.expected())
+    for query, kv_cache in ((queries, keys), ((batch.q, queries), (keys, batch.cache))):
+        assert torch.equal(wrapper.run(query=query, kv_cache=kv_cache), expected[0])
+
+
+@pytest.mark.parametrize(("kernel", "follows"), [("auto", False), ("fa3", False), ("trtllm-gen", True), ("xqa", True)])
+def test_a_table_is_read_when_the_chosen_back_end_would_read_it(backend, kernel, follows):
+    batch, wrapper = Requests(backend.device, page_size=16), new_wrapper(backend.device, backend=kernel)
+    wrapper.plan(
+        cum_seq_lens_q=batch.q_indptr, block_tables=batch.table, seq_lens=batch.lengths, **batch.plan_keywords()
+    )
+    before = batch.expected()
+    for array in (batch.table, batch.kv_indices, batch.lengths):
+        array.floor_divide_(2)
+    assert_near(wrapper.run(*batch.tensors, return_lse=True), batch.expected() if follows else before)
+
+
+def test_a_table_for_a_graph_fills_the_buffers_with_the_pages_in_use(backend):
+    batch, (wrapper, buffers) = Requests(backend.device), graph_wrapper(backend.device, len(ROWS))
+    assert batch.table.numel() > len(buffers[2])
+    wrapper.plan(metadata=batch.metadata("dense"), **batch.plan_keywords())
+    assert all(torch.equal(kept[: len(array)], array) for kept, array in zip(buffers, batch.arrays, strict=True))
+    assert_near(wrapper.run(*batch.tensors, return_lse=True), batch.expected())
+
+
+def test_a_graph_without_buffers_follows_the_callers_arrays_and_has_one_plan(backend):
+    batch, wrapper = Requests(backend.device, page_size=16), new_wrapper(backend.device, use_cuda_graph=True)
+    plan = functools.partial(wrapper.plan, metadata=batch.metadata("dense"), **batch.plan_keywords())
+    plan()
+    batch.lengths.floor_divide_(2)
+    assert_near(wrapper.run(*batch.tensors, return_lse=True), batch.expected())
+    with pytest.raises(RuntimeError, match="there is a plan already"):
+        plan()
+
+
+def test_a_planned_cutlass_run_has_the_plans_scale_and_its_batch_unless_given_another(backend):
+    batch = Requests(backend.device, (1,) * 3, (200, 1, 64), page_size=64)
+    wrapper = batch.planned(backend="cutlass", kv_len_arr=batch.lengths.clone())
+    assert_near(wrapper.run(*batch.tensors, return_lse=True), batch.expected())
+    batch.lengths.floor_divide_(2)
+    result = wrapper.run(*batch.tensors, kv_len=batch.lengths, page_table=batch.table, return_lse=True)
+    assert_near(result, batch.expected())
+
+
+@pytest.mark.parametrize("mode", ["base2", "basee"])
+def test_a_run_gives_lse_only_in_the_base_that_was_planned(mode):
+    batch, natural = Requests(torch.device("cpu")), mode == "basee"
+    run = functools.partial(batch.planned(lse_mode=mode).run, *batch.tensors)
+    assert_near(run(return_lse=True, return_lse_base_on_e=natural), batch.expected(natural_lse=natural))
+    for request in ({"return_lse": True}, {"lse": torch.empty(batch.q.shape[:2])}):
+        with pytest.raises(ValueError, match=f"the plan's lse_mode '{mode}'"):
+            run(**request, return_lse_base_on_e=not natural)
+
+
 def prefill_client(flashinfer, q_nope, q_pe, ckv, kpe, qo_indptr, kv_indptr, kv_indices, sm_scale):
     """The steps of FlashInfer-Bench's MLA prefill baseline, given its import."""
     workspace = torch.empty(128 << 20, dtype=torch.int8, device=q_nope.device)
@@ -200,6 +275,17 @@ def test_flashinfer_benchs_prefill_runs_with_only_its_import_changed(backend, sm
         ({"qo_indptr": torch.zeros(5).int()}, ValueError, "qo_indptr has 5 entries, expected 6"),
         ({"kv_len_arr": torch.zeros(4).int()}, ValueError, "kv_len_arr has 4 entries, expected the 5 of its buffer"),
         ({"kv_indices": torch.zeros(2000).int()}, ValueError, "kv_indices has 2000 entries, expected at most the 1024"),
+        ({"kv_len_arr": torch.tensor([300, 41, 7, 129, 1])}, ValueError, r"kv_len_arr\[1\] is 41, expected 0 to 40"),
+        ({"kv_indices": torch.zeros(320).int()}, ValueError, r"kv_len_arr\[1\] is 40, expected 0 to 20"),
+        ({"causal": None}, TypeError, "causal is None"),
+        ({"output_dtype": torch.float16}, TypeError, "output_dtype is torch.float16"),
+        ({"output_scale": "per-tensor"}, ValueError, "output_scale is 'per-tensor'"),
+        ({"scale_mode": "bmm-scalar"}, ValueError, "scale_mode is 'bmm-scalar'"),
+        ({"lse_mode": "base10"}, ValueError, "lse_mode is 'base10'"),
+        ({"skip_softmax": True}, ValueError, "skip_softmax is True"),
+        ({"use_sinks": True}, ValueError, "use_sinks is True"),
+        ({"metadata": MLAPlanMetadata()}, ValueError, "qo_indptr is given, expected None: metadata"),
+        ({"seq_lens": torch.ones(5).int()}, ValueError, "seq_lens is given, expected None: qo_indptr"),
     ],
 )
 def test_a_bad_plan_is_refused_and_leaves_the_buffers_alone(change, kind, complaint):
@@ -214,12 +300,24 @@ def test_the_wrapper_refuses_what_it_cannot_do():
     with pytest.raises(ValueError, match="backend is 'fa4'"):
         flashinfer.BatchMLAPagedAttentionWrapper(workspace, backend="fa4")
     with pytest.raises(TypeError, match="qo_indptr has type NoneType"):
-        flashinfer.BatchMLAPagedAttentionWrapper(workspace, use_cuda_graph=True)
+        flashinfer.BatchMLAPagedAttentionWrapper(workspace, use_cuda_graph=True, backend="fa3")
     with pytest.raises(RuntimeError, match="no plan"):
         flashinfer.BatchMLAPagedAttentionWrapper(workspace).run(*batch.tensors)
     with pytest.raises(TypeError, match="q_nope has type NoneType"):
         batch.planned().run(None, *batch.tensors[1:])
-    for name in ("o_scale", "ckv_scale", "ckv_scale_arr", "kpe_scale"):
+    narrow = MLAPlanMetadata.dense(batch.q_indptr, batch.table[:, :299], batch.lengths)
+    with pytest.raises(ValueError, match=r"seq_lens\[0\] is 300, expected 0 to 299"):
+        new_wrapper("cpu").plan(metadata=narrow, **batch.plan_keywords())
+    with pytest.raises(ValueError, match="q_nope is given, expected None: query"):
+        batch.planned().run(*batch.tensors, query=batch.q)
+    with pytest.raises(ValueError, match=r"query has shape \[24, 16, 512\]"):
+        batch.planned().run(query=batch.tensors[0], kv_cache=batch.cache)
+    with pytest.raises(TypeError, match="kv_cache has type tuple"):
+        batch.planned().run(query=batch.q, kv_cache=(batch.cache, None))
+    for name in (
+        *("o_scale", "ckv_scale", "ckv_scale_arr", "kpe_scale", "q_scale", "bmm1_scale", "bmm2_scale"),
+        *("sinks", "skip_softmax_threshold_scale_factor", "kv_len", "page_table"),
+    ):
         with pytest.raises(ValueError, match=f"{name} is given"):
             batch.planned().run(*batch.tensors, **{name: 1.0})
     half = {"q_data_type": torch.float16, "kv_data_type": torch.float16}
@@ -249,6 +347,20 @@ def test_flash_mla_takes_arguments_by_position_and_any_schedule(backend):
     heads_first = q.transpose(1, 2).contiguous().transpose(1, 2)
     result = flash_mla.flash_mla_with_kvcache(heads_first, *others, torch.empty(0), torch.empty(0), SM_SCALE, True)
     assert_near(result, as_flash_mla_returns(batch.expected(natural_lse=True), 2))
+
+
+def test_flash_mla_fills_the_output_that_it_is_given(backend):
+    batch = Requests(backend.device, (2, 2), (700, 33), page_size=16)
+    out = torch.full((2, 2, 16, 512), math.nan, dtype=batch.dtype, device=backend.device)
+    result = flash_mla.flash_mla_with_kvcache(**batch.flash_mla_arguments(), softmax_scale=SM_SCALE, out=out)
+    assert result[0] is out
+    assert_near(result, as_flash_mla_returns(batch.expected(False, natural_lse=True), 2))
+
+
+def test_sglangs_descales_in_tenth_place_are_not_taken_for_is_fp8_kvcache_and_indices():
+    arguments = Requests(torch.device("cpu"), (1, 1), (5, 9), page_size=64).flash_mla_arguments()
+    with pytest.raises(ValueError, match="descale_q is given"):
+        flash_mla.flash_mla_with_kvcache(*arguments.values(), None, True, torch.zeros(1), torch.zeros(1))
 
 
 def test_flash_mla_can_be_independent_of_the_batch(backend):
@@ -285,6 +397,7 @@ SPARSE_OPTIONS = (
     ("change", "complaint"),
     [
         *(({name: torch.zeros(1)}, f"{name} is given, expected None: it needs indices") for name in SPARSE_OPTIONS),
+        ({"kv_format": "V32"}, "kv_format is given, expected None: it needs indices"),
         ({"is_fp8_kvcache": True}, "is_fp8_kvcache is True"),
         ({"head_dim_v": 576}, "head_dim_v is 576, expected 512"),
         ({"q": torch.zeros(2, 1, 16, 512)}, r"q has shape \[2, 1, 16, 512\]"),

@@ -149,6 +149,73 @@ def test_flat_logits_keep_a_key_in_its_column_unless_given_a_width(backend):
     assert torch.equal(packed[3], got[3, 130:])
 
 
+def test_a_width_in_sixth_place_is_not_taken_for_clean_logits(backend):
+    flat = Flat(backend.device)
+    q, (keys, scales), weights = flat.pair[0][:2], flat.kv, flat.weights[:2]
+    bounds = flat.starts.new_tensor([0, 300]), flat.ends.new_tensor([300, 500])
+    got = deep_gemm.fp8_fp4_mqa_logits((q, None), (keys, scales), weights, *bounds, 300)
+    assert got.shape == (2, 300)
+    assert_near(backend, got, reference.index_scores_flat(q, keys, scales, weights, *bounds, max_seq_len=300))
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+def test_flat_logits_take_the_order_of_each_release_and_fork(backend, format):
+    flat, bf16 = Flat(backend.device, format), torch.bfloat16
+    schedule = deep_gemm.get_mqa_logits_metadata(flat.starts, flat.ends, NUM_KEYS, 64)
+    score = functools.partial(deep_gemm.fp8_fp4_mqa_logits, ours(flat.pair), *flat.arguments)
+    assert torch.equal(score(1), score(600)[:, :1])
+    for got, width, dtype in (
+        (score(600, schedule), 600, torch.float32),
+        (score(600, None), 600, torch.float32),
+        (score(max_seqlen_k=600, schedule_meta=schedule), 600, torch.float32),
+        (score(600, logits_dtype=bf16), 600, bf16),
+        (score(600, bf16, schedule), 600, bf16),
+        (score(False, 600, logits_dtype=bf16), 600, bf16),
+        (score(clean_logits=False), 0, torch.float32),
+        (deep_gemm.fp8_fp4_mqa_logits_legacy(ours(flat.pair), *flat.arguments, False, 0, bf16, schedule), 0, bf16),
+    ):
+        assert_near(backend, got, flat.expected(width), dtype=dtype)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp4"])
+def test_paged_logits_take_the_order_of_each_release_and_fork(backend, format):
+    paged, bf16 = Paged(backend.device, 1, format=format), torch.bfloat16
+    requests = torch.arange(4, dtype=torch.int32, device=backend.device)
+    score = functools.partial(deep_gemm.fp8_fp4_paged_mqa_logits, ours(paged.pair), *paged.arguments())
+    for got in (score(), score(None), score(requests), score(indices=requests), score(torch.float32, requests)):
+        assert_near(backend, got, paged.expected)
+    for got in (score(bf16), score(bf16, requests), score(False, logits_dtype=bf16), score(False, bf16, requests)):
+        assert_near(backend, got, paged.expected, dtype=bf16)
+
+
+def test_bfloat16_weights_give_bfloat16_scores_in_the_form_that_names_no_dtype(backend):
+    paged, flat, bf16 = Paged(backend.device, 1), Flat(backend.device), torch.bfloat16
+    paged.weights = paged.weights.bfloat16()
+    score_paged = functools.partial(deep_gemm.fp8_fp4_paged_mqa_logits, paged.pair, *paged.arguments())
+    flat_arguments = (flat.kv, flat.weights.bfloat16(), flat.starts, flat.ends)
+    score_flat = functools.partial(deep_gemm.fp8_fp4_mqa_logits, flat.pair, *flat_arguments)
+    assert (score_paged().dtype, score_flat(600).dtype) == (bf16, bf16)
+    for got in (score_paged(False), score_paged(torch.float32), score_flat(), score_flat(False, 600)):
+        assert got.dtype == torch.float32
+    assert torch.equal(score_flat(600), score_flat(True, 600).bfloat16())
+
+
+def test_the_settings_are_remembered_and_change_no_score(backend, monkeypatch):
+    monkeypatch.setattr(deep_gemm, "_SETTINGS", deep_gemm._Settings())
+    flat = Flat(backend.device)
+    before = deep_gemm.fp8_mqa_logits(flat.pair[0], *flat.arguments)
+    assert deep_gemm.get_pdl() is False
+    deep_gemm.set_pdl(True)
+    deep_gemm.set_num_sms(77)
+    assert (deep_gemm.get_pdl(), deep_gemm.get_num_sms()) == (True, 77)
+    assert torch.equal(deep_gemm.fp8_mqa_logits(flat.pair[0], *flat.arguments), before)
+
+
+def test_a_schedule_can_be_refreshed_in_place_and_fails_deep_gemms_check_for_contiguity():
+    first, second = (deep_gemm.get_paged_mqa_logits_metadata(torch.tensor([[5]]), 64, 132) for _ in range(2))
+    assert first.copy_(second).shape == (133, 2) and not first.is_contiguous()
+
+
 @pytest.mark.parametrize(
     ("page_size", "layout", "fnuz"),
     [(1, "plain", False), (1, "plain", True), (16, "preshuffled", False), (64, "preshuffled", True)],
@@ -168,6 +235,15 @@ def test_amd_caches_are_read_by_aiter_and_its_adapter(backend, page_size, layout
     rest = (paged.row_lens, paged.row_table, WIDTH)
     assert_near(backend, adapter(*paged.padded(), *rest, q_offset=8), paged.expected)
     assert_near(backend, adapter(paged.rows, cache, paged.weights, *rest), paged.expected)
+
+    by_request = (paged.lens_1d, paged.table, WIDTH)
+    schedule = sglang.aiter_paged_mqa_logits_persistent_schedule(paged.lens_1d, WIDTH)
+    got = adapter(paged.rows, cache, paged.weights, *by_request, next_n=2, persistent_schedule=schedule)
+    assert_near(backend, got, paged.expected)
+    if preshuffle:
+        shape = {"q_offset": 8, "B": 4, "next_n": 2, "kv_block_size": page_size}
+        got = sglang.aiter_paged_mqa_logits_verify(*paged.padded(), *by_request, **shape)
+        assert_near(backend, got, paged.expected)
 
 
 @pytest.mark.parametrize("next_n", [1, 4])
@@ -225,7 +301,20 @@ BAD_CALLS = {
     r"context_lens has shape \[8\]": lambda p, f: deep_gemm.fp8_paged_mqa_logits(p.q, *p.arguments(p.row_lens)),
     "context_lens has dtype": lambda p, f: deep_gemm.fp8_paged_mqa_logits(p.q, *p.arguments(p.lens_1d.float())),
     "max_context_len is -1": lambda p, f: deep_gemm.fp8_paged_mqa_logits(p.q, *p.arguments()[:-1], -1),
-    "q has type Tensor": lambda p, f: deep_gemm.fp8_fp4_paged_mqa_logits(p.q, *p.arguments()),
+    "q has type NoneType": lambda p, f: deep_gemm.fp8_fp4_paged_mqa_logits(None, *p.arguments()),
+    "MXFP8 is not supported": lambda p, f: deep_gemm.fp8_fp4_paged_mqa_logits(
+        (p.q, torch.full(p.q.shape[:3], 0x7F7F7F7F, dtype=torch.int32)), *p.arguments()
+    ),
+    r"first 5 are \(int\), which fit no order": lambda p, f: deep_gemm.fp8_mqa_logits(f.pair[0], *f.arguments, 300),
+    r"are \(int, int\), which fit no order": lambda p, f: deep_gemm.fp8_fp4_mqa_logits(f.pair, *f.arguments, 1, 300),
+    r"first 7 are \(Tensor\)": lambda p, f: deep_gemm.fp8_paged_mqa_logits(p.q, *p.arguments(), p.lens_1d[:1]),
+    "max_seqlen_k is given by position and by name": lambda p, f: deep_gemm.fp8_fp4_mqa_logits(
+        f.pair, *f.arguments, 0, max_seqlen_k=300
+    ),
+    "new_num_sms is 0": lambda p, f: deep_gemm.set_num_sms(0),
+    "q_offset is 8, expected B = 2 times next_n = 3": lambda p, f: sglang.aiter_paged_mqa_logits(
+        p.rows, *p.arguments(p.lens_1d)[:4], WIDTH, preshuffle=False, kv_block_size=64, next_n=3
+    ),
     "logits_dtype": lambda p, f: deep_gemm.fp8_fp4_paged_mqa_logits(p.pair, *p.arguments(), False, torch.int32),
     "kv has type Tensor": lambda p, f: deep_gemm.fp8_mqa_logits(f.pair[0], f.kv[0], *f.arguments[1:]),
     "max_seqlen_k is -2": lambda p, f: deep_gemm.fp8_mqa_logits(f.pair[0], *f.arguments, max_seqlen_k=-2),
@@ -253,6 +342,7 @@ def test_the_calls_trace_under_torch_compile(backend):
         return (
             deep_gemm.fp8_paged_mqa_logits(paged.q, *paged.arguments(paged.lens_1d, schedule), True),
             deep_gemm.fp8_mqa_logits(flat.pair[0], *flat.arguments),
+            deep_gemm.fp8_fp4_mqa_logits(flat.pair[0], *flat.arguments, 600, torch.bfloat16),
         )
 
     torch.compiler.reset()
@@ -293,19 +383,38 @@ def test_paged_logits_are_those_of_deep_gemm(backend, real_deep_gemm, next_n):
 
     def logits(module):
         schedule = module.get_paged_mqa_logits_metadata(paged.lens_2d, 64, module.get_num_sms())
-        return module.fp8_paged_mqa_logits(paged.q, *paged.arguments(schedule=schedule), clean_logits=False)
+        return module.fp8_fp4_paged_mqa_logits(paged.pair, *paged.arguments(schedule=schedule))
 
     assert deep_gemm.get_num_sms() == real_deep_gemm.get_num_sms()
     assert_like_deep_gemm(backend, logits(deep_gemm), logits(real_deep_gemm), paged.expected)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [0, 600])
-def test_flat_logits_are_those_of_deep_gemm(backend, real_deep_gemm, width):
+def test_deep_gemm_refuses_our_schedule(backend, real_deep_gemm):
+    paged = Paged(backend.device, 1)
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(paged.lens_2d, 64, deep_gemm.get_num_sms())
+    with pytest.raises(RuntimeError, match="contiguous"):
+        real_deep_gemm.fp8_fp4_paged_mqa_logits(paged.pair, *paged.arguments(schedule=schedule))
+
+
+@pytest.mark.gpu
+def test_flat_logits_are_those_of_deep_gemm(backend, real_deep_gemm):
     flat = Flat(backend.device)
     got, theirs = (
-        module.fp8_mqa_logits(flat.pair[0], *flat.arguments, clean_logits=width == 0, max_seqlen_k=width)
+        module.fp8_fp4_mqa_logits(flat.pair, *flat.arguments, max_seqlen_k=600)
         for module in (deep_gemm, real_deep_gemm)
     )
-    assert_like_deep_gemm(backend, got, theirs, flat.expected(width))
-    assert width > 0 or torch.equal(got.isneginf(), theirs.isneginf())
+    assert_like_deep_gemm(backend, got, theirs, flat.expected(600))
+
+
+@pytest.mark.gpu
+def test_flat_logits_by_column_are_those_of_a_deep_gemm_that_has_them(backend, real_deep_gemm):
+    if not hasattr(real_deep_gemm, "fp8_mqa_logits"):
+        pytest.skip("this DeepGEMM has no fp8_mqa_logits")
+    flat = Flat(backend.device)
+    got, theirs = (
+        module.fp8_mqa_logits(flat.pair[0], *flat.arguments, clean_logits=True)
+        for module in (deep_gemm, real_deep_gemm)
+    )
+    assert_like_deep_gemm(backend, got, theirs, flat.expected())
+    assert torch.equal(got.isneginf(), theirs.isneginf())

@@ -1,8 +1,8 @@
 """`kvsieve.compat`: the peers' top-k calls pick what a plain sort picks, in the peers' forms."""
 
 import functools
+import importlib
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -131,12 +131,78 @@ def test_topk_transform_takes_k_from_its_output(backend, k):
     rows = Rows(backend.device)
     slots, positions = rows.picks(k, result=rows.slot(64)), rows.picks(k)
     out, raw = rows.out(k), rows.out(k)
-    assert sglang.topk_transform_512(rows.scores, rows.lengths, rows.table, out, 64, raw) is None
+    assert sglang.topk_transform_paged(rows.scores, rows.lengths, rows.table, out, 64, raw) is None
     assert_same(out, slots, "slots")
     assert_same(raw, positions, "positions")
     for table, plan, expected in ((rows.table, sglang.plan_topk_v2(rows.lengths), slots), (None, None, positions)):
-        sglang.topk_transform_512_v2(rows.scores, rows.lengths, table, out.fill_(POISON), 64, plan)
+        flags = {"deterministic": True, "trigger_at_entry": True}
+        sglang.topk_transform_paged_v2(rows.scores, rows.lengths, table, out.fill_(POISON), 64, plan, **flags)
         assert_same(out, expected, "v2")
+
+
+def test_sglangs_prefill_calls_count_from_each_rows_start_and_leave_the_table_alone(backend):
+    rows = Rows(backend.device)
+    out, inputs = rows.out(), (rows.scores, rows.lengths)
+    sglang.topk_transform_ragged_v2(*inputs, out_offsets=rows.offsets, out_indices=out, row_starts=rows.starts)
+    assert_same(out, rows.picks(K, STARTS, result=plus_offset), "ragged")
+    sglang.topk_transform_packed_v2(*inputs, rows.table, out.fill_(POISON), 64, row_starts=rows.starts)
+    assert_same(out, rows.picks(K, STARTS, result=rows.slot(64)), "a line a row")
+    sglang.topk_transform_packed_v2(
+        *inputs, rows.table[:4], out.fill_(POISON), 64, row_starts=rows.starts, row_to_batch=rows.ints(REQUESTS)
+    )
+    assert_same(out, rows.picks(K, STARTS, result=rows.slot(64, REQUESTS)), "a line a request")
+
+
+def test_a_plan_tells_sglangs_own_kernels_to_split_no_row(backend):
+    rows, out = Rows(backend.device), poisoned(backend.device, 7, 2, dtype=torch.int32)
+    assert sglang.plan_topk_v2(rows.lengths, out=out) is out
+    for plan in (out, sglang.plan_topk_v2(rows.lengths.long())):
+        assert (plan.shape, plan.dtype, plan[0].tolist()) == ((7, 2), torch.int32, [-1, 0])
+
+
+def written(call):
+    def picks(scores, lengths, table, k):
+        call(scores, lengths, table, out := lengths.new_full((len(lengths), k), POISON))
+        return out
+
+    return picks
+
+
+# Each takes scores, lengths, a table that maps a position to itself, and k.
+PICKERS = {
+    "page_table": lambda s, n, t, k: flashinfer.top_k_page_table_transform(s, t, n, k),
+    "page_table_later": lambda s, n, t, k: flashinfer.top_k_page_table_transform(s, t, n, k, tie_break=2),
+    "ragged": lambda s, n, t, k: flashinfer.top_k_ragged_transform(s, n * 0, n, k),
+    "ragged_later": lambda s, n, t, k: flashinfer.top_k_ragged_transform(s, n * 0, n, k, tie_break=2),
+    "fast_topk_v2": lambda s, n, t, k: sglang.fast_topk_v2(s, n, k),
+    "fused": lambda s, n, t, k: sglang.fast_topk_transform_fused(s, n, t, t[0, : len(n) + 1], k),
+    "ragged_fused": lambda s, n, t, k: sglang.fast_topk_transform_ragged_fused(s, n, n * 0, k),
+    "paged": written(lambda s, n, t, o: sglang.topk_transform_paged(s, n, t, o, 1)),
+    "paged_v2": written(lambda s, n, t, o: sglang.topk_transform_paged_v2(s, n, t, o, 1, None)),
+    "packed_v2": written(lambda s, n, t, o: sglang.topk_transform_packed_v2(s, n, t, o, 1, row_starts=n * 0)),
+    "ragged_v2": written(lambda s, n, t, o: sglang.topk_transform_ragged_v2(s, n, out_offsets=n * 0, out_indices=o)),
+    "minimax": lambda s, n, t, k: sglang.minimax_decode_topk(s[None], n, 1, k)[0],
+}
+
+
+@pytest.mark.parametrize("name", PICKERS)
+def test_a_row_of_at_most_k_scores_gets_them_all_whatever_they_are(backend, name):
+    scores = torch.full((3, 64), -math.inf, device=backend.device)
+    scores[:, 1::7], scores[:, :11] = math.nan, 1.0
+    lengths = torch.tensor([64, 20, 0], dtype=torch.int32, device=backend.device)
+    table = torch.arange(64, dtype=torch.int32, device=backend.device).repeat(3, 1)
+    assert_same(PICKERS[name](scores, lengths, table, 64), table.masked_fill(table >= lengths[:, None], -1), "picks")
+
+
+@pytest.mark.parametrize("tie_break", [0, 2])
+def test_top_k_of_the_whole_width_returns_masked_scores_too(backend, tie_break):
+    scores = torch.tensor([[-math.inf, 2.0, math.nan, -math.inf]], device=backend.device)
+    assert flashinfer.top_k(scores, 4, tie_break=tie_break)[1].tolist() == [[0, 1, 2, 3]]
+
+
+def test_flashinfers_calls_are_also_in_its_module_topk():
+    module = importlib.import_module("kvsieve.compat.flashinfer.topk")
+    assert module is flashinfer.topk and module.topk is module.top_k is flashinfer.top_k
 
 
 def minimax_arguments(rows):
@@ -164,7 +230,9 @@ BAD_CALLS = {
     "dtype of lengths": lambda r: flashinfer.top_k_ragged_transform(r.scores, r.offsets, r.lengths / 2, K, False, 2),
     "cu_seqlens_q has shape": lambda r: sglang.fast_topk_transform_fused(r.scores, r.lengths, r.table, r.starts, K),
     "score has shape": lambda r: sglang.fast_topk_transform_fused(r.scores[0], r.lengths, r.table, r.starts, K),
-    "out_page_indices has shape": lambda r: sglang.topk_transform_512(r.scores, r.lengths, r.table, r.out()[0], 64),
+    "out_page_indices has shape": lambda r: sglang.topk_transform_paged(r.scores, r.lengths, r.table, r.out()[0], 64),
+    "page_tables has type NoneType": lambda r: sglang.topk_transform_paged(r.scores, r.lengths, None, r.out(), 1),
+    r"out has shape \[6, 2048\], expected \[7, 2\]": lambda r: sglang.plan_topk_v2(r.lengths, out=r.out()),
 }
 
 
@@ -179,6 +247,7 @@ def calls_with_steps_in_pytorch(rows, q_indptr):
         *flashinfer.top_k(rows.scores, 9, sorted=True),
         flashinfer.top_k_page_table_transform(rows.scores, rows.table, rows.lengths, K, tie_break=2),
         sglang.fast_topk_transform_fused(rows.scores, rows.lengths, rows.table[:4], q_indptr, K, rows.starts),
+        sglang.plan_topk_v2(rows.lengths)[0],
     )
 
 
@@ -275,19 +344,39 @@ def test_picks_are_those_of_sglangs_prebuilt_kernels(backend):
 
 @pytest.mark.gpu
 def test_picks_are_those_of_sglangs_jit_kernels(backend):
-    ops, rows = real(backend, "sglang.kernels.ops.attention.dsv4.topk"), Rows(backend.device, distinct=True)
-    theirs = SimpleNamespace(
-        topk_transform_512=ops.topk_transform_paged,
-        topk_transform_512_v2=ops.topk_transform_paged_v2,
-        plan_topk_v2=ops.plan_topk_v2,
-    )
+    theirs, rows = real(backend, "sglang.kernels.ops.attention.dsv4.topk"), Rows(backend.device, distinct=True)
 
     def results(module):
-        out, raw, out_v2 = rows.out(512), rows.out(512), rows.out()
-        module.topk_transform_512(rows.scores, rows.lengths, rows.table, out, 64, raw)
+        out, raw, out_v2, ragged, packed = rows.out(512), rows.out(512), rows.out(), rows.out(), rows.out()
+        module.topk_transform_paged(rows.scores, rows.lengths, rows.table, out, 64, raw)
         plan = module.plan_topk_v2(rows.lengths)
-        module.topk_transform_512_v2(rows.scores, rows.lengths, rows.table, out_v2, 64, plan)
-        return out, raw, out_v2
+        module.topk_transform_paged_v2(rows.scores, rows.lengths, rows.table, out_v2, 64, plan)
+        # SGLang's next two calls write to the scores.
+        module.topk_transform_ragged_v2(
+            rows.scores.clone(), rows.lengths, out_offsets=rows.offsets, out_indices=ragged, row_starts=rows.starts
+        )
+        module.topk_transform_packed_v2(
+            rows.scores.clone(), rows.lengths, rows.table, packed, 64,
+            row_starts=rows.starts, row_to_batch=rows.ints(REQUESTS),
+        )  # fmt: skip
+        return out, raw, out_v2, ragged, packed
+
+    assert_same_sets(results, sglang, theirs)
+
+
+@pytest.mark.gpu
+def test_sglangs_own_kernel_picks_right_with_our_plan(backend):
+    theirs = real(backend, "sglang.kernels.ops.attention.dsv4.topk")
+    order = torch.randperm(128 << 16, device=backend.device, generator=seeded(backend.device))
+    scores = (order / 2**20 - 4).view(128, -1)
+    lengths = torch.full((128,), scores.shape[1], dtype=torch.int32, device=backend.device)
+    plan = sglang.plan_topk_v2(lengths)
+    torch.cuda.synchronize()  # SGLang reads a plan before it waits for the kernel ahead
+
+    def results(module):
+        out = poisoned(backend.device, 128, 512, dtype=torch.int32)
+        module.topk_transform_paged_v2(scores, lengths, None, out, 1, plan)
+        return (out,)
 
     assert_same_sets(results, sglang, theirs)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_checks import assert_close, exact, marked_outputs, run
-from kvsieve.compat import flash_mla
+from kvsieve.compat import flash_mla, sglang
 from sparse_inputs import EVERY_LAYOUT, FORMATS, OPTIONS, make_sparse_batch
 
 
@@ -91,6 +91,66 @@ def test_sparse_prefill(backend, format, options):
     torch.testing.assert_close(max_logits, expected, atol=1e-3, rtol=0)
 
 
+def test_sparse_decode_takes_the_order_of_each_fork(backend):
+    batch, arguments = decode_batch(backend.device, 3, 2, 40, format="v4", heads=5, options=OPTIONS)
+    leading, sparse = (*[*arguments.values()][:5], None, None, None, False), [*arguments.values()][5:]
+    buffer = torch.full((3, 2, 5, 512), math.nan, dtype=torch.bfloat16, device=backend.device)
+    for rest in (
+        (*sparse, False, True, "V4", None, None),
+        (None, *sparse[1:]),
+        (None, None, *sparse, "V4"),
+        (*sparse, buffer, False),
+    ):
+        out, lse = flash_mla.flash_mla_with_kvcache(*leading, *rest)
+        assert_right(out.flatten(0, 1), lse.mT.flatten(0, 1), batch)
+    assert out is buffer
+
+
+@pytest.mark.parametrize("rows_each", [1, 2])
+def test_sparse_decode_writes_to_a_slice_of_a_larger_output(backend, rows_each):
+    batch, arguments = decode_batch(backend.device, 3, rows_each, 40, format="v32", heads=5)
+    whole = torch.full((3, rows_each, 8, 512), math.nan, dtype=torch.bfloat16, device=backend.device)
+    _, lse = decode(arguments, out=whole[:, :, :5], kv_format="V32")
+    assert_right(whole[:, :, :5].flatten(0, 1), lse.mT.flatten(0, 1), batch)
+    assert whole[:, :, 5:].isnan().all()
+
+
+def test_sparse_prefill_gives_its_statistics_in_the_base_of_each_fork(backend):
+    _, arguments = prefill_batch(backend.device, 4, 60, heads=5, options=("sink", "counts"))
+    natural = flash_mla.flash_mla_sparse_fwd(*arguments)
+    in_base_2 = (natural[0], natural[1] / math.log(2), natural[2] / math.log(2))
+    buffer = torch.full_like(natural[0], math.nan)
+    for got, expected in (
+        (flash_mla.flash_mla_sparse_fwd(*arguments, True), natural),
+        (flash_mla.flash_mla_sparse_fwd(*arguments, True, True), in_base_2),
+        (flash_mla.flash_mla_sparse_fwd(*arguments, return_log2_lse=False), (natural[0], None, None)),
+        (sglang.flash_mla.flash_mla_sparse_fwd(*arguments), in_base_2),
+        (sglang.flash_mla.flash_mla_sparse_fwd(*arguments, use_legacy=False), natural),
+        (flash_mla.flash_mla_sparse_fwd(*arguments, buffer), natural),
+    ):
+        torch.testing.assert_close(got, expected)
+    assert got[0] is buffer
+
+
+def test_a_schedule_of_tensors_can_be_copied_and_fails_flash_mlas_check_for_contiguity():
+    batch, arguments = decode_batch("cpu", 3, 1, 8, format="v32", heads=4)
+    lengths = torch.full((3,), 8, dtype=torch.int32)
+    for schedule, num_splits in (
+        flash_mla.get_mla_decoding_metadata(lengths, 4, 1, 4, True, 8, use_legacy=True),
+        sglang.flash_mla.get_mla_metadata(lengths, 4, 1, 4, is_fp8_kvcache=True, topk=8),
+    ):
+        assert (schedule.shape[1], num_splits.shape) == (8, (4,))
+        assert not any(tensor.copy_(tensor.clone()).is_contiguous() for tensor in (schedule, num_splits))
+        meta = flash_mla.FlashMLASchedMeta(tile_scheduler_metadata=schedule, num_splits=num_splits)
+        out, lse = flash_mla.flash_mla_with_kvcache(**arguments, tile_scheduler_metadata=meta)
+        assert_right(out.flatten(0, 1), lse.mT.flatten(0, 1), batch)
+    assert isinstance(sglang.flash_mla.get_mla_metadata()[0], flash_mla.FlashMLASchedMeta)
+
+
+def packed(width):
+    return torch.zeros(4, 8, 1, width, dtype=torch.uint8)
+
+
 @pytest.mark.gpu
 def test_a_captured_sparse_decode_follows_its_indices_and_lengths(backend):
     batch, arguments = decode_batch(backend.device, 3, 2, 512, format="v4", options=OPTIONS)
@@ -118,6 +178,16 @@ def test_a_captured_sparse_decode_follows_its_indices_and_lengths(backend):
         ({"extra_indices_in_kvcache": torch.zeros(6, 8)}, r"extra_indices_in_kvcache has shape \[6, 8\]"),
         ({"topk_length": torch.zeros(6)}, r"topk_length has shape \[6\], expected \[3\]"),
         ({"extra_topk_length": 5}, "extra_topk_length has type int"),
+        *(({"kv_format": name}, f"kv_format is '{name}'") for name in ("V32_NO_ROPE", "V41", "V41_FP4", "v4")),
+        ({"kv_format": "V32"}, "expected 656 bytes a token to match kv_format 'V32'"),
+        ({"k_cache": packed(528)}, r"k_cache has 528 bytes a token \(V32_NO_ROPE or V41\)"),
+        ({"k_cache": packed(512).view(torch.float8_e4m3fn)}, r"k_cache has 512 bytes a token \(no known format\)"),
+        ({"extra_k_cache": packed(288)}, r"extra_k_cache has 288 bytes a token \(V41_FP4\)"),
+        ({"descale_q": torch.ones(1)}, "descale_q is given"),
+        ({"descale_k": torch.ones(1)}, "descale_k is given"),
+        ({"heads_per_group": 4}, "heads_per_group is 4"),
+        ({"out": torch.zeros(2, 3, 4, 512)}, r"out has shape \[2, 3, 4, 512\], expected \[3, 2, 4, 512\]"),
+        ({"out": torch.zeros(2, 3, 4, 512).bfloat16().transpose(0, 1)}, "out has strides"),
     ],
 )
 def test_sparse_decode_refuses_what_it_cannot_do(change, complaint):
@@ -177,3 +247,14 @@ def test_sparse_prefill_agrees_with_flash_mla(backend, format, heads, options):
     ours, theirs = flash_mla.flash_mla_sparse_fwd(*arguments), module.flash_mla_sparse_fwd(*arguments, **keywords)
     assert_as_accurate(ours[0], theirs[0], batch)
     torch.testing.assert_close(tuple(ours[1:]), tuple(theirs[1:]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.gpu
+def test_sparse_prefill_in_base_2_agrees_with_sglangs_kernel(backend):
+    if torch.cuda.get_device_capability(backend.device) != (9, 0):
+        pytest.skip("the peers are compared on Hopper")
+    module = pytest.importorskip("sgl_kernel.flash_mla", exc_type=ImportError)
+    batch, arguments = prefill_batch(backend.device, 200, 512, heads=64)
+    ours, theirs = sglang.flash_mla.flash_mla_sparse_fwd(*arguments), module.flash_mla_sparse_fwd(*arguments)
+    assert_as_accurate(ours[0], theirs[0], batch)
+    torch.testing.assert_close(tuple(ours[1:]), tuple(theirs[1:]), atol=2e-3, rtol=0)

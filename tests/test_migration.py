@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import kvsieve.compat
+from kvsieve.compat import deep_gemm
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 PAGE = (DOCS / "migration.md").read_text()
@@ -17,7 +18,8 @@ EXAMPLES = list(re.finditer(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTI
 PEERS = [module.name for module in pkgutil.iter_modules(kvsieve.compat.__path__) if not module.name.startswith("_")]
 
 
-def test_the_examples_run_and_their_assertions_hold(backend):
+def test_the_examples_run_and_their_assertions_hold(backend, monkeypatch):
+    monkeypatch.setattr(deep_gemm, "_SETTINGS", deep_gemm._Settings())
     torch.manual_seed(0)
     names = {}
     for example in EXAMPLES:
@@ -32,7 +34,8 @@ def test_the_examples_run_and_their_assertions_hold(backend):
 def test_every_call_is_in_a_table_and_in_an_example(peer):
     code = "".join(example[1] for example in EXAMPLES)
     tables = "".join(line for line in PAGE.splitlines() if line.startswith("|"))
-    calls = set(importlib.import_module(f"kvsieve.compat.{peer}").__all__) - {"mla"}
+    module = importlib.import_module(f"kvsieve.compat.{peer}")
+    calls = {name for name in module.__all__ if callable(getattr(module, name))}
     assert calls
     assert [call for call in calls if f"`{call}`" not in tables or not re.search(rf"\b{call}\b", code)] == []
 

@@ -2,6 +2,7 @@
 
 LATENT_DIM = 512
 ROPE_DIM = 64
+KEY_DIM = LATENT_DIM + ROPE_DIM
 
 
 def refuse(call: str, reason: str, **options: object) -> None:

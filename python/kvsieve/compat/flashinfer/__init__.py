@@ -1,8 +1,8 @@
 """FlashInfer's calls under one import, from a module for each job."""
 
-from . import mla
+from . import mla, topk
 from .mla import BatchMLAPagedAttentionWrapper
-from .selection import TopKTieBreak, top_k, top_k_page_table_transform, top_k_ragged_transform
+from .topk import TopKTieBreak, top_k, top_k_page_table_transform, top_k_ragged_transform
 
 __all__ = [
     "BatchMLAPagedAttentionWrapper",
@@ -11,4 +11,5 @@ __all__ = [
     "top_k",
     "top_k_page_table_transform",
     "top_k_ragged_transform",
+    "topk",
 ]

@@ -27,10 +27,10 @@ def select(
     """`kvsieve.topk` with `fill`. `outputs` are its keywords that say what becomes of the picks."""
     if tie_break not in (0, 1, 2):
         raise ValueError(f"{call}: tie_break is {tie_break!r}, expected 0, 1 or 2")
-    if tie_break != TopKTieBreak.LARGE:
-        return kvsieve.topk(scores, k, lengths, starts=starts, fill=True, **outputs)
-    # Only the marked keys can be picked, so this call just orders and transforms them.
-    return kvsieve.topk(_marks_of_later_picks(call, scores, k, lengths, starts), k, lengths, starts=starts, **outputs)
+    if tie_break == TopKTieBreak.LARGE:
+        # A row has as many marks as it gets picks, so the call below just orders and transforms them.
+        scores = _marks_of_later_picks(call, scores, k, lengths, starts)
+    return kvsieve.topk(scores, k, lengths, starts=starts, fill=True, **outputs)
 
 
 def check_matrix(call: str, scores: Tensor) -> None:

@@ -1,11 +1,14 @@
-"""SGLang's indexer calls under one import, from a module for each step of the indexer."""
+"""SGLang's indexer calls under one import, from a module for each step; and in `flash_mla` its attention calls."""
 
 from kvsieve import minimax_decode_topk_page_table
 
+from . import flash_mla
 from .preparation import fused_q_indexer_rope_hadamard_fp4_quant, fused_q_indexer_rope_hadamard_quant, fused_scale
 from .scoring import (
     CuteDSLPagedMQALogitsRunner,
     aiter_paged_mqa_logits,
+    aiter_paged_mqa_logits_persistent_schedule,
+    aiter_paged_mqa_logits_verify,
     cutedsl_paged_mqa_logits,
     deepgemm_paged_mqa_logits_native,
     deepgemm_paged_mqa_logits_split,
@@ -18,17 +21,24 @@ from .selection import (
     plan_topk_v2,
     topk_transform_512,
     topk_transform_512_v2,
+    topk_transform_packed_v2,
+    topk_transform_paged,
+    topk_transform_paged_v2,
+    topk_transform_ragged_v2,
 )
 
 __all__ = [
     "CuteDSLPagedMQALogitsRunner",
     "aiter_paged_mqa_logits",
+    "aiter_paged_mqa_logits_persistent_schedule",
+    "aiter_paged_mqa_logits_verify",
     "cutedsl_paged_mqa_logits",
     "deepgemm_paged_mqa_logits_native",
     "deepgemm_paged_mqa_logits_split",
     "fast_topk_transform_fused",
     "fast_topk_transform_ragged_fused",
     "fast_topk_v2",
+    "flash_mla",
     "fused_q_indexer_rope_hadamard_fp4_quant",
     "fused_q_indexer_rope_hadamard_quant",
     "fused_scale",
@@ -37,4 +47,8 @@ __all__ = [
     "plan_topk_v2",
     "topk_transform_512",
     "topk_transform_512_v2",
+    "topk_transform_packed_v2",
+    "topk_transform_paged",
+    "topk_transform_paged_v2",
+    "topk_transform_ragged_v2",
 ]

@@ -1,7 +1,8 @@
 """SGLang's paged scoring: its CuTe DSL runner, and its adapters over that, DeepGEMM and AITER.
 
 An adapter takes q_fp8 [T, H, 128] and weights [T, H], whose rows from `q_offset` on are padding, and a table with a
-line for each row. It returns float32 [q_offset, max_seq_len], undefined where a row does not see a key.
+line for each row, or for AITER each request. It returns float32 [q_offset, max_seq_len], undefined where a row does not
+see a key.
 """
 
 from collections.abc import Callable
@@ -97,18 +98,52 @@ def aiter_paged_mqa_logits(
     block_tables: Tensor,
     max_seq_len: int,
     *,
-    q_offset: int | None = None,
     preshuffle: bool,
     kv_block_size: int,
+    persistent_schedule: Tensor | None = None,
+    next_n: int = 1,
+    q_offset: int | None = None,
 ) -> Tensor:
-    """Scores each row as a request, on a cache that AITER reads. Without `q_offset` no row is padding."""
+    """Scores requests of next_n rows, on a cache that AITER reads. Without `q_offset` no row is padding.
+
+    Args:
+        seq_lens, block_tables: a length and a line for each request. The length is that of its last row.
+        persistent_schedule: ignored.
+    """
     call = "aiter_paged_mqa_logits"
     check_tensors(call, ("q_fp8",), (q_fp8,))
     check_page_size(call, "kv_block_size", kv_block_size, kv_cache_fp8)
-    rows = len(q_fp8) if q_offset is None else q_offset
-    q, weights, table = _requests(call, q_fp8, weights, block_tables, rows, rows)
+    rows = len(q_fp8) if q_offset is None else as_int(call, "q_offset", q_offset)
+    num_requests = rows // max(as_int(call, "next_n", next_n), 1)
+    q, weights, _ = _requests(call, q_fp8, weights, block_tables, rows, num_requests, next_n)
     width = as_size(call, "max_seq_len", max_seq_len)
+    table = block_tables[:num_requests]
     return paged_logits(call, q, kv_cache_fp8, weights, seq_lens, table, width, preshuffled=preshuffle)
+
+
+def aiter_paged_mqa_logits_verify(
+    q_fp8: Tensor,
+    kv_cache_fp8: Tensor,
+    weights: Tensor,
+    request_lens: Tensor,
+    request_block_tables: Tensor,
+    max_seq_len: int,
+    *,
+    q_offset: int,
+    B: int,
+    next_n: int,
+    kv_block_size: int,
+) -> Tensor:
+    """`aiter_paged_mqa_logits` for B requests on preshuffled pages."""
+    call = "aiter_paged_mqa_logits_verify"
+    check_page_size(call, "kv_block_size", kv_block_size, kv_cache_fp8)
+    q, weights, _ = _requests(call, q_fp8, weights, request_block_tables, q_offset, B, next_n)
+    width = as_size(call, "max_seq_len", max_seq_len)
+    return paged_logits(call, q, kv_cache_fp8, weights, request_lens, request_block_tables[:B], width, preshuffled=True)
+
+
+def aiter_paged_mqa_logits_persistent_schedule(seq_lens: Tensor, max_seq_len: int) -> None:
+    """Returns the `persistent_schedule` that says there is none, to AITER's own kernel too."""
 
 
 def cutedsl_paged_mqa_logits(

@@ -61,7 +61,7 @@ def fast_topk_transform_fused(
     )
 
 
-def topk_transform_512(
+def topk_transform_paged(
     scores: Tensor,
     seq_lens: Tensor,
     page_tables: Tensor,
@@ -70,16 +70,29 @@ def topk_transform_512(
     out_raw_indices: Tensor | None = None,
 ) -> None:
     """Writes slots to `out_page_indices` [T, k], whose width is k, and their positions to `out_raw_indices`."""
-    _select_into("topk_transform_512", scores, seq_lens, page_tables, out_page_indices, page_size, out_raw_indices)
+    call = "topk_transform_paged"
+    check_tensors(call, ("page_tables",), (page_tables,))
+    kvsieve.topk(
+        scores, _k_of(call, "out_page_indices", out_page_indices), seq_lens,
+        block_table=page_tables, page_size=page_size, fill=True, out=out_page_indices, out_positions=out_raw_indices,
+    )  # fmt: skip
 
 
 def plan_topk_v2(seq_lens: Tensor, static_threshold: int = -1, *, out: Tensor | None = None) -> Tensor:
-    """Returns uninitialised metadata of SGLang's shape, which no call here reads."""
-    check_tensors("plan_topk_v2", ("seq_lens", "out"), (seq_lens,), (out,))
-    return seq_lens.new_empty(seq_lens.numel() + 1, 2) if out is None else out
+    """Returns int32 [T + 1, 2], which no call here reads. To SGLang's own kernels it says: split no row."""
+    call = "plan_topk_v2"
+    check_tensors(call, ("seq_lens", "out"), (seq_lens,), (out,))
+    shape = (seq_lens.numel() + 1, 2)
+    plan = seq_lens.new_empty(shape, dtype=torch.int32) if out is None else out
+    check_dtype(call, "the dtype of out", plan.dtype, (torch.int32,))
+    if plan.shape != shape:
+        raise ValueError(f"{call}: out has shape {list(plan.shape)}, expected {list(shape)} to match seq_lens")
+    # The first line holds the unsigned length above which rows are split, and then the number of such rows.
+    torch.arange(-1, 1, out=plan[0])
+    return plan
 
 
-def topk_transform_512_v2(
+def topk_transform_paged_v2(
     scores: Tensor,
     seq_lens: Tensor,
     page_tables: Tensor | None,
@@ -87,9 +100,55 @@ def topk_transform_512_v2(
     page_size: int,
     metadata: Tensor | None,
     out_raw_indices: Tensor | None = None,
+    *,
+    deterministic: bool = False,
+    trigger_at_entry: bool = False,
 ) -> None:
-    """Like `topk_transform_512`. Without `page_tables` it writes positions. `metadata` is ignored."""
-    _select_into("topk_transform_512_v2", scores, seq_lens, page_tables, out_page_indices, page_size, out_raw_indices)
+    """Like `topk_transform_paged`. Without `page_tables` it writes positions. `metadata` and the flags are ignored."""
+    kvsieve.topk(
+        scores, _k_of("topk_transform_paged_v2", "out_page_indices", out_page_indices), seq_lens,
+        block_table=page_tables, page_size=1 if page_tables is None else page_size, fill=True,
+        out=out_page_indices, out_positions=out_raw_indices,
+    )  # fmt: skip
+
+
+def topk_transform_ragged_v2(
+    scores: Tensor,
+    seq_lens: Tensor,
+    *,
+    out_offsets: Tensor,
+    out_indices: Tensor,
+    row_starts: Tensor | None = None,
+    deterministic: bool = False,
+) -> None:
+    """Writes to `out_indices` [T, k] positions, counted from each row's start, plus `out_offsets`, an input [T]."""
+    k = _k_of("topk_transform_ragged_v2", "out_indices", out_indices)
+    kvsieve.topk(scores, k, seq_lens, starts=row_starts, offsets=out_offsets, fill=True, out=out_indices)
+
+
+def topk_transform_packed_v2(
+    scores: Tensor,
+    seq_lens: Tensor,
+    page_tables: Tensor,
+    out_page_indices: Tensor,
+    page_size: int,
+    *,
+    row_starts: Tensor,
+    row_to_batch: Tensor | None = None,
+    deterministic: bool = False,
+) -> None:
+    """Writes slots from line `row_to_batch[i]`. `row_starts` moves a row's scores, and not its place in the table."""
+    call = "topk_transform_packed_v2"
+    check_tensors(call, ("page_tables",), (page_tables,))
+    kvsieve.topk(
+        scores, _k_of(call, "out_page_indices", out_page_indices), seq_lens, starts=row_starts,
+        block_table=page_tables, page_size=page_size, table_rows=row_to_batch, fill=True, out=out_page_indices,
+    )  # fmt: skip
+
+
+# Their names in SGLang's earlier releases.
+topk_transform_512 = topk_transform_paged
+topk_transform_512_v2 = topk_transform_paged_v2
 
 
 def minimax_decode_topk(
@@ -99,19 +158,8 @@ def minimax_decode_topk(
     return kvsieve.minimax_decode_topk(score, seq_lens, block_size, topk, out=out)
 
 
-def _select_into(
-    call: str,
-    scores: Tensor,
-    seq_lens: Tensor,
-    table: Tensor | None,
-    out: Tensor,
-    page_size: int,
-    out_positions: Tensor | None,
-) -> None:
-    check_tensors(call, ("out_page_indices",), (out,))
+def _k_of(call: str, name: str, out: Tensor) -> int:
+    check_tensors(call, (name,), (out,))
     if out.ndim != 2:
-        raise ValueError(f"{call}: out_page_indices has shape {list(out.shape)}, expected [rows, k]")
-    kvsieve.topk(
-        scores, out.shape[1], seq_lens,
-        block_table=table, page_size=1 if table is None else page_size, fill=True, out=out, out_positions=out_positions,
-    )  # fmt: skip
+        raise ValueError(f"{call}: {name} has shape {list(out.shape)}, expected [rows, k]")
+    return out.shape[1]

@@ -12,7 +12,7 @@ from kvsieve._arguments import as_int
 
 from ._ties import TopKTieBreak, check_matrix, select
 
-__all__ = ["TopKTieBreak", "top_k", "top_k_page_table_transform", "top_k_ragged_transform"]
+__all__ = ["TopKTieBreak", "top_k", "top_k_page_table_transform", "top_k_ragged_transform", "topk"]
 
 
 def top_k(
@@ -34,6 +34,9 @@ def top_k(
         return values, indices
     order = values.nan_to_num(-math.inf, math.inf, -math.inf).argsort(dim=1, descending=True, stable=True)
     return values.gather(1, order), indices.gather(1, order)
+
+
+topk = top_k  # FlashInfer's module has it under both names
 
 
 def top_k_page_table_transform(
