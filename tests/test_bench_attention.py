@@ -66,7 +66,7 @@ def test_a_back_end_of_flashinfer_that_fails_leaves_the_other_its_figure(monkeyp
     peer = SimpleNamespace(mla=SimpleNamespace(BatchMLAPagedAttentionWrapper=wrapper))
     monkeypatch.setitem(sys.modules, "flashinfer", peer)
     monkeypatch.setattr(attention_peers, "is_hopper", lambda device: True)
-    report = Report({}, {}, sections=[Section("mla", "", "time", ["flashinfer-mla"])])
+    report = Report({}, sections=[Section("mla", "", "time", ["flashinfer-mla"])])
     list(runner.run(report, [runner.Job(report.sections[0], ATTENTION_CASES[0], CPU, ["flashinfer-mla"])], CPU))
     (row,) = report.sections[0].rows
     assert row.algorithms == {"flashinfer-mla": "fa2"} and "'absent'" in row.errors["flashinfer-mla"]

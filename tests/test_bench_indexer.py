@@ -2,22 +2,24 @@
 
 import dataclasses
 import math
+import os
+import statistics
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench_inputs import CPU, L2_BYTES, WHAT_MAKES_IT_HARD, assume_h100_l2, result_of
-from kvsieve.bench import check, inputs, measure, peers
+import kvsieve
+from bench_inputs import CPU, L2_BYTES, WHAT_MAKES_IT_HARD, assume_h100_l2, install_chain, result_of
+from kvsieve.bench import chain, check, inputs, measure, peers
 from kvsieve.bench.case import Case
 from kvsieve.bench.check import Checker, WrongResultError, check_scorer
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.patterns import PATTERNS
 from kvsieve.bench.report import Report
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform, with_prefix
-from kvsieve.compat import deep_gemm
+from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform, with_prefix, with_rows_alike
 
 RAGGED = Case("ragged", (1000, 70, 256, 3001), k=256)
 PROMPT = causal(40, 1000, k=64)
@@ -42,13 +44,60 @@ def test_every_contender_passes_its_check_on_rows_that_share_keys(command, monke
     done = command("bench", "prefill", "--device", "cpu", "--no-peers", "--json", tmp_path / "run.json")
     report = Report.load(tmp_path / "run.json")
     (row,) = report.sections[0].rows
-    assert done.code == 0 and not row.errors and "deep_gemm" not in report.machine
+    assert done.code == 0 and not row.errors and "deep_gemm" not in report.sections[0].machine
     assert {"kvsieve", "kvsieve-apart", "kvsieve-scores"} <= set(row.values)
     assert ("kvsieve-flat" in row.values) == ("kvsieve-scores-flat" in row.values) == case.is_one_prompt
 
 
+@pytest.mark.parametrize("version", ["0.1.5", "0.2.5"])
+@pytest.mark.parametrize(
+    ("case", "timed"),
+    [
+        (RAGGED, {"": [("paged scores", 1), ("paged top-k", 3008)]}),
+        (uniform(1, 700, k=64), {"": [("paged scores", 1), ("paged top-k", 704)]}),
+        (drafted(uniform(2, 700, k=64), 3), {"": [("paged scores", 1), ("paged top-k", 704)]}),
+        (
+            drafted(uniform(2, 700, k=64), 4),
+            {way: [("paged scores", rows), ("paged top-k", 704)] for way, rows in (("singly", 1), ("in pairs", 2))},
+        ),
+        (PROMPT, {"": [(call, rows) for rows in (16, 16, 8) for call in ("flat scores", "packed top-k")]}),
+    ],
+    ids=["decode", "one row", "3 rows", "4 rows", "prompt"],
+)
+def test_the_chain_times_scores_and_exact_top_k_and_no_plan(monkeypatch, version, case, timed):
+    calls = install_chain(monkeypatch, version)
+    monkeypatch.setattr(chain, "_MAX_CHUNK_SCORES", 16 * 1000)
+    batch = batch_of(case)
+    ways = CONTENDERS["chain"].prepare(batch)
+    assert list(ways) == list(timed) and os.environ["SGLANG_TOPK_V2_MODE"] == "1"
+    results = []
+    for way, call in ways.items():
+        calls.clear()
+        results.append(call(batch.layers[-1]))
+        Checker(batch).near_picks(results[-1])
+        assert calls == timed[way]
+    assert len({result.data_ptr() for result in results}) == len(ways)
+    for call in CONTENDERS["deepgemm"].prepare(batch).values():
+        Checker(batch).near_scores(call(batch.layers[-1]))
+
+
+def test_on_a_wide_table_the_chain_gets_scores_as_wide(monkeypatch):
+    calls = install_chain(monkeypatch)
+    monkeypatch.setattr(inputs, "WIDE_TABLE_PAGES", 100)
+    batch = batch_of(RAGGED)
+    Checker(batch).near_picks(result_of("chain-wide", batch))
+    assert calls[-1] == ("paged top-k", 6400)
+
+
+@pytest.mark.parametrize("change", [{"format": "fp4"}, {"heads": 16}, {"page_size": 16}, {"k": 2049}], ids=str)
+def test_the_chain_is_left_out_of_a_case_that_its_kernels_refuse(monkeypatch, change):
+    calls = install_chain(monkeypatch)
+    assert not CONTENDERS["chain"].prepare(batch_of(dataclasses.replace(RAGGED, **change)))
+    assert ("plan",) not in calls
+
+
 @pytest.mark.parametrize(("case", "chunks"), [(PROMPT, [16, 16, 8]), (SMALL_CASES[3], [6]), (RAGGED, [4])])
-def test_the_chain_of_peers_cuts_a_prompt_into_chunks(monkeypatch, case, chunks):
+def test_flashinfer_benchs_baseline_cuts_a_prompt_into_chunks(monkeypatch, case, chunks):
     def top_k(scores, table, lengths, k, row_to_batch, *, page_size, out):
         seen.append(len(scores))
         scores = scores.masked_fill(torch.arange(scores.shape[1]) >= lengths[:, None], -math.inf)
@@ -56,13 +105,47 @@ def test_the_chain_of_peers_cuts_a_prompt_into_chunks(monkeypatch, case, chunks)
         pages = (table if row_to_batch is None else table[row_to_batch]).gather(1, positions // page_size)
         out.copy_((pages * page_size + positions % page_size).masked_fill(best == -math.inf, -1))
 
-    monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
+    install_chain(monkeypatch)
     monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(top_k_page_table_transform=top_k))
-    monkeypatch.setattr(peers, "_MAX_CHUNK_SCORES", 16 * 1000)
+    monkeypatch.setattr(chain, "_MAX_CHUNK_SCORES", 16 * 1000)
     batch, seen = batch_of(case), []
-    Checker(batch).near_picks(peers.flashinfer(batch)["filtered"](batch.layers[-1]))
-    Checker(batch).near_scores(result_of("deepgemm", batch))
-    assert seen == chunks
+    ways = CONTENDERS["flashinfer"].prepare(batch)
+    for call in ways.values():
+        Checker(batch).near_picks(call(batch.layers[-1]))
+    assert len(ways) >= 2 and seen == chunks * len(ways)
+
+
+def test_flashinfer_without_its_kernels_sources_is_not_even_imported(monkeypatch, tmp_path):
+    (tmp_path / "flashinfer").mkdir()
+    (tmp_path / "flashinfer" / "__init__.py").write_text("raise RuntimeError('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "flashinfer", raising=False)
+    assert peers.import_problem.__wrapped__("flashinfer") == "installed without the sources of its kernels"
+    (tmp_path / "flashinfer" / "data" / "csrc").mkdir(parents=True)
+    (tmp_path / "flashinfer" / "data" / "csrc" / "topk.cu").touch()
+    assert peers.import_problem.__wrapped__("flashinfer") == "installed, but fails to import: imported"
+
+
+def test_a_padded_prompt_has_as_many_requests_as_rows_and_only_the_first_has_any(monkeypatch):
+    def index_topk(q, cache, weights, seq_lens, table, k, *, q_indptr, **keywords):
+        seen.append((len(table), q_indptr.diff().tolist()))
+        return real(q, cache, weights, seq_lens, table, k, q_indptr=q_indptr, **keywords)
+
+    real, seen = kvsieve.index_topk, []
+    monkeypatch.setattr(kvsieve, "index_topk", index_topk)
+    batch = batch_of(PROMPT)
+    Checker(batch).exact_picks(result_of("kvsieve-padded", batch))
+    assert seen == [(40, [40] + [0] * 39)]
+    assert {case.heads for case in SUITES["prefill"].cases()} == {32, 64}
+
+
+def test_four_neighbouring_rows_that_are_alike_pick_mostly_the_same_keys():
+    def union_of_four(case):
+        picks = result_of("kvsieve", batch_of(case)).view(-1, 4 * case.k)
+        return statistics.fmean(len(rows.unique()) for rows in picks) / case.k
+
+    prompt = causal(128, 2048, k=128)
+    assert 1.4 < union_of_four(with_rows_alike(prompt)) < 1.8 and union_of_four(prompt) > 3
 
 
 def test_a_large_batch_is_checked_on_a_sample_and_for_unwritten_rows(monkeypatch):

@@ -1,6 +1,7 @@
 """The benchmark's tables: verdicts on goals, and summaries."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from kvsieve.bench import runner
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.report import Report, Row, Section
 from kvsieve.bench.suites import SUITES
+from kvsieve.bench.tables import figure
 
 
 @pytest.mark.parametrize(
@@ -21,12 +23,17 @@ from kvsieve.bench.suites import SUITES
         ),
         (
             "prefill",
-            {"4096on8K": {"kvsieve": 100, "flashinfer": 90}, "4096on128K": {"kvsieve": 1e4, "flashinfer": 4e4}},
+            {"4096on8K": {"kvsieve": 100, "chain": 90}, "4096on128K": {"kvsieve": 1e4, "chain": 4e4}},
             [
                 "2 of 4 | 4096on8K | 1.90x | 1.15x | 1.50x | aim",
-                "2 of 8 | 4096on8K | 0.90x | 1.00x |  | MISSED",
+                "2 of 15 | 4096on8K | 0.90x | 1.00x |  | MISSED",
                 "1 of 2 | 4096on128K | 866 | 950 | 1,200 | MISSED",
             ],
+        ),
+        (
+            "prefill",
+            {"4096on32K-h32": {"kvsieve": 100, "kvsieve-padded": 111}},
+            [*["0 of 15 |  |  | 1.00x |  | not compared"] * 2, "1 of 15 | 4096on32K-h32 | 1.11x | 1.10x |  | MISSED"],
         ),
         (
             "prefill_hard",
@@ -36,7 +43,11 @@ from kvsieve.bench.suites import SUITES
         (
             "speculative",
             {"64x32K": {"kvsieve": 100}, "64x32K-n2": {"kvsieve": 104}, "64x32K-n4": {}},
-            ["1 of 2 | 64x32K-n2 | 1.04x | 1.15x | 1.05x | aim", "0 of 2 |  |  | 1.90x | 1.40x | FAILED"],
+            [
+                "1 of 2 | 64x32K-n2 | 1.04x | 1.15x | 1.05x | aim",
+                "0 of 2 |  |  | 1.90x | 1.40x | FAILED",
+                "0 of 18 |  |  | 1.00x |  | FAILED",
+            ],
         ),
         (
             "fp4",
@@ -51,12 +62,10 @@ from kvsieve.bench.suites import SUITES
         ("prefill_scratch", {"16384on1M": {"kvsieve-default": 300}}, ["1 of 2 | 16384on1M | 300 | 256 |  | MISSED"]),
         (
             "topk",
-            {"4096x128K": {"floor": 700, "kvsieve-topk": 840, "flashinfer-topk": 2100, "sglang-jit": 1050}},
+            {"4096x128K": {"floor": 700, "kvsieve-topk": 840, "sglang-v2": 1050}},
             [
-                "1 of 34 | 4096x128K | 2.50x | 1.50x | 2.50x | aim",
-                "1 of 34 | 4096x128K | 2.50x | 1.00x |  | met",
-                "0 of 17 |  |  |  | 1.50x | not compared",
                 "1 of 34 | 4096x128K | 1.25x |  | 1.50x | short of aim",
+                "1 of 34 | 4096x128K | 1.25x | 1.00x |  | met",
                 "1 of 2 | 4096x128K | 1.20x | 1.50x | 1.10x | met",
             ],
         ),
@@ -126,8 +135,8 @@ def test_a_goal_whose_peer_did_not_run_is_shown_as_not_compared(command, tmp_pat
     report.save(tmp_path / "run.json")
     assert command("bench", "--from", tmp_path / "run.json", "--markdown", tmp_path / "run.md").code == 0
     tables = (tmp_path / "run.md").read_text()
-    assert "| kvsieve | 1 of 28 | 1x4K | 1.25x | 1.00x |  | MISSED |" in tables
-    assert "| kvsieve | 0 of 28 |  |  | 1.50x | 2.00x | not compared |" in tables
+    assert "| kvsieve | 1 of 34 | 1x4K | 1.25x | 1.00x |  | MISSED |" in tables
+    assert "| kvsieve | 0 of 34 |  |  | 1.50x | 2.00x | not compared |" in tables
     assert "kvsieve-wide" not in tables
 
 
@@ -138,13 +147,60 @@ def test_results_saved_without_goals_can_be_shown(command, tmp_path):
     assert "12.5" in command("bench", "--from", tmp_path / "run.json").out
 
 
+def test_results_of_release_0_1_open_whole_and_their_chain_goes_by_its_own_name(command, tmp_path):
+    stored = Path(__file__).parent / "stored" / "bench_results.json"
+    done = command("bench", "--from", stored, "--json", tmp_path / "again.json", "--markdown", tmp_path / "run.md")
+    assert done.code == 0 and "a card" in done.out and "1 of 34 cases skipped" in done.out
+    tables = (tmp_path / "run.md").read_text()
+    assert "chain" not in tables and "chain" not in done.out and "sglang-v2" not in tables
+    assert "| decode: mean speed against DeepGEMM + FlashInfer | kvsieve | 1 of 1 | 1x4K | 1.42x |" in tables
+    assert "| decode step: mean speed against DeepGEMM + FlashInfer + FlashMLA |" in tables
+    sections = json.loads(stored.read_text())["sections"]
+    for old, new in zip(sections, Report.load(tmp_path / "again.json").sections, strict=True):
+        assert old["contenders"] == new.contenders and old["rows"] == [vars(row) for row in new.rows]
+        assert all(f"| {figure(value)} |" in tables for value in old["rows"][0]["values"].values())
+    narrowed = command("bench", "topk", "--from", stored, "--contenders", "sglang-jit").out
+    assert "2.89" in narrowed and "3.93" not in narrowed
+
+
+def saved(path, device, **rows):
+    contenders = ["floor", "kvsieve", "chain"]
+    rows = [Row(name, name, "normal", 1, 1, **fields) for name, fields in rows.items()]
+    Report({}, sections=[Section("decode", "", "time", contenders, rows, machine={"device": device})]).save(path)
+    return path
+
+
+def test_compare_lists_what_of_ours_got_over_5_percent_worse_or_failed(command, tmp_path):
+    usual = {"values": {"floor": 50, "kvsieve": 100, "chain": 120}}
+    before = saved(tmp_path / "before.json", "one card", level=usual, slower=usual, broken=usual, gone=usual)
+    now = saved(
+        tmp_path / "now.json",
+        "another card",
+        level={"values": {"floor": 90, "kvsieve": 104.9, "chain": 200}},
+        slower={"values": {"floor": 51, "kvsieve": 106}},
+        broken={"errors": {"kvsieve": "wrong result"}},
+        new=usual,
+    )
+    done = command("bench", "--from", now, "--compare", before)
+    losses = [line.split() for line in done.out.partition("2 of 3 figures are more than 5% worse")[2].splitlines()]
+    assert done.code == 1 and [line for line in losses if "kvsieve" in line] == [
+        ["decode", "slower", "kvsieve", "100", "106", "1.06x", "floor", "1.02x"],
+        ["decode", "broken", "kvsieve", "100", "failed"],
+    ]
+    assert "ran on another card, and before on one card" in done.out
+    same = command("bench", "--from", before, "--compare", before)
+    assert same.code == 0 and "0 of 4 figures" in same.out
+    apart = command("bench", "--from", now, "--compare", saved(tmp_path / "other.json", "one card", other=usual))
+    assert apart.code == 1 and "no figure of kvsieve in common" in apart.err
+
+
 def test_summaries_give_the_geometric_mean_and_the_worst_case(command, tmp_path):
     rows = [
-        Row("a", "a", "normal", 1, 1, target=11, values={"floor": 5, "kvsieve": 10, "flashinfer": 80}),
-        Row("b", "b", "normal", 1, 1, target=11, values={"floor": 5, "kvsieve": 40, "flashinfer": 20}),
+        Row("a", "a", "normal", 1, 1, target=11, values={"floor": 5, "kvsieve": 10, "chain": 80}),
+        Row("b", "b", "normal", 1, 1, target=11, values={"floor": 5, "kvsieve": 40, "chain": 20}),
     ]
-    section = Section("decode", "Decode", "time", ["floor", "kvsieve", "flashinfer"], rows)
-    Report({"device": "a card"}, {}, sections=[section]).save(tmp_path / "run.json")
+    section = Section("decode", "Decode", "time", ["floor", "kvsieve", "chain"], rows)
+    Report({}, sections=[section]).save(tmp_path / "run.json")
     assert command("bench", "--from", tmp_path / "run.json", "--markdown", tmp_path / "run.md").code == 0
     summary = "| kvsieve | 2 | 25.0 | 4.00x (worst 8.00x, b) | 1 of 2 | 2.00x (worst 0.50x, b) |"
     assert summary in (tmp_path / "run.md").read_text()

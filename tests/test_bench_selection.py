@@ -1,11 +1,10 @@
 """The benchmark of selection from given scores: its inputs, contenders and checks."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
 
-from bench_inputs import CPU, WHAT_MAKES_IT_HARD, result_of
+from bench_inputs import CPU, WHAT_MAKES_IT_HARD, install_chain, result_of
 from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.patterns import PATTERNS
@@ -13,7 +12,7 @@ from kvsieve.bench.report import Report
 from kvsieve.bench.selection.check import SelectionChecker
 from kvsieve.bench.selection.inputs import ScoreBatch
 from kvsieve.bench.suites.selection import given, minimax_blocks
-from kvsieve.compat import flashinfer, sglang
+from kvsieve.compat import sglang
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -37,32 +36,22 @@ def test_the_selection_suites_run_and_plot_on_a_cpu(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "case", "ways"),
+    ("name", "case"),
     [
-        ("torch-topk", given(3, 4096), 1),
-        ("flashinfer-topk", given(3, 4096), 2),
-        ("sglang-topk", given(3, 4096), 1),
-        ("sglang-topk", given(3, 4096, k=512), 0),
-        ("sglang-jit", given(3, 4096), 1),
-        ("sglang-jit", given(600, 1024, k=512), 2),
-        ("sglang-minimax", minimax_blocks(3, 20), 1),
+        ("torch-topk", given(3, 4096)),
+        ("sglang-v2", given(3, 4096)),
+        ("sglang-v2", given(600, 1024, k=512)),
+        ("sglang-minimax", minimax_blocks(3, 20)),
     ],
 )
-def test_the_selection_peers_are_called_as_their_shims_expect(monkeypatch, name, case, ways):
-    jit = SimpleNamespace(
-        topk_transform_paged=sglang.topk_transform_512,
-        topk_transform_paged_v2=sglang.topk_transform_512_v2,
-        plan_topk_v2=sglang.plan_topk_v2,
-    )
-    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
-    monkeypatch.setitem(sys.modules, "sgl_kernel", sglang)
-    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.attention.dsv4.topk", jit)
+def test_the_selection_peers_get_what_they_take_and_plan_nothing_while_timed(monkeypatch, name, case):
+    calls = install_chain(monkeypatch)
     monkeypatch.setitem(sys.modules, "sglang.kernels.ops.attention.minimax_decode_topk", sglang)
     batch = ScoreBatch(case, CPU)
-    calls = CONTENDERS[name].prepare(batch)
-    assert len(calls) == ways
-    for call in calls.values():
-        CONTENDERS[name].check(SelectionChecker(batch), call(batch.scores))
+    (call,) = CONTENDERS[name].prepare(batch).values()
+    calls.clear()
+    CONTENDERS[name].check(SelectionChecker(batch), call(batch.scores))
+    assert calls == ([("paged top-k", batch.width)] if name == "sglang-v2" else [])
 
 
 def test_the_selection_checks_catch_one_wrong_pick():

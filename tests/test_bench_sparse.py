@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kvsieve
-from bench_inputs import CPU, L2_BYTES, assume_h100_l2, result_of
+from bench_inputs import CPU, L2_BYTES, assume_h100_l2, install_chain, result_of
 from kvsieve import cli, reference
 from kvsieve.bench import demo, floor, inputs, measure, planning, runner
 from kvsieve.bench.attention import peers as attention_peers
@@ -23,9 +23,8 @@ from kvsieve.bench.sparse import inputs as sparse
 from kvsieve.bench.sparse import tokens
 from kvsieve.bench.sparse.check import SparseChecker, StepChecker
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.suites.shapes import causal, uniform
+from kvsieve.bench.suites.shapes import causal, uniform, with_rows_alike
 from kvsieve.bench.suites.sparse import picking, stepping
-from kvsieve.compat import deep_gemm, flashinfer
 
 GPU = torch.device("cuda")
 RAGGED = Case("ragged", (700, 1, 70, 1001), k=128)
@@ -49,7 +48,7 @@ def batch_of(case):
 
 
 def measured(names, *cases):
-    report = Report({}, {}, sections=[Section("sparse", "", "time", names)])
+    report = Report({}, sections=[Section("sparse", "", "time", names)])
     list(runner.run(report, [runner.Job(report.sections[0], case, CPU, names) for case in cases], CPU))
     return report.sections[0].rows
 
@@ -63,7 +62,8 @@ def test_every_contender_passes_its_check_and_reports_its_error(monkeypatch, tmp
     report = Report.load(tmp_path / "run.json")
     assert not report.failures()
     for case, row in zip(CASES, report.sections[0].rows, strict=True):
-        assert ("floor" in row.values) != case.has_prefill and (f"torch-{case.job}" in row.values) != (case is V4)
+        assert ("floor" in row.values) != case.has_prefill
+        assert ("torch-sparse" in row.values) != (case in (V4, STEP))
         assert 1e-4 < row.deviations[f"kvsieve-{case.job}"] < 5e-3
 
 
@@ -83,6 +83,14 @@ def test_each_row_picks_its_own_ascending_positions_among_the_keys_that_it_sees(
         positions = [pages.index(slot // 64) * 64 + slot % 64 for slot in row[:count]]
         assert positions == sorted(set(positions)) and positions[-1] < length and set(row[count:]) <= {-1}
         assert length < 2 * case.k or (positions[-1] > 0.9 * length and row != sorted(row))
+
+
+def test_four_neighbouring_rows_that_are_alike_pick_mostly_the_same_tokens():
+    def union_of_four(case):
+        return sum(len(rows.unique()) for rows in batch_of(case).slots.view(32, -1)) / 32 / case.k
+
+    prompt = picking(causal(128, 4096, k=256))
+    assert 1.5 < union_of_four(with_rows_alike(prompt)) < 1.8 and union_of_four(prompt) > 3
 
 
 def test_decode_rows_share_no_token_in_either_cache():
@@ -148,9 +156,10 @@ def test_the_check_catches_wrong_picks_and_a_missing_window_or_sink(monkeypatch)
 def test_the_check_of_a_step_covers_all_three_results(output):
     batch = batch_of(STEP)
     checker, result = StepChecker(batch), result_of("kvsieve-step", batch)
-    assert checker.exact_picks(result) == checker.near_picks(result) < 5e-3
+    judges = (checker.exact_picks, lambda parts: checker.near_picks_padded((*parts[:2], parts[2] * math.log(2))))
+    assert judges[0](result) == judges[1](result) < 5e-3
     result[output][3] = result[output][0]
-    for judge in (checker.exact_picks, checker.near_picks):
+    for judge in judges:
         with pytest.raises(WrongResultError, match="row 3"):
             judge(result)
 
@@ -194,15 +203,15 @@ def flash_mla(monkeypatch):
         flash_mla_with_kvcache=flash_mla_with_kvcache,
         flash_mla_sparse_fwd=flash_mla_sparse_fwd,
     )
-    for name, peer in (("flash_mla", module), ("deep_gemm", deep_gemm), ("flashinfer", flashinfer)):
-        monkeypatch.setitem(sys.modules, name, peer)
+    monkeypatch.setitem(sys.modules, "flash_mla", module)
+    install_chain(monkeypatch)
     monkeypatch.setattr(attention_peers, "is_hopper", lambda device: True)
     return module
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_flash_mla_gets_inputs_that_it_accepts_and_passes_its_check(flash_mla, case):
-    name = f"flashmla-{case.job}"
+    name = "chain-step" if case is STEP else "flashmla-sparse"
     (row,) = measured([name], case)
     assert not row.errors and row.deviations[name] < 5e-3
 
@@ -229,8 +238,8 @@ def test_a_peer_that_raises_fails_its_own_cell_only(flash_mla):
             "sparse_decode",
             {"1x32K-h16-fp8": (5, 15), "1x32K-h64-fp8": (10, 20), "256x32K-h128-fp8": (500, 360)},
             [
-                "1 of 4 | 1x32K-h16-fp8 | 3.00x | 1.50x | 2.50x | aim",
-                "2 of 8 | 256x32K-h128-fp8 | 1.20x | 1.00x | 1.40x | met",
+                "1 of 6 | 1x32K-h16-fp8 | 3.00x | 1.50x | 2.50x | aim",
+                "2 of 12 | 256x32K-h128-fp8 | 1.20x | 1.00x | 1.40x | met",
             ],
         ),
         (

@@ -6,13 +6,13 @@ import sys
 import pytest
 import torch
 
-from bench_inputs import CPU, assume_h100_l2
+from bench_inputs import CPU, assume_h100_l2, install_chain
 from kvsieve import reference
 from kvsieve.bench import inputs, measure, runner
 from kvsieve.bench.case import Case
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.suites import SUITES
-from kvsieve.compat import deep_gemm, flashinfer
+from kvsieve.compat import flashinfer
 
 NAMES = ("untuned", "untuned_prefix")
 
@@ -77,7 +77,7 @@ def shrunk(case):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_contender_passes_its_check(monkeypatch, name):
-    monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
+    install_chain(monkeypatch)
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
     monkeypatch.setattr(measure, "_CPU_SECONDS", 0)
     cases = [shrunk(case) for case in SUITES[name].cases() if case.quick or case.prefix or case.page_size != 64]
@@ -86,5 +86,7 @@ def test_every_contender_passes_its_check(monkeypatch, name):
     list(runner.run(report, [runner.Job(section, case, CPU, section.contenders) for case in cases], CPU))
     assert not report.failures()
     for case, row in zip(cases, section.rows, strict=True):
-        assert "kvsieve" in row.values and ("flashinfer" in row.values) == (case.page_size == 64)
+        assert "kvsieve" in row.values and ("chain" in row.values) == ("flashinfer" in row.values) == (
+            case.page_size == 64
+        )
         assert ("floor" in row.values) == (name == "untuned" and not case.has_prefill)

@@ -13,8 +13,9 @@ import kvsieve
 from bench_inputs import CPU
 from kvsieve.bench import machine, peers, runner, workbench
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.report import Report
-from kvsieve.bench.suites import SUITES
+from kvsieve.bench.report import Report, Section
+from kvsieve.bench.suites import GROUPS, SUITES
+from kvsieve.bench.suites.shapes import uniform
 
 SMALL_RUN = ("bench", "decode", "--device", "cpu", "--filter", "1x4K", "--filter", "mooncake-b1")
 
@@ -22,6 +23,13 @@ SMALL_RUN = ("bench", "decode", "--device", "cpu", "--filter", "1x4K", "--filter
 def replace_call(monkeypatch, name, call):
     contender = dataclasses.replace(CONTENDERS[name], prepare=lambda batch: {"": lambda layer: call(batch)})
     monkeypatch.setitem(CONTENDERS, name, contender)
+
+
+@pytest.fixture
+def torch_as_rival(monkeypatch):
+    """The usual rivals need a GPU."""
+    for name in ("decode", "short"):
+        monkeypatch.setitem(SUITES, name, dataclasses.replace(SUITES[name], contenders=("kvsieve", "torch")))
 
 
 def test_info_names_the_version_back_end_and_peers(command):
@@ -55,12 +63,12 @@ def test_bench_saves_figures_that_can_be_shown_again(command, tmp_path):
     done = command(*SMALL_RUN, "--json", saved, "--markdown", first)
     assert done.code == 0
     report = json.loads(saved.read_text())
-    assert report["stopped_at"] is None and report["machine"]["deep_gemm"] == "needs a GPU"
+    assert report["stopped_at"] is None and report["sections"][0]["machine"]["deep_gemm"] == "needs a GPU"
     rows = report["sections"][0]["rows"]
     assert [row["name"] for row in rows] == ["mooncake-b1", "1x4K"]
     for row in rows:
         assert set(row["values"]) == {name for name in SUITES["decode"].contenders if not CONTENDERS[name].peer_modules}
-        assert min(row["values"].values()) > 0 and not row["errors"]
+        assert min(row["values"].values()) > 0 and "errors" not in row
 
     again = command("bench", "--from", saved, "--markdown", second)
     assert again.code == 0 and again.out.strip() == done.out.strip()
@@ -83,7 +91,7 @@ def test_every_measurement_works_on_a_gpu(command, tmp_path):
     saved = tmp_path / "run.json"
     cases = (f"--filter={name}" for name in ("1x4K", "8x2K", "1x64", "8x32K"))
     suites = ("decode", "short", "portable", "host", "scratch")
-    done = command("bench", *suites, *cases, "--contenders", "floor,kvsieve*,torch", "--json", saved)
+    done = command("bench", *suites, *cases, "--contenders", "floor,kvsieve*", "--json", saved)
     report = Report.load(saved)
     assert done.code == 0 and not report.failures()
     assert all(section.rows and all(row.values for row in section.rows) for section in report.sections)
@@ -106,6 +114,9 @@ def test_the_suites_with_goals_work_on_a_gpu(command, tmp_path):
         ("bench --filter nosuch", "matches no case"),
         ("bench --device tpu", "not cpu, cuda or cuda:N"),
         ("bench --json missing/run.json", "cannot write"),
+        (f"bench --json {os.devnull}", "is no plain file"),
+        ("bench --compare missing.json", "cannot read"),
+        ("pages", "root of a checkout"),
         ("bench --markdown .", "is a folder"),
         ("bench --plot run.svg", "does not end in .png"),
         ("bench --json run --markdown ./run", "different files"),
@@ -124,7 +135,7 @@ def test_bad_options_are_refused_before_any_work(command, monkeypatch, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
-def test_a_rival_that_raises_is_reported_and_the_run_goes_on(command, monkeypatch, tmp_path):
+def test_a_rival_that_raises_is_reported_and_the_run_goes_on(command, monkeypatch, tmp_path, torch_as_rival):
     replace_call(monkeypatch, "torch", lambda batch: 1 / 0)
     done = command(*SMALL_RUN, "--contenders", "kvsieve,torch", "--json", tmp_path / "run.json")
     assert done.code == 0 and "decode 1x4K, torch: ZeroDivisionError" in done.out
@@ -138,21 +149,62 @@ def test_a_wrong_result_gets_no_figure_and_fails_the_run(command, monkeypatch, t
     assert not any(row.values for row in Report.load(tmp_path / "run.json").sections[0].rows)
 
 
-@pytest.mark.parametrize(
-    ("culprit", "code", "measured"),
-    [
-        ("torch", 0, [[["kvsieve"], ["kvsieve"]], [["kvsieve"]]]),
-        ("kvsieve", 1, [[[]], [["kvsieve", "torch"]]]),
-    ],
-)
-def test_after_a_fault_the_run_goes_on_in_a_new_process(command, monkeypatch, tmp_path, culprit, code, measured):
+@pytest.mark.parametrize(("culprit", "code", "other"), [("torch", 0, "kvsieve"), ("kvsieve", 1, "torch")])
+def test_after_a_fault_the_run_goes_on_in_a_new_process_and_loses_one_figure(
+    command, monkeypatch, tmp_path, torch_as_rival, culprit, code, other
+):
     replace_call(monkeypatch, culprit, lambda batch: 1 / 0)
     monkeypatch.setattr(runner, "_is_usable", lambda device: False)
-    arguments = ("bench", "decode", "short", *SMALL_RUN[2:], "--filter", "1x2K", "--contenders", "kvsieve,torch")
-    done = command(*arguments, "--json", tmp_path / "run.json")
+    done = command("bench", "decode", "short", *SMALL_RUN[2:], "--filter", "1x2K", "--json", tmp_path / "run.json")
     report = Report.load(tmp_path / "run.json")
     assert done.code == code and "the device faulted" in done.out and report.stopped_at is None
-    assert [[list(row.values) for row in section.rows] for section in report.sections] == measured
+    measured = [[list(row.values) for row in section.rows] for section in report.sections]
+    assert measured == [[[other], ["kvsieve", "torch"]], [["kvsieve", "torch"]]]
+    assert [name for name, _ in report.failures()] == [culprit]
+
+
+@pytest.mark.parametrize(
+    ("culprit", "measured"),
+    [
+        ("torch", [[["kvsieve"]] * 3, [["kvsieve"]]]),
+        ("kvsieve", [[["torch"], []], [[]]]),
+    ],
+)
+def test_a_second_fault_ends_a_rivals_run_or_our_suite(
+    command, monkeypatch, tmp_path, torch_as_rival, culprit, measured
+):
+    replace_call(monkeypatch, culprit, lambda batch: 1 / 0)
+    monkeypatch.setattr(runner, "_is_usable", lambda device: False)
+    monkeypatch.setattr(runner, "_outcomes_of_new_process", runner._outcomes)
+    cases = (*SMALL_RUN[2:], "--filter", "8x4K", "--filter", "1x2K")
+    command("bench", "decode", "short", *cases, "--json", tmp_path / "run.json")
+    sections = Report.load(tmp_path / "run.json").sections
+    assert [[list(row.values) for row in section.rows] for section in sections] == measured
+
+
+@pytest.mark.parametrize(("seconds", "tries"), [(-1, 1), (60, 4)], ids=["slowly", "at once"])
+def test_a_peer_that_fails_slowly_is_not_tried_again_nor_are_others_that_need_it(monkeypatch, seconds, tries):
+    def fail(batch):
+        tried.append(batch)
+        raise RuntimeError("the compiler failed")
+
+    tried, names = [], ["chain", "chain-wide", "kvsieve"]
+    monkeypatch.setattr(runner, "_STALL_SECONDS", seconds)
+    for name in names[:2]:
+        monkeypatch.setitem(CONTENDERS, name, dataclasses.replace(CONTENDERS[name], prepare=fail))
+    section = Section("decode", "", "time", names)
+    jobs = [runner.Job(section, uniform(1, keys), CPU, names) for keys in (64, 128)]
+    list(runner.run(Report({}, sections=[section]), jobs, CPU))
+    assert len(tried) == tries
+    assert [(list(row.errors), list(row.values)) for row in section.rows] == [(names[:2], ["kvsieve"])] * 2
+
+
+def test_a_group_runs_its_suites_in_its_own_order(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(GROUPS, "published", ("short", "decode"))
+    cases = (*SMALL_RUN[2:], "--filter", "1x2K", "--contenders", "kvsieve")
+    assert command("bench", "published", "short", *cases, "--json", tmp_path / "run.json").code == 0
+    assert [section.name for section in Report.load(tmp_path / "run.json").sections] == ["short", "decode"]
+    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
 
 
 def test_a_run_that_is_cut_short_keeps_its_figures(command, monkeypatch, tmp_path):

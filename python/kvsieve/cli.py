@@ -1,23 +1,23 @@
-"""The `kvsieve` command: `info`, `demo`, `bench`, `soak` and `export-flashinfer-bench`."""
+"""The `kvsieve` command: `info`, `demo`, `bench`, `pages`, `soak` and `export-flashinfer-bench`."""
 
 import argparse
 import fnmatch
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvsieve.bench import machine, peers, runner, tables
+from kvsieve.bench import compare, machine, pages, peers, runner, tables
 from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.demo import demo
 from kvsieve.bench.report import Report, is_ours
-from kvsieve.bench.suites import SUITES
+from kvsieve.bench.suites import GROUPS, SUITES
 from kvsieve.bench.suites.shapes import mooncake
 from kvsieve.integrations import flashinfer_bench
 from kvsieve.integrations._versions import UnsupportedError
@@ -61,6 +61,12 @@ def _writable(text: str) -> Path:
     return path
 
 
+def _results_file(text: str) -> Path:
+    if os.path.exists(text) and not os.path.isdir(text) and not os.path.isfile(text):
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: it is no plain file")
+    return _writable(text)
+
+
 def _picture(text: str) -> Path:
     if not text.lower().endswith(".png"):
         raise argparse.ArgumentTypeError(f"{text!r} does not end in .png")
@@ -79,18 +85,9 @@ def _saved_report(text: str) -> Report:
 
 
 def _suite(text: str) -> str:
-    if text not in SUITES:
-        raise argparse.ArgumentTypeError(f"unknown suite {text!r}; choose from {', '.join(SUITES)}")
+    if text not in SUITES and text not in GROUPS:
+        raise argparse.ArgumentTypeError(f"unknown suite {text!r}; choose from {', '.join([*GROUPS, *SUITES])}")
     return text
-
-
-def _contenders(text: str) -> list[str]:
-    chosen = []
-    for glob in text.split(","):
-        if not (names := fnmatch.filter(CONTENDERS, glob.strip())):
-            raise argparse.ArgumentTypeError(f"unknown contender {glob!r}; choose from {', '.join(CONTENDERS)}")
-        chosen += names
-    return chosen
 
 
 def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
@@ -111,12 +108,14 @@ def _parser() -> argparse.ArgumentParser:
     listing = [
         "suites:",
         *(f"  {suite.name:24}{suite.title}" for suite in SUITES.values()),
+        "\ngroups of suites:",
+        *(f"  {name:24}{' '.join(members)}" for name, members in GROUPS.items()),
         "\ncontenders:",
         *(f"  {contender.name:24}{contender.title}" for contender in CONTENDERS.values()),
     ]
     bench = commands.add_parser(
         "bench",
-        help="time suites beside the read floor, PyTorch and installed peers",
+        help="time suites beside the read floor and installed peers",
         epilog="\n".join(listing),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -128,15 +127,20 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--rows", type=int, choices=mooncake(), help="the batch (default: 64 on a GPU, 8 on a CPU)")
 
     add = bench.add_argument
-    add("suites", nargs="*", type=_suite, metavar="SUITE", help="the suites to run (default: all)")
+    add("suites", nargs="*", type=_suite, metavar="SUITE", help="the suites or groups to run (default: all)")
     add("--filter", action="append", default=[], metavar="GLOB", help="only cases named like 8x32K or 'mooncake*'")
-    add("--contenders", type=_contenders, metavar="LIST", help="only these, such as 'floor,kvsieve*' (default: all)")
+    add("--contenders", metavar="LIST", help="only these, such as 'floor,kvsieve*' (default: all)")
     add("--no-peers", action="store_true", help="leave out the contenders that need another package")
     add("--quick", action="store_true", help="only a few cases of each suite")
-    add("--json", type=_writable, metavar="FILE", help="save the results, after every case")
+    add("--json", type=_results_file, metavar="FILE", help="save the results, after every case")
     add("--markdown", type=_writable, metavar="FILE", help="save the tables as Markdown")
     add("--plot", type=_picture, metavar="FILE", help="save a plot as PNG")
     add("--from", type=_saved_report, dest="saved", metavar="FILE", help="show results saved by --json; run nothing")
+    add("--compare", type=_saved_report, metavar="FILE", help="list kvsieve's figures over 5%% worse than the file's")
+
+    docs = commands.add_parser("pages", help=f"in a checkout, write the docs' figures from {pages.RESULTS}")
+    docs.add_argument("runs", nargs="*", type=_saved_report, metavar="FILE", help="results to merge into it first")
+    docs.set_defaults(action=_pages, parser=docs)
 
     add = soak.add_argument
     add("--calls", type=_whole_number(1), metavar="N", help="at least so many (default: 1000000, or 50000 on a CPU)")
@@ -201,6 +205,16 @@ def _export(options: argparse.Namespace, console: Console) -> int:
     return 0
 
 
+def _pages(options: argparse.Namespace, console: Console) -> int:
+    if not pages.RESULTS.is_file():
+        raise UsageError(f"there is no {pages.RESULTS}: run this in the root of a checkout")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("the plot needs matplotlib: pip install matplotlib")
+    for line in pages.update(Path(), options.runs):
+        console.print(line, soft_wrap=True)
+    return 0
+
+
 def _bench(options: argparse.Namespace, console: Console) -> int:
     outputs = [path.resolve() for path in (options.json, options.markdown, options.plot) if path]
     if len(set(outputs)) < len(outputs):
@@ -211,7 +225,8 @@ def _bench(options: argparse.Namespace, console: Console) -> int:
     finally:
         tables.print_report(console, report)
     failed = report.stopped_at or any(is_ours(name) or name == "floor" for name, _ in report.failures())
-    return 1 if failed and not options.saved else 0
+    has_losses = options.compare and compare.print_losses(console, report, options.compare)
+    return 1 if has_losses or (failed and not options.saved) else 0
 
 
 def _save(report: Report, options: argparse.Namespace) -> None:
@@ -225,9 +240,18 @@ def _save(report: Report, options: argparse.Namespace) -> None:
         save_plot(report, options.plot)
 
 
-def _wanted(options: argparse.Namespace) -> list[str]:
-    names = options.contenders or CONTENDERS
-    return [name for name in names if not (options.no_peers and CONTENDERS[name].peer_modules)]
+def _suite_names(options: argparse.Namespace) -> list[str]:
+    return list(dict.fromkeys(name for text in options.suites for name in GROUPS.get(text, (text,))))
+
+
+def _wanted(options: argparse.Namespace, known: Collection[str]) -> list[str]:
+    chosen = []
+    for glob in ("*" if options.contenders is None else options.contenders).split(","):
+        if not (names := fnmatch.filter(known, glob.strip())):
+            raise UsageError(f"unknown contender {glob!r}; choose from {', '.join(known)}")
+        chosen += names
+    without_peers = [name for name in chosen if name in CONTENDERS and not CONTENDERS[name].peer_modules]
+    return without_peers if options.no_peers else chosen
 
 
 def _loaded(options: argparse.Namespace) -> Report:
@@ -235,24 +259,27 @@ def _loaded(options: argparse.Namespace) -> Report:
         raise UsageError("--from runs nothing, so it takes no --filter, --quick or --device")
     report: Report = options.saved
     sections = {section.name: section for section in report.sections}
-    if missing := [name for name in options.suites if name not in sections]:
+    if missing := [name for name in options.suites if name not in sections and name not in GROUPS]:
         raise UsageError(f"the saved results hold {', '.join(sections)}, not {', '.join(missing)}")
-    report.sections = [sections[name] for name in dict.fromkeys(options.suites or sections)]
-    wanted = _wanted(options)
+    # Saved results may hold contenders that this version cannot run.
+    saved = (name for section in report.sections for name in section.contenders)
+    wanted = _wanted(options, dict.fromkeys([*CONTENDERS, *saved]))
+    report.sections = [sections[name] for name in _suite_names(options) or sections if name in sections]
     for section in report.sections:
         section.contenders = [name for name in section.contenders if name in wanted]
     return report
 
 
 def _measured(options: argparse.Namespace, console: Console) -> Report:
-    suites = [SUITES[name] for name in dict.fromkeys(options.suites or SUITES)]
+    suites = [SUITES[name] for name in _suite_names(options) or SUITES]
     for glob in options.filter:
         if not any(runner.select_cases(suite, [glob], options.quick) for suite in suites):
             examples = ", ".join(runner.select_cases(suite, [], options.quick)[-1].name for suite in suites)
             raise UsageError(f"--filter {glob!r} matches no case; these suites have names like {examples}")
+    wanted = _wanted(options, CONTENDERS)
     selection = [(suite, runner.select_cases(suite, options.filter, options.quick)) for suite in suites]
     device = options.device or machine.best_device()
-    report, jobs = runner.plan([pair for pair in selection if pair[1]], _wanted(options), device)
+    report, jobs = runner.plan([pair for pair in selection if pair[1]], wanted, device)
     if not jobs:
         raise UsageError(f"nothing to run on {device}: {'; '.join(report.notes)}")
 
@@ -271,7 +298,7 @@ def _measured(options: argparse.Namespace, console: Console) -> Report:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if kvsieve failed or a run was cut short. Bad usage exits with 2."""
+    """Returns 0, or 1 if kvsieve failed, lost to --compare or a run was cut short. Bad usage exits with 2."""
     options = _parser().parse_args(arguments)
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
     try:

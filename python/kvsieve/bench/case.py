@@ -56,6 +56,7 @@ class Case:
     apart: bool = False  # in attention, latent and positional values are two tensors and not views of one
     window: int = 0  # in sparse attention, a row's latest tokens in a second cache; a sink comes with them
     pattern: str = NORMAL  # or a key of patterns.PATTERNS
+    alike: bool = False  # neighbouring rows pick mostly the same keys, as a model's do
     shared_pages: bool = False  # every request reads the same pages, so that a huge batch fits in memory
     prefix: int = 0  # leading keys, in whole pages, that the requests of a family share
     family: int = 1  # the requests in a family

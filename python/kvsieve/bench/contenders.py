@@ -10,7 +10,7 @@ from torch import Tensor
 
 import kvsieve
 
-from . import peers
+from . import chain
 from .attention.contenders import ATTENTION_CONTENDERS
 from .case import MAX_DECODE_ROWS, JobKind
 from .check import Checker
@@ -42,6 +42,21 @@ def _kvsieve(batch: Batch, *, wide: bool, own_buffers: bool, grouped: bool) -> d
             q_indptr=q_indptr, max_seq_len=hint, out=out, workspace=workspace, prefix_groups=groups,
         )
     }  # fmt: skip
+
+
+def _padded(batch: Batch) -> dict[str, Call]:
+    """A prompt as an engine pads it for a graph: as many requests as rows, of which all but the first are empty."""
+    if not batch.case.is_one_prompt:
+        return {}
+    table = torch.nn.functional.pad(batch.table, (0, 0, 0, batch.rows - 1))
+    top_k = partial(
+        kvsieve.index_topk,
+        q_indptr=batch.ints([0] + [batch.rows] * batch.rows),
+        max_seq_len=batch.longest,
+        out=batch.new_picks(),
+        workspace=shared_workspace(batch.device),
+    )
+    return {"": lambda layer: top_k(batch.q, layer, batch.weights, batch.seq_lens, table, batch.case.k)}
 
 
 def _find_groups(batch: Batch) -> dict[str, Call]:
@@ -134,6 +149,10 @@ def _flat_variant(name: str, title: str, *, own_buffers: bool) -> Contender:
     return Contender(name, title, partial(_flat, own_buffers=own_buffers), Checker.exact_positions)
 
 
+def _chain(name: str, title: str, *, wide: bool) -> Contender:
+    return Contender(name, title, partial(chain.chain, wide=wide), Checker.near_picks, ("deep_gemm", "sglang"))
+
+
 CONTENDERS = {
     contender.name: contender
     for contender in (
@@ -143,6 +162,7 @@ CONTENDERS = {
         _variant("kvsieve-default", "kvsieve, default scratch", wide=False, own_buffers=False),
         _variant("kvsieve-wide-default", "kvsieve, wide table, default scratch", wide=True, own_buffers=False),
         _variant("kvsieve-groups", "kvsieve, prefix groups", wide=False, own_buffers=True, grouped=True),
+        Contender("kvsieve-padded", "kvsieve, as many requests as rows", _padded, Checker.exact_picks),
         Contender("kvsieve-find-groups", "kvsieve, finding prefix groups", _find_groups, Checker.exact_groups),
         _flat_variant("kvsieve-flat", "kvsieve, flat keys", own_buffers=True),
         _flat_variant("kvsieve-flat-default", "kvsieve, flat keys, default scratch", own_buffers=False),
@@ -150,11 +170,16 @@ CONTENDERS = {
         Contender("kvsieve-scores", "kvsieve, scores alone", _scores, Checker.exact_scores),
         Contender("kvsieve-scores-flat", "kvsieve, scores alone, flat keys", _flat_scores, Checker.exact_scores),
         Contender("torch", "float32 PyTorch", _torch, Checker.near_picks, slow=True),
-        Contender("deepgemm", "DeepGEMM, scores alone", peers.deepgemm, Checker.near_scores, ("deep_gemm",)),
+        Contender("deepgemm", "DeepGEMM, scores alone", chain.scores_alone, Checker.near_scores, ("deep_gemm",)),
+        _chain("chain", "the chain: DeepGEMM + SGLang's top-k v2", wide=False),
+        _chain("chain-wide", "the chain, wide table", wide=True),
         Contender(
-            "flashinfer", "DeepGEMM + FlashInfer", peers.flashinfer, Checker.near_picks, ("deep_gemm", "flashinfer")
+            "flashinfer",
+            "DeepGEMM + FlashInfer",
+            chain.with_flashinfer,
+            Checker.near_picks,
+            ("deep_gemm", "flashinfer"),
         ),
-        Contender("sglang", "DeepGEMM + SGLang", peers.sglang, Checker.near_picks, ("deep_gemm", "sgl_kernel")),
         *PREPARE_CONTENDERS,
         *SELECTION_CONTENDERS,
         *ATTENTION_CONTENDERS,

@@ -16,6 +16,8 @@ from .patterns import PATTERNS, Draw
 WIDE_TABLE_PAGES = 16384
 ENOUGH_LAUNCHES = 128  # a replay costs a few microseconds of its own, which so many make small
 _L2_MULTIPLE = 4
+_ALIKE_ROWS = 64
+_ALIKE_QUERY_NOISE = 0.18  # four neighbouring rows then pick about 1.6 k of 16 k keys between them
 _REPLAY_FLOP = 4e12  # a few milliseconds
 
 Queries = Tensor | tuple[Tensor, Tensor]
@@ -47,10 +49,10 @@ def pool_pages(case: Case, device: torch.device) -> int:
     return pages_of(case.num_pages * case.page_size) * num_layers(case, device)
 
 
-def new_pool(num_pages: int, device: torch.device, format: str = "fp8", seed: int = 0) -> Tensor:
+def new_pool(num_pages: int, device: torch.device, format: str = "fp8") -> Tensor:
     """A cache full of quantised normal vectors."""
     pool = kvsieve.new_cache(num_pages, PAGE_SIZE, format=format, device=device)
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = torch.Generator(device).manual_seed(0)
     num_keys = num_pages * PAGE_SIZE
     chunk_keys = 1 << 20 if device.type == "cuda" else 1 << 14
     for first in range(0, num_keys, chunk_keys):
@@ -86,6 +88,13 @@ def _repaged(pages: Tensor, page_size: int) -> Tensor:
 
 def _take(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor.view(torch.uint8)[rows].view(tensor.dtype)  # PyTorch indexes float8 on some devices only
+
+
+def made_alike(normal: Tensor, noise: float) -> Tensor:
+    """Normal rows in which those of each run of 64 are one row and some noise of their own."""
+    firsts = torch.arange(len(normal), device=normal.device) // _ALIKE_ROWS * _ALIKE_ROWS
+    # The run's common row is a mirror image, so that it is independent of its first row's noise too.
+    return math.sqrt(1 - noise**2) * normal[firsts].flip(-1) + noise * normal
 
 
 def _pages_in_use(request_lens: Tensor, page_size: int) -> Tensor:
@@ -209,9 +218,12 @@ class Batch:
         """Queries, quantised as keys are, and their weights."""
         shape = (self.rows, self.case.heads)
         count = math.prod(shape)
-        vectors = new_pool(pages_of(count), self.device, self.case.format, seed=2)
-        values, scales = (part[:count].unflatten(0, shape) for part in _flattened(vectors))
-        weights = self._normal(*shape) / math.sqrt(self.case.heads * HEAD_DIM)
+        vectors, weights = self._normal(*shape, HEAD_DIM), self._normal(*shape) / math.sqrt(self.case.heads * HEAD_DIM)
+        if self.case.alike:
+            vectors, weights = made_alike(vectors, _ALIKE_QUERY_NOISE), made_alike(weights, _ALIKE_QUERY_NOISE)
+        pages = kvsieve.new_cache(pages_of(count), PAGE_SIZE, format=self.case.format, device=self.device)
+        kvsieve.store_keys(pages, vectors.flatten(0, 1), torch.arange(count, dtype=torch.int32, device=self.device))
+        values, scales = (part[:count].unflatten(0, shape) for part in _flattened(pages))
         return (values, weights * scales) if self.case.format == "fp8" else ((values, scales), weights)
 
     def _normal(self, *shape: int) -> Tensor:

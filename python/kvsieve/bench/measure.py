@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from .selection.inputs import ScoreBatch, score_bytes
 from .sparse.inputs import SparseBatch, StepBatch
 
 _REPEATS = 5
-_LONG_CALL_REPEATS = 3
+_REPLAYS = 7
+_LONG_CALL_REPLAYS = 3
 _LONG_CALL_FLOP = 3e13  # tens of milliseconds
 _REPLAY_BYTES = 2 << 30  # a replay with so many bytes of reads needs no more launches
 _SLOW_LAUNCHES = 2
@@ -54,44 +56,75 @@ def _poison(result: Result) -> None:
 
 
 def num_replays(case: Case) -> int:
-    return _LONG_CALL_REPEATS if case.flop > _LONG_CALL_FLOP else _REPEATS
+    return _LONG_CALL_REPLAYS if case.flop > _LONG_CALL_FLOP else _REPLAYS
+
+
+class _Entry(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    call: Call  # owns tensors, such as a peer's plan, of which the graph has only the addresses
+    cold: bool
+    events: list[tuple[torch.cuda.Event, torch.cuda.Event]]  # around each replay
 
 
 class GraphTimer:
-    """Times calls on the current CUDA stream, which must not be the default one, by replaying a graph of them."""
+    """Times calls on the current CUDA stream, which must not be the default one, by replaying a graph of each.
+
+    A card's clock falls under load, which flatters whoever goes first. So the calls that are compared take turns.
+    """
 
     def __init__(self, device: torch.device) -> None:
         properties = torch.cuda.get_device_properties(device)
         self._l2_filler = torch.ones(properties.L2_cache_size, device=device)
-        self._most_reserved_bytes = properties.total_memory // 4
-        # The newest graph is kept, so that the next one can take over its memory pool.
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._most_cached_bytes = properties.total_memory // 4
+        self._entries: list[_Entry] = []
+        # Graphs that have had their turns. A new one takes over the memory pool of one of them.
+        self._retired: list[torch.cuda.CUDAGraph] = []
 
-    def __call__(self, call: Call, layers: Sequence[Tensor], replays: int = _REPEATS, cold: bool = True) -> Measurement:
-        """The median time of a launch, in microseconds."""
+    def enter(
+        self, call: Call, layers: Sequence[Tensor], replays: int = _REPLAYS, cold: bool = True
+    ) -> Callable[[], Measurement]:
+        """Captures a launch on each layer. After `take_turns`, what it returns gives their median microseconds."""
+        stream = torch.cuda.current_stream()
+        stream.synchronize()  # a peer reads its plan before it waits for the kernels ahead of it
         call(layers[-1])  # loads kernels, and lets a peer compile its own
-        if torch.cuda.memory_reserved() > self._most_reserved_bytes:
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > self._most_cached_bytes:
             # Score matrices have piled up in the allocator's cache, which a capture can neither use nor free.
-            self._graph = None
+            self._retired.clear()
             torch.cuda.empty_cache()
         graph, result = self._capture(call, layers)
         graph.replay()
         _poison(result)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
-        for start, end in events:
-            if cold:
-                # Reading four times L2 evicts whatever earlier work left there, and leaves no dirty line behind.
-                self._l2_filler.sum()
-            start.record()
-            graph.replay()
-            end.record()
+        stream.synchronize()  # so that a fault is laid to this call
+        new_event = partial(torch.cuda.Event, enable_timing=True)
+        events = [(new_event(), new_event()) for _ in range(replays)]
+        self._entries.append(_Entry(graph, call, cold, events))
+
+        def measurement() -> Measurement:
+            milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
+            return Measurement(1e3 * milliseconds / len(layers), result)
+
+        return measurement
+
+    def take_turns(self) -> None:
+        """Replays the entered graphs in rounds, each of which another one starts."""
+        entries, self._entries = self._entries, []
+        for turn in range(max((len(entry.events) for entry in entries), default=0)):
+            first = turn % len(entries)
+            for graph, _, cold, events in entries[first:] + entries[:first]:
+                for start, end in events[turn : turn + 1]:
+                    if cold:
+                        # Reading four times L2 evicts whatever earlier work left there, and leaves no dirty line.
+                        self._l2_filler.sum()
+                    start.record()
+                    graph.replay()
+                    end.record()
         torch.cuda.current_stream().synchronize()
-        milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
-        return Measurement(1e3 * milliseconds / len(layers), result)
+        self._retired[:0] = [entry.graph for entry in entries]
 
     def _capture(self, call: Call, layers: Sequence[Tensor]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """Graphs that take turns share no pool, or one's temporaries would overwrite another's result."""
         # Not `torch.cuda.graph`, which empties the allocator's cache on every entry and so costs more than the replays.
-        previous, self._graph = self._graph, None  # the pool of a failed capture is not used again
+        previous = self._retired.pop(0) if self._retired else None
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=None if previous is None else previous.pool())
         try:
@@ -100,7 +133,6 @@ class GraphTimer:
             result = call(layers[-1])
         finally:
             graph.capture_end()
-        self._graph = graph
         return graph, result
 
 

@@ -87,9 +87,10 @@ def plan(
 ) -> tuple[Report, list[Job]]:
     """Returns an empty report that notes what cannot run here, and the jobs that fill it."""
     names = [name for name in CONTENDERS if name in wanted and any(name in suite.contenders for suite, _ in selection)]
-    report = Report(machine.describe(device), {name: CONTENDERS[name].title for name in names})
+    report = Report({name: CONTENDERS[name].title for name in names})
     modules = [module for module in peers.PACKAGES if any(module in CONTENDERS[name].peer_modules for name in names)]
-    report.machine |= {module: peers.describe(module) if device.type == "cuda" else "needs a GPU" for module in modules}
+    facts = machine.describe(device)
+    facts |= {module: peers.describe(module) if device.type == "cuda" else "needs a GPU" for module in modules}
 
     def can_run(contender: Contender, case: Case, device: torch.device) -> bool:
         importable = (device.type == "cuda" and not peers.import_problem(module) for module in contender.peer_modules)
@@ -99,6 +100,7 @@ def plan(
     for suite, cases in selection:
         chosen = [name for name in suite.contenders if name in names]
         section = Section(suite.name, suite.title, suite.metric, chosen, rivals=suite.rivals, goals=_goals(suite))
+        section.machine, section.num_cases = facts, sum(1 for _ in suite.cases())
         report.sections.append(section)
         skipped: Counter[str] = Counter()
         for case in cases:

@@ -27,12 +27,16 @@ _STYLES: dict[str, dict[str, Any]] = {
     "kvsieve-scores-flat": {"color": "#0b7285", "marker": "s", "markersize": 8, "markerfacecolor": "none"},
     "torch": {"color": "#9ca3af", "marker": "x", "markersize": 6},
     "deepgemm": {"color": "#e8a33d", "marker": "s", "markersize": 5, "markerfacecolor": "none"},
-    "flashinfer": {"color": "#d9480f", "marker": "s", "markersize": 6},
+    "chain": {"color": "#d9480f", "marker": "s", "markersize": 6},
+    "chain-wide": {"color": "#d9480f", "marker": "s", "markersize": 9, "markerfacecolor": "none"},
+    "flashinfer": {"color": "#a1887f", "marker": "d", "markersize": 5},
     "sglang": {"color": "#862e9c", "marker": "^", "markersize": 6},
-    "sglang-jit": {"color": "#e64980", "marker": "^", "markersize": 8, "markerfacecolor": "none"},
+    "sglang-v2": {"color": "#e64980", "marker": "^", "markersize": 8, "markerfacecolor": "none"},
 }
 # A selection or attention call looks like `index_topk`'s job by the same makers.
 _STYLES |= {f"{name}-topk": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer", "sglang")}
+_STYLES["kvsieve-padded"] = _STYLES["kvsieve-wide"]
+_STYLES["chain-step"] = _STYLES["chain"]
 _STYLES |= {f"{name}-minimax": _STYLES[name] for name in ("kvsieve", "sglang")}
 _STYLES["kvsieve-topk-default"] = _STYLES["kvsieve-default"]
 _STYLES |= {f"{name}-mla": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer")}
@@ -122,7 +126,7 @@ def _height(column: list[Section]) -> int:
     return sum(_lines(section) + _MARGIN_LINES for section in column)
 
 
-def save_plot(report: Report, path: Path) -> None:
+def save_plot(report: Report, path: Path, comment: str | None = None) -> None:
     sections = [section for section in report.sections if any(_shown(section, row) for row in section.rows)]
     if not sections:
         raise ValueError("there are no figures to plot")
@@ -141,5 +145,6 @@ def save_plot(report: Report, path: Path) -> None:
     shown = [name for name in report.titles if any(name in section.columns for section in sections)]
     handles = [Line2D([], [], label=report.titles[name], **_style(name)) for name in shown]
     picture.legend(handles=handles, loc="outside lower center", ncols=len(columns) * 2 + 1, frameon=False, fontsize=9)
-    picture.suptitle(f"kvsieve on {report.machine['device']}", fontsize=14, fontweight="bold")
-    picture.savefig(path, dpi=110, format="png")
+    devices = " and ".join(dict.fromkeys(section.machine["device"] for section in sections))
+    picture.suptitle(f"kvsieve on {devices}", fontsize=14, fontweight="bold", parse_math=False)
+    picture.savefig(path, dpi=110, format="png", metadata={"Comment": comment})

@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args
 
 from .case import NORMAL, Metric
 
-_FORMAT = 1
+_FORMAT = 2
 BASELINE = "baseline"
-RIVALS = ("flashinfer", "sglang", "torch")  # contenders that do all of index_topk's job, the usual chain first
+RIVALS = ("chain", "flashinfer", "torch")  # contenders that do all of index_topk's job
 
 Ratio = Literal["speedup", "slowdown", "slowdown per work", "share of target", "error"]
 
@@ -46,7 +46,7 @@ class Row:
             if algorithm:
                 self.algorithms[contender] = algorithm
             if deviation is not None:
-                self.deviations[contender] = deviation
+                self.deviations[contender] = round(deviation, 7)
 
     def teraflops(self, contender: str) -> float | None:
         return self.flop / self.values[contender] / 1e6 if self.flop and self.values.get(contender) else None
@@ -76,6 +76,7 @@ class Goal:
     against: str = BASELINE  # what a speedup, slowdown or error compares with: a contender, or each case's baseline
     cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
     mean: bool = False  # judge the cases' mean, not the worst
+    contender: str | None = None  # the only one of ours that it is about
 
     @property
     def is_ratio(self) -> bool:
@@ -104,6 +105,14 @@ class Section:
     rows: list[Row] = field(default_factory=list)
     rivals: Sequence[str] = RIVALS
     goals: list[Goal] = field(default_factory=list)
+    machine: dict[str, str] = field(default_factory=dict)  # the device and the versions that it ran on
+    num_cases: int | None = None  # of the whole suite
+
+    def add(self, row: Row) -> None:
+        """A second try at the last case takes its place, and keeps its failures."""
+        if self.rows and self.rows[-1].name == row.name:
+            row.errors = self.rows.pop().errors | row.errors
+        self.rows.append(row)
 
     @property
     def unit(self) -> str:
@@ -174,7 +183,6 @@ class Section:
 
 @dataclass
 class Report:
-    machine: dict[str, str]
     titles: dict[str, str]  # of the contenders
     notes: list[str] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
@@ -190,15 +198,39 @@ class Report:
         ]
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": _FORMAT, **vars(self)}, default=vars) + "\n")
+        """Writes a line for each case. The file is replaced in one step, so a run that is killed leaves a whole one."""
+        text = json.dumps({"format": _FORMAT, **vars(self)}, default=_json_fields)
+        target = path.resolve()
+        draft = target.with_name(f"{target.name}.part")
+        draft.write_text(text.replace('{"name": ', '\n{"name": ') + "\n")
+        draft.replace(target)
 
     @staticmethod
     def load(path: Path) -> "Report":
         try:
             fields = json.loads(path.read_text())
-            if fields.pop("format") != _FORMAT:
+            format = fields.pop("format")
+            if format == 1:
+                _upgrade(fields)
+            elif format != _FORMAT:
                 raise ValueError("unknown format")
             sections = [Section.from_json(section) for section in fields.pop("sections")]
             return Report(**fields, sections=sections)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} was not written by this version of `kvsieve bench --json`") from error
+
+
+def _json_fields(part: Row | Goal | Section) -> dict[str, Any]:
+    """A row leaves out the fields that hold nothing."""
+    return {name: value for name, value in vars(part).items() if not isinstance(part, Row) or value not in (None, {})}
+
+
+def _upgrade(fields: dict[str, Any]) -> None:
+    """Format 1 names one machine for all suites, and its "chain" is another one, which gets its own name here."""
+    machine = fields.pop("machine")
+    for section in fields["sections"]:
+        section["machine"] = machine
+        for goal in section.get("goals", ()):
+            if "the chain" in goal["title"]:
+                peer = fields["titles"].get(goal["against"], "DeepGEMM + FlashInfer")
+                goal["title"] = goal["title"].replace("the chain", peer)

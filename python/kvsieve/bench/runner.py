@@ -1,7 +1,8 @@
 """Measures the jobs of a plan one by one into a report."""
 
 import multiprocessing
-from collections.abc import Generator, Iterator, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -10,19 +11,20 @@ import torch
 
 from .attention.check import AttentionChecker
 from .check import Checker, WrongResultError, check_scorer
-from .contender import Call, Contender
+from .contender import Contender
 from .contenders import CONTENDERS
 from .distributed.check import MergeChecker
 from .distributed.inputs import MergeBatch
 from .environment import environment
 from .floor import AnyBatch
+from .measure import Measurement
 from .model.check import ModelChecker
 from .model.inputs import ModelBatch
 from .planning import Job, plan, select_cases
 from .prepare.case import PrepareCase
 from .prepare.check import PrepareChecker
 from .prepare.inputs import PrepareBatch
-from .report import Report, Row, Section, is_ours
+from .report import Report, Row, is_ours
 from .selection.check import SelectionChecker
 from .selection.inputs import ScoreBatch
 from .sparse.check import SparseChecker, StepChecker
@@ -44,6 +46,8 @@ AnyChecker = (
     | MergeChecker
 )
 
+_STALL_SECONDS = 20  # a peer that takes longer to raise has failed to compile, and would do so again for each case
+
 
 class _Outcome(NamedTuple):
     row: Row
@@ -60,17 +64,19 @@ def run(report: Report, jobs: Sequence[Job], device: torch.device) -> Iterator[s
     After a fault on the device the run goes on in a new process.
     """
     outcomes = _outcomes(jobs, device)
+    culprits: list[str] = []
     try:
         while jobs:
             job, *jobs = jobs
             report.stopped_at = f"{job.section.name} {job.case.name}"
             yield report.stopped_at
             row, faulted = next(outcomes)
-            job.section.rows.append(row)
+            job.section.add(row)
             if faulted is not None:
                 with suppress(RuntimeError):
                     outcomes.close()
-                jobs, left_out = _jobs_after_fault(jobs, job.section, faulted)
+                jobs, left_out = _jobs_after_fault(job, jobs, faulted, again=faulted in culprits)
+                culprits.append(faulted)
                 report.notes.append(f"{report.stopped_at}: the device faulted, so {left_out} was left out")
                 outcomes = _outcomes_of_new_process(jobs, device)
         report.stopped_at = None
@@ -78,22 +84,30 @@ def run(report: Report, jobs: Sequence[Job], device: torch.device) -> Iterator[s
         outcomes.close()
 
 
-def _jobs_after_fault(jobs: Sequence[Job], section: Section, faulted: str) -> tuple[list[Job], str]:
-    """The jobs without those likely to fault again, as each new process costs seconds; and what was left out."""
+def _jobs_after_fault(job: Job, later: Sequence[Job], faulted: str, again: bool) -> tuple[list[Job], str]:
+    """The jobs to go on with, and what was left out. Each new process costs seconds, so a second fault costs more."""
+
+    def without_it(jobs: Sequence[Job]) -> list[Job]:
+        others = (job._replace(contenders=[name for name in job.contenders if name != faulted]) for job in jobs)
+        return [job for job in others if job.contenders]
+
+    retry = without_it([job]) if faulted in job.contenders else []
+    if not again:
+        return [*retry, *later], f"this figure of {faulted}"
     if is_ours(faulted):
-        return [job for job in jobs if job.section is not section], "the rest of the suite"
-    others = (job._replace(contenders=[name for name in job.contenders if name != faulted]) for job in jobs)
-    return [job for job in others if job.contenders], f"every later figure of {faulted}"
+        return [other for other in later if other.section is not job.section], "the rest of the suite"
+    return [*retry, *without_it(later)], f"every later figure of {faulted}"
 
 
 def _outcomes(jobs: Sequence[Job], device: torch.device) -> Generator[_Outcome, None, None]:
     benches: dict[torch.device, Bench] = {}
+    stalled: list[Contender] = []
     with side_stream(device):
         for job in jobs:
             if job.device not in benches:
                 benches[job.device] = Bench([other.case for other in jobs if other.device == job.device], job.device)
             with environment("KVSIEVE_BACKEND", job.case.backend):
-                outcome = _run_job(job, benches[job.device])
+                outcome = _run_job(job, benches[job.device], stalled)
             yield outcome
 
 
@@ -118,7 +132,7 @@ def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection
             return
 
 
-def _run_job(job: Job, bench: Bench) -> _Outcome:
+def _run_job(job: Job, bench: Bench, stalled: list[Contender]) -> _Outcome:
     case = job.case
     row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys)
     row.baseline, row.growth = case.baseline, case.growth
@@ -126,7 +140,7 @@ def _run_job(job: Job, bench: Bench) -> _Outcome:
         row.flop = case.flop
     try:
         with _recording_errors(row, "kvsieve-inputs", job.device):
-            _measure_contenders(job, bench, row)
+            _measure_contenders(job, bench, row, stalled)
     except _DeviceLostError as error:
         return _Outcome(row, str(error))
     if case.target is not None and job.device.type == "cuda" and (case.target.factor == 0 or "floor" in row.values):
@@ -177,18 +191,38 @@ def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChe
         yield batch, Checker(batch)
 
 
-def _measure_contenders(job: Job, bench: Bench, row: Row) -> None:
-    def checked_figure(contender: Contender, call: Call) -> tuple[float, float | None]:
-        """The figure and the result's error. The result, which may take gigabytes, does not outlive this call."""
-        value, result = bench.measure(job.section.metric, call, batch, contender.slow)
-        return value, None if contender.check is None else contender.check(checker, result)
+def _measure_contenders(job: Job, bench: Bench, row: Row, stalled: list[Contender]) -> None:
+    """Enters every way of every contender, lets them take turns, and then checks what each has left."""
+    entered: list[tuple[Contender, str, Callable[[], Measurement]]] = []
+
+    def enter(contender: Contender) -> None:
+        if any(set(other.peer_modules) <= set(contender.peer_modules) for other in stalled):
+            row.errors[contender.name] = "left out: its package was slow to fail before"
+            return
+        start = time.monotonic()
+        with _recording_errors(row, contender.name, job.device):
+            for way, call in contender.prepare(batch).items():
+                with _recording_errors(row, contender.name, job.device):
+                    entered.append((contender, way, bench.enter(job.section.metric, call, batch, contender.slow)))
+        runs = any(other is contender for other, _, _ in entered)
+        failed = contender.name in row.errors and not runs
+        if failed and contender.peer_modules and time.monotonic() - start > _STALL_SECONDS:
+            stalled.append(contender)
+
+    def record(contender: Contender, way: str, measurement: Callable[[], Measurement]) -> None:
+        """The result, which may take gigabytes, does not outlive this call."""
+        with _recording_errors(row, contender.name, job.device):
+            value, result = measurement()
+            error = None if contender.check is None else contender.check(checker, result)
+            row.record(contender.name, way, value, error)
 
     with _inputs(job, bench, row) as (batch, checker):
-        for contender in (CONTENDERS[name] for name in job.contenders):
-            with _recording_errors(row, contender.name, job.device):
-                for algorithm, call in contender.prepare(batch).items():
-                    with _recording_errors(row, contender.name, job.device):
-                        row.record(contender.name, algorithm, *checked_figure(contender, call))
+        for name in job.contenders:
+            enter(CONTENDERS[name])
+        with _recording_errors(row, "kvsieve-turns", job.device):
+            bench.take_turns()
+        while entered:
+            record(*entered.pop(0))
 
 
 def _is_usable(device: torch.device) -> bool:

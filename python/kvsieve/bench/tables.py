@@ -26,11 +26,11 @@ def _optional(value: float | None) -> str:
     return "" if value is None else figure(value)
 
 
-def _times(ratio: float | None) -> str:
+def times(ratio: float | None) -> str:
     return "" if ratio is None else f"{figure(ratio)}x"
 
 
-def _cell(row: Row, contender: str) -> str:
+def cell(row: Row, contender: str) -> str:
     return figure(row.values[contender]) if contender in row.values else "failed" if contender in row.errors else ""
 
 
@@ -48,15 +48,15 @@ def _case_grid(section: Section) -> Grid:
     rows, subject = section.rows, section.subject
     with_subjects = [(row, section.subject_of(row)) for row in rows]
     columns = {"case": [row.name for row in rows]}
-    columns |= {_header(section, name): [_cell(row, name) for row in rows] for name in section.columns}
+    columns |= {_header(section, name): [cell(row, name) for row in rows] for name in section.columns}
     columns["target"] = [_optional(row.target) for row in rows]
     columns["TFLOP/s"] = [_optional(row.teraflops(ours)) for row, ours in with_subjects]
-    columns["/ floor"] = [_times(row.ratio(subject, "floor")) for row in rows]
-    columns["/ baseline"] = [_times(section.slowdown(row, ours)) if row.baseline else "" for row, ours in with_subjects]
-    columns["work"] = [_times(row.growth) for row in rows]
-    columns["time per work"] = [_times(section.slowdown_per_work(row, ours)) for row, ours in with_subjects]
+    columns["/ floor"] = [times(row.ratio(subject, "floor")) for row in rows]
+    columns["/ baseline"] = [times(section.slowdown(row, ours)) if row.baseline else "" for row, ours in with_subjects]
+    columns["work"] = [times(row.growth) for row in rows]
+    columns["time per work"] = [times(section.slowdown_per_work(row, ours)) for row, ours in with_subjects]
     for rival in [name for name in section.rivals if name in section.columns][:1]:
-        columns[f"vs {rival}"] = [_times(row.ratio(rival, subject)) for row in rows]
+        columns[f"vs {rival}"] = [times(row.ratio(rival, subject)) for row in rows]
     for name in (subject, *section.rivals):
         columns[f"{_header(section, name)} error"] = [_deviation(row, name) for row in rows]
     columns = {header: cells for header, cells in columns.items() if any(cells)}
@@ -66,8 +66,8 @@ def _case_grid(section: Section) -> Grid:
 
 def _pattern_grid(section: Section, contender: str) -> Grid:
     slowdowns = section.slowdowns(contender)
-    cells = {(row.pattern, row.shape): _cell(row, contender) for row in section.rows}
-    cells |= {key: f"{cells[key]} ({_times(slowdown)})" for key, slowdown in slowdowns.items()}
+    cells = {(row.pattern, row.shape): cell(row, contender) for row in section.rows}
+    cells |= {key: f"{cells[key]} ({times(slowdown)})" for key, slowdown in slowdowns.items()}
     patterns, shapes = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     lines = [[pattern, *(cells.get((pattern, shape), "") for shape in shapes)] for pattern in patterns]
     return Grid(f"{section.title}: {contender} ({section.unit})", ["pattern", *shapes], lines)
@@ -79,7 +79,7 @@ def _spread(ratios: dict[str, float | None], *, higher_is_worse: bool) -> str:
     if not known:
         return ""
     worst = (max if higher_is_worse else min)(known, key=known.__getitem__)
-    return f"{_times(geometric_mean(known.values()))} (worst {_times(known[worst])}, {worst})"
+    return f"{times(geometric_mean(known.values()))} (worst {times(known[worst])}, {worst})"
 
 
 def _summary(section: Section, name: str) -> dict[str, str]:
@@ -103,7 +103,7 @@ def _summary(section: Section, name: str) -> dict[str, str]:
 
 def _summary_grid(section: Section) -> Grid:
     summaries = [_summary(section, name) for name in section.columns]
-    header = list(dict.fromkeys(key for summary in summaries for key, cell in summary.items() if cell))
+    header = list(dict.fromkeys(key for summary in summaries for key, text in summary.items() if text))
     lines = [[summary.get(key, "") for key in header] for summary in summaries]
     return Grid(f"Summary of {section.name} (ratios are geometric means)", header, lines)
 
@@ -119,10 +119,10 @@ def _verdict(goal: Goal, measured: float) -> str:
 def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None:
     rows = [row for row in section.rows if row.name in goal.cases]
     failed = any(contender in row.errors for row in rows)
-    if not failed and not any(contender in row.values for row in rows):
+    if goal.contender not in (None, contender) or not (failed or any(contender in row.values for row in rows)):
         return None
     figures = section.figures(goal, contender)
-    show = _times if goal.is_ratio else _optional
+    show = times if goal.is_ratio else _optional
     measured, worst, verdict = None, "", "FAILED" if failed else "not compared"
     if figures:
         worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)
@@ -145,8 +145,12 @@ def _goal_grid(report: Report) -> Grid:
     return Grid("Goals, as set for an H100", header, lines)
 
 
-def _grids(report: Report) -> Iterator[Grid]:
+def _blocks(report: Report) -> Iterator[Grid | dict[str, str]]:
+    """The tables, and before them the facts of the machine, again wherever it changes."""
+    machine = None
     for section in report.sections:
+        if section.machine != machine:
+            yield (machine := section.machine)
         if not section.columns:
             continue
         if section.has_patterns:
@@ -184,19 +188,27 @@ def print_grid(console: Console, grid: Grid) -> None:
 
 
 def print_report(console: Console, report: Report) -> None:
-    print_facts(console, report.machine)
-    for grid in _grids(report):
-        print_grid(console, grid)
+    for block in _blocks(report):
+        if isinstance(block, Grid):
+            print_grid(console, block)
+        else:
+            print_facts(console, block)
     if notes := _notes(report):
         console.print("", *notes, sep="\n", style="yellow")
 
 
+def markdown_table(header: list[str], lines: list[list[str]], text_columns: int = 1) -> str:
+    rule = ["---" if index < text_columns else "---:" for index in range(len(header))]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
+
+
 def markdown(report: Report) -> str:
-    blocks = ["\n".join(f"- {name}: {fact}" for name, fact in report.machine.items())]
-    for grid in _grids(report):
-        rule = ["---", *["---:"] * (len(grid.header) - 1)]
-        lines = (f"| {' | '.join(line)} |" for line in (grid.header, rule, *grid.lines))
-        blocks += [f"**{grid.title}**", "\n".join(lines)]
+    blocks = []
+    for block in _blocks(report):
+        if isinstance(block, Grid):
+            blocks += [f"**{block.title}**", markdown_table(block.header, block.lines)]
+        else:
+            blocks.append("\n".join(f"- {name}: {fact}" for name, fact in block.items()))
     if notes := _notes(report):
         blocks.append("\n".join(f"- {note}" for note in notes))
     return "\n\n".join(blocks) + "\n"

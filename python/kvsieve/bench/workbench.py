@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -60,26 +61,38 @@ class Bench:
             self._pools[format] = make(pages, self._device, format)
         return self._pools[format]
 
-    def measure(self, metric: Metric, call: Call, batch: AnyBatch, slow: bool = False) -> measure.Measurement:
+    def enter(
+        self, metric: Metric, call: Call, batch: AnyBatch, slow: bool = False
+    ) -> Callable[[], measure.Measurement]:
+        """Returns what gives the call's figure after `take_turns`. A call that no graph times is measured only then."""
+        timer = self._graph_timer
         if isinstance(batch, ModelBatch):
-            return model.peak_memory(call, batch) if metric == "memory" else model.eager_time(call, batch)
+            return partial(model.peak_memory if metric == "memory" else model.eager_time, call, batch)
         if metric == "host":
-            return measure.host_time(call, batch.layers[-1])
+            return partial(measure.host_time, call, batch.layers[-1])
         if metric == "scratch":
-            return measure.peak_scratch(call, batch.layers[-1])
+            return partial(measure.peak_scratch, call, batch.layers[-1])
         if metric == "launches":
-            return measure.count_launches(lambda: call(batch.layers[-1]))
-        if self._graph_timer is None:
-            return measure.cpu_time(call, batch.layers[-1])
-        if isinstance(batch, SwapBatch):
-            return self._graph_timer(call, batch.layers)
-        if isinstance(batch, PrepareBatch):
-            return self._graph_timer(call, batch.layers)
+            return partial(measure.count_launches, lambda: call(batch.layers[-1]))
+        if timer is None:
+            return partial(measure.cpu_time, call, batch.layers[-1])
+        if isinstance(batch, SwapBatch | PrepareBatch):
+            return timer.enter(call, batch.layers)
         if isinstance(batch, MergeBatch):
-            return self._graph_timer(call, batch.layers, cold=False)
+            return timer.enter(call, batch.layers, cold=False)
         if isinstance(batch, ScoreBatch):
-            return self._graph_timer(call, measure.warm_launches(batch), cold=False)
-        return self._graph_timer(call, measure.launch_order(batch, slow), measure.num_replays(batch.case))
+            return timer.enter(call, measure.warm_launches(batch), cold=False)
+        return timer.enter(call, measure.launch_order(batch, slow), measure.num_replays(batch.case))
+
+    def take_turns(self) -> None:
+        if self._graph_timer is not None:
+            self._graph_timer.take_turns()
+
+    def measure(self, metric: Metric, call: Call, batch: AnyBatch) -> measure.Measurement:
+        """Measures a call that is compared with no other."""
+        measurement = self.enter(metric, call, batch)
+        self.take_turns()
+        return measurement()
 
 
 @contextmanager

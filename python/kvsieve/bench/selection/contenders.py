@@ -40,9 +40,7 @@ SELECTION_CONTENDERS = (
         SelectionChecker.exact_slots,
     ),
     _topk("torch-topk", "torch.topk", _torch, SelectionChecker.best_in_any_order),
-    _topk("flashinfer-topk", "FlashInfer's top-k", peers.flashinfer, SelectionChecker.best_slots, ("flashinfer",)),
-    _topk("sglang-topk", "SGLang's prebuilt top-k", peers.sglang, SelectionChecker.best_slots, ("sgl_kernel",)),
-    _topk("sglang-jit", "SGLang's JIT top-k", peers.sglang_jit, SelectionChecker.best_slots, ("sglang",)),
+    _topk("sglang-v2", "SGLang's top-k v2", peers.sglang_v2, SelectionChecker.best_slots, ("sglang",)),
     _minimax("kvsieve-minimax", "kvsieve, MiniMax", _kvsieve_minimax),
     _minimax("sglang-minimax", "SGLang, MiniMax", peers.sglang_minimax, peer_modules=("sglang",)),
 )

@@ -45,10 +45,6 @@ class StepChecker:
         self._picks.exact_picks(result[0])
         return SparseChecker(self._batch.attention, result[0]).near(result[1:])
 
-    def near_picks(self, result: tuple[Tensor, ...]) -> float:
-        self._picks.near_picks(result[0])
-        return SparseChecker(self._batch.attention, result[0]).near(result[1:])
-
     def near_picks_padded(self, result: tuple[Tensor, ...]) -> float:
         self._picks.near_picks(result[0])
         return SparseChecker(self._batch.attention, result[0]).near_padded(result[1:])

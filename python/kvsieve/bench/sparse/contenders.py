@@ -93,13 +93,12 @@ SPARSE_CONTENDERS = (
 def step_contenders(pickers: Mapping[str, Contender]) -> tuple[Contender, ...]:
     """Each is one of the indexer's contenders, and then attention over its picks."""
     step = partial(Contender, jobs=("step",))
-    ours, plain, chain = pickers["kvsieve"], pickers["torch"], pickers["flashinfer"]
+    ours, chain = pickers["kvsieve"], pickers["chain"]
     return (
         step("kvsieve-step", "kvsieve, the whole step", partial(_after, ours, _kvsieve), StepChecker.exact_picks),
-        step("torch-step", "PyTorch's whole step", partial(_after, plain, _torch), StepChecker.near_picks, slow=True),
         step(
-            "flashmla-step",
-            f"{chain.title} + FlashMLA",
+            "chain-step",
+            "the chain + FlashMLA",
             partial(_after, chain, peers.flash_mla),
             StepChecker.near_picks_padded,
             (*chain.peer_modules, "flash_mla"),

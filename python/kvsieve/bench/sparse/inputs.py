@@ -12,12 +12,13 @@ from .. import inputs as indexer
 from ..attention.inputs import DTYPE
 from ..case import LATENT_DIM, PAGE_SIZE, Case, pages_of
 from ..check import best_positions
-from ..inputs import ALL_ROWS, ENOUGH_LAUNCHES, Batch, Rows, shuffled_table
+from ..inputs import ALL_ROWS, ENOUGH_LAUNCHES, Batch, Rows, made_alike, shuffled_table
 
 STEP_HEADS = 16
 STEP_FORMAT = "v32"
 _MAX_LAYERS = 2 * ENOUGH_LAUNCHES  # enough for one row's 2,048 FP8 tokens to pass four times an H100's L2
 _DRAWS_AT_ONCE = 1 << 24
+_ALIKE_NOISE = 0.3  # four neighbouring rows then pick about 1.6 k of 16 k keys between them
 _SINK_MEAN = 10.0  # near a row's log-sum-exp, so that a sink which is left out shows
 
 
@@ -66,7 +67,9 @@ class SparseBatch:
         step = max(_DRAWS_AT_ONCE // len(positions), 1)
         for rows in (slice(first, first + step) for first in range(0, self.rows, step)):
             unseen = positions >= self._seq_lens[rows, None]
-            draws = torch.rand(unseen.shape, device=self.device, generator=self._generator)
+            draws = self._normal(*unseen.shape, dtype=torch.float32)
+            if case.alike:
+                draws = made_alike(draws, _ALIKE_NOISE)
             picks = best_positions(draws.masked_fill_(unseen, -math.inf), case.k)
             slots[rows, : picks.shape[1]] = _slots_of(picks, table[self._request_of_row[rows]])
         return slots

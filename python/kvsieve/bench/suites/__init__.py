@@ -3,11 +3,20 @@
 from . import attention, distributed, indexer, model, prepare, scaling, selection, sparse, swap, untuned
 from .suite import Suite
 
-__all__ = ["SUITES", "Suite"]
+__all__ = ["GROUPS", "SUITES", "Suite"]
 
 SUITES = {
     member.name: member
     for module in (indexer, untuned, prepare, selection, attention, sparse, scaling, swap, model, distributed)
     for member in vars(module).values()
     if isinstance(member, Suite)
+}
+
+GROUPS = {
+    # What docs/performance.md shows. The most important come first, so that a run which is cut short has them.
+    "published": (
+        *("decode", "prefill", "speculative", "sparse_decode", "sparse_prefill", "sparse_step", "topk", "minimax"),
+        *("prefix", "untuned", "fp4", "mla_long", "swap", "distributed", "prepare_large", "portable", "hard"),
+        *("cpu", "topk_cpu", "mla_cpu", "sparse_cpu", "transformers_time", "transformers_memory"),
+    ),
 }

@@ -6,13 +6,29 @@ from dataclasses import replace
 from ..case import NORMAL, Case, Target
 from ..patterns import PATTERNS
 from ..report import Goal
-from .shapes import K, M, causal, drafted, joined, mooncake, uniform, with_both_k, with_prefix, workload
+from .shapes import (
+    K,
+    M,
+    causal,
+    compressed,
+    drafted,
+    joined,
+    mooncake,
+    uniform,
+    with_both_k,
+    with_heads,
+    with_k,
+    with_prefix,
+    with_rows_alike,
+    workload,
+)
 from .suite import suite
 
 _EVERYONE = (
     *("floor", "kvsieve", "kvsieve-wide", "kvsieve-default", "kvsieve-wide-default"),
-    *("torch", "deepgemm", "flashinfer", "sglang"),
+    *("deepgemm", "chain", "chain-wide", "flashinfer"),
 )
+_SAMPLE_BATCHES = (1, 4, 16, 32, 64, 128)  # the Mooncake batches that also run in other models' shapes
 
 
 def with_decode_target(case: Case) -> Case:
@@ -23,8 +39,8 @@ def with_decode_target(case: Case) -> Case:
     "Decode: real batches and a grid of shapes",
     _EVERYONE,
     Goal("decode: time against the target", "share of target", 1.0),
-    Goal("decode: mean speed against the chain", "speedup", 1.5, 2.0, "flashinfer", mean=True),
-    Goal("decode: speed against the chain on every shape", "speedup", 1.0, against="flashinfer"),
+    Goal("decode: mean speed against the chain", "speedup", 1.5, 2.0, "chain", mean=True),
+    Goal("decode: speed against the chain on every shape", "speedup", 1.0, against="chain"),
 )
 def decode() -> Iterator[Case]:
     real = mooncake()
@@ -33,11 +49,9 @@ def decode() -> Iterator[Case]:
         for rows in (1, 8, 64, 256)
         for length in (4 * K, 32 * K, 128 * K)
     ]
-    fewer_heads = [
-        replace(case, shape=f"{case.shape}-h32", heads=32, quick=False)
-        for case in (real[64], uniform(1, 128 * K), uniform(64, 32 * K))
-    ]
-    yield from map(with_decode_target, (*real.values(), *grid, uniform(1, M), *fewer_heads))
+    fewer_heads = [with_heads(case, 32) for case in (real[64], uniform(1, 128 * K), uniform(64, 32 * K))]
+    fewer_keys = [with_k(with_heads(compressed(real[rows]), 32), 512) for rows in _SAMPLE_BATCHES]
+    yield from map(with_decode_target, (*real.values(), *grid, uniform(1, M), *fewer_heads, *fewer_keys))
 
 
 @suite("Short rows: none above k", _EVERYONE, Goal("short rows: us", "us", 2.5, 1.5))
@@ -65,7 +79,7 @@ def hard() -> Iterator[Case]:
 
 @suite(
     "The portable back end, forced",
-    ("floor", "kvsieve", "kvsieve-wide", "torch"),
+    ("floor", "kvsieve", "kvsieve-wide"),
     Goal("portable decode: time against the floor", "slowdown", 2.5, 1.5, "floor", ["64x32K"]),
 )
 def portable() -> Iterator[Case]:
@@ -108,16 +122,16 @@ def scratch() -> Iterator[Case]:
 
 @suite(
     "Shared prefixes: with groups against without",
-    ("kvsieve-groups", "kvsieve", "flashinfer"),
+    ("kvsieve-groups", "kvsieve", "chain", "flashinfer"),
     Goal("a common prefix: speed against no groups", "speedup", 2.0, 3.0, "kvsieve", ["64x100K-s96K"]),
     Goal("nothing shared: time against no groups", "slowdown", 1.03, against="kvsieve", cases=["64x100K"]),
-    rivals=("kvsieve", "flashinfer"),
+    rivals=("kvsieve", "chain", "flashinfer"),
 )
 def prefix() -> Iterator[Case]:
     apart = uniform(64, 100 * K, quick=True)
     shared = with_prefix(apart, 96 * K)
     yield shared
-    yield replace(shared, shape=f"{shared.shape}-h32", heads=32, quick=False)
+    yield with_heads(shared, 32)
     yield replace(shared, shape=f"{shared.shape}-fp4", format="fp4", quick=False)
     yield with_prefix(uniform(256, 32 * K), 28 * K, family=8)
     yield with_prefix(uniform(64, 64 * K), 60 * K, family=2)
@@ -136,14 +150,19 @@ def prefix_find() -> Iterator[Case]:
 
 @suite(
     "Causal prefill",
-    ("kvsieve", "kvsieve-default", "kvsieve-flat", "flashinfer"),
-    Goal("prefill, k = 2,048: mean speed against the chain", "speedup", 1.15, 1.5, "flashinfer", ["*[KM]"], mean=True),
-    Goal("prefill, k = 512: mean speed against the chain", "speedup", 1.15, 1.5, "flashinfer", ["*-k512"], mean=True),
-    Goal("prefill: speed against the chain on every shape", "speedup", 1.0, against="flashinfer"),
-    Goal("prefill on 128K keys: TFLOP/s", "TFLOP/s", 950, 1200, cases=["*on128K*"]),
+    ("kvsieve", "kvsieve-padded", "kvsieve-default", "kvsieve-flat", "chain", "flashinfer"),
+    Goal("prefill, k = 2,048: mean speed against the chain", "speedup", 1.15, 1.5, "chain", ["*[KM]"], mean=True),
+    Goal("prefill, k = 512: mean speed against the chain", "speedup", 1.15, 1.5, "chain", ["*[KM]-k512"], mean=True),
+    Goal("prefill: speed against the chain on every shape", "speedup", 1.0, against="chain"),
+    Goal("prefill on 128K keys: TFLOP/s", "TFLOP/s", 950, 1200, cases=["*on128K", "*on128K-k512"]),
+    Goal("padded prefill: time against unpadded", "slowdown", 1.1, against="kvsieve", contender="kvsieve-padded"),
 )
 def prefill() -> Iterator[Case]:
-    yield from with_both_k(*(causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K, M)))
+    short, usual, long, longest = (causal(4 * K, keys, quick=keys == 32 * K) for keys in (8 * K, 32 * K, 128 * K, M))
+    yield from with_both_k(short, usual, long, longest)
+    yield from map(with_rows_alike, (usual, long))
+    short, usual, long = (with_heads(case, 32) for case in (short, usual, long))
+    yield from (with_rows_alike(short), usual, with_k(usual, 512), long, with_rows_alike(with_k(long, 512)))
 
 
 @suite(
@@ -158,16 +177,19 @@ def prefill_hard() -> Iterator[Case]:
 
 
 @suite(
-    "Speculative decode against one row a request",
-    ("floor", "kvsieve"),
+    "Speculative decode",
+    ("floor", "kvsieve", "kvsieve-wide", "chain", "chain-wide", "flashinfer"),
     Goal("2 rows a request: time against 1", "slowdown", 1.15, 1.05, cases=["*-n2"]),
     Goal("4 rows a request: time against 1", "slowdown", 1.9, 1.4, cases=["*-n4"]),
+    Goal("speculative decode: speed against the chain on every shape", "speedup", 1.0, against="chain"),
 )
 def speculative() -> Iterator[Case]:
     for plain in with_both_k(uniform(64, 32 * K, quick=True)):
         yield plain
         for rows in (2, 3, 4, 6, 8):
             yield replace(drafted(plain, rows), baseline=plain.name, quick=plain.quick and rows in (2, 4))
+    real = mooncake()
+    yield from (with_heads(drafted(real[rows], 4), 32) for rows in _SAMPLE_BATCHES)
 
 
 @suite(

@@ -8,7 +8,7 @@ from typing import Any
 from ..case import NORMAL, Case
 from ..patterns import PATTERNS
 from ..report import Goal
-from .shapes import K, M, uniform, with_both_k
+from .shapes import K, M, uniform, with_both_k, with_k
 from .suite import suite
 
 
@@ -17,28 +17,19 @@ def given(rows: int, length: int, **conditions: Any) -> Case:
     return uniform(rows, length, job="topk", format="float32", **conditions)
 
 
-def with_k(case: Case, k: int) -> Case:
-    return replace(case, shape=f"{case.shape}-k{k}", k=k)
-
-
 def minimax_blocks(rows: int, blocks: int, **conditions: Any) -> Case:
     """Requests with four heads of block scores, named like 8x4K-blocks."""
     case = replace(given(rows, blocks, **conditions), job="minimax", heads=4, k=16)
     return replace(case, shape=f"{case.shape}-blocks")
 
 
-_TOPK_RIVALS = ("flashinfer-topk", "sglang-topk", "sglang-jit")
-
-
 @suite(
     "Selection on given scores",
-    ("floor", "kvsieve-topk", "kvsieve-topk-default", *_TOPK_RIVALS),
-    Goal("topk: mean speed against FlashInfer", "speedup", 1.5, 2.5, "flashinfer-topk", mean=True),
-    Goal("topk: speed against FlashInfer on every shape", "speedup", 1.0, against="flashinfer-topk"),
-    Goal("topk: mean speed against SGLang's prebuilt kernel", "speedup", None, 1.5, "sglang-topk", ["*[KM]"], True),
-    Goal("topk: mean speed against SGLang's JIT kernels", "speedup", None, 1.5, "sglang-jit", mean=True),
+    ("floor", "kvsieve-topk", "kvsieve-topk-default", "sglang-v2"),
+    Goal("topk: mean speed against SGLang's v2", "speedup", None, 1.5, "sglang-v2", mean=True),
+    Goal("topk: speed against SGLang's v2 on every shape", "speedup", 1.0, against="sglang-v2"),
     Goal("topk on 4096x128K: time against one read", "slowdown", 1.5, 1.1, "floor", ["4096x128K*"]),
-    rivals=_TOPK_RIVALS,
+    rivals=("sglang-v2",),
 )
 def topk() -> Iterator[Case]:
     shapes = [*product((1, 8, 64, 256, 4 * K), (4 * K, 32 * K, 128 * K)), (1, M), (8, M)]

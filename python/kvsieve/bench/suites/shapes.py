@@ -58,6 +58,23 @@ def joined(*parts: Case, **conditions: Any) -> Case:
     return Case("+".join(part.shape for part in parts), seq_lens, request_rows, **conditions)
 
 
+def with_heads(case: Case, heads: int) -> Case:
+    return replace(case, shape=f"{case.shape}-h{heads}", heads=heads, quick=False)
+
+
+def with_k(case: Case, k: int) -> Case:
+    return replace(case, shape=f"{case.shape}-k{k}", k=k)
+
+
+def with_rows_alike(case: Case) -> Case:
+    return replace(case, shape=f"{case.shape}-alike", alike=True, quick=False)
+
+
+def compressed(case: Case) -> Case:
+    """A decode batch with one key for every four tokens, as V4 has, named like mooncake-b8-c4."""
+    return replace(case, shape=f"{case.shape}-c4", seq_lens=tuple(length // 4 for length in case.seq_lens))
+
+
 def with_both_k(*cases: Case) -> list[Case]:
     """The cases, and then each with k = 512, named like 8x32K-k512."""
-    return [*cases, *(replace(case, shape=f"{case.shape}-k512", k=512, quick=False) for case in cases)]
+    return [*cases, *(replace(with_k(case, 512), quick=False) for case in cases)]

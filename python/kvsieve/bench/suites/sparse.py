@@ -7,7 +7,7 @@ from typing import Any
 
 from ..case import Case
 from ..report import Goal
-from .shapes import K, causal, mooncake, uniform, workload
+from .shapes import K, causal, mooncake, uniform, with_rows_alike, workload
 from .suite import suite
 
 _FORMATS = {"fp8": "v32", "bf16": "bf16", "v4": "v4"}
@@ -42,10 +42,10 @@ def _v4(rows: int, heads: int, **conditions: Any) -> Case:
 
 @suite(
     "Sparse attention: FlashInfer-Bench's batches",
-    ("floor", *_SPARSE, "torch-sparse"),
+    ("floor", *_SPARSE),
     Goal("sparse, FlashInfer-Bench on FP8: mean us", "us", 10, 5, cases=["*-fp8"], mean=True),
     Goal("sparse, FlashInfer-Bench on bfloat16: mean us", "us", 10, 5, cases=["*-bf16"], mean=True),
-    rivals=(_PEER, "torch-sparse"),
+    rivals=(_PEER,),
 )
 def sparse_dsa() -> Iterator[Case]:
     for cache, (line, lengths) in product(("fp8", "bf16"), enumerate(workload("dsa_sparse_attention", "context_lens"))):
@@ -54,7 +54,7 @@ def sparse_dsa() -> Iterator[Case]:
 
 @suite(
     "Sparse attention: decode on an FP8 cache",
-    ("floor", *_SPARSE, "torch-sparse"),
+    ("floor", *_SPARSE),
     Goal("sparse decode, 16 heads: mean speed against FlashMLA", "speedup", 1.5, 2.5, _PEER, ["*-h16-*"], mean=True),
     Goal(
         "sparse decode, 64 and 128 heads: mean speed against FlashMLA",
@@ -65,10 +65,10 @@ def sparse_dsa() -> Iterator[Case]:
         cases=["*-h64-*", "*-h128-*"],
         mean=True,
     ),
-    rivals=(_PEER, "torch-sparse"),
+    rivals=(_PEER,),
 )
 def sparse_decode() -> Iterator[Case]:
-    for heads, rows in product((16, 64, 128), (1, 8, 64, 256)):
+    for heads, rows in product((8, 16, 64, 128), (1, 8, 32, 64, 128, 256)):
         yield _decode(rows, heads, quick=(rows, heads) in ((1, 16), (64, 16), (64, 128)))
 
 
@@ -81,15 +81,16 @@ def sparse_decode() -> Iterator[Case]:
     rivals=(_PEER,),
 )
 def sparse_prefill() -> Iterator[Case]:
-    for heads, cache in ((128, "bf16"), (64, "bf16"), (16, "bf16"), (16, "fp8"), (128, "fp8")):
-        yield _prefill(heads, cache, quick=(heads, cache) in ((128, "bf16"), (16, "fp8")))
+    for cache, heads in product(("bf16", "fp8"), (128, 64, 16, 8)):
+        case = _prefill(heads, cache, quick=(heads, cache) in ((128, "bf16"), (16, "fp8")))
+        yield from (case, with_rows_alike(case))
 
 
 @suite(
     "The whole decode step: pick, then attend",
-    ("floor", "kvsieve-step", "flashmla-step", "torch-step"),
-    Goal("decode step: mean speed against the chain", "speedup", 1.5, 2.2, "flashmla-step", mean=True),
-    rivals=("flashmla-step", "torch-step"),
+    ("floor", "kvsieve-step", "chain-step"),
+    Goal("decode step: mean speed against the chain", "speedup", 1.5, 2.2, "chain-step", mean=True),
+    rivals=("chain-step",),
 )
 def sparse_step() -> Iterator[Case]:
     yield from map(stepping, mooncake().values())

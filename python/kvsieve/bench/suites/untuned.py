@@ -53,8 +53,8 @@ class Shapes:
 
 @suite(
     "Random ragged shapes that no kernel was tuned on",
-    ("floor", "kvsieve", "flashinfer"),
-    Goal("untuned shapes: speed against the chain on every one", "speedup", 1.0, None, "flashinfer", _USUAL_CASES),
+    ("floor", "kvsieve", "chain", "flashinfer"),
+    Goal("untuned shapes: speed against the chain on every one", "speedup", 1.0, None, "chain", _USUAL_CASES),
 )
 def untuned() -> Iterator[Case]:
     shapes, steps = Shapes(seed=4), 16
@@ -76,9 +76,9 @@ def untuned() -> Iterator[Case]:
 
 @suite(
     "Random shared prefixes that no kernel was tuned on",
-    ("kvsieve-groups", "kvsieve", "flashinfer"),
-    Goal("untuned prefixes: speed against the chain on every one", "speedup", 1.0, against="flashinfer"),
-    rivals=("kvsieve", "flashinfer"),
+    ("kvsieve-groups", "kvsieve", "chain", "flashinfer"),
+    Goal("untuned prefixes: speed against the chain on every one", "speedup", 1.0, against="chain"),
+    rivals=("kvsieve", "chain", "flashinfer"),
 )
 def untuned_prefix() -> Iterator[Case]:
     shapes = Shapes(seed=3)

@@ -1,6 +1,7 @@
 """What can be timed on a swap-in batch."""
 
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -29,9 +30,9 @@ def _kvsieve(batch: SwapBatch) -> dict[str, Call]:
 def _plain_copy(batch: SwapBatch) -> dict[str, Call]:
     if batch.missed_bytes == 0:
         return {}
-    pieces = batch.host_bytes[: STEPS * batch.missed_bytes].view(STEPS, -1)
+    pieces = cycle(batch.host_bytes[: STEPS * batch.missed_bytes].view(STEPS, -1))
     out = torch.empty(batch.missed_bytes // 4, dtype=torch.int32, device=batch.device)
-    return {"": lambda layer: out.copy_(pieces[batch.advance()].view(torch.int32), non_blocking=True)}
+    return {"": lambda layer: out.copy_(next(pieces).view(torch.int32), non_blocking=True)}
 
 
 SWAP_CONTENDERS = (

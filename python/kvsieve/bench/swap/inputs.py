@@ -64,6 +64,6 @@ class SwapBatch:
         self.missed_bytes = rows * misses * KEY_BYTES[case.format]
 
     def advance(self) -> int:
-        """Contenders take their step from here, since a timer may name the same layer again and again."""
+        """`swap_in` takes its step from here, since a timer may name the same layer again and again."""
         self.step = (self.step + 1) % STEPS
         return self.step
