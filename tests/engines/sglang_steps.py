@@ -16,6 +16,7 @@ from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4IndexerPool
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import get_context, get_parallel
 from steps import HEADS, POISON, K, offsets
 from transformers import PretrainedConfig
@@ -67,6 +68,12 @@ def make_indexer(indexer_class=Indexer, *, head_dim=128, k=K, **config):
         max_position_embeddings=TABLE_KEYS, rope_theta=1e4, layer_id=LAYER, scale_fmt="ue8m0",
         config=SimpleNamespace(**config),
     )  # fmt: skip
+
+
+def build_model(model):
+    """Hands `model` to SGLang's loader as the one that it has built."""
+    with mock.patch.object(loader, "get_model_architecture", return_value=(lambda **_: model, None)):
+        return loader._initialize_model(SimpleNamespace(hf_config=None), SimpleNamespace(draft_model_idx=None))
 
 
 class Dsa:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import logging
+import pkgutil
 
 import torch
 
@@ -60,3 +62,19 @@ def assert_picks(got, expected):
 def requests_of(call):
     """How many requests of a call have rows, and so how often it reads keys."""
     return int(call.kwargs["q_indptr"].diff().count_nonzero())
+
+
+def make_model(name, *layers):
+    """A model of this class name. A layer that is given as the path of an engine's class is left empty."""
+    model = type(name, (torch.nn.ModuleList,), {})()
+    for layer in layers:
+        if isinstance(layer, str):
+            layer = object.__new__(pkgutil.resolve_name(layer))
+            torch.nn.Module.__init__(layer)
+        model.append(layer)
+    return model
+
+
+def logged(caplog):
+    """The level and text of each line about kvsieve."""
+    return [(logging.getLevelName(level), text) for _, level, text in caplog.record_tuples if "kvsieve" in text]

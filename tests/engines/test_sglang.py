@@ -2,15 +2,17 @@
 
 import dataclasses
 import importlib
+import importlib.metadata
+import logging
 from unittest import mock
 
 import pytest
 import torch
 import workers
-from steps import POISON, K, assert_picks, make_step, requests_of
+from steps import POISON, K, assert_picks, logged, make_model, make_step, requests_of
 
 from kvsieve import reference
-from kvsieve.integrations._versions import UnsupportedError
+from kvsieve.integrations._versions import UnsupportedError, changed_names, read_record
 
 LOADER = "sglang.srt.plugins.load_plugins"
 DECODE = ((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257))
@@ -175,6 +177,38 @@ def test_a_rank_scores_only_its_share_of_the_rows(sglang, prefill_backend):
     assert (picks[:80] == -1).all()
 
 
+@pytest.mark.parametrize("rank", [0, 3])
+def test_a_context_parallel_rank_scores_every_fourth_row(sglang, monkeypatch, rank):
+    """The request of one row belongs to another rank."""
+    from sglang.srt.layers.attention import dsa_backend
+    from sglang.srt.layers.cp.interleave import InterleaveCPStrategy
+
+    monkeypatch.setattr(dsa_backend, "can_dsa_prefill_cp_interleave", lambda batch: True)
+    monkeypatch.setattr(dsa_backend, "get_cp_strategy", lambda: InterleaveCPStrategy(4))
+    monkeypatch.setattr(InterleaveCPStrategy, "cp_rank", rank)
+    step = make_step(*PREFILL)
+    own = torch.arange(rank, step.num_rows, 4)
+    share = dataclasses.replace(step, rows=[len(own)], batch=step.batch.replace(**step.batch.query_rows(own)))
+    with sglang.server():
+        engine = sglang.Dsa()
+        assert_picks(engine.pick(share, engine.prepare(step, "EXTEND"), extra_rows=2), step.slots[own])
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("TARGET_VERIFY", DRAFTS), ("EXTEND", PREFILL)])
+def test_ernies_window_is_left_out_of_the_picks(sglang, mode, requests):
+    from sglang.srt.layers.attention.ernie55_backend import Ernie5_5MlaAttnBackend
+
+    step, window = make_step(*requests), 16
+    with sglang.server(speculative_num_draft_tokens=3):
+        engine = sglang.Dsa()
+        batch = engine.prepare(step, mode)
+        engine.backend.__class__ = Ernie5_5MlaAttnBackend
+        engine.backend.window, engine.backend._read_rows = window, None
+        picks = engine.pick(step, batch)
+    before_window = step.batch.replace(seq_lens=(step.batch.seq_lens - window).clamp(min=0))
+    assert_picks(picks, before_window.call(reference.index_topk, K))
+
+
 @pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("EXTEND", ((5, 70), (3, 900)))])
 def test_the_fp4_indexer(sglang, mode, requests):
     from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
@@ -287,6 +321,61 @@ def test_v4_with_hisparse_is_refused(sglang):
         sglang.make_v4_indexer()
 
 
+def test_a_subclass_that_may_score_in_its_own_way_is_refused(sglang):
+    with sglang.server(), pytest.raises(UnsupportedError, match="OtherIndexer"):
+        sglang.make_indexer(type("OtherIndexer", (sglang.Indexer,), {}))
+
+
+@pytest.mark.parametrize("make", ["make_indexer", "make_v4_indexer"])
+@pytest.mark.parametrize("option", ["dsa_topk_backend", "speculative_dsa_topk_backend"])
+def test_asking_for_ties_to_go_to_the_higher_position_is_refused(sglang, monkeypatch, make, option):
+    with sglang.server(**{option: "flashinfer"}):
+        monkeypatch.setenv("SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK", "small")
+        getattr(sglang, make)()
+        monkeypatch.setenv("SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK", "large")
+        with pytest.raises(UnsupportedError, match="TIE_BREAK=large"):
+            getattr(sglang, make)()
+
+
+@pytest.fixture
+def log(caplog):
+    """SGLang's log at its default level, in which nothing has been said yet."""
+    from sglang.srt.utils import print_info_once, print_warning_once
+
+    print_info_once.cache_clear()
+    print_warning_once.cache_clear()
+    caplog.set_level(logging.INFO)
+    return caplog
+
+
+@pytest.mark.parametrize("make", ["make_indexer", "make_v4_indexer"])
+def test_a_served_model_is_logged_once(sglang, log, make):
+    with sglang.server():
+        model = make_model("Served", getattr(sglang, make)())
+        assert sglang.build_model(model) is sglang.build_model(model) is model
+    assert logged(log) == [("INFO", "The sparse-attention indexer picks its keys with kvsieve.")]
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["dsa.dsa_indexer_kpool:IndexerKPool", "dsv4.dsv41_sparse:DeepseekV41Indexer", "qsa.qsa_indexer:QSAIndexer"],
+)
+@pytest.mark.parametrize("beside_ours", [False, True])
+def test_an_indexer_that_is_left_to_sglang_is_named_once(sglang, log, path, beside_ours):
+    with sglang.server():
+        model = make_model("Other", f"sglang.srt.layers.attention.{path}", *[sglang.make_indexer()] * beside_ours)
+        sglang.build_model(sglang.build_model(model))
+    warning = f"kvsieve does not serve {path.partition(':')[2]} in Other: SGLang's own kernels pick there."
+    assert logged(log)[beside_ours:] == [("WARNING", warning)]
+
+
+def test_a_model_without_an_indexer_gets_a_warning(sglang, log):
+    with sglang.server():
+        sglang.build_model(make_model("Dense", torch.nn.Linear(1, 1)))
+    warning = "kvsieve finds no indexer that it serves in Dense, which runs on SGLang's own kernels."
+    assert logged(log) == [("WARNING", warning)]
+
+
 def picks_are_the_references():
     import sglang_steps
 
@@ -303,7 +392,13 @@ def test_installing_alone_does_not_even_import_kvsieve(entry_points):
     assert workers.in_worker(workers.load, LOADER, plugin="") == {"kvsieve_plugins"}
 
 
-def test_another_version_stops_the_engine_before_anything_is_changed(entry_points):
+def test_an_earlier_version_stops_the_engine_before_anything_is_changed(entry_points):
     kind, message, loaded = workers.in_worker(workers.load_under_version, LOADER, "sglang", "0.5.23", plugin="1")
     assert (kind, loaded) == ("SystemExit", [])
     assert message.endswith("kvsieve supports sglang>=1.0.1, but 0.5.23 is installed")
+
+
+def test_the_record_of_what_we_rely_on_is_up_to_date():
+    if importlib.metadata.version("sglang") != read_record("sglang").tested[-1]:
+        pytest.skip("the digests are of another release")
+    assert changed_names("sglang") == []

@@ -1,16 +1,18 @@
 """With the plug-in, vLLM's indexer gives the reference's picks, as positions. Without it, nothing changes."""
 
 import dataclasses
+import importlib.metadata
+import logging
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import workers
-from steps import POISON, K, assert_picks, make_step, requests_of
+from steps import POISON, K, assert_picks, logged, make_model, make_step, requests_of
 
 import kvsieve
-from kvsieve.integrations._versions import UnsupportedError
+from kvsieve.integrations._versions import UnsupportedError, changed_names, read_record
 
 LOADER = "vllm.plugins.load_general_plugins"
 DECODE_FORMS = ("native", "flattened", "varlen")
@@ -67,7 +69,7 @@ def test_a_full_graphs_padded_requests_come_back_empty(engine, form, next_n):
     assert_picks(vllm.run(step, vllm.build(step, 2 * next_n), extra_rows=2 * next_n), step.positions)
 
 
-@pytest.mark.parametrize("form", ["flattened", "varlen"])
+@pytest.mark.parametrize("form", DECODE_FORMS)
 def test_metadata_from_capture_serves_a_later_padded_step(engine, form):
     """A replay repeats the host's choices at capture, on buffers that the builder has refilled."""
     vllm = engine(next_n=3, decode=form)
@@ -75,6 +77,28 @@ def test_metadata_from_capture_serves_a_later_padded_step(engine, form):
     step = make_step((3, 1000), (3, 300), (3, 64), (0, 0), seed=1)
     vllm.build(step, 3)
     assert_picks(vllm.run(step, captured, extra_rows=3), step.positions)
+
+
+@pytest.mark.parametrize("form", ["flattened", "varlen"])
+@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.parametrize("captured_rows", [(2, 2, 2, 2), (3, 3, 1, 1), (1,) * 8])
+def test_a_replay_may_divide_its_rows_otherwise_than_the_capture(engine, form, adaptive, captured_rows):
+    vllm = engine(next_n=3, decode=form, adaptive=adaptive, tokens_per_key=4)
+    captured = vllm.build(make_step(*[(rows, 5) for rows in captured_rows], tokens_per_key=4))
+    padding = [(0, 0)] * (len(captured_rows) - 3)
+    step = make_step((3, 1000), (1, 600), (3, 700), *padding, tokens_per_key=4, seed=1)
+    vllm.build(step, 1)
+    assert_picks(vllm.run(step, captured, extra_rows=1), step.positions)
+
+
+def test_the_graph_of_a_drafters_step_serves_later_requests(engine):
+    """Its replays update the metadata without building it."""
+    vllm = engine(next_n=3, decode="flattened", adaptive=True)
+    captured = vllm.build(make_step(*[(1, 5)] * 3))
+    step = make_step((1, 1000), (1, 300), (0, 0), seed=1)
+    vllm.refill(step)
+    vllm.builder.update_draft_decode_metadata(captured)
+    assert_picks(vllm.run(step, captured, extra_rows=1), step.positions)
 
 
 @pytest.mark.parametrize(("tokens_per_key", "format"), [(1, "fp8"), (4, "fp8"), (4, "fp4")])
@@ -230,14 +254,77 @@ def test_a_subclass_with_kernels_of_its_own_is_refused(engine):
     ],
 )
 def test_an_unsupported_device_is_refused(engine, fact, message):
-    from kvsieve.integrations.vllm import _install
+    from kvsieve.integrations.vllm import _refusals
 
     vllm = engine()
-    _install._check_once.cache_clear()
+    _refusals._check_once.cache_clear()
     step = make_step((1, 100))
     metadata = vllm.build(step)
     with mock.patch(fact, return_value=True), pytest.raises(UnsupportedError, match=message):
         vllm.run(step, metadata)
+
+
+def test_full_graphs_for_prefills_are_refused_only_where_they_would_hold_our_indexer(engine):
+    vllm = engine(next_n=3, decode="flattened", tokens_per_key=4)
+    model = make_model("V4", vllm.layer)
+    with pytest.raises(UnsupportedError, match=r"cudagraph_mode=FULL,.* Use FULL_AND_PIECEWISE"):
+        vllm.start(model, "FULL")
+    vllm.start(model, "FULL_DECODE_ONLY")
+    vllm.start(model, "FULL", support="UNIFORM_BATCH")
+    vllm.start(make_model("Dense"), "FULL")
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """vLLM's log at its default level, in which nothing has been said yet."""
+    from vllm import logger
+    from vllm.config.logging import LoggingConfig
+
+    logger.configure_logging(LoggingConfig())
+    logger._print_info_once.cache_clear()
+    logger._print_warning_once.cache_clear()
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
+    return caplog
+
+
+@pytest.mark.parametrize("path", ["deepseek_v32.attention:DeepseekV32Indexer", "kimi_k3.nvidia.dsa:KimiK3DSAIndexer"])
+def test_a_served_model_is_logged_once(engine, log, path):
+    vllm, model = engine(), make_model("Served", f"vllm.models.{path}")
+    if "v32" in path:
+        model[0].indexer_op = vllm.layer
+    vllm.start(model)
+    vllm.start(model)
+    assert logged(log) == [("INFO", "The sparse-attention indexer picks its keys with kvsieve.")]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "glm5next.nvidia.sparse_indexer:SparseAttnIndexerKpool",
+        "minimax_m3.common.indexer:MiniMaxM3Indexer",
+        "qwen4_exp.nvidia.qsa_indexer:QSAIndexer",
+    ],
+)
+def test_an_indexer_that_is_left_to_vllm_is_named_once(engine, log, path):
+    vllm, model = engine(), make_model("Other", *[f"vllm.models.{path}"] * 2)
+    vllm.start(model)
+    vllm.start(model)
+    name = path.partition(":")[2]
+    assert logged(log) == [("WARNING", f"kvsieve does not serve {name} in Other: vLLM's own kernels pick there.")]
+
+
+def test_a_model_without_an_indexer_gets_a_warning(engine, log):
+    engine().start(make_model("Dense", torch.nn.Linear(1, 1)))
+    warning = "kvsieve finds no indexer that it serves in Dense, which runs on vLLM's own kernels."
+    assert logged(log) == [("WARNING", warning)]
+
+
+def test_vllms_fused_decode_gets_a_warning(engine, log):
+    vllm = engine()
+    vllm.config.kernel_config.monokernel = True
+    vllm.start(make_model("Served", vllm.layer))
+    level, text = logged(log)[-1]
+    assert level == "WARNING" and "--monokernel" in text
 
 
 def picks_are_the_references():
@@ -255,6 +342,12 @@ def test_installing_alone_does_not_even_import_kvsieve(entry_points):
     assert workers.in_worker(workers.load, LOADER, plugin="") == {"kvsieve_plugins"}
 
 
-def test_another_version_stops_the_engine_before_anything_is_changed(entry_points):
+def test_an_earlier_version_stops_the_engine_before_anything_is_changed(entry_points):
     refusal = workers.in_worker(workers.load_under_version, LOADER, "vllm", "0.34.0", plugin="1")
     assert refusal == ("UnsupportedError", "kvsieve supports vllm>=0.35.0, but 0.34.0 is installed", [])
+
+
+def test_the_record_of_what_we_rely_on_is_up_to_date():
+    if importlib.metadata.version("vllm") != read_record("vllm").tested[-1]:
+        pytest.skip("the digests are of another release")
+    assert changed_names("vllm") == []

@@ -6,13 +6,14 @@ from unittest import mock
 
 import torch
 from steps import POISON, K, offsets
-from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.config import CUDAGraphMode, DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
-from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer as backend
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 NAME = "layers.0.indexer.k_cache"
 MAX_TOKENS = 4096
@@ -22,12 +23,17 @@ CPU = torch.device("cpu")
 class Engine:
     """`decode` is the form that the builder gives speculative rows, which it would choose by the GPU."""
 
-    def __init__(self, *, next_n=1, decode="native", tokens_per_key=1, fp4=False, dcp_size=1, **layer_keywords):
+    def __init__(
+        self, *, next_n=1, decode="native", adaptive=False, tokens_per_key=1, fp4=False, dcp_size=1, **layer_keywords
+    ):
         self.config = config = VllmConfig(device_config=DeviceConfig("cpu"))
         config.kernel_config.enable_jit_warmup = False
         config.attention_config.sparse_mla_prefill_workspace_factor = 5
         config.parallel_config.decode_context_parallel_size = dcp_size
         self.picks = torch.empty(512, K + 16, dtype=torch.int32)
+        self.bounds, self.tokens, self.table = (
+            torch.zeros(*shape, dtype=torch.int32) for shape in ([17], [16], [16, 16])
+        )
         keywords = {"topk_tokens": K, "head_dim": 128, "skip_k_cache_insert": True} | layer_keywords
         layer_class = keywords.pop("layer_class", SparseAttnIndexer)
         with set_current_vllm_config(config):
@@ -42,28 +48,54 @@ class Engine:
             tokens_per_state=tokens_per_key,
         )  # fmt: skip
         model = SimpleNamespace(max_model_len=MAX_TOKENS, hf_text_config=None, architectures=[])
-        drafts = SimpleNamespace(num_speculative_tokens=next_n - 1, enable_adaptive_verification=False)
+        self.drafts = SimpleNamespace(num_speculative_tokens=next_n - 1, enable_adaptive_verification=adaptive)
         with (
             mock.patch.object(config, "model_config", model),
-            mock.patch.object(config, "speculative_config", drafts),
+            mock.patch.object(config, "speculative_config", self.drafts),
             mock.patch.object(backend, "num_compute_units", lambda index: 132),
             mock.patch.object(backend, "_supports_native_decode", lambda next_n: decode == "native"),
             mock.patch.object(backend, "_supports_varlen_paged_mqa_logits", lambda: decode == "varlen"),
         ):
             self.builder = backend.DeepseekV32IndexerMetadataBuilder(spec, [NAME], config, CPU, block_table_width=16)
 
+    def refill(self, step):
+        """The runner keeps a step's bounds, lengths and table in the same buffers for every step."""
+        count = len(step.rows)
+        return (
+            self.bounds[: count + 1].copy_(offsets(step.rows)),
+            self.tokens[:count].copy_(torch.tensor(step.tokens)),
+            self.table[:count].copy_(step.batch.block_table),
+        )
+
     def build(self, step, extra_rows=0):
         """`extra_rows` is a full graph's padding, which the metadata counts."""
-        bounds, tokens = offsets(step.rows), torch.tensor(step.tokens, dtype=torch.int32)
+        bounds, tokens, table = self.refill(step)
         num_rows = step.num_rows + extra_rows
         common = CommonAttentionMetadata(
             query_start_loc=bounds, query_start_loc_cpu=bounds, seq_lens=tokens, seq_lens_cpu_upper_bound=tokens,
             num_reqs=len(tokens), num_actual_tokens=num_rows, max_query_len=max(step.rows),
-            max_seq_len=max(step.tokens), block_table_tensor=step.batch.block_table,
+            max_seq_len=max(step.tokens), block_table_tensor=table,
             slot_mapping=torch.full((num_rows,), -1),
         )  # fmt: skip
-        with mock.patch.object(backend, "_supports_native_decode", lambda next_n: True):
+        with (
+            mock.patch.object(self.config, "speculative_config", self.drafts),
+            mock.patch.object(backend, "_supports_native_decode", lambda next_n: True),
+        ):
             return self.builder.build(0, common)
+
+    def start(self, model, graphs="FULL_AND_PIECEWISE", support="ALWAYS"):
+        """Takes a worker with this model through the call in which it makes its caches and settles its graphs."""
+        compilation = self.config.compilation_config
+        compilation.cudagraph_mode = CUDAGraphMode[graphs]
+        wrapper = WorkerWrapperBase()
+        wrapper.vllm_config = self.config
+        wrapper.worker = SimpleNamespace(
+            get_model=lambda: model,
+            initialize_from_config=lambda caches: compilation.resolve_cudagraph_mode_and_sizes(
+                AttentionCGSupport[support], "attention"
+            ),
+        )
+        wrapper.initialize_from_config([None])
 
     @contextlib.contextmanager
     def running(self, step, metadata, **other_layers):

@@ -1,10 +1,11 @@
-"""What the SGLang and vLLM plug-ins share: refusing a configuration, and finding the rows that share their keys."""
+"""What the SGLang and vLLM plug-ins share: saying what they serve, and finding the rows that share their keys."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import kvsieve
 from kvsieve._library import MAX_K
@@ -28,6 +29,32 @@ def refuse(engine: str, features: Mapping[str, object], *, head_dim: int, k: int
         )
 
 
+def report(
+    engine: str,
+    model: nn.Module,
+    is_served: Callable[[nn.Module], bool],
+    inform: Callable[[str], object],
+    warn: Callable[[str], object],
+) -> bool:
+    """Logs who picks the model's keys, and returns whether kvsieve serves any of its modules."""
+
+    def holds_served(module: nn.Module) -> bool:
+        return any(map(is_served, module.modules()))
+
+    # The engines' indexers have no common base class. One that is named otherwise still gets the last warning.
+    indexers = (module for module in model.modules() if re.search("Index(er|erK[Pp]ool|Pool)$", type(module).__name__))
+    left = sorted({type(module).__name__ for module in indexers if not holds_served(module)})
+    if serves_any := holds_served(model):
+        inform("The sparse-attention indexer picks its keys with kvsieve.")
+    if left:
+        warn(f"kvsieve does not serve {', '.join(left)} in {type(model).__name__}: {engine}'s own kernels pick there.")
+    elif not serves_any:
+        warn(
+            f"kvsieve finds no indexer that it serves in {type(model).__name__}, which runs on {engine}'s own kernels."
+        )
+    return serves_any
+
+
 class Requests(TypedDict, total=False):
     """Keywords of `index_topk`. With none of them each row is a request, and reads its keys for itself."""
 
@@ -39,15 +66,14 @@ class Requests(TypedDict, total=False):
 # then record no kernel for it.
 
 
-def even_indptr(num_rows: int, rows_each: int, device: torch.device) -> Tensor:
-    return torch.arange(0, num_rows + 1, rows_each, dtype=torch.int32, device=device)
-
-
 def even_requests(table: Tensor, rows_each: int) -> Requests:
-    """For a table with a line a row, in which every request repeats its line `rows_each` times."""
+    """For a table with a line a row, in which every request repeats its line `rows_each` times.
+
+    A graph freezes this split, so the engine must promise it for every replay. That one step is even says nothing.
+    """
     if rows_each <= 1:
         return {}
-    q_indptr = even_indptr(table.shape[0], rows_each, table.device)
+    q_indptr = torch.arange(0, table.shape[0] + 1, rows_each, dtype=torch.int32, device=table.device)
     return {"q_indptr": q_indptr, "table_rows": q_indptr[:-1]}
 
 

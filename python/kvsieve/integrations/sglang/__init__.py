@@ -18,6 +18,7 @@ def enable() -> None:
     from . import _dsa, _refusals, _v4
 
     hooks = {
+        "sglang.srt.model_loader.loader._initialize_model": (_refusals.report_model, HookType.AFTER),
         f"{_DSA}.Indexer.__init__": (_refusals.check_dsa, HookType.AFTER),
         f"{_DSA}.Indexer._get_topk_paged": (_dsa.pick_for_decode, HookType.REPLACE),
         f"{_DSA}.Indexer._get_topk_ragged": (_dsa.pick_for_prefill, HookType.REPLACE),

@@ -1,12 +1,21 @@
-"""Checks that run as each indexer is built, before its weights are loaded."""
+"""Checks that run as a model is built, before its weights are loaded."""
 
 from typing import Any
 
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 from sglang.srt.layers.dcp.layout import dsa_shards_index_k
-from sglang.srt.runtime_context import get_memory, get_parallel
-from sglang.srt.utils import is_cuda, is_hip, is_npu, is_xpu, print_info_once
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
+from sglang.srt.utils import is_cuda, is_hip, is_npu, is_xpu, print_info_once, print_warning_once
+from torch import nn
 
-from kvsieve.integrations._engines import refuse
+from kvsieve.integrations._engines import refuse, report
+
+
+def report_model(model: nn.Module, *_arguments: object, **_keywords: object) -> None:
+    report("SGLang", model, lambda module: isinstance(module, Indexer | C4Indexer), print_info_once, print_warning_once)
 
 
 def check_dsa(_result: None, indexer: Any, *_arguments: object, **_keywords: object) -> None:
@@ -17,6 +26,8 @@ def check_dsa(_result: None, indexer: Any, *_arguments: object, **_keywords: obj
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
         "models with index_init_tokens or index_local_tokens": indexer.num_init_tokens or indexer.num_local_tokens,
         "FlashIndexer's choice of heads": indexer.linear_gate is not None,
+        # The replaced methods would never call a subclass's own way to score.
+        f"{type(indexer).__name__}, which may score in its own way": type(indexer) not in (Indexer, Fp4Indexer),
     }
     _check(indexer, features)
 
@@ -27,5 +38,8 @@ def check_v4(_result: None, indexer: Any, *_arguments: object, **_keywords: obje
 
 def _check(indexer: Any, features: dict[str, object]) -> None:
     features["accelerators other than NVIDIA's"] = is_hip() or is_npu() or is_xpu()
+    features["SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK=large (ties go to the lower position)"] = (
+        "flashinfer" in (get_exec().kernel.dsa_topk_backend, get_spec().speculative_dsa_topk_backend)
+        and (envs.SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK.get() or "").lower() == "large"
+    )
     refuse("SGLang", features, head_dim=indexer.head_dim, k=indexer.index_topk, is_cuda=is_cuda())
-    print_info_once("The sparse-attention indexer picks its keys with kvsieve.")

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.sparse_attn_indexer import kv_cache_as_quant_vie
 from vllm.utils.torch_utils import _resolve_layer_name
 
 import kvsieve
-from kvsieve.integrations._engines import Requests, even_indptr, even_requests, query_rows, uneven_requests
+from kvsieve.integrations._engines import Requests, query_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ def run_indexer(original: Callable[[], object], call: SimpleNamespace) -> None:
     if step.prefill is not None:
         _prefill(layer, step.prefill)
     if step.num_decodes > 0 and step.num_decode_tokens > 0:
-        _decode(layer, step.decode, step.num_decode_tokens, step.max_seq_len)
+        _decode(layer, step)
 
 
 def _show_peak_memory(call: SimpleNamespace) -> None:
@@ -88,23 +88,19 @@ def _prefill(layer: _Layer, prefill: Any) -> None:
         layer.pick(rows, seq_lens, first.block_table, first.max_seqlen_k, {"q_indptr": q_indptr})
 
 
-def _decode(layer: _Layer, decode: Any, num_rows: int, max_seq_len: int) -> None:
-    """The lengths are [B, next_n] and the table has B lines. Where vLLM has flattened the batch, B counts rows."""
-    num_lines = decode.decode_lens.shape[0]
-    lengths, table = decode.seq_lens[:num_lines], decode.block_table[:num_lines]
-    next_n, rows_each = lengths.shape[1], decode.write_max_decode_len
-    seq_lens = lengths.flatten()
-    requests: Requests
-    if decode.requires_padding or num_rows != num_lines * next_n:
-        q_indptr = torch.nn.functional.pad(decode.decode_lens.cumsum(0), (1, 0))
-        seq_lens, requests = _uneven_lengths(lengths, q_indptr, num_rows), {"q_indptr": q_indptr}
-    elif next_n > 1:
-        requests = {"q_indptr": even_indptr(num_rows, next_n, table.device)}
-    elif rows_each <= 1 or (decode.decode_is_uniform and num_rows % rows_each == 0):
-        requests = even_requests(table, rows_each)
-    else:
-        requests = uneven_requests(table)
-    layer.pick(slice(0, num_rows), seq_lens, table, max_seq_len, requests)
+def _decode(layer: _Layer, step: Any) -> None:
+    """The lengths are [B, next_n], for B requests. Where vLLM has flattened the batch they are [rows, 1]."""
+    decode, rows = step.decode, slice(0, step.num_decode_tokens)
+    lengths = decode.seq_lens[: decode.decode_lens.shape[0]]
+    has_length_a_row = not decode.requires_padding and lengths.numel() == rows.stop
+    if has_length_a_row and decode.write_max_decode_len <= 1:
+        # This table has a line a row, however a graph's replay divides the rows among requests.
+        layer.pick(rows, lengths.flatten(), decode.block_table[rows], step.max_seq_len, {})
+        return
+    # A graph would freeze a split that the host made. vLLM refills these bounds and this table before each replay.
+    q_indptr, table = decode.query_start_loc, step.block_table[: step.num_decodes]
+    seq_lens = lengths.flatten() if has_length_a_row else _uneven_lengths(lengths, q_indptr, rows.stop)
+    layer.pick(rows, seq_lens, table, step.max_seq_len, {"q_indptr": q_indptr})
 
 
 def _uneven_lengths(lengths: Tensor, q_indptr: Tensor, num_rows: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Puts kvsieve's indexer where vLLM's was, and refuses the configurations that it does not serve."""
+"""Puts kvsieve's indexer where vLLM's was, and its checks where vLLM builds and starts a model."""
 
 import functools
 import inspect
@@ -11,19 +11,15 @@ from typing import Any
 import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
 from vllm.model_executor.layers import sparse_attn_indexer as layer
 from vllm.platforms import current_platform
-from vllm.utils import deep_gemm
-
-from kvsieve.integrations._engines import refuse
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ._indexer import run_indexer
+from ._refusals import check_call, check_worker
 
 # The kernel stays registered for as long as this object lives.
 _KERNELS = torch.library.Library("vllm", "IMPL")
-# vLLM shows only the loggers under its own name.
-_LOGGER = init_logger("vllm.plugins.kvsieve")
 
 
 def install() -> None:
@@ -38,7 +34,8 @@ def install() -> None:
     for module in (layer, sys.modules.get("vllm.models.deepseek_v32.attention")):
         if module is not None:
             vars(module)["sparse_attn_indexer"] = replacement
-    layer.SparseAttnIndexer.__init__ = _checked(layer.SparseAttnIndexer.__init__)
+    layer.SparseAttnIndexer.__init__ = _checked_layer(layer.SparseAttnIndexer.__init__)
+    WorkerWrapperBase.initialize_from_config = _checked_worker(WorkerWrapperBase.initialize_from_config)
 
 
 def _replace(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -48,7 +45,7 @@ def _replace(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     def sparse_attn_indexer(*arguments: Any, **keywords: Any) -> torch.Tensor:
         call = name_arguments(arguments, keywords)
         # Some models call the op without building its layer. Their first call is the engine's profiling run.
-        _check(call, call.dcp_world_size)
+        check_call(call, call.dcp_world_size)
         run_indexer(functools.partial(original, *arguments, **keywords), call)
         picks: torch.Tensor = call.topk_indices_buffer
         return picks
@@ -56,15 +53,25 @@ def _replace(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     return sparse_attn_indexer
 
 
-def _checked(construct: Callable[..., None]) -> Callable[..., None]:
+def _checked_layer(construct: Callable[..., None]) -> Callable[..., None]:
     name_arguments = _argument_namer(construct)
 
     @functools.wraps(construct)
     def checked(*arguments: Any, **keywords: Any) -> None:
         call = name_arguments(arguments, keywords)
-        _check(call, get_current_vllm_config().parallel_config.decode_context_parallel_size, type(call.self))
+        check_call(call, get_current_vllm_config().parallel_config.decode_context_parallel_size, type(call.self))
         construct(*arguments, **keywords)
-        _LOGGER.info_once("The sparse-attention indexer picks its keys with kvsieve.")
+
+    return checked
+
+
+def _checked_worker(initialize: Callable[..., None]) -> Callable[..., None]:
+    """Every worker passes here with its model. It settles its kind of graphs as it makes its caches."""
+
+    @functools.wraps(initialize)
+    def checked(wrapper: Any, *arguments: Any, **keywords: Any) -> None:
+        initialize(wrapper, *arguments, **keywords)
+        check_worker(wrapper.worker.get_model(), wrapper.vllm_config)
 
     return checked
 
@@ -75,27 +82,3 @@ def _argument_namer(function: Callable[..., object]) -> Callable[[tuple[Any, ...
     return lambda arguments, keywords: SimpleNamespace(
         **(defaults | dict(zip(defaults, arguments, strict=False)) | keywords)
     )
-
-
-def _check(call: SimpleNamespace, dcp_size: int, layer_class: type | None = None) -> None:
-    """The layer and the op give the same names to the arguments that this reads."""
-    _check_once(
-        layer_class, dcp_size, call.candidate_blocks is not None, call.use_fp4_cache, call.head_dim, call.topk_tokens
-    )
-
-
-@functools.cache
-def _check_once(
-    layer_class: type | None, dcp_size: int, has_candidates: bool, is_fp4: bool, head_dim: int, k: int
-) -> None:
-    platform = current_platform
-    features = {
-        "platforms other than CUDA": platform.is_rocm() or platform.is_xpu() or platform.is_cpu(),
-        "--decode-context-parallel-size above 1": dcp_size > 1,
-        "DeepSeek-V4.1's candidate blocks": has_candidates,
-        "the FP8 cache of compute capability 10, with UE8M0 scales": not is_fp4
-        and deep_gemm.mqa_logits_use_mx_scales(),
-    }
-    if layer_class is not None and layer_class is not layer.SparseAttnIndexer:
-        features[f"{layer_class.__name__}, which has kernels of its own"] = True
-    refuse("vLLM", features, head_dim=head_dim, k=k, is_cuda=platform.is_cuda())
