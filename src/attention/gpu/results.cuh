@@ -22,14 +22,13 @@ __device__ __forceinline__ float share_beside_sink(const QueryParams& params, in
 // Turns the weighted sum of query `index` into its result, or its partial one.
 template <class Launch>
 __device__ __forceinline__ float result_scale(const Launch& params, const WorkItem& item, int index,
-                                              OnlineSoftmax::Total total) {
+                                              SoftmaxTotal total) {
   if (kIsDense<Launch> || item.num_pieces > 1) return total.scale;
   return total.scale * share_beside_sink(params, item.first_query + index, total.lse);
 }
 
 template <class Launch>
-__device__ __forceinline__ void write_lse(const Launch& params, const WorkItem& item, int index,
-                                          OnlineSoftmax::Total total) {
+__device__ __forceinline__ void write_lse(const Launch& params, const WorkItem& item, int index, SoftmaxTotal total) {
   if (index >= item.num_queries) return;
   const int query = item.first_query + index;
   if (item.num_pieces > 1) {

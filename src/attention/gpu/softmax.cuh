@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "attention/gpu/halves.cuh"
 #include "common/ptx.cuh"
 #include "common/team.cuh"
 
@@ -48,15 +49,23 @@ __device__ __forceinline__ void rescale(float (&sums)[kValues], float2 factors) 
   for (int i = 0; i < kValues; ++i) sums[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
 }
 
-// Methods are called by whole warps.
+// Beyond this size, in base 2, the rounding of a logit would matter to the weight that it gives.
+__device__ __forceinline__ bool is_huge(float logit) { return fabsf(logit) > 0x1p20F; }
+
+// The logarithm of a row's largest weight. float16 has so few exponents that weak keys need all of them.
+template <class Half>
+inline constexpr float kTopWeight = kIsBfloat<Half> ? 0.0F : 15.0F;
+
+struct SoftmaxTotal {
+  float scale;  // turns the weighted sum into the result
+  float lse;    // base 2
+  float top;    // the largest logit, likewise
+};
+
+// Its weights will be rounded to Half. Methods are called by whole warps.
+template <class Half>
 class OnlineSoftmax {
  public:
-  struct Total {
-    float scale;  // turns the weighted sum into the result
-    float lse;    // base 2
-    float top;    // the largest logit, likewise
-  };
-
   // Turns logits into weights. Returns the factors that bring each row's earlier weights to the same unit.
   template <int kValues>
   __device__ float2 weigh(float (&logits)[kValues], float scale_log2) {
@@ -72,26 +81,52 @@ class OnlineSoftmax {
       const float top = fmaxf(__fmul_rn(row_max(fmaxf(tops[0], tops[1])), scale_log2), top_[row]);
       factors[row] = ptx::exp2(top_[row] - top);
       top_[row] = top;
-      sum_[row] = __fmul_rn(sum_[row], factors[row]);
     }
+
+    // The fused multiply-add keeps what the top's product lost to rounding. Beside a huge top that would overflow, so
+    // such a row's logits are rounded first.
+    float scales[] = {scale_log2, scale_log2};
+    float shifts[] = {kTopWeight<Half> - top_[0], kTopWeight<Half> - top_[1]};
+    if (__builtin_expect(__any_sync(Warp::kAll, is_huge(top_[0]) || is_huge(top_[1])), false)) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const int row = i / 2 % 2;
+        if (!is_huge(top_[row])) continue;
+        logits[i] = __fmul_rn(logits[i], scale_log2) - top_[row];
+        scales[row] = 1.0F;
+        shifts[row] = kTopWeight<Half>;
+      }
+    }
+    float added[2];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      logits[i] = ptx::exp2(fmaf(logits[i], scale_log2, -top_[i / 2 % 2]));
-      sum_[i / 2 % 2] += logits[i];
+      const int row = i / 2 % 2;
+      logits[i] = ptx::exp2(fmaf(logits[i], scales[row], shifts[row]));
+      added[row] = i == 2 * row ? logits[i] : added[row] + logits[i];
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float before = __fmul_rn(sum_[row], factors[row]);
+      sum_[row] = before + added[row];
+      lost_[row] = fmaf(lost_[row], factors[row], (before - sum_[row]) + added[row]);
     }
     return {factors[0], factors[1]};
   }
 
   // Of the lane's first or second row. One that saw no key gets 0, and -inf twice.
-  __device__ Total total(int row) const {
-    float sum = sum_[row] + __shfl_xor_sync(Warp::kAll, sum_[row], 1);
+  __device__ SoftmaxTotal total(int row) const {
+    constexpr float kUnit = 1.0F / (1 << static_cast<int>(kTopWeight<Half>));
+    float sum = sum_[row] + lost_[row];
+    sum += __shfl_xor_sync(Warp::kAll, sum, 1);
     sum += __shfl_xor_sync(Warp::kAll, sum, 2);
-    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top_[row] + ptx::log2(sum), sum == 0.0F ? -INFINITY : top_[row]};
+    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top_[row] + ptx::log2(sum * kUnit),
+            sum == 0.0F ? -INFINITY : top_[row]};
   }
 
  private:
   float top_[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that -inf less it is not NaN
   float sum_[2] = {};
+  float lost_[2] = {};  // to the rounding of sum_, which a long tail of weak keys would otherwise never move
 };
 
 }  // namespace kvsieve::gpu

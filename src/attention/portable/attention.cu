@@ -49,8 +49,12 @@ class ItemAttention {
 
     const bool has_queries = group() * kGroupQueries < Warp::from_lane(item_.num_queries, 0);
     const int common_end = gpu::kIsDense<Launch> ? Warp::from_lane(item_.common_end, 0) : end_key;
+    typename Quarter<Half, kFormat>::Earlier earlier;
+    int turn = 0;
 #pragma unroll 1
-    for (int turn = 0; position < end_key; ++turn, position += kStageKeys, cursor.advance()) {
+    for (; position < end_key; ++turn, position += kStageKeys, cursor.advance()) {
+      const gpu::Progress progress(turn * kStageKeys);
+      quarter_.advance(earlier, progress);
       Tile<kFormat>& keys = storage_.keys[cursor.stage];
       storage_.stages[cursor.stage].landed.wait(cursor.parity);
       const unsigned seen = Warp::from_lane(storage_.stages[cursor.stage].seen_keys(), 0);
@@ -65,8 +69,9 @@ class ItemAttention {
       add_other_quarters(logits, turn % 2);
       if (is_ragged || seen != (1U << kStageKeys) - 1) mask(logits, seen, position);
       const float2 factors = softmax_.weigh(logits, params_.scale_log2);
-      quarter_.add(logits, factors, keys);
+      quarter_.add(logits, factors, keys, earlier, progress);
     }
+    if (gpu::Progress(turn * kStageKeys - 1).is_long()) quarter_.take_back(earlier);
     if (has_queries) write();
   }
 
@@ -133,7 +138,7 @@ class ItemAttention {
   }
 
   __device__ void write() {
-    const gpu::OnlineSoftmax::Total totals[] = {softmax_.total(0), softmax_.total(1)};
+    const gpu::SoftmaxTotal totals[] = {softmax_.total(0), softmax_.total(1)};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = own_row() + 8 * row;
@@ -152,7 +157,7 @@ class ItemAttention {
   const gpu::WorkItem& item_;
   int warp_;
   Quarter<Half, kFormat> quarter_;
-  gpu::OnlineSoftmax softmax_;
+  gpu::OnlineSoftmax<Half> softmax_;
 };
 
 template <class Half, TokenFormat kFormat, class Launch>
@@ -162,7 +167,6 @@ __global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
   static_assert(sizeof(Shared) <= 99 * 1024);
   auto& storage = gpu::dynamic_shared<Shared>();
   const int warp = Warp::uniform_index();
-  ptx::let_next_kernel_launch();
   if (threadIdx.x < Shared::kStages) storage.stages[threadIdx.x].init();
   __syncwarp();
   gpu::touch_parameters(params);

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "attention/gpu/earlier_sums.cuh"
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
@@ -24,9 +25,10 @@ using Square = float[8];
 // follows the largest so far.
 class WeightUnit {
  public:
-  // Takes the softmax's factors. Returns what turns the weights into units, after it has rescaled `sums` if need be.
-  template <int kValues>
-  __device__ float2 fit(const Square& weights, float2 factors, float (&sums)[kValues]) {
+  // Takes the softmax's factors. Returns what turns the weights into units, after it has called rescale(factors) for
+  // the sums if need be.
+  template <class Rescale>
+  __device__ float2 fit(const Square& weights, float2 factors, Rescale rescale) {
     constexpr float kMost = 0x1p15F;
     constexpr float kRoomy = 0x1p8F;
     const auto top = [&](int i) {
@@ -38,7 +40,7 @@ class WeightUnit {
     if (__any_sync(Warp::kAll, tops.x > kMost * unit_.x || tops.y > kMost * unit_.y)) {
       const float2 old = unit_;
       unit_ = {fmaxf(old.x, gpu::row_max(tops.x) / kRoomy), fmaxf(old.y, gpu::row_max(tops.y) / kRoomy)};
-      gpu::rescale(sums, {old.x * ptx::reciprocal(unit_.x), old.y * ptx::reciprocal(unit_.y)});
+      rescale(float2{old.x * ptx::reciprocal(unit_.x), old.y * ptx::reciprocal(unit_.y)});
     }
     return {ptx::reciprocal(unit_.x), ptx::reciprocal(unit_.y)};
   }
@@ -52,8 +54,15 @@ class WeightUnit {
 template <class Half, TokenFormat kFormat>
 class Quarter {
   using Keys = Tile<kFormat>;
+  static constexpr int kSegments = 2;
+  static constexpr int kSegmentValues = kLatentDim / kGroupWarps / kSegments;
+  static constexpr int kSteps = kSegmentValues / 16;
+  static constexpr int kScaleGroups = Keys::kIsV4 ? 2 : 1;
+  static constexpr int kGroupSums = kSegments * kSteps * 8 / kScaleGroups;
 
  public:
+  using Earlier = gpu::EarlierRowSums<kGroupSums>[kScaleGroups];
+
   __device__ Quarter(int index, bool has_rope) : index_(index), has_rope_(has_rope) {}
 
   __device__ void take_queries(const QueryTile& tile) {
@@ -103,8 +112,25 @@ class Quarter {
     }
   }
 
+  // At the start of each tile.
+  __device__ void advance(Earlier& earlier, gpu::Progress progress) {
+#pragma unroll
+    for (int group = 0; group < kScaleGroups; ++group) earlier[group].advance(progress, sums_[group]);
+  }
+
+  // At the end of a long item.
+  __device__ void take_back(const Earlier& earlier) {
+#pragma unroll
+    for (int group = 0; group < kScaleGroups; ++group) earlier[group].add_to(sums_[group]);
+  }
+
   // Adds the values of the tile last multiplied, by their weights.
-  __device__ void add(const Square& weights, float2 factors, const Keys& tile) {
+  __device__ void add(const Square& weights, float2 factors, const Keys& tile, Earlier& earlier,
+                      gpu::Progress progress) {
+    const auto rescale = [&](int group, float2 by) {
+      gpu::rescale(sums_[group], by);
+      earlier[group].rescale_rows(progress, by);
+    };
     uint4 packed[kScaleGroups];
     if constexpr (Keys::kIsFp8) {
 #pragma unroll
@@ -112,12 +138,12 @@ class Quarter {
         Square scaled;
 #pragma unroll
         for (int i = 0; i < 8; ++i) scaled[i] = weights[i] * key_scale(group, i);
-        const float2 to_units = weight_units_[group].fit(scaled, factors, sums_[group]);
+        const float2 to_units = weight_units_[group].fit(scaled, factors, [&](float2 by) { rescale(group, by); });
         packed[group] =
             is_plain(group) ? gpu::pack_square<Half>(scaled, to_units) : gpu::pack_square<__half>(scaled, to_units);
       }
     } else {
-      gpu::rescale(sums_[0], factors);
+      rescale(0, factors);
       packed[0] = gpu::pack_square<Half>(weights);
     }
 
@@ -153,11 +179,6 @@ class Quarter {
   }
 
  private:
-  static constexpr int kSegments = 2;
-  static constexpr int kSegmentValues = kLatentDim / kGroupWarps / kSegments;
-  static constexpr int kSteps = kSegmentValues / 16;
-  static constexpr int kScaleGroups = Keys::kIsV4 ? 2 : 1;
-
   // V4's last segment is in bfloat16.
   __device__ bool is_plain(int segment) const {
     return !Keys::kIsFp8 || (Keys::kIsV4 && segment == kSegments - 1 && index_ == kGroupWarps - 1);
@@ -255,7 +276,7 @@ class Quarter {
   bool has_rope_;
   uint4 queries_[kSegments][kSteps];
   uint4 rope_query_;
-  float sums_[kScaleGroups][kSegments * kSteps * 8 / kScaleGroups] = {};
+  float sums_[kScaleGroups][kGroupSums] = {};
 
   // For FP8.
   float2 query_units_[kScaleGroups];

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "attention/gpu/earlier_sums.cuh"
 #include "attention/gpu/halves.cuh"
 #include "attention/hopper/narrow/storage.cuh"
 #include "common/wgmma.cuh"
@@ -23,11 +24,21 @@ class Summer {
   __device__ void run() {
     storage_.for_jobs([&](typename Shared::Job& job, unsigned index) {
       Values sums[kOwnSegments] = {};
+      Earlier earlier[kOwnSegments];
+      int keys_before = 0;
       Shared::for_tiles(job.item, cursor_, [&](int) {
+        const gpu::Progress progress(keys_before);
+#pragma unroll
+        for (int own = 0; own < kOwnSegments; ++own) earlier[own].advance(progress, sums[own]);
         stage().weighed.wait(cursor_.parity);
-        if (stage().has_keys()) add(sums);
+        if (stage().has_keys()) add(sums, earlier, progress);
         stage().summed.arrive();
+        keys_before += Shared::kTileKeys;
       });
+      if (gpu::Progress(keys_before - 1).is_long()) {
+#pragma unroll
+        for (int own = 0; own < kOwnSegments; ++own) earlier[own].add_to(sums[own]);
+      }
       const bool is_partial = Warp::from_lane(job.item.num_pieces, 0) > 1;
       job.totalled.wait(index / 2 % 2);
       is_partial ? write<true>(sums, job) : write<false>(sums, job);
@@ -37,6 +48,11 @@ class Summer {
  private:
   static constexpr int kOwnSegments = kSegments / 2;
 
+  struct QueriesAsColumns {
+    __device__ static constexpr int query_index(int value) { return Shared::column_of(value); }
+  };
+  using Earlier = gpu::EarlierSums<Shared::kValues, Shared::kColumns, QueriesAsColumns>;
+
   __device__ typename Shared::Stage& stage() const { return storage_.stages[cursor_.stage]; }
   __device__ typename Shared::Tiles& tiles() const { return storage_.tiles[cursor_.stage]; }
 
@@ -45,7 +61,7 @@ class Summer {
   }
   __device__ int group(int own) const { return first_segment_ / Shared::kGroupSegments + own / Shared::kGroupSegments; }
 
-  __device__ void add(Values (&sums)[kOwnSegments]) const {
+  __device__ void add(Values (&sums)[kOwnSegments], Earlier (&earlier)[kOwnSegments], gpu::Progress progress) const {
     if (Warp::from_lane(stage().rescales, 0) != 0) {
       float factors[Shared::kColumns];
       stage().factors.load(factors);
@@ -54,6 +70,9 @@ class Summer {
         const float of_group = is_plain(own) ? 1.0F : stage().group_factors[group(own)];
 #pragma unroll
         for (int i = 0; i < Shared::kValues; ++i) sums[own][i] *= factors[Shared::column_of(i)] * of_group;
+        if (!progress.is_long()) continue;
+#pragma unroll
+        for (int i = 0; i < Shared::kColumns; ++i) earlier[own].rescale(i, factors[i] * of_group);
       }
     }
     start_adding(sums, tiles().keys);

@@ -1,7 +1,8 @@
 // The warpgroup that turns each tile's logits into softmax weights.
 //
 // A query's logits are spread over all four warps, so finding their maximum takes two barriers. Its weights are
-// relative to a base instead, which is raised only when one of them would be too large.
+// relative to a base instead, which is raised only when one of them would be too large. A huge base would lose the
+// small terms that go into it, so such a query's logits are first shifted to near zero.
 //
 // The summers multiply FP8 values in float16, whose range is small. So a scale is split three ways: a unit for the key,
 // which goes into the weight and its logarithm into the base; one for the group of values, which goes into the result;
@@ -40,6 +41,7 @@ class Weigher {
         tops_[i] = -INFINITY;
       }
       own_base_ = -FLT_MAX;
+      own_shift_ = 0.0F;
       for (float& unit : group_units_) unit = 0x1p-100F;
       ptx::wait_for_earlier_kernels();
       if constexpr (!gpu::kIsDense<Launch>) {
@@ -59,7 +61,7 @@ class Weigher {
  private:
   // Logarithms of the weight that a raised base gives the largest, and of how far it may then grow. A largest weight of
   // exactly 1 keeps bfloat16 from rounding it.
-  static constexpr float kFirstWeight = Shared::kIsFp8 ? 7.0F : 0.0F;
+  static constexpr float kFirstWeight = Shared::kIsFp8 ? 7.0F : gpu::kTopWeight<Half>;
   static constexpr float kGrowth = Shared::kIsFp8 ? 8.0F : 0.0F;
 
   static constexpr float kMaxRatio = 128.0F;  // times the largest E4M3 value, it still fits float16
@@ -74,8 +76,8 @@ class Weigher {
 
   __device__ void weigh(const gpu::WorkItem& item, int position) {
     float units[2] = {1.0F, 1.0F};
-    bool is_too_high = false;
-    if constexpr (Shared::kIsFp8) is_too_high = write_ratios(units);
+    bool is_too_high = own_shift_ != 0.0F;
+    if constexpr (Shared::kIsFp8) is_too_high |= write_ratios(units);
     const std::uint64_t seen = Warp::from_lane(stage().seen.bits(), 0);
 
     stage().multiplied.wait(cursor_.parity);
@@ -93,20 +95,15 @@ class Weigher {
     Columns heights;
 #pragma unroll
     for (float& logit : logits) logit = __fmul_rn(logit, params_.scale_log2);
+    find_heights(logits, units, heights);
 #pragma unroll
-    for (int i = 0; i < Shared::kColumns; ++i) {
-      const auto height = [&](int row) {
-        return Shared::kIsFp8 ? at(logits, row, i) + (ptx::log2(units[row]) - kFirstWeight) : at(logits, row, i);
-      };
-      heights[i] = fmaxf(height(0), height(1));
-      is_too_high |= heights[i] - kGrowth > bases_[i];
-    }
+    for (int i = 0; i < Shared::kColumns; ++i) is_too_high |= heights[i] - kGrowth > bases_[i];
     if (keeps_tops()) {
 #pragma unroll
       for (int i = 0; i < Shared::kColumns; ++i) tops_[i] = fmaxf(tops_[i], fmaxf(at(logits, 0, i), at(logits, 1, i)));
     }
     const bool rescales = ptx::named_barrier_or<kWarpgroupThreads>(kWeigherBarrier, is_too_high);
-    if (rescales) raise_bases(heights);
+    if (rescales) raise_bases(logits, units, heights);
     stage().rescales = rescales;
 
 #pragma unroll
@@ -120,6 +117,18 @@ class Weigher {
 
   __device__ static float at(const Values& values, int row, int column) {
     return values[column / 2 * 4 + 2 * row + column % 2];
+  }
+
+  // The base under which the larger of a thread's two weights for each query would be the first weight.
+  __device__ static void find_heights(const Values& logits, const float (&units)[2], Columns& heights) {
+#pragma unroll
+    for (int i = 0; i < Shared::kColumns; ++i) {
+      const auto height = [&](int row) {
+        if constexpr (Shared::kIsFp8) return at(logits, row, i) + (ptx::log2(units[row]) - kFirstWeight);
+        return at(logits, row, i) - kFirstWeight;
+      };
+      heights[i] = fmaxf(height(0), height(1));
+    }
   }
 
   // The four lanes that hold a key divide its groups among them.
@@ -217,8 +226,22 @@ class Weigher {
     return combine(combine(of_warp(0), of_warp(1)), combine(of_warp(2), of_warp(3)));
   }
 
-  __device__ void raise_bases(Columns& heights) {
-    const float base = fmaxf(own_base_, reduce(heights, max));
+  // While some query is shifted, every tile comes here.
+  __device__ void raise_bases(Values& logits, const float (&units)[2], Columns& heights) {
+    float height = reduce(heights, max);
+    const float unshifted = fmaxf(own_shift_ + own_base_, height);
+    const float shift = gpu::is_huge(unshifted) && unshifted > -FLT_MAX ? unshifted : 0.0F;
+    if (__builtin_expect(__any_sync(Warp::kAll, shift != 0.0F || own_shift_ != 0.0F), false)) {
+      own_base_ = fmaxf(own_base_ + (own_shift_ - shift), -FLT_MAX);
+      own_shift_ = shift;
+#pragma unroll
+      for (int i = 0; i < Shared::kValues; ++i)
+        logits[i] -= Warp::from_lane(shift, Shared::query_of(Shared::column_of(i)));
+      find_heights(logits, units, heights);
+      sync();  // the first reduction is read
+      height = reduce(heights, max);
+    }
+    const float base = fmaxf(own_base_, height);
     const float factor = ptx::exp2(own_base_ - base);
     own_base_ = base;
     stage().factors.values[own_query()] = factor;
@@ -248,7 +271,8 @@ class Weigher {
     }
     const float sum = reduce(sums_, [](float a, float b) { return a + b; });
     if (rows_.first() != 0) return;
-    const gpu::OnlineSoftmax::Total total{sum == 0.0F ? 0.0F : ptx::reciprocal(sum), own_base_ + ptx::log2(sum), top};
+    const gpu::SoftmaxTotal total{sum == 0.0F ? 0.0F : ptx::reciprocal(sum), own_shift_ + (own_base_ + ptx::log2(sum)),
+                                  top};
     job.results[own_query()].scale = result_scale(params_, job.item, own_query(), total);
 #pragma unroll
     for (int i = 0; i < kOwnGroups && Shared::kIsFp8; ++i) job.group_units[own_group(i)] = group_units_[i];
@@ -262,7 +286,8 @@ class Weigher {
   typename Shared::Cursor cursor_;
   Columns bases_;  // in base 2, as the next two
   Columns tops_;
-  float own_base_;  // of own_query()
+  float own_base_;  // of own_query(), less its shift
+  float own_shift_;
   float group_units_[kOwnGroups];
   Columns sums_;  // of the weights of this thread's keys
 };

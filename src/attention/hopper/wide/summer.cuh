@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "attention/gpu/earlier_sums.cuh"
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
@@ -65,13 +66,20 @@ class Summer {
     cursor_.rewind();
     // Waiting holds up the loads, and the unpacking.
     const bool takes_turns = !kIsFp8 && (half_ == 1 || !is_read_once(item));
+    gpu::EarlierRowSums<kValues / 2> earlier;
     int position = first_key;
 #pragma unroll 1
     do {
       const bool is_last = position + kTileKeys >= end_key;
       const bool refills = position + kStages * kTileKeys < end_key;
       stage().weighed.wait(cursor_.phase());
-      if (position > first_key) gpu::rescale(sums, stage().factors[WarpRows::quad()]);
+      if (position > first_key) {
+        const gpu::Progress progress(position - first_key);
+        const float2 factors = stage().factors[WarpRows::quad()];
+        earlier.advance(progress, sums);
+        earlier.rescale_rows(progress, factors);
+        gpu::rescale(sums, factors);
+      }
       if (takes_turns && !is_last) stage().summers_turn.wait(cursor_.phase());
       start_adding(sums);
       KeyRows source{};
@@ -90,6 +98,7 @@ class Summer {
       cursor_.advance();
       position += kTileKeys;
     } while (position < end_key);
+    if (gpu::Progress(end_key - 1 - first_key).is_long()) earlier.add_to(sums);
   }
 
   // The second summer's loads overwrite the weights, which both read.
