@@ -19,9 +19,12 @@ foreach(language CXX CUDA)
   endif()
 endforeach()
 
-# Results are promised bit for bit, so there is no fast math, and host code fuses a multiply and an add only on request.
-set(KVSIEVE_CXX_OPTIONS -Wall -Wextra -ffp-contract=off)
-set(KVSIEVE_CUDA_OPTIONS --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
+# Results are promised bit for bit, and selection needs subnormals and NaN. These options follow the flags of an
+# enclosing project or of the environment, and so undo any fast math there. Host code fuses a multiply and an add only
+# on request.
+set(KVSIEVE_CXX_OPTIONS -Wall -Wextra -fno-fast-math -ffp-contract=off)
+set(KVSIEVE_CUDA_OPTIONS --expt-relaxed-constexpr --ftz=false --prec-div=true --prec-sqrt=true --fmad=true
+                         -Xcompiler=-Wall,-Wextra,-fno-fast-math)
 if(KVSIEVE_FOR_SANITIZER)
   list(APPEND KVSIEVE_CUDA_OPTIONS -DKVSIEVE_FOR_SANITIZER -lineinfo)
 endif()

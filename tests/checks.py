@@ -265,3 +265,10 @@ def check_prefill(backend, batch, k, *, flat=True, what=""):
     __tracebackhide__ = True
     check_scores(backend, batch, what=f"{what} index_scores".lstrip())
     return check_forms(backend, batch, k, flat=flat, what=what)
+
+
+def raise_faults(device):
+    """A GPU's faults surface only once its kernels have run. The CPU has raised by now."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    kvsieve.check_errors()

@@ -111,6 +111,7 @@ def backend(request, monkeypatch):
     except RuntimeError:
         request.config.stash[FAULTED_TEST] = request.node.nodeid
         raise
+    kvsieve.check_errors()
     # Parallel workers share the card.
     if torch.cuda.memory_reserved() > 2 << 30:
         torch.cuda.empty_cache()

@@ -194,8 +194,17 @@ def check_minimax(score, seq_lens, block_size, k, page_size, paging=None):
     table, counts = reference.minimax_decode_topk_page_table(score, seq_lens, *paging, block_size, k, page_size)
     got_table, got_counts = torch.full_like(table, POISON), torch.full_like(counts, POISON)
     torch.ops.kvsieve.minimax_decode_topk_page_table(
-        score, seq_lens, block_size, *paging, page_size, k, got_table, got_counts
+        score if score.stride(2) == 1 else score.contiguous(),
+        seq_lens,
+        block_size,
+        *paging,
+        page_size,
+        k,
+        got_table,
+        got_counts,
     )
     assert_same(got_table, table, f"{case}: page table")
     assert_same(got_counts[:, None], counts[:, None], f"{case}: key counts")
+    public_table, _ = kvsieve.minimax_decode_topk_page_table(score, seq_lens, *paging, block_size, k, page_size)
+    assert_same(public_table, table, f"{case}: page table of the public call")
     return blocks, table, counts

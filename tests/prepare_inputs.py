@@ -9,6 +9,7 @@ import torch
 import kvsieve
 from inputs import HEAD_DIM, seeded
 from kvsieve import reference
+from kvsieve.bench.prepare.history import fill_state
 from kvsieve.reference._cache import _from_fp4, _Pages
 
 NUM_POSITIONS = 4096
@@ -108,6 +109,8 @@ def make_step(
     rows, width = len(positions), max(positions, default=0) // (4 if compressed else 1) // page_size + 1
     pages = torch.randperm(len(requests) * width + 1, device=device, generator=generator).int()
     state = normal(len(requests), state_tokens, TOKEN_VALUES).to(dtype)
+    if compressed:
+        fill_state(state, [first for first, _ in requests], kvsieve.Rotation(table_on(device)))
     bounds = list(itertools.accumulate((count for _, count in requests), initial=0))
     return Step(
         q=normal(rows, heads, HEAD_DIM).to(dtype),

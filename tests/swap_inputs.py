@@ -78,6 +78,15 @@ class Tiers:
         size = self.page_size or self.host_cache.shape[1]
         return self.host_table[lines, positions // size] * size + positions % size
 
+    def fill_held_entries(self):
+        """Makes the buffers hold what `held` says, wherever it and the tables lead to a token."""
+        size, buffer_size = self.page_size or self.host_cache.shape[1], self.order.shape[1]
+        held = self.held[:, :buffer_size].long()
+        is_held = (held >= 0) & (held // size < self.host_table.shape[1])
+        pages = self.host_table.long().gather(1, held // size * is_held).clamp(-1, 2**31)
+        sources = (pages * size + held % size).masked_fill(~is_held, -1)
+        reference.copy_mla_tokens(self.cache, self.host_cache, self.buffer_slots[:, :buffer_size], sources)
+
 
 def make_tiers(lines=1, size=4, context=64, format="narrow", page_sizes=(4, 8), slot_table=False, seed=0):
     """Empty buffers and shuffled pages, on the CPU. `slot_table` gives SGLang's table and its padded lines."""
@@ -134,6 +143,11 @@ class Twins:
     def reset(self, lines, resident=0):
         kvsieve.reset_swap_state(self.got.state, torch.tensor(lines, device=self.device), resident=resident)
         reference.reset_swap_state(self.expected.state, torch.tensor(lines), resident=resident)
+        tiers, positions = self.expected, torch.arange(resident)
+        for line in lines if resident else ():  # as a prefill would have
+            self.copy_to_both(
+                "cache", tiers.host_cache, tiers.buffer_slots[line, :resident], tiers.host_slots(line, positions)
+            )
 
     def copy_to_both(self, name, source, slots, source_slots):
         """Writes tokens of a CPU cache into `cache` or `host_cache`, as an engine would."""

@@ -71,9 +71,12 @@ def test_without_q_indptr_each_row_is_a_request(backend, form):
     check(batch.replace(q_indptr=None))
 
 
-def test_without_kv_lens_a_request_has_whole_pages(backend):
-    batch = make_batch(backend.device, [(2, 48), (1, 0), (3, 800)])
+def test_only_a_list_of_single_keys_may_leave_out_kv_lens(backend):
+    requests = [(2, 48), (1, 0), (3, 795)]
+    batch = make_batch(backend.device, requests, page_size=1)
     assert_identical(run(batch.replace(kv_lens=None)), check(batch))
+    with pytest.raises(ValueError, match="a list of pages of 16 keys without kv_lens"):
+        run(make_batch(backend.device, requests).replace(kv_lens=None))
 
 
 def test_sm_scale_may_be_any_real_number(backend):

@@ -64,10 +64,11 @@ def test_merged_parts_give_attention_over_all_of_the_keys(backend, natural_lse):
 
 
 @EVERY_DTYPE
-def test_a_state_of_minus_infinity_is_left_out_whatever_its_values(backend, dtype):
+@pytest.mark.parametrize("mark", [-math.inf, math.inf])
+def test_a_state_of_infinite_lse_is_left_out_whatever_its_values(backend, dtype, mark):
     v, s = make_states(backend.device, 4, 6, 3, 64, dtype)
-    s[0, 0] = s[1, 1:] = s[2] = s[3, ::2, 1] = -math.inf
-    v[s == -math.inf] = math.nan
+    s[0, 0] = s[1, 1:] = s[2] = s[3, ::2, 1] = mark
+    v[s == mark] = math.nan
     out, lse = check_merge(v, s)
     assert_empty((out, lse), 2)
     assert torch.equal(out[1], v[1, 0])

@@ -121,7 +121,7 @@ def test_offsets_are_clamped_to_their_arrays(backend, index_dtype):
     for name in ("q_indptr", "kv_indptr"):
         offsets = batch.ints([low, *vars(batch)[name][1:-1].tolist(), high], index_dtype)
         assert_identical(run(batch.replace(**{name: offsets})), expected, name)
-    falling = check(batch.replace(kv_indptr=batch.ints([30, 50, 10, 64], index_dtype), kv_lens=None))
+    falling = check(batch.replace(kv_indptr=batch.ints([30, 50, 10, 64], index_dtype), kv_lens=batch.ints([9999] * 3)))
     assert_empty(falling, slice(2, 7))
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 import kvsieve
 from checks import assert_same, assert_same_picks, expected_picks, poisoned, poisoned_picks, run_scores
@@ -149,3 +150,31 @@ def test_opcheck(backend, monkeypatch, op):
     }
     results = torch.library.opcheck(getattr(torch.ops.kvsieve, op).default, arguments[op])
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("view", ["whole", "one layer, reshaped"])
+def test_a_store_through_a_view_of_a_float8_pool_does_not_copy_the_pool(backend, view):
+    def store(pool, keys, slots):
+        cache = pool.view(torch.uint8) if view == "whole" else pool.view(torch.uint8)[2:].view(2, -1)
+        kvsieve.store_keys(cache, keys, slots)
+
+    pool, expected = (kvsieve.new_cache(4, device=backend.device).view(torch.float8_e4m3fn) for _ in range(2))
+    keys, slots = torch.ones(2, HEAD_DIM, device=backend.device), torch.tensor([3, 70], device=backend.device)
+    _, (code,) = run_and_get_code(compiled(store, "inductor"), pool, keys, slots)
+    store(expected, keys, slots)
+    assert torch.equal(pool.view(torch.uint8), expected.view(torch.uint8))
+    body = code[code.index("def call(") : code.index("def get_args" if "def get_args" in code else "def benchmark")]
+    assert "empty_strided" not in body and "_fused_" not in body
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_one_graph_serves_every_softmax_scale(backend, compiler):
+    def attend(q, kv, slots, scale):
+        return kvsieve.sparse_mla_attention(q, None, kv, None, slots, scale)[0]
+
+    generator = torch.Generator().manual_seed(0)
+    q, kv = (torch.randn(1, n, 512, generator=generator).bfloat16().to(backend.device) for n in (4, 64))
+    slots, traced = torch.arange(64, device=backend.device)[None], compiled(attend, compiler)
+    for index, scale in enumerate([0.07, 0.08, 0.09, 0.1]):
+        with torch.compiler.set_stance("default" if index < 2 else "fail_on_recompile"):
+            assert torch.equal(traced(q, kv, slots, scale), attend(q, kv, slots, scale))

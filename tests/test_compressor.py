@@ -119,7 +119,14 @@ def test_a_line_of_the_state_needs_no_clearing(backend):
 
 def test_state_rows_choose_the_lines_apart_from_the_table(backend):
     step = make_step(backend.device, [(6, 3), (13, 30), (2, 2)], **V4)
-    assert check_step(step.with_compressor(state_rows=indices(backend.device, [2, 0, 1], torch.int64))) == 9
+    assert (
+        check_step(
+            step.with_compressor(
+                state=step.compressor.state[[1, 2, 0]], state_rows=indices(backend.device, [2, 0, 1], torch.int64)
+            )
+        )
+        == 9
+    )
 
 
 def test_gates_of_hundreds_do_not_overflow(backend):

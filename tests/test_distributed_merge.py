@@ -161,9 +161,9 @@ BAD_ARGUMENTS = [
     ("rank", lambda a: 1.0, TypeError, "rank has type float"),
     ("interleave", lambda a: 0, ValueError, "interleave is 0"),
     ("interleave", lambda a: "page", TypeError, "interleave has type str"),
-    ("out", lambda a: a["slots"], ValueError, "out overlaps slots"),
+    ("out", lambda a: a["slots"], ValueError, "out and slots overlap"),
     ("out", lambda a: a["out"][:1].expand(2, 8), ValueError, "out has strides"),
-    ("out_positions", lambda a: a["out"], ValueError, "out_positions overlaps out"),
+    ("out_positions", lambda a: a["out"], ValueError, "out and out_positions overlap"),
     ("out_counts", lambda a: a["out_counts"].long(), TypeError, "out_counts has dtype int64"),
     ("out_scores", lambda a: a["out_scores"][:, :7], ValueError, "out_scores has shape"),
 ]

@@ -1,5 +1,7 @@
 """Contract point 8: scratch memory, streams, threads and devices."""
 
+import concurrent.futures
+import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ import kvsieve
 from checks import assert_same, assert_same_picks, check_batch, expected_picks, poisoned_picks, run_scores, run_topk
 from inputs import HEAD_DIM, MAX_K, causal, make_batch, make_prefill
 from patterns import pattern_scores
+from processes import run_in_new_process
 
 DELAY_CYCLES = 20_000_000  # about 10 ms
 
@@ -169,3 +172,38 @@ def test_a_current_device_that_is_not_the_tensors_device(backend):
     with torch.cuda.device(1):
         check_batch(backend, batch, 512)
         assert torch.cuda.current_device() == 1
+
+
+def call_from_threads_with_and_without_a_context(device):
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def context():
+        handle = ctypes.c_void_p()
+        assert driver.cuCtxGetCurrent(ctypes.byref(handle)) == 0
+        return handle.value
+
+    scores, out = torch.arange(100.0, device=device)[None], torch.zeros(1, 2, dtype=torch.int32, device=device)
+    primary = context()
+
+    def call(green):
+        if green:
+            green.set_context()
+        before = context()
+        kvsieve.topk(scores, 2, out=out)
+        after = context()
+        if green:
+            green.pop_context()
+        return before, after
+
+    for green in (None, torch.cuda.GreenContext.create(16, device.index)):
+        out.zero_()
+        torch.cuda.synchronize()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            before, after = pool.submit(call, green).result()
+        torch.cuda.synchronize()
+        assert before == after and before != primary and out.tolist() == [[98, 99]]
+
+
+@pytest.mark.gpu
+def test_a_call_leaves_the_threads_cuda_context_as_it_was(backend):
+    run_in_new_process(call_from_threads_with_and_without_a_context, backend.device)

@@ -14,6 +14,7 @@ from checks import assert_same, check_batch, poisoned, run_topk
 from given_scores import ints
 from inputs import FP4_KEY_BYTES, HEAD_DIM, MAX_16_BITS, MAX_INT, MAX_K, MAX_REQUESTS, MAX_ROW_KEYS, make_batch, seeded
 from kvsieve import reference
+from kvsieve.bench.prepare.history import fill_state
 from kvsieve.compat import flashinfer, sglang
 from kvsieve.distributed import merge_candidates
 from layer_inputs import LAYERS, SIZES
@@ -200,6 +201,7 @@ def test_the_largest_state_of_the_compressor(backend):
     step = make_step(backend.device, [(0, 9)], compressed=True, state_tokens=MAX_16_BITS, page_size=256)
     table = kvsieve.rope_table(MAX_16_BITS + 8, device=backend.device)
     step = step.replace(positions=step.positions + MAX_16_BITS - 2, rotation=kvsieve.Rotation(table))
+    fill_state(step.compressor.state, [MAX_16_BITS - 2], step.rotation)
     assert check_step(step.replace(block_table=step.block_table.expand(1, 65))) == 2
 
 

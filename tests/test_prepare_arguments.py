@@ -1,5 +1,6 @@
 """Contract points 6 and 7 for the preparation calls: bad arguments are named, and bad values do no harm."""
 
+import contextlib
 import math
 import re
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import kvsieve
+from checks import raise_faults
 from prepare_inputs import (
     NUM_POSITIONS,
     assert_same_bytes,
@@ -144,9 +146,6 @@ def positions_with(second):
 # Each spoils the second request, which would otherwise complete a key.
 BAD_VALUES = [
     ("positions", positions_with(-2), r"row 9: positions\[9\] is -2"),
-    ("positions", positions_with(NUM_POSITIONS), rf"row 9: positions\[9\] is {NUM_POSITIONS}"),
-    ("positions", positions_with(2**32 + 3), r"row 9: positions\[9\] is 4294967299"),
-    ("positions", positions_with(259), r"row 9: positions\[9\] is 259, which needs \d+ keys"),
     ("block_table", [[0], [-1], [1]], r"row 9: block_table\[1, 0\] is -1"),
     ("block_table", [[0], [2**32], [1]], r"row 9: block_table\[1, 0\] is 4294967296"),
     ("table_rows", [0, 3, 2], "row 9: .* 3"),
@@ -160,6 +159,8 @@ BAD_VALUES = [
 def test_a_bad_value_skips_its_key_or_raises_when_checked(backend, monkeypatch, compressed, name, values, message):
     step = make_step(backend.device, [(0, 9), (31, 1), (13, 20)], compressed=compressed, page_size=64)
     step = with_values(step, name, values)
+    if compressed:
+        step = with_values(step, "state_rows", [0, 1, 2])
     untouched = step.copy()
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=message):
         patch.setenv("KVSIEVE_CHECK", "1")
@@ -171,6 +172,9 @@ def test_a_bad_value_skips_its_key_or_raises_when_checked(backend, monkeypatch, 
 @pytest.mark.parametrize(
     ("name", "values", "message"),
     [
+        ("positions", positions_with(NUM_POSITIONS), rf"row 9: positions\[9\] is {NUM_POSITIONS}"),
+        ("positions", positions_with(2**32 + 3), r"row 9: positions\[9\] is 4294967299"),
+        ("positions", positions_with(259), r"row 9: positions\[9\] is 259, which needs \d+ keys"),
         ("state_rows", [0, 3, 2], "row 9: request 1 has line 3 of state"),
         ("state_rows", [0, 2, 2], "row 10: requests 1 and 2 both have line 2 of state"),
         ("positions", [*range(8), 9, 30, *range(13, 33)], r"row 8: positions\[8\] is 9, expected 8"),
@@ -216,6 +220,8 @@ def test_random_indices_write_nothing_outside_the_tensors(backend, compressed):
             block_table=garbage(5, 2, most=len(step.cache)),
         )
         wild = wild.with_compressor(state=states[1], state_rows=garbage(5, most=5)) if compressed else wild
-        assert flattened(wild.run())[-1].min() >= 0
+        with contextlib.suppress(ValueError):  # most of them are faults
+            assert flattened(wild.run())[-1].min() >= 0
+            raise_faults(backend.device)
     assert_same_bytes(pool[::2], before[0][::2], "the cache's neighbours")
     assert_same_bytes(states[::2], before[1][::2], "the state's neighbours")

@@ -149,7 +149,7 @@ def test_bad_arguments(backend):
         ({"lse": lse.T}, "lse has shape [4, 3], expected [3, 4]"),
         ({"max_logits": lse.T}, "max_logits has shape [4, 3], expected [3, 4]"),
         ({"max_logits": lse[:1].expand(3, 4)}, "max_logits has strides [0, 1], expected strides under which no two"),
-        ({"max_logits": lse}, "max_logits and lse overlap"),
+        ({"max_logits": lse}, "lse and max_logits overlap"),
     ]
     check_refusals(kvsieve.sparse_mla_attention, good, refusals(wrong_types, wrong_values))
 

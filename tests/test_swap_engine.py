@@ -161,6 +161,7 @@ def test_the_calls_trace_for_any_batch_size(backend, compiler):
     got_second = placed(second, backend.device)
     for rows in (3, 5, 2):
         picks = torch.randint(20, (rows, 7), generator=seeded("cpu", rows))
+        twins.copy_to_both("cache", tiers.host_cache, tiers.buffer_slots[1, :1], tiers.host_slots(1, torch.tensor([0])))
         inputs = (picks, torch.full((rows,), 30), torch.tensor([1]), torch.arange(56).flip(0))
         got = compiled(kvsieve, twins.got, got_second, *(tensor.to(backend.device) for tensor in inputs))
         assert_same(got.cpu(), step(reference, tiers, second, *inputs), "slots")

@@ -113,6 +113,7 @@ def test_bad_values_give_the_same_result_everywhere(backend, seed):
     for step in range(6):
         spoil(tiers.held, rng, context)
         spoil(tiers.order, rng, size)
+        tiers.fill_held_entries()
         Twins(backend, tiers).step(
             spoil(torch.randint(context, (6, k), generator=generator), rng, context),
             spoil(torch.randint(context + 20, (6,), generator=generator), rng, context),

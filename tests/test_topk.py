@@ -54,8 +54,25 @@ def test_worked_examples(backend, module, dtype):
     assert picks([NAN, -INF, 1.0, NAN, INF], 3) == [2, 4, -1]
     assert picks([NAN, -INF, 1.0, NAN, INF], 3, fill=True) == [0, 2, 4]
     assert picks([-INF, NAN, 1.0, NAN, INF], 4, fill=True) == [0, 1, 2, 4]
-    assert picks([NAN, -INF, 1.0], 3) == [0, 1, 2]
+    assert picks([NAN, -INF, 1.0], 3) == [2, -1, -1]
+    assert picks([NAN, -INF, 1.0], 3, fill=True) == [0, 1, 2]
     assert picks([NAN, NAN, NAN, 1.0], 2, fill=True, block_table=[-1, 5, 6, 7]) == [5, 7]
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("width", "k"), [(64, 63), (64, 64), (64, 65), (4096, 512), (8192, 512), (32768, 2048), (300_000, 64)]
+)
+def test_masked_scores_are_never_picked_however_short_the_row(backend, width, k):
+    lengths = ints(backend.device, [64, 1, 3, min(k, width), 0])
+    scores = torch.full((5, width), -INF, device=backend.device)
+    scores[:, 2::6], scores[:, 1::6] = 1.0, NAN
+    table = torch.arange(width, device=backend.device).expand(5, -1)
+    for paging in ({}, {"block_table": table}):
+        picks = kvsieve.topk(scores, k, lengths, **paging).tolist()
+        for row, length in zip(picks, lengths.tolist(), strict=True):
+            unmasked = list(range(2, length, 6))
+            assert row == unmasked + [-1] * (k - len(unmasked))
 
 
 def test_picks_are_those_of_torch_topk(backend):

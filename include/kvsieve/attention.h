@@ -25,7 +25,7 @@ struct AttentionInputs {
   // [requests + 1]: request b's pages are kv_indices[kv_indptr[b] .. kv_indptr[b + 1]]. Left out for a block table.
   Tensor kv_indptr{};
   Tensor kv_indices{};  // a list of page ids, or a block table [requests, pages]
-  Tensor kv_lens{};     // [requests], in keys. With a list it may be left out, which means whole pages.
+  Tensor kv_lens{};     // [requests], in keys. Only a list of pages of one key may leave it out.
   // Optional, for a table, [requests]: request b uses line table_rows[b] of a table with any number of lines.
   Tensor table_rows{};
 
@@ -88,7 +88,7 @@ std::size_t attention_workspace_bytes(Device device);
 // Results of attention over disjoint sets of keys.
 struct MergeInputs {
   Tensor v{};                // float32, float16 or bfloat16 [rows, states, heads, dim]; dim is a multiple of 4
-  Tensor s{};                // float32 [rows, states, heads]: each state's lse. A state with -inf is left out.
+  Tensor s{};                // float32 [rows, states, heads]: each state's lse. A state with -inf or +inf is left out.
   bool natural_lse = false;  // whether `s` and the lse that is written are in base e
 };
 

@@ -11,9 +11,9 @@ struct Context {
   // CUDA: device memory, aligned to 16 bytes, that no other call in flight uses.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
-  // True for a workspace that was zeroed once and has only been used by kvsieve since: every call leaves it clean.
-  // False for uninitialised memory, which costs one more tiny kernel.
-  bool workspace_is_clean = true;
+  // By default the workspace may hold anything, and a tiny kernel clears its counters. Setting this saves that kernel.
+  // It promises that the workspace was zeroed once and has only been used by kvsieve since: every call leaves it clean.
+  bool workspace_is_clean = false;
   // CPU: the most threads to use; 0 means one for each core.
   int num_threads = 0;
 };

@@ -18,4 +18,9 @@ class TypeError : public std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+// Some faults lie in values that only the GPU reads, such as a position past the RoPE table. The next call on a GPU
+// that is not being captured throws ValueError for them, once, and so does this. It waits for no stream, so it knows of
+// the kernels that have run so far. A program that only replays graphs should call it once a step.
+void check_errors();
+
 }  // namespace kvsieve

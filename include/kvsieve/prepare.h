@@ -30,6 +30,7 @@ struct QueryInputs {
   std::optional<double> weight_scale{};  // by default (128 * heads)^-0.5
   ScaleRounding rounding = ScaleRounding::kNone;
   std::int64_t tokens_per_key = 1;  // or kCompressionRatio
+  Tensor q_indptr{};  // optional, for prepare_queries: rows of no request are padding, whatever their positions
 };
 
 // All contiguous.
@@ -51,10 +52,14 @@ struct Norm {
 // 4i .. 4i + 3, by a softmax of their gates for each channel. A request's rows must have consecutive positions.
 struct Compressor {
   Tensor position_bias{};  // float32 [4, 256], added to the gates by position mod 4
-  // [lines, n, 512] in the dtype of the keys, n a power of two from 8 to 65,536: each request's last n tokens. It
-  // needs no clearing, and a request may go back by n - 7 tokens from the furthest that it has reached.
+  // [lines, n, 512] in the dtype of the keys, n a power of two from 8 to 65,536: each request's last n tokens, and
+  // which those are. It needs no clearing, and a request may go back by n - 7 tokens from the furthest that it has
+  // reached. A request that needs tokens which its line does not hold is an error; see check_errors.
   Tensor state{};
   Tensor state_rows{};  // optional, [requests]: each request's line of `state`; by default, its line of the table
+  // Optional, [requests]: the leading tokens whose keys the cache holds already. Those keys are not stored, and the
+  // request may start on a fresh line, four tokens before the first key that is.
+  Tensor prefix_lens{};
 };
 
 // The table, q_indptr and table_rows are as in IndexerInputs.

@@ -24,7 +24,8 @@ struct SelectionInputs {
 
   Tensor offsets{};  // [rows], without a table: added to each row's positions
 
-  // Whether NaN ranks as -inf and -inf can be picked, so that a row longer than k gets k picks.
+  // Whether NaN ranks as -inf and -inf can be picked, so that a row gets k picks or all of its positions.
+  // Otherwise neither is ever picked, however short the row.
   bool fill = false;
 };
 

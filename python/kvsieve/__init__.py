@@ -4,7 +4,7 @@ from kvsieve import distributed, reference
 from kvsieve._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve._cache import gather_keys, new_cache, store_keys
 from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
-from kvsieve._info import BuildInfo, backend, build_info
+from kvsieve._info import BuildInfo, backend, build_info, check_errors
 from kvsieve._library import VERSION
 from kvsieve._mla_cache import new_mla_cache, store_mla_tokens
 from kvsieve._prefix import find_prefix_groups
@@ -24,6 +24,7 @@ __all__ = [
     "SwapState",
     "backend",
     "build_info",
+    "check_errors",
     "copy_mla_tokens",
     "distributed",
     "find_prefix_groups",

@@ -2,29 +2,13 @@
 
 import numbers
 import operator
-from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 DeviceLike = torch.device | str | int | None
-
-_TENSOR_TYPES = frozenset({Tensor, torch.nn.Parameter})
-_OPTIONAL_TENSOR_TYPES = _TENSOR_TYPES | {NoneType}
-
-
-def is_plain_eager(required: tuple[object, ...], optional: tuple[object, ...] = ()) -> bool:
-    """Whether these are ordinary tensors and nothing is tracing, so that a call may skip PyTorch's dispatcher."""
-    return (
-        not is_dynamo_compiling()
-        and _TENSOR_TYPES.issuperset(map(type, required))
-        and _OPTIONAL_TENSOR_TYPES.issuperset(map(type, optional))
-        and not _len_torch_dispatch_stack()
-        and not _is_tracing()
-    )
 
 
 def exceeds(size: int, limit: int) -> bool:
@@ -46,6 +30,8 @@ def check_tensors(
             raise TypeError(f"{call}: {name} is sparse, nested or quantized, expected a dense tensor") from None
         if value.device.type not in ("cpu", "cuda"):
             raise ValueError(f"{call}: {name} is on device {value.device}, expected cpu or cuda") from None
+        if not is_dynamo_compiling() and value.is_neg():
+            raise ValueError(f"{call}: {name} is a negated view, expected {name}.resolve_neg()") from None
 
 
 def as_int(call: str, name: str, value: Any) -> int:
@@ -62,7 +48,14 @@ def as_float(call: str, name: str, value: Any) -> float:
     """Accepts Python's, NumPy's and a tracer's real numbers, and no tensor."""
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected a float") from None
-    return float(value)
+    return value if type(value) is float else float(value)
+
+
+def count_rows(tensor: Tensor, rank: int, limit: int) -> int:
+    """Results are allocated before the library has checked anything. For a bad shape they get no rows, and the library
+    then names the argument."""
+    shape = tensor.shape
+    return shape[0] if len(shape) == rank and not exceeds(shape[0], limit) else 0
 
 
 def as_pair(call: str, name: str, value: tuple[Any, ...]) -> tuple[Any, Any]:

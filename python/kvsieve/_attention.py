@@ -1,21 +1,9 @@
-"""The public calls of attention. They reach the library as those of `_indexer` do."""
+"""The public calls of attention."""
 
-import torch
 from torch import Tensor
 
 from kvsieve import _attention_ops
-from kvsieve._arguments import as_float, as_int, check_tensors, exceeds, is_plain_eager
-from kvsieve._library import LATENT_DIM, MAX_MERGE_DIM, MAX_QUERIES, MAX_REQUESTS
-
-_NAMES = (
-    *("q_nope", "q_pe", "ckv", "kpe", "kv_indices"),
-    *("q_indptr", "kv_indptr", "kv_lens", "table_rows", "out", "lse", "workspace"),
-)
-_SPARSE_NAMES = (
-    *("q_nope", "ckv", "slots", "q_pe", "kpe", "slot_counts", "sink"),
-    *("extra_ckv", "extra_kpe", "extra_slots", "extra_slot_counts", "out", "lse", "max_logits", "workspace"),
-)
-_MERGE_NAMES = ("v", "s", "out", "lse")
+from kvsieve._arguments import as_int
 
 
 def mla_attention(
@@ -53,7 +41,7 @@ def mla_attention(
         kv_indptr: [B + 1]; request b's pages are kv_indices[kv_indptr[b] : kv_indptr[b + 1]]. None for a block table.
         kv_indices: a list of page ids, or a block table [B, P].
         sm_scale: positive and finite.
-        kv_lens: [B], each request's keys. A table needs it; for a list it defaults to whole pages.
+        kv_lens: [B], each request's keys. Only a list of pages of one key may leave it out.
         causal: whether a request's last row sees all of its keys, and each row before it one key fewer.
         table_rows: [B]; request b uses line table_rows[b] of the table.
         max_seq_len: accepted and not needed.
@@ -67,30 +55,12 @@ def mla_attention(
     Returns:
         (out, lse). A row that sees no key gets zeros and -inf.
     """
-    call, inputs = "mla_attention", (q_nope, q_pe, ckv, kpe, kv_indices)
-    options = (q_indptr, kv_indptr, kv_lens, table_rows, out, lse, workspace)
     if max_seq_len is not None:
-        as_int(call, "max_seq_len", max_seq_len)
-    if is_plain_eager(inputs, options) and type(sm_scale) is float:
-        run = _attention_ops.mla_attention
-    else:
-        check_tensors(call, _NAMES, inputs, options)
-        sm_scale = as_float(call, "sm_scale", sm_scale)
-        run = torch.ops.kvsieve.mla_attention.default
-    try:
-        if out is None or lse is None:
-            rows, heads = _rows_and_heads(q_nope, rank=3)
-            rows = 0 if q_indptr is None and exceeds(rows, MAX_REQUESTS) else rows
-            out = q_nope.new_empty(rows, heads, LATENT_DIM) if out is None else out
-            lse = q_nope.new_empty(rows, heads, dtype=torch.float32) if lse is None else lse
-        run(
-            q_nope, q_pe, ckv, kpe, q_indptr, kv_indptr, kv_indices, kv_lens, table_rows,
-            sm_scale, bool(causal), bool(batch_invariant), bool(natural_lse), out, lse, workspace,
-        )  # fmt: skip
-    except Exception:
-        check_tensors(call, _NAMES, inputs, options)
-        raise
-    return out, lse
+        as_int("mla_attention", "max_seq_len", max_seq_len)
+    return _attention_ops.mla_attention(
+        q_nope, q_pe, ckv, kpe, q_indptr, kv_indptr, kv_indices, kv_lens, table_rows,
+        sm_scale, causal, batch_invariant, natural_lse, out, lse, workspace,
+    )  # fmt: skip
 
 
 def sparse_mla_attention(
@@ -137,32 +107,12 @@ def sparse_mla_attention(
     Returns:
         (out [T, H, 512], lse float32 [T, H]). A row that sees no key gets zeros and -inf.
     """
-    call, inputs = "sparse_mla_attention", (q_nope, ckv, slots)
-    options = (
-        q_pe, kpe, slot_counts, sink, extra_ckv, extra_kpe, extra_slots, extra_slot_counts,
-        out, lse, max_logits, workspace,
-    )  # fmt: skip
     if max_seq_len is not None:
-        as_int(call, "max_seq_len", max_seq_len)
-    if is_plain_eager(inputs, options) and type(sm_scale) is float:
-        run = _attention_ops.sparse_mla_attention
-    else:
-        check_tensors(call, _SPARSE_NAMES, inputs, options)
-        sm_scale = as_float(call, "sm_scale", sm_scale)
-        run = torch.ops.kvsieve.sparse_mla_attention.default
-    try:
-        if out is None or lse is None:
-            rows, heads = _rows_and_heads(q_nope, rank=3)
-            out = q_nope.new_empty(rows, heads, LATENT_DIM) if out is None else out
-            lse = q_nope.new_empty(rows, heads, dtype=torch.float32) if lse is None else lse
-        run(
-            q_nope, q_pe, ckv, kpe, slots, slot_counts, extra_ckv, extra_kpe, extra_slots, extra_slot_counts, sink,
-            sm_scale, bool(batch_invariant), bool(natural_lse), out, lse, max_logits, workspace,
-        )  # fmt: skip
-    except Exception:
-        check_tensors(call, _SPARSE_NAMES, inputs, options)
-        raise
-    return out, lse
+        as_int("sparse_mla_attention", "max_seq_len", max_seq_len)
+    return _attention_ops.sparse_mla_attention(
+        q_nope, q_pe, ckv, kpe, slots, slot_counts, extra_ckv, extra_kpe, extra_slots, extra_slot_counts, sink,
+        sm_scale, batch_invariant, natural_lse, out, lse, max_logits, workspace,
+    )  # fmt: skip
 
 
 def merge_states(
@@ -172,7 +122,7 @@ def merge_states(
 
     Args:
         v: float32, float16 or bfloat16 [T, states, H, D], each state's output. D is a multiple of 4.
-        s: float32 [T, states, H], each state's lse. A state with -inf is left out, whatever its values.
+        s: float32 [T, states, H], each state's lse. A state with -inf or +inf is left out, whatever its values.
         natural_lse: whether `s` and the returned lse are in base e instead of base 2.
         out: [T, H, D] in the dtype of v, to receive the result.
         lse: float32 [T, H], to receive its log-sum-exp.
@@ -180,26 +130,4 @@ def merge_states(
     Returns:
         (out, lse). With no state left, they are zeros and -inf.
     """
-    call, inputs, options = "merge_states", (v, s), (out, lse)
-    if is_plain_eager(inputs, options):
-        run = _attention_ops.merge_states
-    else:
-        check_tensors(call, _MERGE_NAMES, inputs, options)
-        run = torch.ops.kvsieve.merge_states.default
-    try:
-        if out is None or lse is None:
-            rows, heads = _rows_and_heads(v, rank=4)
-            dim = v.shape[3] if v.dim() == 4 and v.shape[3] <= MAX_MERGE_DIM else 0
-            out = v.new_empty(rows, heads, dim) if out is None else out
-            lse = v.new_empty(rows, heads, dtype=torch.float32) if lse is None else lse
-        run(v, s, bool(natural_lse), out, lse)
-    except Exception:
-        check_tensors(call, _MERGE_NAMES, inputs, options)
-        raise
-    return out, lse
-
-
-def _rows_and_heads(vectors: Tensor, rank: int) -> tuple[int, int]:
-    """Outputs are allocated before the library has checked anything. For a bad shape they are empty."""
-    shape = vectors.shape
-    return (shape[0], shape[-2]) if len(shape) == rank and not exceeds(shape[0] * shape[-2], MAX_QUERIES) else (0, 0)
+    return _attention_ops.merge_states(v, s, natural_lse, out, lse)

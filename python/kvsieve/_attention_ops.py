@@ -1,88 +1,71 @@
-"""The compiled calls of attention, as plain functions and as ops."""
+"""The declarations of attention's calls."""
 
 import functools
 from collections.abc import Callable
 
-from torch import Tensor, get_num_threads
+import torch
+from torch import Tensor
 
-from kvsieve._library import (
-    LIBRARY,
-)
-from kvsieve._ops import NO_SCRATCH, Scratch, new_scratch, op
+from kvsieve._arguments import exceeds
+from kvsieve._library import LATENT_DIM, LIBRARY, MAX_MERGE_DIM, MAX_QUERIES, MAX_REQUESTS
+from kvsieve._ops import declare
 
-_mla_attention = LIBRARY.mla_attention
-_sparse_mla_attention = LIBRARY.sparse_mla_attention
-_merge_states = LIBRARY.merge_states
 attention_bytes: Callable[[int], int] = functools.cache(lambda device: LIBRARY.attention_workspace_bytes(device))
 
 
-def _attention_scratch(q: Tensor, workspace: Tensor | None) -> Scratch:
-    return new_scratch(q, attention_bytes(q.get_device())) if workspace is None and q.is_cuda else NO_SCRATCH
+def rows_and_heads(vectors: Tensor, rank: int) -> tuple[int, int]:
+    """Results are allocated before the library has checked anything. For a bad shape they are empty."""
+    shape = vectors.shape
+    return (shape[0], shape[-2]) if len(shape) == rank and not exceeds(shape[0] * shape[-2], MAX_QUERIES) else (0, 0)
 
 
-@op(
-    "(Tensor q_nope, Tensor q_pe, Tensor ckv, Tensor kpe, Tensor? q_indptr, Tensor? kv_indptr, Tensor kv_indices, "
+def _new_out(q_nope: Tensor) -> Tensor:
+    return q_nope.new_empty(*rows_and_heads(q_nope, 3), LATENT_DIM)
+
+
+def _dense_queries(q_nope: Tensor, q_indptr: Tensor | None) -> tuple[int, int]:
+    rows, heads = rows_and_heads(q_nope, 3)
+    return 0 if q_indptr is None and exceeds(rows, MAX_REQUESTS) else rows, heads
+
+
+def _new_lse(q_nope: Tensor) -> Tensor:
+    return q_nope.new_empty(*rows_and_heads(q_nope, 3), dtype=torch.float32)
+
+
+def _new_merged_out(v: Tensor) -> Tensor:
+    return v.new_empty(*rows_and_heads(v, 4), v.shape[3] if v.dim() == 4 and v.shape[3] <= MAX_MERGE_DIM else 0)
+
+
+def _new_merged_lse(v: Tensor) -> Tensor:
+    return v.new_empty(*rows_and_heads(v, 4), dtype=torch.float32)
+
+
+def _scratch_bytes(q_nope: Tensor) -> int:
+    return attention_bytes(q_nope.get_device())
+
+
+mla_attention = declare(
+    "mla_attention",
+    "Tensor q_nope, Tensor q_pe, Tensor ckv, Tensor kpe, Tensor? q_indptr, Tensor? kv_indptr, Tensor kv_indices, "
     "Tensor? kv_lens, Tensor? table_rows, float sm_scale, bool causal, bool batch_invariant, bool natural_lse, "
-    "Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? workspace) -> ()"
+    "Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? workspace",
+    results={
+        "out": lambda q_nope, q_indptr: q_nope.new_empty(*_dense_queries(q_nope, q_indptr), LATENT_DIM),
+        "lse": lambda q_nope, q_indptr: q_nope.new_empty(*_dense_queries(q_nope, q_indptr), dtype=torch.float32),
+    },
+    scratch_bytes=_scratch_bytes,
 )
-def mla_attention(
-    q_nope: Tensor,
-    q_pe: Tensor,
-    ckv: Tensor,
-    kpe: Tensor,
-    q_indptr: Tensor | None,
-    kv_indptr: Tensor | None,
-    kv_indices: Tensor,
-    kv_lens: Tensor | None,
-    table_rows: Tensor | None,
-    sm_scale: float,
-    causal: bool,
-    batch_invariant: bool,
-    natural_lse: bool,
-    out: Tensor,
-    lse: Tensor,
-    workspace: Tensor | None,
-) -> None:
-    _owner, address, size = _attention_scratch(q_nope, workspace)
-    _mla_attention(
-        q_nope, q_pe, ckv, kpe, q_indptr, kv_indptr, kv_indices, kv_lens, table_rows,
-        sm_scale, causal, batch_invariant, natural_lse, out, lse, workspace, get_num_threads(), address, size,
-    )  # fmt: skip
-
-
-@op(
-    "(Tensor q_nope, Tensor? q_pe, Tensor ckv, Tensor? kpe, Tensor slots, Tensor? slot_counts, Tensor? extra_ckv, "
+sparse_mla_attention = declare(
+    "sparse_mla_attention",
+    "Tensor q_nope, Tensor? q_pe, Tensor ckv, Tensor? kpe, Tensor slots, Tensor? slot_counts, Tensor? extra_ckv, "
     "Tensor? extra_kpe, Tensor? extra_slots, Tensor? extra_slot_counts, Tensor? sink, float sm_scale, "
     "bool batch_invariant, bool natural_lse, Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? max_logits, "
-    "Tensor(d!)? workspace) -> ()"
+    "Tensor(d!)? workspace",
+    results={"out": _new_out, "lse": _new_lse},
+    scratch_bytes=_scratch_bytes,
 )
-def sparse_mla_attention(
-    q_nope: Tensor,
-    q_pe: Tensor | None,
-    ckv: Tensor,
-    kpe: Tensor | None,
-    slots: Tensor,
-    slot_counts: Tensor | None,
-    extra_ckv: Tensor | None,
-    extra_kpe: Tensor | None,
-    extra_slots: Tensor | None,
-    extra_slot_counts: Tensor | None,
-    sink: Tensor | None,
-    sm_scale: float,
-    batch_invariant: bool,
-    natural_lse: bool,
-    out: Tensor,
-    lse: Tensor,
-    max_logits: Tensor | None,
-    workspace: Tensor | None,
-) -> None:
-    _owner, address, size = _attention_scratch(q_nope, workspace)
-    _sparse_mla_attention(
-        q_nope, q_pe, ckv, kpe, slots, slot_counts, extra_ckv, extra_kpe, extra_slots, extra_slot_counts, sink,
-        sm_scale, batch_invariant, natural_lse, out, lse, max_logits, workspace, get_num_threads(), address, size,
-    )  # fmt: skip
-
-
-@op("(Tensor v, Tensor s, bool natural_lse, Tensor(a!) out, Tensor(b!) lse) -> ()")
-def merge_states(*arguments: Tensor | bool) -> None:
-    _merge_states(*arguments, get_num_threads())
+merge_states = declare(
+    "merge_states",
+    "Tensor v, Tensor s, bool natural_lse, Tensor(a!) out, Tensor(b!) lse",
+    results={"out": _new_merged_out, "lse": _new_merged_lse},
+)

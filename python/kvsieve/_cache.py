@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from kvsieve import _cache_ops
-from kvsieve._arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, is_plain_eager, is_preshuffled
-from kvsieve._library import FP4_KEY_BYTES, FP8_KEY_BYTES
+from kvsieve._arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, is_preshuffled
+from kvsieve._library import FP4_KEY_BYTES
 
-_STORE_NAMES = ("cache", "keys", "slots")
-_GATHER_NAMES = ("cache", "block_table", "key_indptr", "keys", "scales", "table_rows")
 _SCALE_BYTES = 4
 _MAX_KEYS = 2**31 - 1
 
@@ -25,7 +23,7 @@ def new_cache(num_pages: int, page_size: int = 64, *, format: str = "fp8", devic
     """
     if format not in ("fp8", "fp4"):
         raise ValueError(f"new_cache: format is {format!r}, expected 'fp8' or 'fp4'")
-    cache: Tensor = torch.ops.kvsieve.new_cache.default(
+    cache: Tensor = _cache_ops.new_cache(
         as_int("new_cache", "num_pages", num_pages),
         as_int("new_cache", "page_size", page_size),
         as_device("new_cache", device),
@@ -43,24 +41,13 @@ def store_keys(
         FP4, for each 32 values: scale = max(amax, 1e-4) / 6, up to a power of two;  value, to the nearest even E2M1
 
     Args:
-        cache: uint8 or int8 [pages, page_size, 1, 132 or 68], as `new_cache` makes it. Its shape tells the format.
+        cache: bytes [pages, page_size, 1, 132 or 68], as `new_cache` makes it. Its shape tells the format.
         keys: float32, float16 or bfloat16 [N, 128].
         slots: int32 or int64 [N], each page * page_size + offset, none twice. A slot of -1 is skipped.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
         layout: "plain", or "preshuffled" for AITER's pages.
     """
-    preshuffled = is_preshuffled("store_keys", layout)
-    tensors = (cache, keys, slots)
-    if is_plain_eager(tensors):
-        run = _cache_ops.store_keys
-    else:
-        check_tensors("store_keys", _STORE_NAMES, tensors)
-        run = torch.ops.kvsieve.store_keys.default
-    try:
-        run(cache, keys, slots, bool(power_of_two_scales), preshuffled)
-    except Exception:
-        check_tensors("store_keys", _STORE_NAMES, tensors)
-        raise
+    _cache_ops.store_keys(cache, keys, slots, power_of_two_scales, is_preshuffled("store_keys", layout))
 
 
 def gather_keys(
@@ -93,29 +80,14 @@ def gather_keys(
         out = _empty_flat_keys(cache, as_int("gather_keys", "num_keys", num_keys))
     elif not isinstance(out, tuple):
         raise TypeError(f"gather_keys: out has type {type(out).__name__}, expected the pair (values, scales)")
-    tensors = (cache, block_table, key_indptr, *as_pair("gather_keys", "out", out))
-    if is_plain_eager(tensors, (table_rows,)):
-        run = _cache_ops.gather_keys
-    else:
-        check_tensors("gather_keys", _GATHER_NAMES, tensors, (table_rows,))
-        run = torch.ops.kvsieve.gather_keys.default
-    try:
-        run(cache, block_table, key_indptr, table_rows, preshuffled, *out)
-    except Exception:
-        check_tensors("gather_keys", _GATHER_NAMES, tensors, (table_rows,))
-        raise
+    _cache_ops.gather_keys(cache, block_table, key_indptr, table_rows, preshuffled, *as_pair("gather_keys", "out", out))
     return out
 
 
-def key_bytes_of(cache: Tensor) -> int:
-    """The size of a key in a cache of any accepted shape. The library refuses the other shapes."""
-    return FP4_KEY_BYTES if cache.ndim > 0 and cache.shape[-1] % FP4_KEY_BYTES == 0 else FP8_KEY_BYTES
-
-
 def _empty_flat_keys(cache: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
-    check_tensors("gather_keys", _GATHER_NAMES, (cache,))
+    check_tensors("gather_keys", ("cache",), (cache,))
     if not 0 <= num_keys <= _MAX_KEYS:
         raise ValueError(f"gather_keys: num_keys is {num_keys}, expected 0 to {_MAX_KEYS}")
-    key_bytes = key_bytes_of(cache)
+    key_bytes = _cache_ops.key_bytes_of(cache)
     values, scales = (torch.int8, torch.int32) if key_bytes == FP4_KEY_BYTES else (torch.float8_e4m3fn, torch.float32)
     return cache.new_empty(num_keys, key_bytes - _SCALE_BYTES, dtype=values), cache.new_empty(num_keys, dtype=scales)

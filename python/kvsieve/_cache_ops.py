@@ -1,37 +1,29 @@
-"""The compiled calls that make, fill and read caches, as plain functions and as ops."""
+"""The declarations of the calls that make, fill and read caches."""
 
 import torch
 from torch import Tensor, get_num_threads
 
 from kvsieve._arguments import check_tensors
-from kvsieve._library import (
-    FP4_KEY_BYTES,
-    FP8_KEY_BYTES,
-    LIBRARY,
-    V4_TOKEN_BYTES,
-    V4_VALUE_BYTES,
-    V32_TOKEN_BYTES,
+from kvsieve._library import FP4_KEY_BYTES, FP8_KEY_BYTES, LIBRARY, V4_TOKEN_BYTES, V4_VALUE_BYTES, V32_TOKEN_BYTES
+from kvsieve._ops import declare
+from kvsieve._registry import op
+
+gather_keys = declare(
+    "gather_keys",
+    "Tensor cache, Tensor block_table, Tensor key_indptr, Tensor? table_rows, bool preshuffled, Tensor(a!) keys, "
+    "Tensor(b!) scales",
 )
-from kvsieve._ops import op
-
-_gather_keys = LIBRARY.gather_keys
-_store_keys = LIBRARY.store_keys
-_store_mla_tokens = LIBRARY.store_mla_tokens
-
-
-@op(
-    "(Tensor cache, Tensor block_table, Tensor key_indptr, Tensor? table_rows, bool preshuffled, Tensor(a!) keys, "
-    "Tensor(b!) scales) -> ()"
+store_keys = declare(
+    "store_keys", "Tensor(a!) cache, Tensor keys, Tensor slots, bool power_of_two_scales, bool preshuffled=False"
 )
-def gather_keys(*arguments: Tensor | bool | None) -> None:
-    _gather_keys(*arguments, get_num_threads())
+store_mla_tokens = declare(
+    "store_mla_tokens", "Tensor(a!) cache, Tensor ckv, Tensor? kpe, Tensor slots, bool power_of_two_scales"
+)
 
 
-@op("(Tensor(a!) cache, Tensor keys, Tensor slots, bool power_of_two_scales, bool preshuffled=False) -> ()")
-def store_keys(
-    cache: Tensor, keys: Tensor, slots: Tensor, power_of_two_scales: bool, preshuffled: bool = False
-) -> None:
-    _store_keys(cache, keys, slots, power_of_two_scales, preshuffled, get_num_threads())
+def key_bytes_of(cache: Tensor) -> int:
+    """The size of a key in a cache of any accepted shape. The library refuses the other shapes."""
+    return FP4_KEY_BYTES if cache.ndim > 0 and cache.shape[-1] % FP4_KEY_BYTES == 0 else FP8_KEY_BYTES
 
 
 def _empty_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
@@ -39,15 +31,9 @@ def _empty_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool
     return torch.empty((num_pages, page_size, 1, key_bytes), dtype=torch.uint8, device=device)
 
 
-@op("(SymInt num_pages, SymInt page_size, Device device, bool fp4=False) -> Tensor", fake=_empty_cache)
-def new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
+def _new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
     LIBRARY.check_cache_size(num_pages, page_size)
     return _empty_cache(num_pages, page_size, device, fp4).zero_()
-
-
-@op("(Tensor(a!) cache, Tensor ckv, Tensor? kpe, Tensor slots, bool power_of_two_scales) -> ()")
-def store_mla_tokens(*arguments: Tensor | bool | None) -> None:
-    _store_mla_tokens(*arguments, get_num_threads())
 
 
 def _zeroed_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
@@ -59,10 +45,14 @@ def _zeroed_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: 
     ).detach()
 
 
-@op("(SymInt num_pages, SymInt page_size, Device device, bool v4) -> Tensor", fake=_zeroed_mla_cache)
-def new_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
+def _new_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
     LIBRARY.check_mla_cache_size(num_pages, page_size)
     return _zeroed_mla_cache(num_pages, page_size, device, v4)
+
+
+_PAGES = "SymInt num_pages, SymInt page_size, Device device"
+new_cache = op("new_cache", f"({_PAGES}, bool fp4=False) -> Tensor", _new_cache, _empty_cache)
+new_mla_cache = op("new_mla_cache", f"({_PAGES}, bool v4) -> Tensor", _new_mla_cache, _zeroed_mla_cache)
 
 
 def read_pages(cache: Tensor, page_ids: Tensor) -> None:

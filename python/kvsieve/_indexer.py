@@ -1,8 +1,4 @@
-"""The indexer's public calls.
-
-A plain eager call goes straight to the library, and looks at what kind of objects it was given only if that fails.
-Any other call looks first and then goes through the registered op, so that tracers and tensor subclasses see it.
-"""
+"""The indexer's public calls."""
 
 import torch
 from torch import Tensor
@@ -11,27 +7,12 @@ from kvsieve import _indexer_ops
 from kvsieve._arguments import (
     DeviceLike,
     as_device,
-    as_int,
     as_pair,
-    check_tensors,
-    exceeds,
-    is_plain_eager,
     is_preshuffled,
 )
-from kvsieve._cache import key_bytes_of
-from kvsieve._library import MAX_K, MAX_ROWS
+from kvsieve._ops import mark_clean
 
 Query = Tensor | tuple[Tensor, Tensor | None]
-
-_NAMES = (
-    *("q", "cache", "weights", "seq_lens", "block_table"),
-    *("q_scales", "q_indptr", "table_rows", "out", "workspace", "out_positions", "out_scores", "prefix_groups"),
-)
-_FLAT_NAMES = (
-    *("q", "keys", "scales", "weights", "starts", "ends"),
-    *("q_scales", "out", "workspace", "offsets", "out_scores"),
-)
-_OPTIONAL_INT = (int, type(None))
 
 
 def index_topk(
@@ -73,7 +54,7 @@ def index_topk(
         out: int32 [T, k], to receive the result.
         out_positions: int32 [T, k], to receive each pick's position in its request, then -1.
         out_scores: float32 [T, k], to receive each pick's score, then -inf.
-        workspace: from `new_workspace`, used by one call at a time. By default PyTorch allocates scratch memory.
+        workspace: uint8, best from `new_workspace`, used by one call at a time. By default PyTorch allocates it.
         prefix_groups: from `find_prefix_groups`. Without q_indptr, a GPU then reads shared pages once for several rows.
             It never changes the result, whatever it holds.
 
@@ -81,27 +62,10 @@ def index_topk(
         int32 [T, k] slots, page * page_size + offset, in ascending position and then -1.
     """
     q, q_scales = as_pair("index_topk", "q", q) if isinstance(q, tuple) else (q, None)
-    preshuffled = is_preshuffled("index_topk", layout)
-    inputs = (q, cache, weights, seq_lens, block_table)
-    options = (q_scales, q_indptr, table_rows, out, workspace, out_positions, out_scores, prefix_groups)
-    if is_plain_eager(inputs, options) and type(k) is int and type(max_seq_len) in _OPTIONAL_INT:
-        run = _indexer_ops.index_topk
-    else:
-        max_seq_len = _check_kinds("index_topk", inputs, options, max_seq_len)
-        k = as_int("index_topk", "k", k)
-        run = torch.ops.kvsieve.index_topk.default
-    try:
-        if out is None:
-            out = q.new_empty(_num_rows(q), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
-        run(
-            q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len,
-            k, out, out_positions, out_scores, workspace, q_scales, preshuffled, prefix_groups,
-        )  # fmt: skip
-    except Exception:
-        _check_kinds("index_topk", inputs, options, max_seq_len)
-        as_int("index_topk", "k", k)
-        raise
-    return out
+    return _indexer_ops.index_topk(
+        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, k, out, out_positions, out_scores,
+        workspace, q_scales, is_preshuffled("index_topk", layout), prefix_groups,
+    )  # fmt: skip
 
 
 def index_scores(
@@ -131,23 +95,10 @@ def index_scores(
         float32 [T, width], by position.
     """
     q, q_scales = as_pair("index_scores", "q", q) if isinstance(q, tuple) else (q, None)
-    preshuffled = is_preshuffled("index_scores", layout)
-    inputs = (q, cache, weights, seq_lens, block_table)
-    options = (q_scales, q_indptr, table_rows, out, workspace)
-    if is_plain_eager(inputs, options) and type(max_seq_len) in _OPTIONAL_INT:
-        run = _indexer_ops.index_scores
-    else:
-        max_seq_len = _check_kinds("index_scores", inputs, options, max_seq_len)
-        run = torch.ops.kvsieve.index_scores.default
-    try:
-        if out is None:
-            width = _table_capacity(cache, block_table) if max_seq_len is None else max(max_seq_len, 0)
-            out = q.new_empty(_num_rows(q), width, dtype=torch.float32)
-        run(*inputs, q_indptr, table_rows, max_seq_len, bool(clean), out, workspace, q_scales, preshuffled)
-    except Exception:
-        _check_kinds("index_scores", inputs, options, max_seq_len)
-        raise
-    return out
+    return _indexer_ops.index_scores(
+        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, clean, out, workspace,
+        q_scales, is_preshuffled("index_scores", layout),
+    )  # fmt: skip
 
 
 def index_topk_flat(
@@ -178,23 +129,9 @@ def index_topk_flat(
         int32 [T, k] positions, counted from starts[t], plus offsets[t], in ascending order and then -1.
     """
     q, q_scales = as_pair("index_topk_flat", "q", q) if isinstance(q, tuple) else (q, None)
-    inputs = (q, keys, scales, weights, starts, ends)
-    options = (q_scales, out, workspace, offsets, out_scores)
-    if is_plain_eager(inputs, options) and type(k) is int and type(max_seq_len) in _OPTIONAL_INT:
-        run = _indexer_ops.index_topk_flat
-    else:
-        max_seq_len = _check_kinds("index_topk_flat", inputs, options, max_seq_len)
-        k = as_int("index_topk_flat", "k", k)
-        run = torch.ops.kvsieve.index_topk_flat.default
-    try:
-        if out is None:
-            out = q.new_empty(_num_rows(q), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
-        run(*inputs, max_seq_len, q_scales, offsets, k, out, out_scores, workspace)
-    except Exception:
-        _check_kinds("index_topk_flat", inputs, options, max_seq_len)
-        as_int("index_topk_flat", "k", k)
-        raise
-    return out
+    return _indexer_ops.index_topk_flat(
+        q, keys, scales, weights, starts, ends, max_seq_len, q_scales, offsets, k, out, out_scores, workspace
+    )
 
 
 def index_scores_flat(
@@ -219,56 +156,23 @@ def index_scores_flat(
         float32 [T, N] with each key in its own column, or [T, max_seq_len] by position.
     """
     q, q_scales = as_pair("index_scores_flat", "q", q) if isinstance(q, tuple) else (q, None)
-    inputs = (q, keys, scales, weights, starts, ends)
-    options = (q_scales, out, workspace)
-    if is_plain_eager(inputs, options) and type(max_seq_len) in _OPTIONAL_INT:
-        run = _indexer_ops.index_scores_flat
-    else:
-        max_seq_len = _check_kinds("index_scores_flat", inputs, options, max_seq_len)
-        run = torch.ops.kvsieve.index_scores_flat.default
-    try:
-        if out is None:
-            width = _num_keys(keys) if max_seq_len is None else max(max_seq_len, 0)
-            out = q.new_empty(_num_rows(q), width, dtype=torch.float32)
-        run(*inputs, max_seq_len, q_scales, bool(clean), out, workspace)
-    except Exception:
-        _check_kinds("index_scores_flat", inputs, options, max_seq_len)
-        raise
-    return out
+    return _indexer_ops.index_scores_flat(
+        q, keys, scales, weights, starts, ends, max_seq_len, q_scales, clean, out, workspace
+    )
 
 
 def new_workspace(device: DeviceLike = None) -> Tensor:
     """Returns zeroed scratch memory, uint8, large enough for any call on `device`. On the CPU it is empty.
 
-    Passing it as `workspace=` saves an allocation and a small kernel. Use it for one call at a time and never write to
-    it: every call leaves it ready for the next.
+    Passing it as `workspace=` saves an allocation and a small kernel. Use it for one call at a time: every call leaves
+    it ready for the next.
     """
-    workspace: Tensor = torch.ops.kvsieve.new_workspace.default(as_device("new_workspace", device))
+    resolved = as_device("new_workspace", device)
+    if torch.compiler.is_dynamo_compiling():
+        traced: Tensor = _indexer_ops.new_workspace(resolved)
+        return traced
+    with torch.inference_mode(False):  # the mark needs a version
+        workspace: Tensor = _indexer_ops.new_workspace(resolved)
+    if workspace.is_cuda and not torch.cuda.is_current_stream_capturing():  # a graph zeroes it only when it replays
+        mark_clean(workspace)
     return workspace
-
-
-def _check_kinds(call: str, inputs: tuple[object, ...], options: tuple[object, ...], max_seq_len: object) -> int | None:
-    """Returns max_seq_len as an int."""
-    check_tensors(call, _FLAT_NAMES if call.endswith("_flat") else _NAMES, inputs, options)
-    return None if max_seq_len is None else as_int(call, "max_seq_len", max_seq_len)
-
-
-# Outputs are allocated before the library has checked anything. Where an argument is bad they get a size of 0, and the
-# library then names that argument.
-
-
-def _num_rows(q: Tensor) -> int:
-    shape = q.shape
-    return shape[0] if len(shape) == 3 and not exceeds(shape[0], MAX_ROWS) else 0
-
-
-def _num_keys(keys: Tensor) -> int:
-    shape = keys.shape
-    return shape[0] if len(shape) == 2 else 0
-
-
-def _table_capacity(cache: Tensor, block_table: Tensor) -> int:
-    if cache.ndim < 2 or block_table.ndim != 2:
-        return 0
-    page_size = cache.shape[1] // key_bytes_of(cache) if cache.ndim == 2 else cache.shape[1]
-    return block_table.shape[1] * page_size

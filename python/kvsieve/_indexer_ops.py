@@ -1,20 +1,19 @@
-"""The compiled calls of the indexer, as plain functions and as ops."""
+"""The declarations of the indexer's calls."""
 
 import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
-from kvsieve._arguments import device_index
+from kvsieve._arguments import count_rows, device_index
 from kvsieve._attention_ops import attention_bytes
-from kvsieve._library import (
-    LIBRARY,
-    MAX_K,
-)
-from kvsieve._ops import NO_SCRATCH, Scratch, new_scratch, op
+from kvsieve._cache_ops import key_bytes_of
+from kvsieve._library import LIBRARY, MAX_K, MAX_ROWS
+from kvsieve._ops import declare
+from kvsieve._registry import op
 
-_INDEXER_INPUTS = (
+_PAGED_INPUTS = (
     "Tensor q, Tensor cache, Tensor weights, Tensor seq_lens, Tensor block_table, Tensor? q_indptr, "
     "Tensor? table_rows, SymInt? max_seq_len"
 )
@@ -24,101 +23,74 @@ _FLAT_INPUTS = (
     "Tensor? q_scales"
 )
 
-_index_topk = LIBRARY.index_topk
-_find_prefix_groups = LIBRARY.find_prefix_groups
-_index_scores = LIBRARY.index_scores
-_index_topk_flat = LIBRARY.index_topk_flat
-_index_scores_flat = LIBRARY.index_scores_flat
 _workspace_bytes: Callable[[int, int, bool], int] = functools.cache(lambda *key: LIBRARY.workspace_bytes(*key))
 
 
-def _indexer_scratch(q: Tensor, workspace: Tensor | None, k: int, is_decode: bool) -> Scratch:
-    is_needed = workspace is None and q.is_cuda and 0 < k <= MAX_K  # the call itself names a bad k
-    return new_scratch(q, _workspace_bytes(q.get_device(), k, is_decode)) if is_needed else NO_SCRATCH
+def table_capacity(cache: Tensor, block_table: Tensor) -> int:
+    """The keys that a line of the table holds, or 0 for shapes that the library will refuse."""
+    if cache.ndim < 2 or block_table.ndim != 2:
+        return 0
+    page_size = cache.shape[1] // key_bytes_of(cache) if cache.ndim == 2 else cache.shape[1]
+    return block_table.shape[1] * page_size
 
 
-@op(
-    f"({_INDEXER_INPUTS}, SymInt k, Tensor(a!) out, Tensor(b!)? out_positions, Tensor(c!)? out_scores, "
-    f"Tensor(d!)? workspace, {_FORMAT}, Tensor? prefix_groups=None) -> ()"
+def _new_picks(q: Tensor, k: int) -> Tensor:
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
+
+
+def _new_scores(q: Tensor, cache: Tensor, block_table: Tensor, max_seq_len: int | None) -> Tensor:
+    width = table_capacity(cache, block_table) if max_seq_len is None else max(max_seq_len, 0)
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.float32)
+
+
+def _new_flat_scores(q: Tensor, keys: Tensor, max_seq_len: int | None) -> Tensor:
+    width = count_rows(keys, 2, MAX_ROWS) if max_seq_len is None else max(max_seq_len, 0)
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.float32)
+
+
+def _scratch_bytes(q: Tensor, k: int, q_indptr: Tensor | None, prefix_groups: Tensor | None) -> int:
+    is_decode = q_indptr is None and prefix_groups is None
+    return _workspace_bytes(q.get_device(), k, is_decode) if 0 < k <= MAX_K else 0  # the call itself names a bad k
+
+
+def _flat_scratch_bytes(q: Tensor, k: int) -> int:
+    return _workspace_bytes(q.get_device(), k, False) if 0 < k <= MAX_K else 0
+
+
+index_topk = declare(
+    "index_topk",
+    f"{_PAGED_INPUTS}, SymInt k, Tensor(a!) out, Tensor(b!)? out_positions, Tensor(c!)? out_scores, "
+    f"Tensor(d!)? workspace, {_FORMAT}, Tensor? prefix_groups=None",
+    results={"out": _new_picks},
+    scratch_bytes=_scratch_bytes,
 )
-def index_topk(
-    q: Tensor,
-    cache: Tensor,
-    weights: Tensor,
-    seq_lens: Tensor,
-    block_table: Tensor,
-    q_indptr: Tensor | None,
-    table_rows: Tensor | None,
-    max_seq_len: int | None,
-    k: int,
-    out: Tensor,
-    out_positions: Tensor | None,
-    out_scores: Tensor | None,
-    workspace: Tensor | None,
-    q_scales: Tensor | None = None,
-    preshuffled: bool = False,
-    prefix_groups: Tensor | None = None,
-) -> None:
-    _owner, address, size = _indexer_scratch(q, workspace, k, q_indptr is None and prefix_groups is None)
-    _index_topk(
-        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, q_scales, preshuffled,
-        prefix_groups, k, out, out_positions, out_scores, workspace, get_num_threads(), address, size,
-    )  # fmt: skip
+index_scores = declare(
+    "index_scores",
+    f"{_PAGED_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace, {_FORMAT}",
+    results={"out": _new_scores},
+)
+index_topk_flat = declare(
+    "index_topk_flat",
+    f"{_FLAT_INPUTS}, Tensor? offsets, SymInt k, Tensor(a!) out, Tensor(b!)? out_scores, Tensor(c!)? workspace",
+    results={"out": _new_picks},
+    scratch_bytes=_flat_scratch_bytes,
+)
+index_scores_flat = declare(
+    "index_scores_flat",
+    f"{_FLAT_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace",
+    results={"out": _new_flat_scores},
+)
 
 
-@op("(Tensor seq_lens, Tensor block_table, SymInt page_size, Tensor? table_rows, Tensor(a!) out) -> ()")
-def find_prefix_groups(*arguments: Tensor | int | None) -> None:
-    _find_prefix_groups(*arguments, get_num_threads())
+def _new_groups(seq_lens: Tensor) -> Tensor:
+    return seq_lens.new_empty(count_rows(seq_lens, max(seq_lens.ndim, 1), MAX_ROWS), 2, dtype=torch.int32)
 
 
-@op(f"({_INDEXER_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace, {_FORMAT}) -> ()")
-def index_scores(
-    q: Tensor,
-    cache: Tensor,
-    weights: Tensor,
-    seq_lens: Tensor,
-    block_table: Tensor,
-    q_indptr: Tensor | None,
-    table_rows: Tensor | None,
-    max_seq_len: int | None,
-    clean: bool,
-    out: Tensor,
-    workspace: Tensor | None,
-    q_scales: Tensor | None = None,
-    preshuffled: bool = False,
-) -> None:
-    _index_scores(
-        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, q_scales, preshuffled,
-        clean, out, workspace, get_num_threads(),
-    )  # fmt: skip
-
-
-@op(f"({_FLAT_INPUTS}, Tensor? offsets, SymInt k, Tensor(a!) out, Tensor(b!)? out_scores, Tensor(c!)? workspace) -> ()")
-def index_topk_flat(
-    q: Tensor,
-    keys: Tensor,
-    scales: Tensor,
-    weights: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    max_seq_len: int | None,
-    q_scales: Tensor | None,
-    offsets: Tensor | None,
-    k: int,
-    out: Tensor,
-    out_scores: Tensor | None,
-    workspace: Tensor | None,
-) -> None:
-    _owner, address, size = _indexer_scratch(q, workspace, k, False)
-    _index_topk_flat(
-        q, keys, scales, weights, starts, ends, max_seq_len, q_scales, offsets,
-        k, out, out_scores, workspace, get_num_threads(), address, size,
-    )  # fmt: skip
-
-
-@op(f"({_FLAT_INPUTS}, bool clean, Tensor(a!) out, Tensor? workspace) -> ()")
-def index_scores_flat(*arguments: Tensor | int | None) -> None:
-    _index_scores_flat(*arguments, get_num_threads())
+find_prefix_groups = declare(
+    "find_prefix_groups",
+    "Tensor seq_lens, Tensor block_table, SymInt page_size, Tensor? table_rows, Tensor(a!) out",
+    results={"out": _new_groups},
+)
 
 
 def _empty_workspace(device: torch.device) -> Tensor:
@@ -127,21 +99,25 @@ def _empty_workspace(device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-@op("(Device device) -> Tensor", fake=_empty_workspace)
-def new_workspace(device: torch.device) -> Tensor:
-    return _empty_workspace(device).zero_()
+new_workspace = op(
+    "new_workspace", "(Device device) -> Tensor", lambda device: _empty_workspace(device).zero_(), _empty_workspace
+)
 
 
 def check_picks(
     rows: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
     q_indptr: Tensor | None,
+    table_rows: Tensor | None,
     prefix_groups: Tensor | None,
     k: int,
     out: Tensor,
     out_positions: Tensor | None,
     workspace: Tensor | None,
 ) -> None:
-    """Raises what `index_topk` would for these arguments, on a batch with the rows and the device of `rows`."""
-    LIBRARY.check_picks(
-        rows, q_indptr, prefix_groups, k, out, out_positions, workspace, get_num_threads(), workspace is not None
-    )
+    """Raises what `index_topk` would for its outputs and groups, on a batch with the rows and the device of `rows`."""
+    tensors = (rows, cache, block_table, q_indptr, table_rows, prefix_groups, out, out_positions, workspace)
+    if torch.compiler.is_dynamo_compiling() or any(type(t) is not Tensor for t in tensors if t is not None):
+        return  # they may have no memory
+    LIBRARY.check_picks(*tensors[:6], k, *tensors[6:], 0, 0, 0, 0, workspace is not None)

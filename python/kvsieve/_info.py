@@ -1,4 +1,4 @@
-"""What this build holds, and what it runs on a device."""
+"""What this build holds, what it runs on a device, and what its kernels have reported."""
 
 from typing import TypedDict
 
@@ -16,6 +16,16 @@ class BuildInfo(TypedDict):
 def backend(device: DeviceLike = None) -> str:
     """The back end that serves tensors on `device` now: "hopper", "portable" or "cpu"."""
     return str(LIBRARY.backend(device_index(as_device("backend", device))))
+
+
+def check_errors() -> None:
+    """Raises ValueError, once, if a kernel has met values that make its call's result wrong.
+
+    Examples are a position past the RoPE table, and a compressor's state that lacks a request's tokens. On the CPU the
+    call itself raises. On a GPU the next eager call does, so this is for programs that only replay graphs: call it once
+    a step. It waits for no stream, and knows of the kernels that have run so far.
+    """
+    LIBRARY.check_errors()
 
 
 def build_info() -> BuildInfo:

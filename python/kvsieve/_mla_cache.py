@@ -1,12 +1,9 @@
 """The public calls that make one of attention's packed FP8 caches, and fill it."""
 
-import torch
 from torch import Tensor
 
 from kvsieve import _cache_ops
-from kvsieve._arguments import DeviceLike, as_device, as_int, check_tensors, is_plain_eager
-
-_STORE_NAMES = ("cache", "ckv", "slots", "kpe")
+from kvsieve._arguments import DeviceLike, as_device, as_int
 
 
 def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", device: DeviceLike = None) -> Tensor:
@@ -20,7 +17,7 @@ def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", d
     call = "new_mla_cache"
     if format not in ("v32", "v4"):
         raise ValueError(f"{call}: format is {format!r}, expected 'v32' or 'v4'")
-    cache: Tensor = torch.ops.kvsieve.new_mla_cache.default(
+    cache: Tensor = _cache_ops.new_mla_cache(
         as_int(call, "num_pages", num_pages),
         as_int(call, "page_size", page_size),
         as_device(call, device),
@@ -46,14 +43,4 @@ def store_mla_tokens(
         slots: int32 or int64 [N], each page * page_size + offset, none twice. A slot of -1 is skipped.
         power_of_two_scales: rounds V3.2's scales up to a power of two.
     """
-    call, inputs, options = "store_mla_tokens", (cache, ckv, slots), (kpe,)
-    if is_plain_eager(inputs, options):
-        run = _cache_ops.store_mla_tokens
-    else:
-        check_tensors(call, _STORE_NAMES, inputs, options)
-        run = torch.ops.kvsieve.store_mla_tokens.default
-    try:
-        run(cache, ckv, kpe, slots, bool(power_of_two_scales))
-    except Exception:
-        check_tensors(call, _STORE_NAMES, inputs, options)
-        raise
+    _cache_ops.store_mla_tokens(cache, ckv, kpe, slots, power_of_two_scales)

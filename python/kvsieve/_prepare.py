@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from kvsieve import _prepare_ops
-from kvsieve._arguments import as_float, as_int, as_pair, check_tensors, exceeds, is_plain_eager, is_preshuffled
-from kvsieve._cache import key_bytes_of
+from kvsieve._arguments import as_pair, check_tensors, exceeds, is_preshuffled
+from kvsieve._cache_ops import key_bytes_of
 from kvsieve._library import FP4_KEY_BYTES, MAX_QUERIES
-from kvsieve._prepare_ops import Argument
 
 HEAD_DIM = 128
 COMPRESSION_RATIO = 4
@@ -40,6 +39,7 @@ class Compressor(NamedTuple):
     position_bias: Tensor  # float32 [4, 256]
     state: Tensor  # [lines, n, 512] in the keys' dtype, n a power of two from 8: each request's last n tokens
     state_rows: Tensor | None = None  # [B]: each request's line; by default, its line of the block table
+    prefix_lens: Tensor | None = None  # [B]: each request's leading tokens whose keys are cached, and so not stored
 
 
 class PreparedQueries(NamedTuple):
@@ -60,6 +60,7 @@ def prepare_queries(
     tokens_per_key: int = 1,
     weight_scale: float | None = None,
     power_of_two_scales: bool = False,
+    q_indptr: Tensor | None = None,
     out: PreparedQueries | None = None,
 ) -> PreparedQueries:
     """Rotates and quantises queries and scales their weights, in one launch.
@@ -75,13 +76,17 @@ def prepare_queries(
         tokens_per_key: 1, or 4 for keys from a compressor.
         weight_scale: (128 * H)^-0.5 by default.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
+        q_indptr: as in `index_topk`. Rows of no request are padding too, whatever their positions.
         out: contiguous tensors, to receive the result.
     """
+    call = "prepare_queries"
     if format not in ("fp8", "fp4"):
-        raise ValueError(f"prepare_queries: format is {format!r}, expected 'fp8' or 'fp4'")
-    call = _Call("prepare_queries", positions, rotation, power_of_two_scales)
-    out = call.add_queries(q, weights, weight_scale, tokens_per_key, format == "fp4", out)
-    call.run()
+        raise ValueError(f"{call}: format is {format!r}, expected 'fp8' or 'fp4'")
+    out, outputs = _outputs(call, q, format == "fp4", out)
+    _prepare_ops.prepare_queries(
+        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
+        q, weights, weight_scale, tokens_per_key, *outputs, q_indptr,
+    )  # fmt: skip
     return out
 
 
@@ -104,7 +109,8 @@ def prepare_keys(
     With a compressor, key i is stored by the row at position 4i + 3, and has RoPE at position 4i. It pools the first
     halves of tokens 4i - 4 .. 4i - 1 and the second halves of tokens 4i .. 4i + 3, by a softmax of their gates plus
     position_bias, for each channel. A request's rows must then have consecutive positions, which go on from those of
-    its last call or start again up to n - 7 tokens before the furthest that it has reached.
+    its last call or start again up to n - 7 tokens before the furthest that it has reached. A request whose first
+    keys are cached starts four tokens before their end, and names that end in `prefix_lens`. Anything else is an error.
 
     Args:
         cache, block_table, q_indptr, table_rows, layout: as in `index_topk`.
@@ -112,9 +118,11 @@ def prepare_keys(
         positions: int32 or int64 [T]. A row whose position is -1 is padding, and stores nothing.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
     """
-    call = _Call("prepare_keys", positions, rotation, power_of_two_scales)
-    call.add_keys(cache, keys, block_table, q_indptr, table_rows, norm, compressor, layout)
-    call.run()
+    call = "prepare_keys"
+    _prepare_ops.prepare_keys(
+        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
+        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout),
+    )  # fmt: skip
 
 
 def prepare_step(
@@ -139,11 +147,13 @@ def prepare_step(
 
     The queries get the format of the cache, and lengths that count its keys.
     """
-    call = _Call("prepare_step", positions, rotation, power_of_two_scales)
-    tokens_per_key = 1 if compressor is None else COMPRESSION_RATIO
-    out = call.add_queries(q, weights, weight_scale, tokens_per_key, holds_fp4("prepare_step", cache), out)
-    call.add_keys(cache, keys, block_table, q_indptr, table_rows, norm, compressor, layout)
-    call.run()
+    call = "prepare_step"
+    out, outputs = _outputs(call, q, holds_fp4(call, cache), out)
+    _prepare_ops.prepare_step(
+        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
+        q, weights, weight_scale, 1 if compressor is None else COMPRESSION_RATIO, *outputs,
+        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout),
+    )  # fmt: skip
     return out
 
 
@@ -162,87 +172,35 @@ def empty_queries(like: Tensor, rows: int, heads: int, is_fp4: bool) -> Prepared
     return PreparedQueries(q, like.new_empty(rows, heads, dtype=torch.float32), like.new_empty(rows, dtype=torch.int32))
 
 
-class _Call:
-    """Collects an op's arguments in the order of its schema, and its tensors by name."""
+def _outputs(
+    call: str, q: Tensor, is_fp4: bool, out: PreparedQueries | None
+) -> tuple[PreparedQueries, tuple[Tensor | None, ...]]:
+    """Returns `out`, and its tensors as the ops take them."""
+    if out is None:
+        check_tensors(call, ("q",), (q,))
+        fits = q.ndim == 3 and not exceeds(q.shape[0] * q.shape[1], MAX_QUERIES)
+        rows, heads = q.shape[:2] if fits else (0, 0)  # the library names a bad shape
+        out = empty_queries(q, rows, heads, is_fp4)
+    out_q, out_weights, out_seq_lens = _group(call, "out", out, PreparedQueries)
+    if isinstance(out_q, tuple) != is_fp4:
+        expected = "the pair (values, scales) for FP4" if is_fp4 else "a torch.Tensor for FP8"
+        raise TypeError(f"{call}: out.q has type {type(out_q).__name__}, expected {expected}")
+    values, scales = as_pair(call, "out.q", out_q) if isinstance(out_q, tuple) else (out_q, None)
+    if is_fp4 and scales is None:
+        check_tensors(call, ("out.q_scales",), (scales,))
+    return out, (values, scales, out_weights, out_seq_lens)
 
-    def __init__(self, name: str, positions: Tensor, rotation: Rotation, power_of_two_scales: bool) -> None:
-        self._name = name
-        table, interleaved, last, hadamard = self._group("rotation", rotation, Rotation)
-        self._required: dict[str, object] = {"positions": positions, "rotation.table": table}
-        self._optional: dict[str, object] = {}
-        self._arguments: list[Argument] = [positions, table, bool(interleaved), bool(last), bool(hadamard)]
-        self._arguments.append(bool(power_of_two_scales))
 
-    def add_queries(
-        self,
-        q: Tensor,
-        weights: Tensor,
-        weight_scale: float | None,
-        tokens_per_key: int,
-        is_fp4: bool,
-        out: PreparedQueries | None,
-    ) -> PreparedQueries:
-        if out is None:
-            check_tensors(self._name, ("q",), (q,))
-            fits = q.ndim == 3 and not exceeds(q.shape[0] * q.shape[1], MAX_QUERIES)
-            rows, heads = q.shape[:2] if fits else (0, 0)  # the library names a bad shape
-            out = empty_queries(q, rows, heads, is_fp4)
-        out_q, out_weights, out_seq_lens = self._group("out", out, PreparedQueries)
-        if isinstance(out_q, tuple) != is_fp4:
-            expected = "the pair (values, scales) for FP4" if is_fp4 else "a torch.Tensor for FP8"
-            raise TypeError(f"{self._name}: out.q has type {type(out_q).__name__}, expected {expected}")
-        values, scales = as_pair(self._name, "out.q", out_q) if isinstance(out_q, tuple) else (out_q, None)
+def _key_settings(call: str, norm: Norm, compressor: Compressor | None, layout: str) -> tuple[object, ...]:
+    pooling: tuple[Tensor | None, ...] = (None,) * len(Compressor._fields)
+    if compressor is not None:
+        pooling = _group(call, "compressor", compressor, Compressor)
+        if compressor.position_bias is None or compressor.state is None:  # the ops would take it for no compressor
+            check_tensors(call, Compressor._fields, pooling[:2])
+    return (*_group(call, "norm", norm, Norm), *pooling, is_preshuffled(call, layout))
 
-        self._required.update(
-            {"q": q, "weights": weights, "out.q": values, "out.weights": out_weights, "out.seq_lens": out_seq_lens}
-        )
-        if is_fp4:
-            self._required["out.q_scales"] = scales
-        scale = None if weight_scale is None else as_float(self._name, "weight_scale", weight_scale)
-        ratio = as_int(self._name, "tokens_per_key", tokens_per_key)
-        self._arguments += [q, weights, scale, ratio, values, scales, out_weights, out_seq_lens]
-        return out
 
-    def add_keys(
-        self,
-        cache: Tensor,
-        keys: Tensor,
-        block_table: Tensor,
-        q_indptr: Tensor | None,
-        table_rows: Tensor | None,
-        norm: Norm,
-        compressor: Compressor | None,
-        layout: str,
-    ) -> None:
-        weight, bias, eps = self._group("norm", norm, Norm)
-        self._required.update({"cache": cache, "keys": keys, "block_table": block_table, "norm.weight": weight})
-        self._optional.update({"q_indptr": q_indptr, "table_rows": table_rows, "norm.bias": bias})
-        self._arguments += [cache, keys, block_table, q_indptr, table_rows, weight, bias]
-        self._arguments.append(as_float(self._name, "norm.eps", eps))
-        if compressor is None:
-            self._arguments += [None, None, None]
-        else:
-            position_bias, state, state_rows = self._group("compressor", compressor, Compressor)
-            self._required.update({"position_bias": position_bias, "state": state})
-            self._optional["state_rows"] = state_rows
-            self._arguments += [position_bias, state, state_rows]
-        self._arguments.append(is_preshuffled(self._name, layout))
-
-    def run(self) -> None:
-        names = (*self._required, *self._optional)
-        tensors = tuple(self._required.values()), tuple(self._optional.values())
-        if is_plain_eager(*tensors):
-            run = getattr(_prepare_ops, self._name)
-        else:
-            check_tensors(self._name, names, *tensors)
-            run = getattr(torch.ops.kvsieve, self._name).default
-        try:
-            run(*self._arguments)
-        except Exception:
-            check_tensors(self._name, names, *tensors)
-            raise
-
-    def _group(self, name: str, value: _Group, kind: type[_Group]) -> _Group:
-        if not isinstance(value, kind):
-            raise TypeError(f"{self._name}: {name} has type {type(value).__name__}, expected a kvsieve.{kind.__name__}")
-        return value
+def _group(call: str, name: str, value: _Group, kind: type[_Group]) -> _Group:
+    if not isinstance(value, kind):
+        raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected a kvsieve.{kind.__name__}")
+    return value

@@ -1,11 +1,8 @@
-"""The compiled preparation calls, as plain functions and as ops."""
+"""The declarations of the preparation calls."""
 
-from torch import Tensor, get_num_threads
+import torch
 
-from kvsieve._library import LIBRARY
-from kvsieve._ops import op
-
-Argument = Tensor | float | None
+from kvsieve._ops import declare
 
 _COMMON = "Tensor positions, Tensor table, bool interleaved, bool last, bool hadamard, bool power_of_two_scales"
 _QUERIES = (
@@ -15,30 +12,20 @@ _QUERIES = (
 _KEYS = (
     "Tensor(e!) cache, Tensor keys, Tensor block_table, Tensor? q_indptr, Tensor? table_rows, "
     "Tensor norm_weight, Tensor? norm_bias, float eps, Tensor? position_bias, Tensor(f!)? state, Tensor? state_rows, "
-    "bool preshuffled"
+    "Tensor? prefix_lens, bool preshuffled"
 )
+_LABELS = {
+    "table": "rotation.table",
+    "eps": "norm.eps",
+    **{f"norm_{field}": f"norm.{field}" for field in ("weight", "bias")},
+    **{f"out_{field}": f"out.{field}" for field in ("q", "q_scales", "weights", "seq_lens")},
+}
 
-_prepare_queries = LIBRARY.prepare_queries
-_prepare_keys = LIBRARY.prepare_keys
-_prepare_step = LIBRARY.prepare_step
-_scale_weights = LIBRARY.scale_weights
-
-
-@op(f"({_COMMON}, {_QUERIES}) -> ()")
-def prepare_queries(*arguments: Argument) -> None:
-    _prepare_queries(*arguments, get_num_threads())
-
-
-@op(f"({_COMMON}, {_KEYS}) -> ()")
-def prepare_keys(*arguments: Argument) -> None:
-    _prepare_keys(*arguments, get_num_threads())
-
-
-@op(f"({_COMMON}, {_QUERIES}, {_KEYS}) -> ()")
-def prepare_step(*arguments: Argument) -> None:
-    _prepare_step(*arguments, get_num_threads())
-
-
-@op("(Tensor weights, float weight_scale, Tensor q_scales, Tensor(a!) out) -> ()")
-def scale_weights(*arguments: Argument) -> None:
-    _scale_weights(*arguments, get_num_threads())
+prepare_queries = declare("prepare_queries", f"{_COMMON}, {_QUERIES}, Tensor? q_indptr=None", labels=_LABELS)
+prepare_keys = declare("prepare_keys", f"{_COMMON}, {_KEYS}", labels=_LABELS)
+prepare_step = declare("prepare_step", f"{_COMMON}, {_QUERIES}, {_KEYS}", labels=_LABELS)
+scale_weights = declare(
+    "scale_weights",
+    "Tensor weights, float weight_scale, Tensor q_scales, Tensor(a!) out",
+    results={"out": lambda weights: weights.new_empty(*weights.shape[:2], 1, dtype=torch.float32)},
+)

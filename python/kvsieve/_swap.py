@@ -2,21 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kvsieve import _swap_ops
-from kvsieve._arguments import DeviceLike, as_device, as_int, check_tensors, exceeds, is_plain_eager
-from kvsieve._library import MAX_ROWS
-
-_STATE_NAMES = ("state.held", "state.order")
-_SWAP_NAMES = (
-    *("cache", "host_cache", "positions", "seq_lens", "host_table", "buffer_slots", *_STATE_NAMES),
-    *("table_rows", "num_rows", "out", "out_sources"),
-)
-_RESET_NAMES = (*_STATE_NAMES, "table_rows")
-_COPY_NAMES = ("cache", "source", "slots", "source_slots")
-_REMAP_NAMES = ("slots", "mapping", "out")
+from kvsieve._arguments import DeviceLike, as_device, as_int
 
 
 class SwapState(NamedTuple):
@@ -51,7 +40,7 @@ def new_swap_state(
         num_layers: adds a first dimension, so that one `reset_swap_state` serves all layers.
     """
     call = "new_swap_state"
-    held, order = torch.ops.kvsieve.new_swap_state.default(
+    held, order = _swap_ops.new_swap_state(
         as_int(call, "num_lines", num_lines),
         as_int(call, "buffer_size", buffer_size),
         None if num_layers is None else as_int(call, "num_layers", num_layers),
@@ -68,11 +57,7 @@ def reset_swap_state(state: tuple[Tensor, Tensor], table_rows: Tensor | None = N
         resident: says that the first so many entries already hold the positions of the same numbers, as they do when
             prefill wrote there. The other entries become empty.
     """
-    call = "reset_swap_state"
-    inputs, options, resident = _as_state(call, state), (table_rows,), as_int(call, "resident", resident)
-    check_tensors(call, _RESET_NAMES, inputs, options)
-    run = _swap_ops.reset_swap_state if is_plain_eager(inputs, options) else torch.ops.kvsieve.reset_swap_state.default
-    run(*inputs, table_rows, resident)
+    _swap_ops.reset_swap_state(*_as_state("reset_swap_state", state), table_rows, resident)
 
 
 def swap_in(
@@ -113,34 +98,11 @@ def swap_in(
     Returns:
         int32 [T, k] slots in `cache` that line up with `positions`, and -1 where there is no pick.
     """
-    call = "swap_in"
-    held, order = _as_state(call, state)
-    inputs = (cache, host_cache, positions, seq_lens, host_table, buffer_slots, held, order)
-    options = (table_rows, num_rows, out, out_sources)
-    page_size = None if page_size is None else as_int(call, "page_size", page_size)
-    if is_plain_eager(inputs, options):
-        run = _swap_ops.swap_in
-    else:
-        check_tensors(call, _SWAP_NAMES, inputs, options)
-        run = torch.ops.kvsieve.swap_in.default
-    try:
-        if out is None:
-            out = _new_picks(positions)
-        if out_sources is None:
-            out_sources = _new_picks(positions)
-        run(
-            cache, host_cache, positions, seq_lens, host_table, buffer_slots, table_rows, num_rows, page_size,
-            held, order, out, out_sources,
-        )  # fmt: skip
-    except Exception:
-        check_tensors(call, _SWAP_NAMES, inputs, options)
-        raise
-    return out
-
-
-def _new_picks(positions: Tensor) -> Tensor:
-    shape = positions.shape
-    return positions.new_empty((shape[0], shape[-1]) if len(shape) > 1 else (0, 0), dtype=torch.int32)
+    slots, _ = _swap_ops.swap_in(
+        cache, host_cache, positions, seq_lens, host_table, buffer_slots, table_rows, num_rows, page_size,
+        *_as_state("swap_in", state), out, out_sources,
+    )  # fmt: skip
+    return slots
 
 
 def copy_mla_tokens(cache: Tensor, source: Tensor, slots: Tensor, source_slots: Tensor) -> None:
@@ -153,17 +115,7 @@ def copy_mla_tokens(cache: Tensor, source: Tensor, slots: Tensor, source_slots: 
         slots, source_slots: int32 or int64 [n] or [T, k], on the device that does the copy. No slot is written twice,
             or both read and written.
     """
-    call, inputs = "copy_mla_tokens", (cache, source, slots, source_slots)
-    if is_plain_eager(inputs):
-        run = _swap_ops.copy_mla_tokens
-    else:
-        check_tensors(call, _COPY_NAMES, inputs)
-        run = torch.ops.kvsieve.copy_mla_tokens.default
-    try:
-        run(slots, source_slots, cache, source)
-    except Exception:
-        check_tensors(call, _COPY_NAMES, inputs)
-        raise
+    _swap_ops.copy_mla_tokens(slots, source_slots, cache, source)
 
 
 def remap_slots(slots: Tensor, mapping: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -174,17 +126,4 @@ def remap_slots(slots: Tensor, mapping: Tensor, *, out: Tensor | None = None) ->
         mapping: int32 or int64 [m], each logical slot's slot on the device, or -1.
         out: int32 in the shape of `slots`, to receive the result. It may be `slots` itself.
     """
-    call, inputs, options = "remap_slots", (slots, mapping), (out,)
-    if is_plain_eager(inputs, options):
-        run = _swap_ops.remap_slots
-    else:
-        check_tensors(call, _REMAP_NAMES, inputs, options)
-        run = torch.ops.kvsieve.remap_slots.default
-    try:
-        if out is None:
-            out = slots.new_empty(0 if exceeds(slots.numel(), MAX_ROWS) else slots.shape, dtype=torch.int32)
-        run(slots, mapping, out)
-    except Exception:
-        check_tensors(call, _REMAP_NAMES, inputs, options)
-        raise
-    return out
+    return _swap_ops.remap_slots(slots, mapping, out)

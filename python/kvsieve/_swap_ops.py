@@ -1,39 +1,38 @@
-"""The compiled calls of hierarchical caches, each as a plain function and as the op `torch.ops.kvsieve.<name>`."""
+"""The declarations of the calls of hierarchical caches."""
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
-from kvsieve._library import LIBRARY
-from kvsieve._ops import op
+from kvsieve._arguments import exceeds
+from kvsieve._library import LIBRARY, MAX_ROWS
+from kvsieve._ops import declare
+from kvsieve._registry import op
 
-_swap_in = LIBRARY.swap_in
-_reset_swap_state = LIBRARY.reset_swap_state
-_copy_mla_tokens = LIBRARY.copy_mla_tokens
-_remap_slots = LIBRARY.remap_slots
+_STATE_LABELS = {"held": "state.held", "order": "state.order"}
 
 
-@op(
-    "(Tensor(a!) cache, Tensor host_cache, Tensor positions, Tensor seq_lens, Tensor host_table, Tensor buffer_slots, "
+def _new_picks(positions: Tensor) -> Tensor:
+    shape = positions.shape
+    return positions.new_empty((shape[0], shape[-1]) if len(shape) > 1 else (0, 0), dtype=torch.int32)
+
+
+def _new_slots(slots: Tensor) -> Tensor:
+    return slots.new_empty(0 if exceeds(slots.numel(), MAX_ROWS) else slots.shape, dtype=torch.int32)
+
+
+swap_in = declare(
+    "swap_in",
+    "Tensor(a!) cache, Tensor host_cache, Tensor positions, Tensor seq_lens, Tensor host_table, Tensor buffer_slots, "
     "Tensor? table_rows, Tensor? num_rows, SymInt? page_size, Tensor(b!) held, Tensor(c!) order, Tensor(d!) out, "
-    "Tensor(e!) out_sources) -> ()"
+    "Tensor(e!) out_sources",
+    results={"out": _new_picks, "out_sources": _new_picks},
+    labels=_STATE_LABELS,
 )
-def swap_in(*arguments: Tensor | int | None) -> None:
-    _swap_in(*arguments, get_num_threads())
-
-
-@op("(Tensor(a!) held, Tensor(b!) order, Tensor? table_rows, SymInt resident) -> ()")
-def reset_swap_state(*arguments: Tensor | int | None) -> None:
-    _reset_swap_state(*arguments, get_num_threads())
-
-
-@op("(Tensor slots, Tensor source_slots, Tensor(a!) cache, Tensor source) -> ()")
-def copy_mla_tokens(*arguments: Tensor) -> None:
-    _copy_mla_tokens(*arguments, get_num_threads())
-
-
-@op("(Tensor slots, Tensor mapping, Tensor(a!) out) -> ()")
-def remap_slots(*arguments: Tensor) -> None:
-    _remap_slots(*arguments, get_num_threads())
+reset_swap_state = declare(
+    "reset_swap_state", "Tensor(a!) held, Tensor(b!) order, Tensor? table_rows, SymInt resident", labels=_STATE_LABELS
+)
+copy_mla_tokens = declare("copy_mla_tokens", "Tensor slots, Tensor source_slots, Tensor(a!) cache, Tensor source")
+remap_slots = declare("remap_slots", "Tensor slots, Tensor mapping, Tensor(a!) out", results={"out": _new_slots})
 
 
 def _empty_state(
@@ -43,11 +42,16 @@ def _empty_state(
     return torch.empty(shape, dtype=torch.int32, device=device), torch.empty(shape, dtype=torch.int16, device=device)
 
 
-@op("(SymInt num_lines, SymInt buffer_size, SymInt? num_layers, Device device) -> (Tensor, Tensor)", fake=_empty_state)
-def new_swap_state(
-    num_lines: int, buffer_size: int, num_layers: int | None, device: torch.device
-) -> tuple[Tensor, Tensor]:
+def _new_state(num_lines: int, buffer_size: int, num_layers: int | None, device: torch.device) -> tuple[Tensor, Tensor]:
     LIBRARY.check_swap_state_size(num_lines, buffer_size, num_layers)
     state = _empty_state(num_lines, buffer_size, num_layers, device)
     reset_swap_state(*state, None, 0)
     return state
+
+
+new_swap_state = op(
+    "new_swap_state",
+    "(SymInt num_lines, SymInt buffer_size, SymInt? num_layers, Device device) -> (Tensor, Tensor)",
+    _new_state,
+    _empty_state,
+)

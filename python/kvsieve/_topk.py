@@ -1,18 +1,10 @@
-"""The public calls that select from given scores. They reach the library as those of `_indexer` do."""
+"""The public calls that select from given scores."""
 
 import torch
 from torch import Tensor
 
 from kvsieve import _topk_ops
-from kvsieve._arguments import as_int, check_tensors, exceeds, is_plain_eager
-from kvsieve._library import MAX_BLOCK_SIZE, MAX_K, MAX_ROWS
-
-_NAMES = (
-    *("scores", "lengths", "starts", "block_table", "table_rows", "table_starts", "offsets"),
-    *("out", "out_positions", "workspace"),
-)
-_MINIMAX_NAMES = ("score", "seq_lens", "out")
-_PAGE_TABLE_NAMES = ("score", "seq_lens", "req_to_token", "slot_ids")
+from kvsieve._arguments import as_int
 
 
 def topk(
@@ -34,8 +26,7 @@ def topk(
 ) -> Tensor:
     """Returns the positions of each row's k best scores, or with a block table their slots.
 
-    The choice is exact, and equal scores go to the lower position. A row of at most k scores gets them all. In a longer
-    one NaN and -inf are never picked, unless `fill` says so.
+    The choice is exact, and equal scores go to the lower position. NaN and -inf are never picked, except with `fill`.
 
     Args:
         scores: float32, float16 or bfloat16 [T, N], with any row stride.
@@ -47,7 +38,7 @@ def topk(
         table_rows: [T]; row t uses block_table[table_rows[t]].
         table_starts: [T]; row t's pages begin at this column of the table.
         offsets: [T], added to each row's positions. Not with a block table.
-        fill: whether NaN ranks as -inf and -inf can be picked, so that a row longer than k gets k picks.
+        fill: whether NaN ranks as -inf and -inf can be picked, so that a row gets k picks or all its positions.
         max_seq_len: accepted and not needed.
         out: int32 [T, k], to receive the result.
         out_positions: int32 [T, k], to receive each pick's position, then -1.
@@ -56,27 +47,12 @@ def topk(
     Returns:
         int32 [T, k], in ascending position and then -1.
     """
-    options = (lengths, starts, block_table, table_rows, table_starts, offsets, out, out_positions, workspace)
     if max_seq_len is not None:
         as_int("topk", "max_seq_len", max_seq_len)
-    if is_plain_eager((scores,), options) and type(k) is int and type(page_size) is int:
-        run = _topk_ops.topk
-    else:
-        k, page_size = _check_kinds("topk", _NAMES, (scores,), options, k=k, page_size=page_size)
-        run = torch.ops.kvsieve.topk.default
-    try:
-        if out is None:
-            shape = scores.shape
-            rows = shape[0] if len(shape) == 2 and not exceeds(shape[0], MAX_ROWS) else 0
-            out = scores.new_empty(rows, _width(k), dtype=torch.int32)
-        run(
-            scores, lengths, starts, block_table, page_size, table_rows, table_starts, offsets, bool(fill),
-            k, out, out_positions, workspace,
-        )  # fmt: skip
-    except Exception:
-        _check_kinds("topk", _NAMES, (scores,), options, k=k, page_size=page_size)
-        raise
-    return out
+    return _topk_ops.topk(
+        scores, lengths, starts, block_table, page_size, table_rows, table_starts, offsets, fill,
+        k, out, out_positions, workspace,
+    )  # fmt: skip
 
 
 def minimax_decode_topk(
@@ -97,21 +73,7 @@ def minimax_decode_topk(
     Returns:
         int32 [heads, batch, topk] blocks, ascending and then -1.
     """
-    call, inputs, options = "minimax_decode_topk", (score, seq_lens), (out,)
-    if is_plain_eager(inputs, options) and type(block_size) is int and type(topk) is int:
-        run = _topk_ops.minimax_decode_topk
-    else:
-        block_size, topk = _check_kinds(call, _MINIMAX_NAMES, inputs, options, block_size=block_size, topk=topk)
-        run = torch.ops.kvsieve.minimax_decode_topk.default
-    try:
-        if out is None:
-            heads, batch = _heads_and_batch(score)
-            out = score.new_empty(heads, batch, _width(topk), dtype=torch.int32)
-        run(score, seq_lens, block_size, topk, out)
-    except Exception:
-        _check_kinds(call, _MINIMAX_NAMES, inputs, options, block_size=block_size, topk=topk)
-        raise
-    return out
+    return _topk_ops.minimax_decode_topk(_with_adjacent_blocks(score), seq_lens, block_size, topk, out)
 
 
 def minimax_decode_topk_page_table(
@@ -132,42 +94,12 @@ def minimax_decode_topk_page_table(
         int32 [batch * heads, topk * block_size // page_size], the pages of the picked blocks in order and then -1; and
         int32 [batch * heads], the number of keys in those blocks.
     """
-    call, inputs = "minimax_decode_topk_page_table", (score, seq_lens, req_to_token, slot_ids)
-    if is_plain_eager(inputs) and type(block_size) is int and type(topk) is int and type(page_size) is int:
-        run = _topk_ops.minimax_decode_topk_page_table
-    else:
-        block_size, topk, page_size = _check_kinds(
-            call, _PAGE_TABLE_NAMES, inputs, (), block_size=block_size, topk=topk, page_size=page_size
-        )
-        run = torch.ops.kvsieve.minimax_decode_topk_page_table.default
-    try:
-        heads, batch = _heads_and_batch(score)
-        pages_per_block = block_size // page_size if 0 < page_size <= block_size <= MAX_BLOCK_SIZE else 0
-        page_table = score.new_empty(batch * heads, _width(topk) * pages_per_block, dtype=torch.int32)
-        key_counts = score.new_empty(batch * heads, dtype=torch.int32)
-        run(score, seq_lens, block_size, req_to_token, slot_ids, page_size, topk, page_table, key_counts)
-    except Exception:
-        _check_kinds(call, _PAGE_TABLE_NAMES, inputs, (), block_size=block_size, topk=topk, page_size=page_size)
-        raise
-    return page_table, key_counts
+    return _topk_ops.minimax_decode_topk_page_table(
+        _with_adjacent_blocks(score), seq_lens, block_size, req_to_token, slot_ids, page_size, topk, None, None
+    )
 
 
-def _check_kinds(
-    call: str, names: tuple[str, ...], inputs: tuple[object, ...], options: tuple[object, ...], **integers: object
-) -> list[int]:
-    """Returns the integers as ints."""
-    check_tensors(call, names, inputs, options)
-    return [as_int(call, name, value) for name, value in integers.items()]
-
-
-# Outputs are allocated before the library has checked anything. Where an argument is bad they get a size of 0, and the
-# library then names that argument.
-
-
-def _width(k: int) -> int:
-    return k if 0 < k <= MAX_K else 0
-
-
-def _heads_and_batch(score: Tensor) -> tuple[int, int]:
-    shape = score.shape
-    return (shape[0], shape[1]) if len(shape) == 3 and not exceeds(shape[0] * shape[1], MAX_ROWS) else (0, 0)
+def _with_adjacent_blocks(score: Tensor) -> Tensor:
+    """SGLang's MiniMax calls take any strides."""
+    is_dense = isinstance(score, Tensor) and score.layout == torch.strided and not score.is_nested
+    return score.contiguous() if is_dense and score.ndim == 3 and score.stride(2) != 1 else score

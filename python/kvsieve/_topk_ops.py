@@ -1,24 +1,20 @@
-"""The compiled calls that select from given scores, as plain functions and as ops."""
+"""The declarations of the calls that select from given scores."""
 
 import functools
 import math
 
-from torch import Tensor, get_num_threads
+import torch
+from torch import Tensor
 
-from kvsieve._library import (
-    LIBRARY,
-)
-from kvsieve._ops import NO_SCRATCH, Scratch, new_scratch, op
-
-_topk = LIBRARY.topk
-_minimax_decode_topk = LIBRARY.minimax_decode_topk
-_minimax_decode_topk_page_table = LIBRARY.minimax_decode_topk_page_table
+from kvsieve._arguments import count_rows, exceeds
+from kvsieve._library import LIBRARY, MAX_BLOCK_SIZE, MAX_K, MAX_ROWS
+from kvsieve._ops import declare
 
 _MINIMAX_INPUTS = "Tensor score, Tensor seq_lens, SymInt block_size"
 
 
 @functools.lru_cache(maxsize=4096)
-def _selection_scratch_bytes(device: int, shape: tuple[int, ...], k: int) -> int:
+def _scratch_bytes(device: int, shape: tuple[int, ...], k: int) -> int:
     if not shape:
         return 0
     try:
@@ -27,68 +23,48 @@ def _selection_scratch_bytes(device: int, shape: tuple[int, ...], k: int) -> int
         return 0  # the call itself names the bad argument
 
 
-def _selection_scratch(scores: Tensor, k: int) -> Scratch:
-    size = _selection_scratch_bytes(scores.get_device(), scores.shape, k) if scores.is_cuda else 0
-    return new_scratch(scores, size) if size else NO_SCRATCH
+def _minimax_scratch_bytes(score: Tensor, topk: int) -> int:
+    return _scratch_bytes(score.get_device(), score.shape, topk)
 
 
-@op(
-    "(Tensor scores, Tensor? lengths, Tensor? starts, Tensor? block_table, SymInt page_size, Tensor? table_rows, "
+def _width(k: int) -> int:
+    return k if 0 < k <= MAX_K else 0
+
+
+def _heads_and_batch(score: Tensor) -> tuple[int, int]:
+    shape = score.shape
+    return (shape[0], shape[1]) if len(shape) == 3 and not exceeds(shape[0] * shape[1], MAX_ROWS) else (0, 0)
+
+
+def _new_page_table(score: Tensor, block_size: int, page_size: int, topk: int) -> Tensor:
+    heads, batch = _heads_and_batch(score)
+    pages_per_block = block_size // page_size if 0 < page_size <= block_size <= MAX_BLOCK_SIZE else 0
+    return score.new_empty(batch * heads, _width(topk) * pages_per_block, dtype=torch.int32)
+
+
+def _new_key_counts(score: Tensor) -> Tensor:
+    heads, batch = _heads_and_batch(score)
+    return score.new_empty(batch * heads, dtype=torch.int32)
+
+
+topk = declare(
+    "topk",
+    "Tensor scores, Tensor? lengths, Tensor? starts, Tensor? block_table, SymInt page_size, Tensor? table_rows, "
     "Tensor? table_starts, Tensor? offsets, bool fill, SymInt k, Tensor(a!) out, Tensor(b!)? out_positions, "
-    "Tensor(c!)? workspace) -> ()"
+    "Tensor(c!)? workspace",
+    results={"out": lambda scores, k: scores.new_empty(count_rows(scores, 2, MAX_ROWS), _width(k), dtype=torch.int32)},
+    scratch_bytes=lambda scores, k: _scratch_bytes(scores.get_device(), scores.shape, k),
 )
-def topk(
-    scores: Tensor,
-    lengths: Tensor | None,
-    starts: Tensor | None,
-    block_table: Tensor | None,
-    page_size: int,
-    table_rows: Tensor | None,
-    table_starts: Tensor | None,
-    offsets: Tensor | None,
-    fill: bool,
-    k: int,
-    out: Tensor,
-    out_positions: Tensor | None,
-    workspace: Tensor | None,
-) -> None:
-    _owner, address, size = _selection_scratch(scores, k) if workspace is None else NO_SCRATCH
-    _topk(
-        scores, lengths, starts, block_table, page_size, table_rows, table_starts, offsets, fill,
-        k, out, out_positions, workspace, get_num_threads(), address, size,
-    )  # fmt: skip
-
-
-def _with_adjacent_blocks(score: Tensor) -> Tensor:
-    """SGLang's MiniMax calls take any strides."""
-    return score if score.is_contiguous() or score.stride(-1) == 1 else score.contiguous()
-
-
-@op(f"({_MINIMAX_INPUTS}, SymInt topk, Tensor(a!) out) -> ()")
-def minimax_decode_topk(score: Tensor, seq_lens: Tensor, block_size: int, topk: int, out: Tensor) -> None:
-    _owner, address, size = _selection_scratch(score, topk)
-    _minimax_decode_topk(
-        _with_adjacent_blocks(score), seq_lens, block_size, topk, out, None, get_num_threads(), address, size
-    )
-
-
-@op(
-    f"({_MINIMAX_INPUTS}, Tensor req_to_token, Tensor slot_ids, SymInt page_size, SymInt topk, "
-    "Tensor(a!) page_table, Tensor(b!) key_counts) -> ()"
+minimax_decode_topk = declare(
+    "minimax_decode_topk",
+    f"{_MINIMAX_INPUTS}, SymInt topk, Tensor(a!) out",
+    results={"out": lambda score, topk: score.new_empty(*_heads_and_batch(score), _width(topk), dtype=torch.int32)},
+    scratch_bytes=_minimax_scratch_bytes,
 )
-def minimax_decode_topk_page_table(
-    score: Tensor,
-    seq_lens: Tensor,
-    block_size: int,
-    req_to_token: Tensor,
-    slot_ids: Tensor,
-    page_size: int,
-    topk: int,
-    page_table: Tensor,
-    key_counts: Tensor,
-) -> None:
-    _owner, address, size = _selection_scratch(score, topk)
-    _minimax_decode_topk_page_table(
-        _with_adjacent_blocks(score), seq_lens, block_size, req_to_token, slot_ids, page_size,
-        topk, page_table, key_counts, None, get_num_threads(), address, size,
-    )  # fmt: skip
+minimax_decode_topk_page_table = declare(
+    "minimax_decode_topk_page_table",
+    f"{_MINIMAX_INPUTS}, Tensor req_to_token, Tensor slot_ids, SymInt page_size, SymInt topk, "
+    "Tensor(a!) page_table, Tensor(b!) key_counts",
+    results={"page_table": _new_page_table, "key_counts": _new_key_counts},
+    scratch_bytes=_minimax_scratch_bytes,
+)

@@ -49,6 +49,9 @@ void check_page_ids(const Argument& q_nope, const AttentionInputs& inputs, Atten
     params.kv_indptr = indptr.shape({params.num_requests + 1}, &counter).index_array();
     if (inputs.kv_indices.rank != 1) pages.fail_shape("[pages], or a block table and no kv_indptr");
     if (inputs.table_rows.given()) fail(call, "got table_rows and kv_indptr, expected at most one of them");
+    if (!inputs.kv_lens.given() && params.page_size > 1) {
+      fail(call, "got a list of pages of ", params.page_size, " keys without kv_lens, expected each request's length");
+    }
   } else {
     if (inputs.kv_indices.rank != 2) pages.fail_shape("a block table [requests, pages], or a list and kv_indptr");
     if (!inputs.table_rows.given()) pages.shape({params.num_requests, pages.size(1)}, &counter);
@@ -153,7 +156,6 @@ MergeParams check_merge(const char* call, const MergeInputs& inputs, const Atten
   params.out_row_stride = out.stride(0);
   params.out_head_stride = out.stride(1);
   params.out_lse = check_statistic(v, "lse", outputs.lse, params.num_rows, params.num_heads);
-  if (!s.empty() && outputs.lse.data == inputs.s.data) fail(call, "lse and s overlap, expected separate memory");
   return params;
 }
 

@@ -7,6 +7,7 @@
 #include "common/call_checks.h"
 #include "common/cuda_calls.h"
 #include "common/device.h"
+#include "common/overlap.h"
 #include "common/value_checks.h"
 
 namespace kvsieve {
@@ -19,13 +20,45 @@ std::size_t workspace_bytes(Backend backend, Device device) {
   return 0;
 }
 
-template <class Inputs, class Params>
-void attend(const char* call, const Inputs& inputs, const Params& params, const Context& context) {
+void check_tensors_apart(const char* call, const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                         const Tensor& workspace) {
+  check_apart(call, {{"out", outputs.out}, {"lse", outputs.lse}, {"workspace", workspace}},
+              {{"q_nope", inputs.q_nope},
+               {"q_pe", inputs.q_pe},
+               {"ckv", inputs.ckv},
+               {"kpe", inputs.kpe},
+               {"q_indptr", inputs.q_indptr},
+               {"kv_indptr", inputs.kv_indptr},
+               {"kv_indices", inputs.kv_indices},
+               {"kv_lens", inputs.kv_lens},
+               {"table_rows", inputs.table_rows}});
+}
+
+void check_tensors_apart(const char* call, const SparseAttentionInputs& inputs, const SparseAttentionOutputs& outputs,
+                         const Tensor& workspace) {
+  check_apart(
+      call, {{"out", outputs.out}, {"lse", outputs.lse}, {"max_logits", outputs.max_logits}, {"workspace", workspace}},
+      {{"q_nope", inputs.q_nope},
+       {"q_pe", inputs.q_pe},
+       {"sink", inputs.sink},
+       {"ckv", inputs.keys.ckv},
+       {"kpe", inputs.keys.kpe},
+       {"slots", inputs.keys.slots},
+       {"slot_counts", inputs.keys.slot_counts},
+       {"extra_ckv", inputs.extra.ckv},
+       {"extra_kpe", inputs.extra.kpe},
+       {"extra_slots", inputs.extra.slots},
+       {"extra_slot_counts", inputs.extra.slot_counts}});
+}
+
+template <class Inputs, class Outputs, class Params>
+void attend(const char* call, const Inputs& inputs, const Outputs& outputs, const Params& params,
+            const Context& context) {
   const Device device = inputs.q_nope.device;
   const Backend backend = choose_backend(call, device);
-  check_workspace(call, context, workspace_bytes(backend, device));
+  check_tensors_apart(call, inputs, outputs, check_workspace(call, context, workspace_bytes(backend, device)));
 
-  const DeviceGuard guard(device);
+  const CallScope scope(call, device, context);
   if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0) return;
   if constexpr (kWithCuda) {
@@ -43,21 +76,22 @@ std::size_t attention_workspace_bytes(Device device) {
 
 void mla_attention(const AttentionInputs& inputs, const AttentionOutputs& outputs, const Context& context) {
   const char* const call = "mla_attention";
-  attend(call, inputs, check_attention(call, inputs, outputs), context);
+  attend(call, inputs, outputs, check_attention(call, inputs, outputs), context);
 }
 
 void sparse_mla_attention(const SparseAttentionInputs& inputs, const SparseAttentionOutputs& outputs,
                           const Context& context) {
   const char* const call = "sparse_mla_attention";
-  attend(call, inputs, check_sparse_attention(call, inputs, outputs), context);
+  attend(call, inputs, outputs, check_sparse_attention(call, inputs, outputs), context);
 }
 
 void merge_states(const MergeInputs& inputs, const AttentionOutputs& outputs, const Context& context) {
   const char* const call = "merge_states";
   const MergeParams params = check_merge(call, inputs, outputs);
+  check_apart(call, {{"out", outputs.out}, {"lse", outputs.lse}}, {{"v", inputs.v}, {"s", inputs.s}});
   const Backend backend = choose_backend(call, inputs.v.device);
 
-  const DeviceGuard guard(inputs.v.device);
+  const CallScope scope(call, inputs.v.device, context);
   if (params.num_rows == 0 || params.num_heads == 0) return;
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) return gpu::merge_states(params, context);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "common/divisor.h"
 #include "common/index_array.h"
@@ -54,6 +55,12 @@ struct QueryParams {
   Vectors<float> max_logits;   // optional; like `lse`, and in its unit
 };
 
+// Which batches a kernel takes, by the mean number of queries in the requests that have any.
+struct QueryRange {
+  int above = 0;
+  int most = 0;  // 0 for every batch
+};
+
 struct AttentionParams : QueryParams {
   LatentVectors keys;  // [pages, page_size]
   int num_pages = 0;
@@ -64,13 +71,14 @@ struct AttentionParams : QueryParams {
   IndexArray kv_indptr;   // [num_requests + 1]; left out for a block table
   IndexArray kv_indices;  // the list of page ids, or line 0 of the table
   int num_indices = 0;    // in the list, or in a line
-  IndexArray kv_lens;     // [num_requests]; optional with kv_indptr
+  IndexArray kv_lens;     // [num_requests]; optional for a list of pages of one key
 
   std::int64_t table_line_stride = 0;  // in elements
   std::int64_t num_table_lines = 0;
   IndexArray table_rows;  // optional, for a table: [num_requests]
 
   bool causal = true;
+  QueryRange takes;
 
   // No request is longer.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_length() const { return keys_in(num_indices); }
@@ -130,7 +138,7 @@ struct MergeParams {
   std::int64_t values_state_stride = 0;
   std::int64_t values_head_stride = 0;
 
-  Vectors<const float> lses;  // [rows, heads] of state 0. A state with -inf is left out, whatever its values.
+  Vectors<const float> lses;  // [rows, heads] of state 0
   std::int64_t lses_state_stride = 0;
   float lse_unit = 1.0F;  // of `lses` and `out_lse`, as in AttentionParams
 
@@ -138,6 +146,12 @@ struct MergeParams {
   std::int64_t out_row_stride = 0;
   std::int64_t out_head_stride = 0;
   Vectors<float> out_lse;
+
+  // It is -inf for a state of no keys, which is left out whatever its values. FlashMLA marks those with +inf.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE float lse(int row, int head, int state) const {
+    const float value = lses.at(row, head)[state * lses_state_stride];
+    return value == std::numeric_limits<float>::infinity() ? -value : value;
+  }
 };
 
 }  // namespace kvsieve

@@ -146,9 +146,6 @@ SparseParams check_sparse_attention(const char* call, const SparseAttentionInput
   check_results(q_nope, {outputs.out, outputs.lse}, params);
   if (outputs.max_logits.given()) {
     params.max_logits = check_statistic(q_nope, "max_logits", outputs.max_logits, params.num_rows, params.num_heads);
-    if (params.num_rows > 0 && params.max_logits.data == params.lse.data) {
-      fail(call, "max_logits and lse overlap, expected separate memory");
-    }
   }
   return params;
 }

@@ -62,9 +62,6 @@ float check_scale(const char* call, double sm_scale) {
 Argument check_out(const Argument& source, const Tensor& tensor, int rows, int heads, int dim, int cuda_alignment) {
   Argument out = source.sibling("out", tensor).dtype({source.tensor().dtype}).shape({rows, heads, dim}, &source);
   check_layout(out, cuda_alignment);
-  if (!out.empty() && tensor.data == source.tensor().data) {
-    fail(source.call(), "out and ", source.name(), " overlap, expected separate memory");
-  }
   return out.disjoint_grid(dim);
 }
 

@@ -23,7 +23,7 @@ TVMFFIAny mla_attention(Arguments& arguments) {
                                .batch_invariant = arguments.integer() != 0,
                                .natural_lse = arguments.integer() != 0};
   const AttentionOutputs outputs{arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_scratch(arguments, inputs.q_nope, "q_nope");
+  const Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
   kvsieve::mla_attention(inputs, outputs, context);
   return none();
 }
@@ -45,7 +45,7 @@ TVMFFIAny sparse_mla_attention(Arguments& arguments) {
                                      .batch_invariant = arguments.integer() != 0,
                                      .natural_lse = arguments.integer() != 0};
   const SparseAttentionOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_scratch(arguments, inputs.q_nope, "q_nope");
+  const Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
   kvsieve::sparse_mla_attention(inputs, outputs, context);
   return none();
 }

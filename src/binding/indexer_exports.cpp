@@ -22,9 +22,12 @@ IndexerInputs indexer_inputs(Arguments& arguments) {
           .block_table = arguments.tensor(),
           .q_indptr = arguments.tensor(),
           .table_rows = arguments.tensor(),
-          .max_seq_len = arguments.optional_integer(),
-          .q_scales = arguments.tensor(),
-          .layout = arguments.layout()};
+          .max_seq_len = arguments.optional_integer()};
+}
+
+void read_format(Arguments& arguments, IndexerInputs& inputs) {
+  inputs.q_scales = arguments.tensor();
+  inputs.layout = arguments.layout();
 }
 
 FlatIndexerInputs flat_indexer_inputs(Arguments& arguments) {
@@ -40,10 +43,11 @@ FlatIndexerInputs flat_indexer_inputs(Arguments& arguments) {
 
 TVMFFIAny index_topk(Arguments& arguments) {
   IndexerInputs inputs = indexer_inputs(arguments);
-  inputs.prefix_groups = arguments.tensor();
   const std::int64_t k = arguments.integer();
   const TopkOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_scratch(arguments, inputs.q);
+  read_format(arguments, inputs);
+  inputs.prefix_groups = arguments.tensor();
+  const Context context = context_with_workspace(arguments, inputs.q);
   kvsieve::index_topk(inputs, k, outputs, context);
   return none();
 }
@@ -58,26 +62,35 @@ TVMFFIAny find_prefix_groups(Arguments& arguments) {
 // index_topk's checks of the arguments that only it takes, for a layer that must refuse them before it stores any key.
 TVMFFIAny check_picks(Arguments& arguments) {
   constexpr const char* kCall = "index_topk";
-  const IndexerInputs inputs{
-      .q = arguments.tensor(), .q_indptr = arguments.tensor(), .prefix_groups = arguments.tensor()};
+  const IndexerInputs inputs{.q = arguments.tensor(),
+                             .cache = arguments.tensor(),
+                             .block_table = arguments.tensor(),
+                             .q_indptr = arguments.tensor(),
+                             .table_rows = arguments.tensor(),
+                             .prefix_groups = arguments.tensor()};
   const int k = check_range(kCall, "k", arguments.integer(), 1, kMaxK);
   const bool has_indptr = inputs.q_indptr.given();
   const bool is_decode = !has_indptr && !inputs.prefix_groups.given();
   check_prefix_groups(kCall, inputs, has_indptr ? inputs.q_indptr.shape[0] - 1 : inputs.q.shape[0]);
-  check_topk_outputs(kCall, inputs, k, {arguments.tensor(), arguments.tensor()});
+  const TopkOutputs outputs{arguments.tensor(), arguments.tensor()};
+  check_topk_outputs(kCall, inputs, k, outputs);
   const Context context = context_with_workspace(arguments, inputs.q);
+  Tensor workspace;
   if (arguments.integer() != 0) {
     const Device device = inputs.q.device;
-    check_workspace(kCall, context,
-                    is_decode ? decode_workspace_bytes(device, k) : index_topk_workspace_bytes(device, k), k);
+    workspace = check_workspace(
+        kCall, context, is_decode ? decode_workspace_bytes(device, k) : index_topk_workspace_bytes(device, k), k);
   }
+  check_apart_from_inputs(kCall, inputs,
+                          {{"out", outputs.out}, {"out_positions", outputs.out_positions}, {"workspace", workspace}});
   return none();
 }
 
 TVMFFIAny index_scores(Arguments& arguments) {
-  const IndexerInputs inputs = indexer_inputs(arguments);
+  IndexerInputs inputs = indexer_inputs(arguments);
   const bool clean = arguments.integer() != 0;
   const Tensor out = arguments.tensor();
+  read_format(arguments, inputs);
   kvsieve::index_scores(inputs, out, clean, context_with_workspace(arguments, inputs.q));
   return none();
 }
@@ -87,7 +100,7 @@ TVMFFIAny index_topk_flat(Arguments& arguments) {
   inputs.offsets = arguments.tensor();
   const std::int64_t k = arguments.integer();
   const FlatTopkOutputs outputs{arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_scratch(arguments, inputs.q);
+  const Context context = context_with_workspace(arguments, inputs.q);
   kvsieve::index_topk_flat(inputs, k, outputs, context);
   return none();
 }

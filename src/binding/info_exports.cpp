@@ -2,11 +2,17 @@
 #include "binding/ffi.h"
 #include "common/paged_cache.h"
 #include "common/token_formats.h"
+#include "kvsieve/errors.h"
 #include "kvsieve/info.h"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::ffi {
 namespace {
+
+TVMFFIAny check_errors(Arguments& /*arguments*/) {
+  kvsieve::check_errors();
+  return none();
+}
 
 TVMFFIAny backend(Arguments& arguments) { return to_any(backend_name(arguments.device())); }
 TVMFFIAny version(Arguments& /*arguments*/) { return to_any(build_info().version); }
@@ -28,6 +34,7 @@ TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kVal
 }  // namespace
 }  // namespace kvsieve::ffi
 
+KVSIEVE_FFI_EXPORT(check_errors)
 KVSIEVE_FFI_EXPORT(backend)
 KVSIEVE_FFI_EXPORT(version)
 KVSIEVE_FFI_EXPORT(cuda_version)

@@ -33,7 +33,7 @@ PreparedQueries query_outputs(Arguments& arguments) {
 }
 
 std::optional<Compressor> compressor(Arguments& arguments) {
-  const Compressor given{arguments.tensor(), arguments.tensor(), arguments.tensor()};
+  const Compressor given{arguments.tensor(), arguments.tensor(), arguments.tensor(), arguments.tensor()};
   return given.position_bias.given() || given.state.given() ? std::optional(given) : std::nullopt;
 }
 
@@ -51,8 +51,9 @@ KeyInputs key_inputs(Arguments& arguments, const Common& common) {
 
 TVMFFIAny prepare_queries(Arguments& arguments) {
   const Common common(arguments);
-  const QueryInputs queries = query_inputs(arguments, common);
+  QueryInputs queries = query_inputs(arguments, common);
   const PreparedQueries out = query_outputs(arguments);
+  queries.q_indptr = arguments.tensor();
   kvsieve::prepare_queries(common.positions, common.rotation, queries, out, arguments.context(queries.q.device));
   return none();
 }

@@ -21,7 +21,7 @@ TVMFFIAny topk(Arguments& arguments) {
                                .fill = arguments.integer() != 0};
   const std::int64_t k = arguments.integer();
   const SelectionOutputs outputs{arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_scratch(arguments, inputs.scores, "scores");
+  const Context context = context_with_workspace(arguments, inputs.scores, "scores");
   kvsieve::topk(inputs, k, outputs, context);
   return none();
 }
@@ -34,7 +34,7 @@ TVMFFIAny minimax_decode_topk(Arguments& arguments) {
   const MinimaxInputs inputs = minimax_inputs(arguments);
   const std::int64_t k = arguments.integer();
   const Tensor out = arguments.tensor();
-  kvsieve::minimax_decode_topk(inputs, k, out, context_with_scratch(arguments, inputs.score, "score"));
+  kvsieve::minimax_decode_topk(inputs, k, out, context_with_workspace(arguments, inputs.score, "score"));
   return none();
 }
 
@@ -44,7 +44,7 @@ TVMFFIAny minimax_decode_topk_page_table(Arguments& arguments) {
   const std::int64_t k = arguments.integer();
   const MinimaxPageOutputs outputs{arguments.tensor(), arguments.tensor()};
   kvsieve::minimax_decode_topk_page_table(inputs, paging, k, outputs,
-                                          context_with_scratch(arguments, inputs.score, "score"));
+                                          context_with_workspace(arguments, inputs.score, "score"));
   return none();
 }
 

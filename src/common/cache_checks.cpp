@@ -27,7 +27,7 @@ int key_bytes_of(const Argument& cache) {
 }  // namespace
 
 PagedCache check_cache(Argument cache, CacheLayout layout) {
-  cache.dtype({DType::kUInt8, DType::kInt8});
+  cache.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
   const int key_bytes = key_bytes_of(cache);
   const KeyFormat format = key_bytes == kFp4KeyBytes ? KeyFormat::kFp4 : KeyFormat::kFp8;
   const std::int64_t page_size = cache.tensor().rank == 2 ? cache.size(1) / key_bytes : cache.size(1);

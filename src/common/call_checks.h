@@ -1,4 +1,4 @@
-// Checks on what several calls have in common: their workspace, their outputs and their indices.
+// Checks on what several calls have in common: their workspace and their indices.
 #pragma once
 
 #include <cstddef>
@@ -7,14 +7,13 @@
 
 #include "common/index_array.h"
 #include "kvsieve/context.h"
+#include "kvsieve/tensor.h"
 
 namespace kvsieve {
 
-// Throws unless the context's workspace is aligned and large enough. If none is needed, anything passes.
-void check_workspace(const char* call, const Context& context, std::size_t needed_bytes, std::optional<int> k = {});
-
-// Whether two [rows, k] outputs of 4-byte elements are known to overlap. Column slices of one buffer do not.
-bool rows_overlap(const void* a, std::int64_t a_stride, const void* b, std::int64_t b_stride, std::int64_t rows, int k);
+// Throws unless the context's workspace is aligned and large enough. If none is needed, anything passes. Returns
+// the part that the call may write.
+Tensor check_workspace(const char* call, const Context& context, std::size_t needed_bytes, std::optional<int> k = {});
 
 // Returns values[index] if it lies in 0 .. most. The message starts with `noun` and `index`, such as "row 3".
 std::int64_t check_element(const char* call, const char* noun, const char* name, const IndexArray& values, int index,

@@ -128,21 +128,6 @@ bool Argument::empty() const {
   return std::ranges::find(sizes, 0) != sizes.end();
 }
 
-int Argument::element_bytes() const {
-  switch (tensor_->dtype) {
-    case DType::kInt64:
-      return 8;
-    case DType::kInt32:
-    case DType::kFloat32:
-      return 4;
-    case DType::kFloat16:
-    case DType::kBFloat16:
-      return 2;
-    default:
-      return 1;
-  }
-}
-
 std::string Argument::shape_text() const { return bracketed(std::span(tensor_->shape).first(tensor_->rank)); }
 std::string Argument::strides_text() const { return bracketed(std::span(tensor_->strides).first(tensor_->rank)); }
 

@@ -29,6 +29,13 @@ inline int check_range(const char* call, const char* what, std::int64_t value, i
 // "cpu" or "cuda:1".
 std::string to_string(Device device);
 
+// Of a dtype that some call accepts.
+constexpr int element_bytes(DType dtype) {
+  if (dtype == DType::kInt64) return 8;
+  if (dtype == DType::kInt32 || dtype == DType::kFloat32) return 4;
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 || dtype == DType::kInt16 ? 2 : 1;
+}
+
 // One dimension of an expected shape: a number, or a name that stands for any size.
 struct Size {
   Size(std::int64_t exact) : value(exact) {}
@@ -72,7 +79,7 @@ class Argument {
   [[nodiscard]] const Tensor& tensor() const { return *tensor_; }
   [[nodiscard]] bool on_cuda() const { return tensor_->device.type == DeviceType::kCuda; }
   [[nodiscard]] bool empty() const;
-  [[nodiscard]] int element_bytes() const;  // of a dtype that some call accepts
+  [[nodiscard]] int element_bytes() const { return kvsieve::element_bytes(tensor_->dtype); }
   [[nodiscard]] std::int64_t size(int dim) const { return tensor_->shape[dim]; }
 
   // The stride of a dimension that is never stepped along may hold anything, so `otherwise` replaces it.

@@ -39,6 +39,17 @@ void check(cudaError_t status, const char* what) {
                            cudaGetErrorString(status));
 }
 
+void* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
+  if (function == nullptr) fail<std::runtime_error>("kvsieve", "the CUDA driver is too old: it has no ", name);
+  return function;
+}
+
 const DeviceFacts& device_facts(int index) {
   static std::vector<LazyFacts> devices(device_count());
   check_range("kvsieve", "the CUDA device index", index, 0, static_cast<int>(devices.size()) - 1);

@@ -11,6 +11,10 @@ namespace kvsieve::gpu {
 // Throws std::runtime_error naming `what` unless `status` is cudaSuccess.
 void check(cudaError_t status, const char* what);
 
+// One of the driver's functions, as of CUDA 12.0. It is looked up at run time, so that the library loads on machines
+// without a driver.
+void* driver_function(const char* name);
+
 struct DeviceFacts {
   int index = 0;
   std::string name;

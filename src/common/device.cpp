@@ -5,6 +5,7 @@
 
 #include "common/checks.h"
 #include "common/cuda_calls.h"
+#include "common/faults.h"
 
 namespace kvsieve {
 
@@ -33,15 +34,22 @@ Backend choose_backend(const char* call, Device device) {
        ", but kvsieve was built without CUDA, for the CPU alone: install it again with nvcc 12.1 or later on PATH");
 }
 
-DeviceGuard::DeviceGuard(Device device) : index_(device.index), previous_(device.index) {
+CallScope::CallScope(const char* call, Device device, const Context& context) {
   if constexpr (kWithCuda) {
-    if (device.type == DeviceType::kCuda) previous_ = gpu::enter_device(index_);
+    if (device.type != DeviceType::kCuda) return;
+    if (has_reported_fault()) {
+      const std::optional<void*> replaced = gpu::enter_device(device.index);
+      const bool is_capturing = gpu::is_capturing(context.stream);  // throwing would spoil the capture
+      if (replaced) gpu::return_to_context(*replaced);
+      if (!is_capturing) take_reported_fault().raise_from_earlier(call);
+    }
+    replaced_ = gpu::enter_device(device.index);
   }
 }
 
-DeviceGuard::~DeviceGuard() {
+CallScope::~CallScope() {
   if constexpr (kWithCuda) {
-    if (previous_ != index_) gpu::return_to_device(previous_);
+    if (replaced_) gpu::return_to_context(*replaced_);
   }
 }
 

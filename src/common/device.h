@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "kvsieve/context.h"
 #include "kvsieve/tensor.h"
 
 namespace kvsieve {
@@ -18,17 +20,17 @@ Backend choose_backend(const char* call, Device device);
 // The same choice for a GPU's compute capability, such as 90, and the switch's value, which may be null.
 Backend choose_gpu_backend(const char* call, int compute_capability, const char* forced);
 
-// Makes a CUDA device current until the end of the scope. Does nothing for the CPU.
-class DeviceGuard {
+// For a call on a CUDA device, throws for a fault that an earlier kernel reported, and then makes the device current
+// until the end of the scope. Does nothing for the CPU.
+class CallScope {
  public:
-  explicit DeviceGuard(Device device);
-  ~DeviceGuard();
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  CallScope(const char* call, Device device, const Context& context);
+  ~CallScope();
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
 
  private:
-  int index_;
-  int previous_;
+  std::optional<void*> replaced_;  // the CUDA context to go back to, which may be null
 };
 
 }  // namespace kvsieve

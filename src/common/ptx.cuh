@@ -16,19 +16,24 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Waits until the kernels before this one in the stream have finished and their writes are visible. Under a dependent
-// launch nothing may read or write global memory before it.
-__device__ __forceinline__ void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Lets the next kernel start its prologue. It publishes nothing: that kernel still waits for this one to finish.
+// Lets the next kernel start its prologue. It publishes nothing: that kernel still waits for this one to finish. Only a
+// kernel that is never the last of a call may do this before its own wait.
 __device__ __forceinline__ void let_next_kernel_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Waits until the kernels before this one in the stream have finished and their writes are visible. Under a dependent
+// launch nothing may read or write global memory before it.
+//
+// Only then may the next kernel launch. Other libraries' kernels read, before their own wait, what the kernel before
+// ours has written.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  let_next_kernel_launch();
 }
 
 // Once warps have passed different numbers of barriers, as the Hopper kernels' roles do, racecheck reports races
@@ -104,6 +109,13 @@ __device__ __forceinline__ void store_if(bool wanted, float* global, float value
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(static_cast<int>(wanted)),
                "l"(global), "f"(value)
                : "memory");
+}
+
+// Rounds toward zero, and keeps subnormals whatever the compiler's flags.
+__device__ __forceinline__ float multiply_down(float a, float b) {
+  float product;
+  asm("mul.rz.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+  return product;
 }
 
 // max(value, 0) that keeps NaN, which fmaxf would turn into 0.

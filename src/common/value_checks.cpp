@@ -6,6 +6,7 @@
 #include "common/checks.h"
 #include "common/cuda_calls.h"
 #include "common/device.h"
+#include "common/faults.h"
 #include "common/portability.h"
 
 namespace kvsieve {
@@ -21,11 +22,16 @@ bool should_check_values(const char* call, Device device, const Context& context
   return true;
 }
 
+void wait_and_raise_fault(const char* call, const Context& context) {
+  if constexpr (kWithCuda) gpu::wait_for(context.stream);
+  take_reported_fault().raise(call);
+}
+
 const void* HostMirror::data(const Tensor& tensor) {
   if (!tensor.given() || tensor.device.type == DeviceType::kCpu) return tensor.data;
 
   // Copies everything from the lowest element to the highest, gaps included.
-  const std::int64_t element_bytes = tensor.dtype == DType::kInt64 ? 8 : 4;
+  const std::int64_t element_bytes = kvsieve::element_bytes(tensor.dtype);
   std::int64_t bytes_before = 0;
   std::int64_t bytes = element_bytes;
   for (int dim = 0; dim < tensor.rank; ++dim) {

@@ -13,7 +13,10 @@ namespace kvsieve {
 // True under KVSIEVE_CHECK=1, except on a stream that is being captured, which cannot be waited for.
 bool should_check_values(const char* call, Device device, const Context& context);
 
-// Makes int32 and int64 tensors readable on the host for as long as it lives.
+// Waits for a CUDA stream, and throws if a kernel has reported a fault.
+void wait_and_raise_fault(const char* call, const Context& context);
+
+// Makes tensors readable on the host for as long as it lives.
 class HostMirror {
  public:
   explicit HostMirror(const Context& context) : stream_(context.stream) {}

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
-#include "common/call_checks.h"
 #include "common/checks.h"
+#include "common/overlap.h"
 #include "common/value_checks.h"
 
 namespace kvsieve {
@@ -18,24 +17,14 @@ RankRows<T> rows_of(const Argument& argument) {
   return {data, argument.stride(0)};
 }
 
-// Throws if two of these [rows, k] tensors share memory.
-void check_apart(const std::vector<Argument>& tensors, int rows, int k) {
-  for (auto first = tensors.begin(); first != tensors.end(); ++first) {
-    for (auto second = first + 1; second != tensors.end(); ++second) {
-      if (rows_overlap(first->tensor().data, first->stride(0, k), second->tensor().data, second->stride(0, k), rows,
-                       k)) {
-        fail(kMergeCandidates, second->name(), " overlaps ", first->name(), ", expected separate memory");
-      }
-    }
-  }
-}
-
 void check_outputs(const Argument& slots, const MergedPicks& picks, CandidateParams& params) {
   const int k = params.k;
-  std::vector<Argument> tensors{slots};
   const auto output = [&](const char* name, const Tensor& tensor, DType dtype) {
-    return tensors.emplace_back(
-        slots.sibling(name, tensor).dtype({dtype}).shape({params.num_rows, k}).contiguous_from(1).disjoint("rows", k));
+    return slots.sibling(name, tensor)
+        .dtype({dtype})
+        .shape({params.num_rows, k})
+        .contiguous_from(1)
+        .disjoint("rows", k);
   };
   params.out = rows_of<std::int32_t>(output("out", picks.out, DType::kInt32));
   params.out_positions = rows_of<std::int32_t>(output("out_positions", picks.out_positions, DType::kInt32));
@@ -46,7 +35,6 @@ void check_outputs(const Argument& slots, const MergedPicks& picks, CandidatePar
                                                 .dtype({DType::kInt32})
                                                 .shape({params.num_rows})
                                                 .disjoint("rows", 1));
-  check_apart(tensors, params.num_rows, k);
 }
 
 // Returns whether the rank has a candidate in this row.
@@ -113,6 +101,15 @@ CandidateParams check_candidates(const RankCandidates& candidates, const MergedP
                              .contiguous_from(1);
   params.slots = rows_of<const std::int32_t>(slots);
   check_outputs(slots, picks, params);
+  check_apart(call,
+              {{"out", picks.out},
+               {"out_counts", picks.out_counts},
+               {"out_positions", picks.out_positions},
+               {"out_scores", picks.out_scores}},
+              {{"positions", candidates.positions},
+               {"scores", candidates.scores},
+               {"lengths", candidates.lengths},
+               {"slots", candidates.slots}});
   return params;
 }
 

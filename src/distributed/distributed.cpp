@@ -16,7 +16,7 @@ void merge_candidates(const RankCandidates& candidates, const MergedPicks& picks
   const CandidateParams params = check_candidates(candidates, picks);
   const Device device = candidates.positions.device;
   const Backend backend = choose_backend(kMergeCandidates, device);
-  const DeviceGuard guard(device);
+  const CallScope scope(kMergeCandidates, device, context);
   if (params.num_rows == 0) return;
   if (should_check_values(kMergeCandidates, device, context)) check_values(params, candidates, context);
   if constexpr (kWithCuda) {

@@ -29,7 +29,7 @@ void read_pages(const Tensor& cache, const Tensor& page_ids, const Context& cont
   const Backend backend = choose_backend(kCall, cache.device);
   if (count == 0) return;
 
-  const DeviceGuard guard(cache.device);
+  const CallScope scope(kCall, cache.device, context);
   const auto* const id_data = static_cast<const std::int32_t*>(page_ids.data);
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) return gpu::read_pages(pages, id_data, count, context);

@@ -73,7 +73,6 @@ __device__ void read_share(Ring& ring, const PagedCache& cache, const std::int32
 #endif
 
 __global__ void read_pages_kernel(PagedCache cache, const std::int32_t* page_ids, int count, int share) {
-  ptx::let_next_kernel_launch();
   const int begin = static_cast<int>(blockIdx.x) * share;
   read_share(dynamic_shared<Ring>(), cache, page_ids, begin, lesser(begin + share, count));
 }

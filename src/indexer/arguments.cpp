@@ -100,14 +100,6 @@ TopkParams check_picks(const Argument& q, int k, const TopkOutputs& outputs) {
     topk.positions = check_output<std::int32_t>(q, "out_positions", outputs.out_positions, k, "k");
   }
   if (outputs.out_scores.given()) topk.scores = check_output<float>(q, "out_scores", outputs.out_scores, k, "k");
-
-  const auto check_apart = [&](const auto& a, const auto& b, const char* names) {
-    if (!rows_overlap(a.data, a.row_stride, b.data, b.row_stride, q.size(0), k)) return;
-    fail(q.call(), names, " overlap, expected separate memory");
-  };
-  check_apart(topk.slots, topk.positions, "out and out_positions");
-  check_apart(topk.slots, topk.scores, "out and out_scores");
-  check_apart(topk.positions, topk.scores, "out_positions and out_scores");
   return topk;
 }
 
@@ -196,6 +188,33 @@ ScoresParams check_scores_output(const char* call, const FlatIndexerInputs& inpu
   return scores;
 }
 
+void check_apart_from_inputs(const char* call, const IndexerInputs& inputs,
+                             std::initializer_list<NamedTensor> written) {
+  check_apart(call, written,
+              {{"q", inputs.q},
+               {"q_scales", inputs.q_scales},
+               {"cache", inputs.cache},
+               {"weights", inputs.weights},
+               {"seq_lens", inputs.seq_lens},
+               {"block_table", inputs.block_table},
+               {"q_indptr", inputs.q_indptr},
+               {"table_rows", inputs.table_rows},
+               {"prefix_groups", inputs.prefix_groups}});
+}
+
+void check_apart_from_inputs(const char* call, const FlatIndexerInputs& inputs,
+                             std::initializer_list<NamedTensor> written) {
+  check_apart(call, written,
+              {{"q", inputs.q},
+               {"q_scales", inputs.q_scales},
+               {"keys", inputs.keys},
+               {"scales", inputs.scales},
+               {"weights", inputs.weights},
+               {"starts", inputs.starts},
+               {"ends", inputs.ends},
+               {"offsets", inputs.offsets}});
+}
+
 void check_values(const char* call, const IndexerInputs& inputs, IndexerParams params, const Context& context) {
   HostMirror host(context);
   params.seq_lens.data = host.data(inputs.seq_lens);
@@ -215,6 +234,21 @@ void check_values(const char* call, const FlatIndexerInputs& inputs, IndexerPara
   for (int row = 0; row < params.num_rows; ++row) {
     const std::int64_t start = check_row_value(call, "starts", params.starts, row, 0, num_keys);
     check_row_value(call, "ends", params.seq_lens, row, start, std::min(start + params.max_length, num_keys));
+  }
+}
+
+// Every page has passed check_values, so only NaN can have kept a long row from picking.
+void check_rows_picked(const char* call, const Tensor& lengths, const Tensor& starts, const Tensor& q_indptr,
+                       const Tensor& out, IndexerParams params, const Context& context) {
+  HostMirror host(context);
+  params.seq_lens.data = host.data(lengths);
+  params.starts.data = host.data(starts);
+  params.q_indptr.data = host.data(q_indptr);
+  const auto* picks = static_cast<const std::int32_t*>(host.data(out));
+  const std::int64_t k = out.shape[1];
+  for (int row = 0; row < params.num_rows; ++row, picks += out.strides[0]) {
+    if (params.length(row) <= k || std::any_of(picks, picks + k, [](int pick) { return pick != -1; })) continue;
+    fail(call, "row ", row, ": all of its scores are NaN, expected finite values in its query, weights and keys");
   }
 }
 

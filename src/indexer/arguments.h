@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/overlap.h"
 #include "indexer/params.h"
 #include "kvsieve/context.h"
 #include "kvsieve/indexer.h"
@@ -27,5 +28,14 @@ ScoresParams check_scores_output(const char* call, const FlatIndexerInputs& inpu
 // Throws for the first value that the back ends would clamp or skip. Waits for the stream.
 void check_values(const char* call, const IndexerInputs& inputs, IndexerParams params, const Context& context);
 void check_values(const char* call, const FlatIndexerInputs& inputs, IndexerParams params, const Context& context);
+
+// KVSIEVE_CHECK=1, after the picks are written. `starts` is for flat keys, and `q_indptr` for paged ones.
+void check_rows_picked(const char* call, const Tensor& lengths, const Tensor& starts, const Tensor& q_indptr,
+                       const Tensor& out, IndexerParams params, const Context& context);
+
+// Throws if what the call writes overlaps itself or an input.
+void check_apart_from_inputs(const char* call, const IndexerInputs& inputs, std::initializer_list<NamedTensor> written);
+void check_apart_from_inputs(const char* call, const FlatIndexerInputs& inputs,
+                             std::initializer_list<NamedTensor> written);
 
 }  // namespace kvsieve

@@ -23,20 +23,8 @@ std::size_t workspace_bytes(Backend backend, Device device, int k, bool shares_k
   return 0;
 }
 
-template <class Inputs, class Outputs>
-void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outputs& outputs, const Context& context) {
-  const IndexerParams params = check_inputs(call, inputs);
-  const TopkParams topk = check_topk_outputs(call, inputs, check_k(call, k), outputs);
-  PrefixGroups groups;
-  if constexpr (std::is_same_v<Inputs, IndexerInputs>) groups = check_prefix_groups(call, inputs, params.num_requests);
-  const Device device = inputs.q.device;
-  const Backend backend = choose_backend(call, device);
-  const bool shares_keys = params.shares_keys() || groups.given();
-  check_workspace(call, context, workspace_bytes(backend, device, topk.k, shares_keys), topk.k);
-
-  const DeviceGuard guard(device);
-  if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
-  if (params.num_rows == 0) return;
+void pick(Backend backend, const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
+          const Context& context) {
   if constexpr (kWithCuda) {
     if (backend == Backend::kHopper) return hopper::index_topk(params, topk, groups, context);
     if (backend == Backend::kPortable) return portable::index_topk(params, topk, groups, context);
@@ -44,14 +32,48 @@ void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outp
   cpu::index_topk(params, topk, context);  // arithmetic binds there, so shared reads would save nothing
 }
 
+template <class Inputs, class Outputs>
+void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outputs& outputs, const Context& context) {
+  const IndexerParams params = check_inputs(call, inputs);
+  const TopkParams topk = check_topk_outputs(call, inputs, check_k(call, k), outputs);
+  constexpr bool kIsPaged = std::is_same_v<Inputs, IndexerInputs>;
+  PrefixGroups groups;
+  if constexpr (kIsPaged) groups = check_prefix_groups(call, inputs, params.num_requests);
+  const Device device = inputs.q.device;
+  const Backend backend = choose_backend(call, device);
+  const bool shares_keys = params.shares_keys() || groups.given();
+  const Tensor workspace =
+      check_workspace(call, context, workspace_bytes(backend, device, topk.k, shares_keys), topk.k);
+  Tensor out_positions;
+  if constexpr (kIsPaged) out_positions = outputs.out_positions;
+  check_apart_from_inputs(call, inputs,
+                          {{"out", outputs.out},
+                           {"out_positions", out_positions},
+                           {"out_scores", outputs.out_scores},
+                           {"workspace", workspace}});
+
+  const CallScope scope(call, device, context);
+  const bool checks_values = should_check_values(call, device, context);
+  if (checks_values) check_values(call, inputs, params, context);
+  if (params.num_rows == 0) return;
+  pick(backend, params, topk, groups, context);
+  if (!checks_values) return;
+  if constexpr (kIsPaged) {
+    check_rows_picked(call, inputs.seq_lens, {}, inputs.q_indptr, outputs.out, params, context);
+  } else {
+    check_rows_picked(call, inputs.ends, inputs.starts, {}, outputs.out, params, context);
+  }
+}
+
 template <class Inputs>
 void run_scores(const char* call, const Inputs& inputs, const Tensor& out, bool clean, const Context& context) {
   IndexerParams params = check_inputs(call, inputs);
   const ScoresParams scores = check_scores_output(call, inputs, out, clean, params);
+  check_apart_from_inputs(call, inputs, {{"out", out}});
   const Device device = inputs.q.device;
   const Backend backend = choose_backend(call, device);
 
-  const DeviceGuard guard(device);
+  const CallScope scope(call, device, context);
   if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0 || scores.width == 0) return;
   if constexpr (kWithCuda) {

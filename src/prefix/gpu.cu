@@ -12,7 +12,6 @@ static_assert(kPrefixWindow <= Team::kThreads);
 
 // A request's place is the number of those that come before it. Each thread compares it with one.
 __global__ void __launch_bounds__(Team::kThreads) order_kernel(const __grid_constant__ PrefixParams params) {
-  ptx::let_next_kernel_launch();
   ptx::wait_for_earlier_kernels();
   const int request = static_cast<int>(blockIdx.x);
   const RowRange window = params.window_of(request);
@@ -26,7 +25,6 @@ __global__ void __launch_bounds__(Team::kThreads) order_kernel(const __grid_cons
 __global__ void __launch_bounds__(Team::kThreads) shared_keys_kernel(const __grid_constant__ PrefixParams params) {
   constexpr int kPagesEach = 4;
   __shared__ int equal_pages;
-  ptx::let_next_kernel_launch();
   ptx::wait_for_earlier_kernels();
   const int place = static_cast<int>(blockIdx.x);
   const RequestPages own = params.pages_of(params.groups.row(place)[0]);

@@ -5,6 +5,7 @@
 #include "common/call_checks.h"
 #include "common/checks.h"
 #include "common/device.h"
+#include "common/overlap.h"
 #include "common/value_checks.h"
 #include "indexer/paging_checks.h"
 #include "prefix/params.h"
@@ -49,10 +50,12 @@ void check_requests(const PrefixInputs& inputs, PagedParams paging, const Contex
 
 void find_prefix_groups(const PrefixInputs& inputs, const Tensor& out, const Context& context) {
   const PrefixParams params = check_arguments(inputs, out);
+  check_apart(kCall, {{"out", out}},
+              {{"seq_lens", inputs.seq_lens}, {"block_table", inputs.block_table}, {"table_rows", inputs.table_rows}});
   const Device device = inputs.seq_lens.device;
   const Backend backend = choose_backend(kCall, device);
 
-  const DeviceGuard guard(device);
+  const CallScope scope(kCall, device, context);
   if (should_check_values(kCall, device, context)) check_requests(inputs, params.paging, context);
   if (params.paging.num_rows == 0) return;
   if constexpr (kWithCuda) {

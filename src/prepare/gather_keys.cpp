@@ -2,6 +2,7 @@
 #include "common/cache_checks.h"
 #include "common/checks.h"
 #include "common/device.h"
+#include "common/overlap.h"
 #include "common/value_checks.h"
 #include "indexer/paging_checks.h"
 #include "kvsieve/cache.h"
@@ -51,10 +52,15 @@ void check_requests(const GatherInputs& inputs, IndexerParams source, const Cont
 
 void gather_keys(const GatherInputs& inputs, const Tensor& keys, const Tensor& scales, const Context& context) {
   const GatherParams params = check_arguments(inputs, keys, scales);
+  check_apart(kCall, {{"keys", keys}, {"scales", scales}},
+              {{"cache", inputs.cache},
+               {"block_table", inputs.block_table},
+               {"key_indptr", inputs.key_indptr},
+               {"table_rows", inputs.table_rows}});
   const Device device = inputs.cache.device;
   const Backend backend = choose_backend(kCall, device);
 
-  const DeviceGuard guard(device);
+  const CallScope scope(kCall, device, context);
   if (should_check_values(kCall, device, context)) check_requests(inputs, params.source, context);
   if (params.flat.num_pages == 0) return;
   if constexpr (kWithCuda) {

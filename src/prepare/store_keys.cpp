@@ -2,6 +2,7 @@
 #include "common/cache_checks.h"
 #include "common/checks.h"
 #include "common/device.h"
+#include "common/overlap.h"
 #include "common/value_checks.h"
 #include "kvsieve/cache.h"
 #include "kvsieve/limits.h"
@@ -34,9 +35,10 @@ StoreParams check_arguments(const Tensor& cache, const Tensor& keys, const Tenso
 void store_keys(const Tensor& cache, const Tensor& keys, const Tensor& slots, ScaleRounding rounding,
                 const Context& context, CacheLayout layout) {
   const StoreParams params = check_arguments(cache, keys, slots, rounding, layout);
+  check_apart(kCall, {{"cache", cache}}, {{"keys", keys}, {"slots", slots}});
   const Backend backend = choose_backend(kCall, cache.device);
 
-  const DeviceGuard guard(cache.device);
+  const CallScope scope(kCall, cache.device, context);
   if (should_check_values(kCall, cache.device, context)) {
     check_slots(kCall, slots, params.slots, params.cache.num_pages * params.cache.page_size(), context);
   }

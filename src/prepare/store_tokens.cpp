@@ -1,6 +1,7 @@
 // store_mla_tokens: checks the arguments, then hands them to a back end.
 #include "common/checks.h"
 #include "common/device.h"
+#include "common/overlap.h"
 #include "common/token_checks.h"
 #include "common/value_checks.h"
 #include "kvsieve/limits.h"
@@ -49,9 +50,10 @@ void store_mla_tokens(const Tensor& cache, const Tensor& ckv, const Tensor& kpe,
                       ScaleRounding rounding, const Context& context) {
   StoreTokensParams params = check_arguments(cache, ckv, kpe, slots);
   params.rounding = rounding;
+  check_apart(kCall, {{"cache", cache}}, {{"ckv", ckv}, {"kpe", kpe}, {"slots", slots}});
   const Backend backend = choose_backend(kCall, cache.device);
 
-  const DeviceGuard guard(cache.device);
+  const CallScope scope(kCall, cache.device, context);
   if (should_check_values(kCall, cache.device, context)) {
     check_slots(kCall, slots, params.slots, params.cache.num_slots, context);
   }

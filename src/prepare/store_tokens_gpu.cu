@@ -65,7 +65,6 @@ __global__ void __launch_bounds__(kTokensPerBlock* kLanes) store_tokens_kernel(c
   const PackedCache& cache = params.cache;
   const std::int64_t index = std::int64_t{blockIdx.x} * kTokensPerBlock + threadIdx.x / kLanes;
   const int lane = static_cast<int>(threadIdx.x % kLanes);
-  ptx::let_next_kernel_launch();
   ptx::wait_for_earlier_kernels();
   if (index >= params.num_tokens) return;
 

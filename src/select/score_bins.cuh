@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "common/portability.h"
+#include "common/ptx.cuh"
 #include "common/team.cuh"
 
 namespace kvsieve::gpu {
@@ -47,7 +48,7 @@ class LinearBins {
 
   __device__ void count(int* histogram, float score) const {
     // The floats below 2^-126 are the integers, in units of 2^-149: this rounds down without a conversion.
-    atomicAdd(histogram + __float_as_int(__fmul_rz(fraction(score), __int_as_float(kNumBins - 1))), 1);
+    atomicAdd(histogram + __float_as_int(ptx::multiply_down(fraction(score), __int_as_float(kNumBins - 1))), 1);
   }
 
   __device__ int before(float score, int bin) const {

@@ -73,7 +73,6 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
     return StreamSelect<Any, kBlocksPerSm == 2>::pick(&storage.stream, &storage + 1, params.list_capacity, k, stream)
         .count;
   };
-  ptx::let_next_kernel_launch();
   storage.stream.select.init();
   touch_parameters(params);
   ptx::wait_for_earlier_kernels();

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/call_checks.h"
 #include "common/checks.h"
+#include "common/overlap.h"
 #include "swap/cache_pair.h"
 
 namespace kvsieve {
@@ -48,17 +48,6 @@ Lines<std::int32_t> check_written_rows(Argument& out) {
   out.contiguous_from(last_dim(out));
   if (last_dim(out) > 0) out.disjoint("rows", out.size(last_dim(out)));
   return lines_of<std::int32_t>(out);
-}
-
-// Both have the same rows of the same width.
-void check_apart(const Argument& out, const Argument& other) {
-  if (other.tensor().dtype != DType::kInt32 || out.empty()) return;
-  const auto a = lines_of<std::int32_t>(out);
-  const auto b = lines_of<std::int32_t>(other);
-  const auto width = static_cast<int>(out.size(last_dim(out)));
-  const bool overlaps = last_dim(out) == 0 ? rows_overlap(a.data, width, b.data, width, 1, width)
-                                           : rows_overlap(a.data, a.stride, b.data, b.stride, out.size(0), width);
-  if (overlaps) fail(out.call(), out.name(), " and ", other.name(), " overlap, expected separate memory");
 }
 
 // Both may have a first dimension of layers if `with_layers`.
@@ -143,11 +132,9 @@ SwapParams check_swap_in(const Tensor& cache, const SwapInputs& inputs, const Sw
                          const SwapOutputs& outputs) {
   const Argument pool(kSwapIn, "cache", cache);
   const CachePair caches = check_cache_pair(pool, {kSwapIn, "host_cache", inputs.host_cache}, cache.device);
-  if (!pool.empty() && cache.data == inputs.host_cache.data) {
-    fail(kSwapIn, "cache and host_cache overlap, expected separate memory");
-  }
 
   PlanParams plan;
+  plan.caches = caches;
   Argument positions = pool.sibling("positions", inputs.positions).indices();
   Argument held = pool.sibling("state.held", state.held);
   Argument order = pool.sibling("state.order", state.order);
@@ -162,9 +149,19 @@ SwapParams check_swap_in(const Tensor& cache, const SwapInputs& inputs, const Sw
   Argument sources = output("out_sources", outputs.sources);
   plan.out = check_written_rows(out);
   plan.sources = check_written_rows(sources);
-  check_apart(out, positions);
-  check_apart(sources, positions);
-  check_apart(out, sources);
+  check_apart(kSwapIn,
+              {{"out", outputs.slots},
+               {"out_sources", outputs.sources},
+               {"cache", cache},
+               {"state.held", state.held},
+               {"state.order", state.order}},
+              {{"host_cache", inputs.host_cache},
+               {"positions", inputs.positions},
+               {"seq_lens", inputs.seq_lens},
+               {"host_table", inputs.host_table},
+               {"buffer_slots", inputs.buffer_slots},
+               {"table_rows", inputs.table_rows},
+               {"num_rows", inputs.num_rows}});
   return {plan, {caches, grid_of(out, plan.num_rows, plan.k), index_lines_of(out), index_lines_of(sources)}};
 }
 
@@ -188,6 +185,8 @@ ResetParams check_reset(const SwapState& state, const Tensor& table_rows, std::i
     params.grid = grid_of(order, layers, params.state.num_lines);
   }
   params.resident = check_range(kResetSwapState, "resident", resident, 0, params.state.buffer_size);
+  check_apart(kResetSwapState, {{"state.held", state.held}, {"state.order", state.order}},
+              {{"table_rows", table_rows}});
   return params;
 }
 
@@ -196,8 +195,11 @@ CopyParams check_copy(const Tensor& cache, const Tensor& source, const Tensor& s
   const Grid grid = check_slot_list(to);
   Argument from = to.sibling("source_slots", source_slots).indices();
   check_same_shape(from, to);
-  return {check_cache_pair({kCopyMlaTokens, "cache", cache}, {kCopyMlaTokens, "source", source}, slots.device), grid,
-          index_lines_of(to), index_lines_of(from)};
+  const CachePair caches =
+      check_cache_pair({kCopyMlaTokens, "cache", cache}, {kCopyMlaTokens, "source", source}, slots.device);
+  // The two caches may be one, since the slots say what is read and what is written.
+  check_apart(kCopyMlaTokens, {{"cache", cache}}, {{"slots", slots}, {"source_slots", source_slots}});
+  return {caches, grid, index_lines_of(to), index_lines_of(from)};
 }
 
 RemapParams check_remap(const Tensor& slots, const Tensor& mapping, const Tensor& out) {
@@ -211,7 +213,7 @@ RemapParams check_remap(const Tensor& slots, const Tensor& mapping, const Tensor
   const Lines<std::int32_t> rows = check_written_rows(result);
   const bool is_in_place = out.data == slots.data && slots.dtype == DType::kInt32 &&
                            result.stride(0) == logical.stride(0) && logical.stride(last_dim(logical), 1) == 1;
-  if (!is_in_place) check_apart(result, logical);
+  check_apart(kRemapSlots, {{"out", out}}, {{"slots", is_in_place ? Tensor{} : slots}, {"mapping", mapping}});
   return {grid, index_lines_of(logical), table.index_array(), static_cast<int>(table.size(0)), rows};
 }
 

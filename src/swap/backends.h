@@ -17,7 +17,7 @@ void remap_slots(const RemapParams& params, const Context& context);
 
 namespace kvsieve::gpu {
 
-void plan_swap(const PlanParams& params, const Context& context);
+void plan_swap(PlanParams params, const Context& context);
 void copy_tokens(const CopyParams& params, const Context& context);
 void reset_swap_state(const ResetParams& params, const Context& context);
 void remap_slots(const RemapParams& params, const Context& context);

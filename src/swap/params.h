@@ -124,6 +124,21 @@ struct SwapRow {
   }
 };
 
+// An entry whose token is compared with the host's, to notice a line that still holds another request's tokens. It is
+// the one with the latest position, since requests may share their first tokens. The token before the newest is left
+// out, as its backup may still be under way.
+struct Sample {
+  static constexpr int kMostBytes = 512;
+
+  int position = -1;
+  int entry = -1;
+
+  // Entries are offered in rising order.
+  KVSIEVE_HOST_DEVICE void offer(const SwapRow& row, int other_entry, int held) {
+    if (held >= greater(position, 0) && held < row.newest() - 1) *this = {held, other_entry};
+  }
+};
+
 // Finding each pick's entry, which is all of swap_in but the copy.
 struct PlanParams {
   StateParams state;
@@ -141,6 +156,8 @@ struct PlanParams {
   int num_slots = 0;
   Lines<std::int32_t> out;
   Lines<std::int32_t> sources;
+  CachePair caches;
+  std::uint64_t* fault_address = nullptr;  // on a GPU
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE SwapRow row(int index) const {
     const RawIndex raw_length = seq_lens.raw(index);

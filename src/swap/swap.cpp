@@ -12,14 +12,17 @@ namespace kvsieve {
 void swap_in(const Tensor& cache, const SwapInputs& inputs, const SwapState& state, const SwapOutputs& outputs,
              const Context& context) {
   const Backend backend = choose_backend(kSwapIn, cache.device);
-  const DeviceGuard guard(cache.device);
+  const CallScope scope(kSwapIn, cache.device, context);
   const SwapParams params = check_swap_in(cache, inputs, state, outputs);
   if (params.plan.num_rows == 0) return;
-  if (should_check_values(kSwapIn, cache.device, context)) check_values(params.plan, inputs, state, context);
+  const bool checks_values = should_check_values(kSwapIn, cache.device, context);
+  if (checks_values) check_values(params.plan, inputs, state, context);
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) {
       gpu::plan_swap(params.plan, context);
-      return gpu::copy_tokens(params.copy, context);
+      gpu::copy_tokens(params.copy, context);
+      if (checks_values) wait_and_raise_fault(kSwapIn, context);
+      return;
     }
   }
   cpu::plan_swap(params.plan, context);
@@ -30,7 +33,7 @@ void reset_swap_state(const SwapState& state, const Tensor& table_rows, std::int
   const ResetParams params = check_reset(state, table_rows, resident);
   const Device device = state.order.device;
   const Backend backend = choose_backend(kResetSwapState, device);
-  const DeviceGuard guard(device);
+  const CallScope scope(kResetSwapState, device, context);
   if (params.grid.size == 0) return;
   if (should_check_values(kResetSwapState, device, context)) check_values(params, table_rows, context);
   if constexpr (kWithCuda) {
@@ -42,7 +45,7 @@ void reset_swap_state(const SwapState& state, const Tensor& table_rows, std::int
 void copy_mla_tokens(const Tensor& cache, const Tensor& source, const Tensor& slots, const Tensor& source_slots,
                      const Context& context) {
   const Backend backend = choose_backend(kCopyMlaTokens, slots.device);
-  const DeviceGuard guard(slots.device);
+  const CallScope scope(kCopyMlaTokens, slots.device, context);
   const CopyParams params = check_copy(cache, source, slots, source_slots);
   if (params.grid.size == 0) return;
   if (should_check_values(kCopyMlaTokens, slots.device, context)) check_values(params, slots, source_slots, context);
@@ -55,7 +58,7 @@ void copy_mla_tokens(const Tensor& cache, const Tensor& source, const Tensor& sl
 void remap_slots(const Tensor& slots, const Tensor& mapping, const Tensor& out, const Context& context) {
   const RemapParams params = check_remap(slots, mapping, out);
   const Backend backend = choose_backend(kRemapSlots, slots.device);
-  const DeviceGuard guard(slots.device);
+  const CallScope scope(kRemapSlots, slots.device, context);
   if (params.grid.size == 0) return;
   if (should_check_values(kRemapSlots, slots.device, context)) check_values(params, slots, mapping, context);
   if constexpr (kWithCuda) {

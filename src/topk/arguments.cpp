@@ -1,6 +1,8 @@
 #include "topk/arguments.h"
 
 #include <algorithm>
+#include <limits>
+#include <span>
 
 #include "common/call_checks.h"
 #include "common/checks.h"
@@ -84,6 +86,23 @@ SelectionParams check_blocks(Argument& score, const MinimaxInputs& inputs, std::
   return params;
 }
 
+template <class Bits>
+bool are_all_nan(const void* scores, ScoreRow row, Bits infinity) {
+  const std::span values(static_cast<const Bits*>(scores) + row.offset, row.length);
+  return std::ranges::all_of(values,
+                             [&](Bits bits) { return (bits & (std::numeric_limits<Bits>::max() >> 1)) > infinity; });
+}
+
+// `params` can be read on the host.
+void check_some_score(const char* call, const SelectionParams& params, int row) {
+  const ScoreRow scores = params.score_row(row);
+  const bool all_nan =
+      params.dtype == DType::kFloat32
+          ? are_all_nan<std::uint32_t>(params.scores, scores, 0x7F800000)
+          : are_all_nan<std::uint16_t>(params.scores, scores, params.dtype == DType::kFloat16 ? 0x7C00 : 0x7F80);
+  if (all_nan && scores.length > 0) fail(call, "row ", row, ": all of its scores are NaN, expected numbers");
+}
+
 void check_page_ids(const char* call, const SelectionParams& params, int row) {
   const int length = params.score_row(row).length;
   const ResultMap map = params.result_map(row);
@@ -120,10 +139,6 @@ SelectionParams check_selection(const char* call, const SelectionInputs& inputs,
   if (outputs.out_positions.given()) {
     params.out_positions = static_cast<std::int32_t*>(outputs.out_positions.data);
     params.out_positions_stride = check_picks(scores, "out_positions", outputs.out_positions, params.k);
-    if (rows_overlap(params.out, params.out_request_stride, params.out_positions, params.out_positions_stride,
-                     params.num_rows, params.k)) {
-      fail(call, "out and out_positions overlap, expected separate memory");
-    }
   }
   return params;
 }
@@ -186,6 +201,8 @@ void check_values(const char* call, const SelectionInputs& inputs, SelectionPara
     value_or("table_rows", params.table.lines, params.table.num_lines - 1, 0);
     check_page_ids(call, params, row);
   }
+  params.scores = host.data(inputs.scores);
+  for (int row = 0; row < params.num_rows; ++row) check_some_score(call, params, row);
 }
 
 void check_values(const char* call, const MinimaxInputs& inputs, const MinimaxPaging& paging, SelectionParams params,
@@ -203,6 +220,8 @@ void check_values(const char* call, const MinimaxInputs& inputs, const MinimaxPa
       check_element(call, "request", "slot_ids", tokens.lines, request, tokens.num_lines - 1);
     }
   }
+  params.scores = host.data(inputs.score);
+  for (int row = 0; row < params.num_rows; ++row) check_some_score(call, params, row);
 }
 
 }  // namespace kvsieve

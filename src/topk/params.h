@@ -89,7 +89,7 @@ struct SelectionParams {
   IndexArray starts;   // optional, [requests]
   Divisor block_size;  // the units of `lengths` that one score stands for
 
-  // NaN ranks as -inf, and -inf can be picked, so a row longer than k gets k picks unless too few are seen.
+  // NaN ranks as -inf, and -inf can be picked, so a row gets k picks unless too few are seen.
   bool fills = false;
 
   IndexTable table;         // optional
@@ -106,6 +106,9 @@ struct SelectionParams {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const { return num_heads.quotient(row); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int head(int row) const { return num_heads.remainder(row); }
+
+  // Whether the picks of a row this long depend on its scores.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool needs_scores(int length) const { return length > (fills ? k : 0); }
 
   // A row as long as the scores, the table and the row limit can hold. A start is clamped to the width, and a row whose
   // table line is outside the table is empty.

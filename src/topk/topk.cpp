@@ -5,6 +5,7 @@
 #include "common/checks.h"
 #include "common/cuda_calls.h"
 #include "common/device.h"
+#include "common/overlap.h"
 #include "common/value_checks.h"
 #include "topk/arguments.h"
 #include "topk/backends.h"
@@ -21,14 +22,15 @@ std::size_t workspace_bytes(Backend backend, Device device, int num_rows, int wi
   return 0;
 }
 
-// `inputs` are for check_values.
-template <class... Inputs>
+// check_tensors_apart takes the workspace, and `inputs` are for check_values.
+template <class CheckApart, class... Inputs>
 void run(const char* call, const SelectionParams& params, Device device, const Context& context,
-         const Inputs&... inputs) {
+         const CheckApart& check_tensors_apart, const Inputs&... inputs) {
   const Backend backend = choose_backend(call, device);
-  check_workspace(call, context, workspace_bytes(backend, device, params.num_rows, params.width, params.k), params.k);
+  const std::size_t needed_bytes = workspace_bytes(backend, device, params.num_rows, params.width, params.k);
+  check_tensors_apart(check_workspace(call, context, needed_bytes, params.k));
 
-  const DeviceGuard guard(device);
+  const CallScope scope(call, device, context);
   if (should_check_values(call, device, context)) check_values(call, inputs..., params, context);
   if (params.num_rows == 0) return;
   if constexpr (kWithCuda) {
@@ -47,18 +49,40 @@ std::size_t topk_workspace_bytes(Device device, std::int64_t num_rows, std::int6
 
 void topk(const SelectionInputs& inputs, std::int64_t k, const SelectionOutputs& outputs, const Context& context) {
   const char* const call = "topk";
-  run(call, check_selection(call, inputs, k, outputs), inputs.scores.device, context, inputs);
+  const auto apart = [&](const Tensor& workspace) {
+    check_apart(call, {{"out", outputs.out}, {"out_positions", outputs.out_positions}, {"workspace", workspace}},
+                {{"scores", inputs.scores},
+                 {"lengths", inputs.lengths},
+                 {"starts", inputs.starts},
+                 {"block_table", inputs.block_table},
+                 {"table_rows", inputs.table_rows},
+                 {"table_starts", inputs.table_starts},
+                 {"offsets", inputs.offsets}});
+  };
+  run(call, check_selection(call, inputs, k, outputs), inputs.scores.device, context, apart, inputs);
 }
 
 void minimax_decode_topk(const MinimaxInputs& inputs, std::int64_t topk, const Tensor& out, const Context& context) {
   const char* const call = "minimax_decode_topk";
-  run(call, check_minimax(call, inputs, topk, out), inputs.score.device, context, inputs, MinimaxPaging{});
+  const auto apart = [&](const Tensor& workspace) {
+    check_apart(call, {{"out", out}, {"workspace", workspace}},
+                {{"score", inputs.score}, {"seq_lens", inputs.seq_lens}});
+  };
+  run(call, check_minimax(call, inputs, topk, out), inputs.score.device, context, apart, inputs, MinimaxPaging{});
 }
 
 void minimax_decode_topk_page_table(const MinimaxInputs& inputs, const MinimaxPaging& paging, std::int64_t topk,
                                     const MinimaxPageOutputs& outputs, const Context& context) {
   const char* const call = "minimax_decode_topk_page_table";
-  run(call, check_minimax(call, inputs, paging, topk, outputs), inputs.score.device, context, inputs, paging);
+  const auto apart = [&](const Tensor& workspace) {
+    check_apart(call,
+                {{"page_table", outputs.page_table}, {"key_counts", outputs.key_counts}, {"workspace", workspace}},
+                {{"score", inputs.score},
+                 {"seq_lens", inputs.seq_lens},
+                 {"req_to_token", paging.req_to_token},
+                 {"slot_ids", paging.slot_ids}});
+  };
+  run(call, check_minimax(call, inputs, paging, topk, outputs), inputs.score.device, context, apart, inputs, paging);
 }
 
 }  // namespace kvsieve

@@ -63,14 +63,16 @@ struct DeviceProblem {
 
   explicit DeviceProblem(const Problem& problem) : cache(problem.cache), q(problem.q), table(problem.table) {}
 
+  // A dirty workspace is the default.
   void run(const Stream& stream, bool workspace_is_clean) const {
     const IndexerInputs inputs{contiguous(q.data(), DType::kFloat8E4M3, {1, 1, kHeadDim}, kDevice),
                                contiguous(cache.data(), DType::kUInt8, {kPages, kPageSize, 1, kFp8KeyBytes}, kDevice),
                                contiguous(weights.data(), DType::kFloat32, {1, 1}, kDevice),
                                contiguous(lengths.data(), DType::kInt32, {1}, kDevice),
                                contiguous(table.data(), DType::kInt32, {1, kPages}, kDevice)};
-    index_topk(inputs, kK, {contiguous(out.data(), DType::kInt32, {1, kK}, kDevice)},
-               {stream.handle, workspace.data(), workspace.bytes(), workspace_is_clean});
+    Context context{stream.handle, workspace.data(), workspace.bytes()};
+    context.workspace_is_clean |= workspace_is_clean;
+    index_topk(inputs, kK, {contiguous(out.data(), DType::kInt32, {1, kK}, kDevice)}, context);
   }
 };
 
@@ -188,6 +190,74 @@ TEST_F(EngineTest, WaitsForAKernelThatWritesItsInputsLate) {
     check_late("keys", device.cache, good.cache);
     check_late("query", device.q, good.q);
     check_late("weights", device.weights, good.weights);
+  });
+}
+
+// As other libraries' kernels do, it reads before its wait what the kernel before the last one wrote.
+__global__ void read_early(const int* source, int* target) {
+  *target = *static_cast<const volatile int*>(source);
+  ptx::wait_for_earlier_kernels();
+}
+
+TEST_F(EngineTest, ReleasesTheNextKernelOnlyAfterItsOwnWait) {
+  constexpr Device kDevice = DeviceProblem::kDevice;
+  const Problem problem;
+  const DeviceArray<int> value(std::vector{42});
+  const DeviceArray<int> written(1);
+  const DeviceArray<int> read(1);
+  const DeviceArray<std::byte> inputs(1 << 20);
+  const DeviceArray<std::byte> outputs(1 << 20);
+  const DeviceArray<std::byte> scratch(attention_workspace_bytes(kDevice));
+  fill(inputs, 0);
+  const auto in = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
+    return contiguous(inputs.data(), dtype, shape, kDevice);
+  };
+  const auto out = [&](int part, DType dtype, std::initializer_list<std::int64_t> shape) {
+    return contiguous(outputs.data() + (part << 18), dtype, shape, kDevice);
+  };
+
+  for_each_setup([&](bool clean) {
+    const DeviceProblem device(problem);
+    const Stream stream;
+    const Context context{stream.handle, scratch.data(), scratch.bytes()};
+    const auto check_release = [&](const char* name, const auto& call) {
+      for (int round = 0; round < 2; ++round) {  // the first loads the kernels, which hides the race
+        fill(written, 0);
+        write_late<<<1, 32, 0, stream.handle>>>({written.data(), value.data(), sizeof(int)});
+        call();
+        launch_dependent<read_early>(current_device_facts(), {}, stream.handle, written.data(), read.data());
+        check(cudaDeviceSynchronize(), name);
+        EXPECT_EQ(read.to_host()[0], 42) << name;
+      }
+    };
+    check_release("index_topk", [&] { device.run(stream, clean); });
+    for (const int width : {100, 3000, 8000, 20000}) {
+      check_release("topk",
+                    [&] { topk({in(DType::kFloat32, {1, width})}, 80, {out(0, DType::kInt32, {1, 80})}, context); });
+    }
+    for (const int heads : {16, 64}) {
+      for (const int k : {64, 512}) {
+        check_release("sparse_mla_attention", [&] {
+          sparse_mla_attention({.q_nope = in(DType::kBFloat16, {1, heads, 512}),
+                                .keys = {.ckv = in(DType::kBFloat16, {1, 64, 512}), .slots = in(DType::kInt32, {1, k})},
+                                .sm_scale = 1.0,
+                                .batch_invariant = k == 64},
+                               {out(0, DType::kBFloat16, {1, heads, 512}), out(1, DType::kFloat32, {1, heads})},
+                               context);
+        });
+      }
+    }
+    check_release("prepare_queries", [&] {
+      prepare_queries(
+          in(DType::kInt32, {1}), {in(DType::kFloat32, {1, 32, 2})},
+          {in(DType::kFloat32, {1, 1, 128}), in(DType::kFloat32, {1, 1})},
+          {out(0, DType::kFloat8E4M3, {1, 1, 128}), {}, out(1, DType::kFloat32, {1, 1}), out(2, DType::kInt32, {1})},
+          context);
+    });
+    check_release("store_mla_tokens", [&] {
+      store_mla_tokens(out(0, DType::kUInt8, {1, 1, 656}), in(DType::kFloat32, {1, 512}), in(DType::kFloat32, {1, 64}),
+                       in(DType::kInt32, {1}), ScaleRounding::kNone, context);
+    });
   });
 }
 

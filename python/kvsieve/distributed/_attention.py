@@ -8,6 +8,8 @@ from torch import Tensor
 
 from kvsieve import _attention
 from kvsieve._arguments import as_float, check_tensors
+from kvsieve._attention_ops import rows_and_heads
+from kvsieve._autograd import forbid_gradients
 from kvsieve._library import LATENT_DIM
 from kvsieve.distributed._ranks import Ranks
 
@@ -51,9 +53,9 @@ def sparse_mla_attention(
     """
     call = "distributed.sparse_mla_attention"
     ranks = Ranks(call, group, q_nope)
-    with ranks.own_part(check_ranks) as terms:
+    with ranks.own_part(check_ranks) as terms, torch.no_grad():
         check_tensors(call, ("q_nope",), (q_nope,))
-        rows, heads = _attention._rows_and_heads(q_nope, rank=3)
+        rows, heads = rows_and_heads(q_nope, rank=3)
         if split_heads and heads % ranks.size != 0:
             raise ValueError(f"{call}: q_nope has {heads} heads, expected a multiple of {ranks.size} for split_heads")
         # Heads come first, so that each rank's part of them is in one piece.
@@ -77,6 +79,7 @@ def sparse_mla_attention(
         _apply_sink(
             out, lse if natural_lse else lse * math.log(2), sink.chunk(ranks.size)[ranks.rank] if split_heads else sink
         )
+    forbid_gradients(call, (q_nope, q_pe, ckv, kpe, sink, extra_ckv, extra_kpe), (out, lse))
     return out, lse
 
 

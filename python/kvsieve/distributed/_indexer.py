@@ -5,8 +5,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kvsieve import _indexer
-from kvsieve._arguments import as_int, check_tensors
-from kvsieve._library import MAX_K
+from kvsieve._arguments import as_int, check_tensors, count_rows
+from kvsieve._autograd import forbid_gradients
+from kvsieve._indexer_ops import table_capacity
+from kvsieve._library import MAX_K, MAX_ROWS
 from kvsieve.distributed._merge import Picks, plan_merge
 from kvsieve.distributed._ranks import Ranks
 
@@ -53,11 +55,11 @@ def index_topk(
     call = "distributed.index_topk"
     values = q[0] if isinstance(q, tuple) and q else q
     ranks = Ranks(call, group, values)
-    with ranks.own_part(check_ranks) as terms:
+    with ranks.own_part(check_ranks) as terms, torch.no_grad():
         check_tensors(call, ("q",), (values,))
         assert isinstance(values, Tensor)
         k = as_int(call, "k", k)
-        rows, width = _indexer._num_rows(values), k if 0 < k <= MAX_K else 0
+        rows, width = count_rows(values, 3, MAX_ROWS), k if 0 < k <= MAX_K else 0
         # Whole groups of four keep every rank's scores aligned, which the merge loads faster.
         message = values.new_empty(-(-rows * (2 * width + 1) // 4) * 4, dtype=torch.int32)
         positions, scores, lengths = _parts(message, rows, width)
@@ -65,7 +67,7 @@ def index_topk(
             q, cache, weights, seq_lens, block_table, k, q_indptr=q_indptr, table_rows=table_rows,
             max_seq_len=max_seq_len, layout=layout, out_positions=positions, out_scores=scores, workspace=workspace,
         )  # fmt: skip
-        _write_lengths(seq_lens.reshape(rows), _indexer._table_capacity(cache, block_table), lengths)
+        _write_lengths(seq_lens.reshape(rows), table_capacity(cache, block_table), lengths)
 
         gathered = message.new_empty(ranks.size, len(message))
         outputs = (out, out_counts, out_positions, out_scores)
@@ -73,6 +75,7 @@ def index_topk(
         merge.check()
         terms.update(rows=rows, k=k, interleave=merge.interleave, device=values.device.type)
     ranks.gather(message, gathered)
+    forbid_gradients(call, (values, weights), (out_scores,))
     return merge.run()
 
 

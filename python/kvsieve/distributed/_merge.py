@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsieve._arguments import as_int, check_tensors, exceeds, is_plain_eager
+from kvsieve._arguments import as_int, check_tensors, exceeds
 from kvsieve._library import LIBRARY, MAX_K, MAX_ROWS
 from kvsieve.distributed import _ops
 
@@ -46,10 +46,7 @@ class Merge(NamedTuple):
         LIBRARY.check_merge_candidates(*self)
 
     def run(self) -> Picks:
-        if is_plain_eager((), (*self[:4], *self[6:])):
-            _ops.merge_candidates(*self)
-        else:
-            torch.ops.kvsieve.merge_candidates.default(*self)
+        _ops.merge_candidates(*self)
         return Picks(self.out_positions, self.out, self.out_counts)
 
 

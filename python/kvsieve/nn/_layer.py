@@ -9,7 +9,7 @@ from torch.cuda import Event, Stream
 
 import kvsieve
 from kvsieve import _indexer_ops
-from kvsieve._arguments import DeviceLike, as_int, check_tensors, is_plain_eager
+from kvsieve._arguments import DeviceLike, as_int, check_tensors
 from kvsieve._library import MAX_K
 from kvsieve._prepare import HEAD_DIM, PreparedQueries, empty_queries, holds_fp4
 from kvsieve._rope import ROPE_VALUES
@@ -20,6 +20,16 @@ from kvsieve.nn._streams import check_streams, forked
 _MAX_HEADS = 128
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _BLOCK_SIZE = (128, 128)
+_PICKING_NAMES = (
+    "cache",
+    "block_table",
+    "q_indptr",
+    "table_rows",
+    "prefix_groups",
+    "out",
+    "out_positions",
+    "workspace",
+)
 
 
 class Indexer(nn.Module):
@@ -73,6 +83,7 @@ class Indexer(nn.Module):
         table_rows: Tensor | None = None,
         state: Tensor | None = None,
         state_rows: Tensor | None = None,
+        prefix_lens: Tensor | None = None,
         skip_compressor: bool = False,
         streams: Sequence[Stream] | None = None,
         q_lora_ready: Event | None = None,
@@ -91,7 +102,7 @@ class Indexer(nn.Module):
             q_lora: the attention's normalised low-rank queries [T, q_lora_rank].
             positions: int32 or int64 [T], each token's place in its request. A row whose position is -1 is padding.
             cache: an FP8 or FP4 cache, as `new_cache` makes it.
-            state, state_rows: DeepSeek-V4's, as in `kvsieve.Compressor`; see `new_state`.
+            state, state_rows, prefix_lens: DeepSeek-V4's, as in `kvsieve.Compressor`; see `new_state`.
             skip_compressor: leaves out the key branch, for keys that `write_keys` has stored already.
             streams: side streams for the key, weight and query branches, in that order. A branch without one runs on
                 the current stream, and all are joined before the picks are made.
@@ -104,7 +115,13 @@ class Indexer(nn.Module):
         self._check_input("q_lora", q_lora, self.q_lora_rank, x.shape[0])
         check_streams(self._name, x.device, streams, q_lora_ready)
         out, out_positions = self._outputs(
-            x, q_indptr, prefix_groups, max_seq_len, out, out_positions, return_positions, workspace
+            x,
+            (cache, block_table, q_indptr, table_rows, prefix_groups),
+            max_seq_len,
+            out,
+            out_positions,
+            return_positions,
+            workspace,
         )
         paging: dict[str, Any] = {"q_indptr": q_indptr, "table_rows": table_rows, "layout": layout}
         is_fp4 = holds_fp4(self._name, cache)
@@ -114,7 +131,16 @@ class Indexer(nn.Module):
             with forked(x.device, streams) as branches:
                 if not skip_compressor:
                     with torch.cuda.stream(branches.keys):
-                        self.write_keys(x, positions, cache, block_table, state=state, state_rows=state_rows, **paging)
+                        self.write_keys(
+                            x,
+                            positions,
+                            cache,
+                            block_table,
+                            state=state,
+                            state_rows=state_rows,
+                            prefix_lens=prefix_lens,
+                            **paging,
+                        )
                 with torch.cuda.stream(branches.weights):
                     weights = self.weights_proj(x)
                 with torch.cuda.stream(branches.queries):
@@ -122,12 +148,14 @@ class Indexer(nn.Module):
                     if branches.weights != branches.queries:
                         branches.queries.wait_stream(branches.weights)
                         weights.record_stream(branches.queries)
-                    self._prepare_queries(q, weights, positions, is_fp4, prepared)
+                    self._prepare_queries(q, weights, positions, q_indptr, is_fp4, prepared)
         elif skip_compressor:
             weights = self.weights_proj(x)
-            self._prepare_queries(self._project_queries(q_lora, q_lora_ready), weights, positions, is_fp4, prepared)
+            self._prepare_queries(
+                self._project_queries(q_lora, q_lora_ready), weights, positions, q_indptr, is_fp4, prepared
+            )
         else:
-            compressor = self._compressor(state, state_rows)
+            compressor = self._compressor(state, state_rows, prefix_lens)
             keys, weights = self._project_keys(x), self.weights_proj(x)
             q = self._project_queries(q_lora, q_lora_ready)
             kvsieve.prepare_step(
@@ -154,11 +182,12 @@ class Indexer(nn.Module):
         table_rows: Tensor | None = None,
         state: Tensor | None = None,
         state_rows: Tensor | None = None,
+        prefix_lens: Tensor | None = None,
         layout: str = "plain",
     ) -> None:
         """The key branch of `forward` alone."""
         self._check_input("x", x, self.hidden_size)
-        compressor = self._compressor(state, state_rows)
+        compressor = self._compressor(state, state_rows, prefix_lens)
         kvsieve.prepare_keys(
             cache, self._project_keys(x), positions, block_table, self._norm(), self.rotation, compressor=compressor,
             q_indptr=q_indptr, table_rows=table_rows, power_of_two_scales=self.power_of_two_scales, layout=layout,
@@ -189,7 +218,9 @@ class Indexer(nn.Module):
     def _norm(self) -> kvsieve.Norm:
         raise NotImplementedError
 
-    def _compressor(self, state: Tensor | None, state_rows: Tensor | None) -> kvsieve.Compressor | None:
+    def _compressor(
+        self, state: Tensor | None, state_rows: Tensor | None, prefix_lens: Tensor | None
+    ) -> kvsieve.Compressor | None:
         raise NotImplementedError
 
     # The steps of `forward`.
@@ -208,8 +239,7 @@ class Indexer(nn.Module):
     def _outputs(
         self,
         x: Tensor,
-        q_indptr: Tensor | None,
-        prefix_groups: Tensor | None,
+        paging: tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None],
         max_seq_len: int | None,
         out: Tensor | None,
         out_positions: Tensor | None,
@@ -219,14 +249,12 @@ class Indexer(nn.Module):
         """Checks what only `index_topk` takes, so that no key is stored by a call that it would refuse."""
         if max_seq_len is not None and as_int(self._name, "max_seq_len", max_seq_len) < 0:
             raise ValueError(f"{self._name}: max_seq_len is {max_seq_len}, expected 0 or more")
-        names = ("q_indptr", "prefix_groups", "out", "out_positions", "workspace")
-        check_tensors(self._name, names, (), (q_indptr, prefix_groups, out, out_positions, workspace))
+        check_tensors(self._name, _PICKING_NAMES, paging[:2], (*paging[2:], out, out_positions, workspace))
         if out is None:
             out = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
         if out_positions is None and needs_positions:
             out_positions = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
-        if is_plain_eager((x, out), (q_indptr, prefix_groups, out_positions, workspace)):
-            _indexer_ops.check_picks(x, q_indptr, prefix_groups, self.k, out, out_positions, workspace)
+        _indexer_ops.check_picks(x, *paging, self.k, out, out_positions, workspace)
         return out, out_positions
 
     def _project_queries(self, q_lora: Tensor, ready: Event | None) -> Tensor:
@@ -236,11 +264,12 @@ class Indexer(nn.Module):
         return q
 
     def _prepare_queries(
-        self, q: Tensor, weights: Tensor, positions: Tensor, is_fp4: bool, out: PreparedQueries
+        self, q: Tensor, weights: Tensor, positions: Tensor, q_indptr: Tensor | None, is_fp4: bool, out: PreparedQueries
     ) -> None:
         kvsieve.prepare_queries(
             q, weights, positions, self.rotation, format="fp4" if is_fp4 else "fp8",
-            tokens_per_key=self.tokens_per_key, power_of_two_scales=self.power_of_two_scales, out=out,
+            tokens_per_key=self.tokens_per_key, power_of_two_scales=self.power_of_two_scales, q_indptr=q_indptr,
+            out=out,
         )  # fmt: skip
 
     # PyTorch's hooks.

@@ -65,9 +65,11 @@ class DeepseekV32Indexer(Indexer):
     def _norm(self) -> kvsieve.Norm:
         return self.k_norm.argument()
 
-    def _compressor(self, state: Tensor | None, state_rows: Tensor | None) -> None:
-        if state is not None or state_rows is not None:
-            raise ValueError(f"{self._name}: got state or state_rows, expected neither since it has no compressor")
+    def _compressor(self, state: Tensor | None, state_rows: Tensor | None, prefix_lens: Tensor | None) -> None:
+        if state is not None or state_rows is not None or prefix_lens is not None:
+            raise ValueError(
+                f"{self._name}: got state, state_rows or prefix_lens, expected none since it has no compressor"
+            )
 
 
 class DeepseekV4Indexer(Indexer):
@@ -140,7 +142,9 @@ class DeepseekV4Indexer(Indexer):
     def _norm(self) -> kvsieve.Norm:
         return self.compressor.norm.argument()
 
-    def _compressor(self, state: Tensor | None, state_rows: Tensor | None) -> kvsieve.Compressor:
+    def _compressor(
+        self, state: Tensor | None, state_rows: Tensor | None, prefix_lens: Tensor | None
+    ) -> kvsieve.Compressor:
         if state is None:
             raise TypeError(f"{self._name}: state is missing, expected a tensor from new_state")
-        return kvsieve.Compressor(self.compressor.ape, state, state_rows)
+        return kvsieve.Compressor(self.compressor.ape, state, state_rows, prefix_lens)

@@ -136,10 +136,10 @@ def merge_states(
 ) -> tuple[Tensor, Tensor]:
     """Returns float64 (out [T, H, D], lse [T, H]) from v [T, states, H, D] and s [T, states, H].
 
-    A state whose lse is -inf is left out, whatever its values.
+    A state whose lse is -inf or +inf is left out, whatever its values.
     """
     unit = 1.0 if natural_lse else math.log(2)
-    values, natural = _merge(v.double(), s.double() * unit)
+    values, natural = _merge(v.double(), s.double().masked_fill(s == math.inf, -math.inf) * unit)
     return values if out is None else out.copy_(values), natural / unit if lse is None else lse.copy_(natural / unit)
 
 

@@ -68,6 +68,7 @@ def prepare_queries(
     tokens_per_key: int = 1,
     weight_scale: float | None = None,
     power_of_two_scales: bool = False,
+    q_indptr: Tensor | None = None,
 ) -> _Prepared:
     """Returns the quantised queries, their float64 weights and their lengths. Padding is rotated as at position 0."""
     rows, heads = q.shape[:2]
@@ -150,6 +151,33 @@ def _valid(positions: Tensor, rotation: "Rotation") -> Tensor:
     return positions.masked_fill((positions < 0) | (positions >= len(rotation.table)), -1)
 
 
+class _Ring:
+    """A line of the compressor's state. It has the first halves of n tokens, the second halves of n - 4, and a note."""
+
+    def __init__(self, line: Tensor) -> None:
+        halves = line.unflatten(1, (2, 2, _HEAD_DIM))
+        self._halves = halves[:, :, 0], halves[:-_RATIO, :, 1]
+        self._note = halves[-1, 0, 1].view(torch.int16)[:6]
+
+    def tokens(self, begin: int, end: int) -> Tensor:
+        positions = torch.arange(begin, end, device=self._note.device)
+        return torch.stack([ring[positions % len(ring)] for ring in self._halves], dim=2).flatten(1)
+
+    def save(self, start: int, tokens: Tensor, cached: int) -> None:
+        end = start + len(tokens)
+        for half, ring in enumerate(self._halves):
+            latest = torch.arange(start, end, device=tokens.device)[-len(ring) :]
+            ring[latest % len(ring)] = tokens.unflatten(1, (2, 2, _HEAD_DIM))[latest - start, :, half]
+
+        # The note has the end, and the earliest position at which a later call's first key may start.
+        if start == 0 or cached // _RATIO * _RATIO - _RATIO >= start:
+            oldest = start and start + _RATIO
+        else:
+            oldest = sum(word % 1024 * 1024**i for i, word in enumerate(self._note[3:].tolist()))
+        numbers = end, max(oldest, end - len(self._halves[1]))
+        self._note.copy_(torch.tensor([0x3C00 + number // 1024**i % 1024 for number in numbers for i in range(3)]))
+
+
 def _compress_batch(
     tokens: Tensor,
     positions: Tensor,
@@ -166,14 +194,15 @@ def _compress_batch(
         line = request if lines is None else int(lines[request])
         if not 0 <= line < len(state):
             continue
-        own, ring = rows[requests[rows] == request], state[line]
+        own, ring = rows[requests[rows] == request], _Ring(state[line])
         start = int(positions[own[0]])
+        cached = 0 if compressor.prefix_lens is None else max(int(compressor.prefix_lens[request]), 0)
         # From the window before the first row's, whose own key is not wanted.
         origin = max(start // _RATIO - 1, 0) * _RATIO
-        earlier = ring[torch.arange(origin, start, device=ring.device) % len(ring)]
-        pooled = compress(torch.cat([earlier, tokens[own]]), compressor.position_bias)
-        keys.append(pooled[(start - origin) // _RATIO :])
-        completing.append(own[positions[own] % _RATIO == _RATIO - 1])
-        latest = own[-len(ring) :]
-        ring[positions[latest] % len(ring)] = tokens[latest]
+        pooled = compress(torch.cat([ring.tokens(origin, start), tokens[own]]), compressor.position_bias)
+        last_rows = own[positions[own] % _RATIO == _RATIO - 1]
+        is_new = positions[last_rows] >= cached
+        keys.append(pooled[(start - origin) // _RATIO :][is_new])
+        completing.append(last_rows[is_new])
+        ring.save(start, tokens[own], cached)
     return torch.cat(keys), torch.cat(completing)

@@ -30,8 +30,8 @@ def topk(
 ) -> Tensor:
     """Returns int32 [T, k]: the slots of each row's k best scores, or their positions plus `offsets`, and then -1.
 
-    Picks ascend, and equal scores go to the lower position. A row of at most k scores gets all that it sees. A longer
-    one gets NaN and -inf, which rank alike, only with `fill`.
+    Picks ascend, and equal scores go to the lower position. NaN and -inf, which rank alike, are picked only with
+    `fill`.
     """
     num_rows, width = scores.shape
     rows = torch.arange(num_rows, device=scores.device)
@@ -62,7 +62,7 @@ def topk(
             mapped = pages.clamp(-1, _MAX_SLOT + 1) * page_size + inside % page_size
             seen &= (mapped >= 0) & (mapped <= _MAX_SLOT)
         values = scores[row, starts[row] + inside].double()
-        picked, valid = _best(values, seen & ((values > -math.inf) | (lengths[row] <= k) | fill), k)
+        picked, valid = _best(values, seen & ((values > -math.inf) | fill), k)
         picks[group, : picked.shape[1]] = picked.where(valid, -1).int()
         results[group, : picked.shape[1]] = mapped.gather(1, picked).where(valid, -1).int()
 

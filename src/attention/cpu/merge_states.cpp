@@ -20,7 +20,7 @@ constexpr float unchanged(float value) { return value; }
 // `sums` is scratch memory of params.dim values.
 template <class T, float (*kToFloat)(T), T (*kFromFloat)(float)>
 void merge_query(const MergeParams& params, int row, int head, std::span<float> sums) {
-  const auto lse_of = [&](int state) { return params.lses.at(row, head)[state * params.lses_state_stride]; };
+  const auto lse_of = [&](int state) { return params.lse(row, head, state); };
   float max = -kInfinity;
   for (int state = 0; state < params.num_states; ++state) max = std::max(max, lse_of(state));
 

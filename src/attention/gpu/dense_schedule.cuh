@@ -29,6 +29,11 @@ class DenseSchedule {
     auto& choice = reinterpret_cast<Choice&>(spare);
     const bool may_split = params.scratch.num_partials != nullptr;
     const int warp = Warp::uniform_index();
+    if (__builtin_expect(params.takes.most != 0, false) && !takes_batch(params, reinterpret_cast<int*>(&spare))) {
+      if (threadIdx.x == 0) item.num_queries = 0;
+      if (threadIdx.x == 0 && may_split) *params.scratch.num_partials = 0;
+      return;
+    }
     if (warp >= Choice::kWarps) {
       if (may_split && warp < Choice::kWarps + 4) prefetch_any_keys(params, warp - Choice::kWarps);
       return;
@@ -60,6 +65,24 @@ class DenseSchedule {
   }
 
  private:
+  // By the whole block. `counts` has room for each warp.
+  __device__ static bool takes_batch(const AttentionParams& params, int* counts) {
+    int own = 0;
+#pragma unroll 4
+    for (int request = static_cast<int>(threadIdx.x); request < params.num_requests; request += blockDim.x) {
+      own += params.q_indptr[request + 1] > params.q_indptr[request];
+    }
+    own = Warp::sum(own);
+    if (Warp::lane() == 0) counts[Warp::index()] = own;
+    __syncthreads();  // the counts are written
+    const int requests = Warp::sum(Warp::lane() < blockDim.x / Warp::kThreads ? counts[Warp::lane()] : 0);
+    __syncthreads();  // and read
+    const int rows = params.q_indptr.raw(params.num_requests).clamped(params.num_rows) -
+                     params.q_indptr.raw(0).clamped(params.num_rows);
+    const int mean = ceil_div(greater(rows, 0) * params.num_heads, greater(requests, 1));
+    return mean > params.takes.above && mean <= params.takes.most;
+  }
+
   // A thread's loads for a request wait for each other. Warps that have nothing else to do bring the first 256 entries
   // of each array into L1 at the same time.
   __device__ static void warm_indices(const AttentionParams& params, int which) {

@@ -103,7 +103,6 @@ template <class Half, bool kIsRegular>
 __global__ void __launch_bounds__(kPartialThreads, 2)
     merge_partials_kernel(const __grid_constant__ MergeLaunch params) {
   constexpr int kFours = kLatentDim / 4;
-  ptx::let_next_kernel_launch();
   touch_parameters(params);
   ptx::wait_for_earlier_kernels();
 
@@ -158,7 +157,6 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
 // A thread for each four values.
 template <class Value>
 __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ MergeParams params) {
-  ptx::let_next_kernel_launch();
   ptx::wait_for_earlier_kernels();
 
   const int fours = params.dim / 4;
@@ -175,7 +173,7 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
     State<1, false> state;
     state.add_all(0, params.num_states, 1, [&](int i, float4(&values)[1]) {
       values[0] = reinterpret_cast<const FourScores<Value>*>(source + i * params.values_state_stride)->widened();
-      return params.lses.at(row, head)[i * params.lses_state_stride] * to_base_2;
+      return params.lse(row, head, i) * to_base_2;
     });
     const float4 result = state.result(0);
     Value* target =

@@ -6,11 +6,20 @@
 namespace kvsieve::hopper {
 
 void attend(const AttentionParams& params, const Context& context) {
-  if (!params.batch_invariant && params.num_rows * params.num_heads <= narrow::kMostQueries * params.num_requests) {
-    narrow::attend(params, context);
-  } else {
-    wide::attend(params, context);
+  // With fewer rows a prefill loses less on the narrow kernel than decode would by two empty launches.
+  constexpr int kMostRowsForOneLaunch = 256;
+  if (params.batch_invariant || params.num_rows * params.num_heads > narrow::kMostQueries * params.num_requests) {
+    return wide::attend(params, context);
   }
+  if (params.q_indptr.data == nullptr || params.num_rows <= kMostRowsForOneLaunch) {
+    return narrow::attend(params, context);
+  }
+  // q_indptr may be a prefill's, padded with empty requests. So both kernels run, and one of them finds nothing to do.
+  AttentionParams either = params;
+  either.takes = {.above = -1, .most = narrow::kMostQueries};
+  narrow::attend(either, context);
+  either.takes = {.above = narrow::kMostQueries, .most = kMaxQueries};
+  wide::attend(either, context);
 }
 
 void attend(const SparseParams& params, const Context& context) {

@@ -16,7 +16,6 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   static_assert(sizeof(Shared) <= 227 * 1024);
   auto& storage = gpu::dynamic_shared<Shared>();
   const int warp = Warp::uniform_index();
-  ptx::let_next_kernel_launch();
   if (ptx::elect_one()) {
     storage.init(Shared::kThreads / Warp::kThreads - 1 - warp);
     ptx::fence_barrier_init();

@@ -16,7 +16,6 @@ template <class Half, TokenFormat kFormat, class Launch>
 __global__ void __launch_bounds__(Storage::kThreads, 1)
     wide_kernel(const __grid_constant__ Launch params, const __grid_constant__ KeyRuns runs) {
   auto& storage = gpu::dynamic_shared<Storage>();
-  ptx::let_next_kernel_launch();
   if (threadIdx.x == Storage::kThreads - 1) {
     storage.init();
     ptx::fence_barrier_init();

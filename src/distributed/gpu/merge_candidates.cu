@@ -34,7 +34,6 @@ __global__ void __launch_bounds__(Team::kThreads, kOwn == kFewOwn ? 2 : 1)
   storage.select.init();
   touch_parameters(params);
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_launch();
 
   const int row = static_cast<int>(blockIdx.x);
   const int count = CandidateSelect<kOwn>(params, shape, storage, row).run();

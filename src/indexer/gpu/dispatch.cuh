@@ -21,18 +21,22 @@ inline bool runs_as_decode(const IndexerParams& indexer) {
 template <class Scorer, class GroupScorer>
 void dispatch_topk(const IndexerParams& indexer, const TopkParams& topk, const PrefixGroups& groups,
                    const Context& context) {
-  if (indexer.shares_keys()) {
-    if (!runs_as_decode(indexer)) return run_group_topk<GroupScorer>(indexer, topk, context);
-  } else if (groups.given() && prefixes_may_pay(indexer, topk)) {
+  const RowRange rows{0, indexer.num_rows};
+  if (groups.given() && prefixes_may_pay(indexer, topk)) {
     return run_prefix_topk<Scorer, GroupScorer>(indexer, topk, groups, context);
   }
-  run_topk<Scorer>(indexer, topk, context, {0, indexer.num_rows});
+  if (!indexer.shares_keys() || runs_as_decode(indexer)) return run_topk<Scorer>(indexer, topk, context, rows);
+  if (indexer.may_be_decode()) run_topk<Scorer>(indexer, topk, context, rows, {.to_several_rows = true});
+  run_group_topk<GroupScorer>(indexer, topk, context);
 }
 
 template <class Scorer, class GroupScorer>
 void dispatch_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
-  if (indexer.shares_keys()) return run_group_scores<GroupScorer>(indexer, scores, context);
-  run_scores<Scorer>(indexer, scores, context);
+  if (!indexer.shares_keys() || (indexer.may_be_decode() && runs_as_decode(indexer))) {
+    return run_scores<Scorer>(indexer, scores, context);
+  }
+  if (indexer.may_be_decode()) run_scores<Scorer>(indexer, scores, context, {.to_several_rows = true});
+  run_group_scores<GroupScorer>(indexer, scores, context);
 }
 
 }  // namespace kvsieve::gpu

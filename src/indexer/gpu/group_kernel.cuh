@@ -51,7 +51,6 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
   Scorer scorer(storage.scorer, params.indexer, params.scorer);
   Sink sink(storage.sink, params.indexer, params.sink);
 
-  ptx::let_next_kernel_launch();
   sink.init();
   scorer.init();
   touch_parameters(params);

@@ -146,14 +146,17 @@ class GroupShare {
   using Span = GroupSpan;
   using Storage = GroupShareStorage;
   using PlanStorage = GroupPlanStorage;
-  struct Params {};
+  struct Params {
+    bool declines_decode;  // indexer_kernel has taken the rows unless some request has several
+  };
 
   __device__ GroupShare(Storage& storage, const IndexerParams& params, const LaunchRows& rows, const GroupCosts& costs,
-                        const Params& /*none*/)
-      : storage_(storage), params_(params), rows_(rows), costs_(costs) {}
+                        const Params& own)
+      : storage_(storage), params_(params), rows_(rows), costs_(costs), own_(own) {}
 
   // By the team, which must sync before it goes on.
   __device__ GroupPlan plan(GroupPlanStorage& plan) const {
+    if (own_.declines_decode && !has_request_of_several_rows(params_)) return {.is_declined = true};
     const RowFacts facts = describe_rows(plan);
     const bool has_unscored_rows = Team::sync_any(facts.has_unscored);
     bool is_streamed = false;
@@ -309,6 +312,7 @@ class GroupShare {
   const IndexerParams& params_;
   const LaunchRows& rows_;
   const GroupCosts& costs_;
+  const Params& own_;
 };
 
 }  // namespace kvsieve::gpu

@@ -18,12 +18,18 @@
 
 namespace kvsieve::gpu {
 
+// When indexer_kernel leaves its rows to group_kernel.
+struct Yielding {
+  const int* is_done = nullptr;  // optional: not 0 if that kernel has taken them
+  bool to_several_rows = false;  // if some request has several rows
+};
+
 template <class Scorer, class Sink>
 struct KernelParams {
   typename Scorer::Params scorer;
   PagedParams indexer;
   LaunchRows rows;
-  const int* is_done;  // optional: not 0 if an earlier kernel has taken these rows
+  Yielding yielding;
   RowParts unscored;
   typename Sink::Params sink;
 };
@@ -46,12 +52,12 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
   Scorer scorer(storage.scorer, params.indexer, params.scorer);
   Sink sink(storage.sink, params.indexer, params.sink);
 
-  ptx::let_next_kernel_launch();
   if (in_team) sink.init();
   scorer.init();
   // No touch_parameters: it gains under 1% on long rows, and costs up to 10% on short ones.
   ptx::wait_for_earlier_kernels();
-  if (params.is_done != nullptr && *params.is_done != 0) return;
+  if (params.yielding.is_done != nullptr && *params.yielding.is_done != 0) return;
+  if (__builtin_expect(params.yielding.to_several_rows, false) && has_request_of_several_rows(params.indexer)) return;
 
   Share share(params.indexer, params.rows);
   if constexpr (Scorer::kThreads > Team::kThreads) {

@@ -28,8 +28,8 @@ inline int blocks_for(const IndexerParams& indexer, const LaunchRows& rows, std:
 
 template <class Scorer, class Sink>
 void launch_rows(const DeviceFacts& device, const IndexerParams& indexer, const typename Sink::Params& sink,
-                 std::size_t extra_shared_bytes, void* stream, RowRange rows, const int* is_done = nullptr) {
-  KernelParams<Scorer, Sink> params{Scorer::make_params(indexer), indexer, {}, is_done, {}, sink};
+                 std::size_t extra_shared_bytes, void* stream, RowRange rows, Yielding yielding = {}) {
+  KernelParams<Scorer, Sink> params{Scorer::make_params(indexer), indexer, {}, yielding, {}, sink};
   for (int begin = rows.begin; begin < rows.end; begin = params.rows.end) {
     const int num_rows = std::min(rows.end - begin, kMaxLaunchRows);
     params.rows = {begin, begin + num_rows, sink.max_unscored_length()};
@@ -43,7 +43,7 @@ void launch_rows(const DeviceFacts& device, const IndexerParams& indexer, const 
 
 template <class Scorer>
 void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Context& context, RowRange rows,
-              const int* is_done = nullptr) {
+              Yielding yielding = {}) {
   using SharedSink = TopkSink<ListMemory::kShared>;
   const DeviceFacts& device = current_device_facts();
   const TopkSinkParams sink = plan_topk_sink(topk, context.workspace, device.num_sms,
@@ -54,16 +54,17 @@ void run_topk(const IndexerParams& indexer, const TopkParams& topk, const Contex
 
   if (sink.global_lists == nullptr) {
     launch_rows<Scorer, SharedSink>(device, indexer, sink, candidate_list_bytes(sink.list_capacity, topk.k),
-                                    context.stream, rows, is_done);
+                                    context.stream, rows, yielding);
   } else {
-    launch_rows<Scorer, TopkSink<ListMemory::kGlobal>>(device, indexer, sink, 0, context.stream, rows, is_done);
+    launch_rows<Scorer, TopkSink<ListMemory::kGlobal>>(device, indexer, sink, 0, context.stream, rows, yielding);
   }
 }
 
 template <class Scorer>
-void run_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
+void run_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context,
+                Yielding yielding = {}) {
   launch_rows<Scorer, ScoresSink<PagedParams>>(current_device_facts(), indexer, {scores}, 0, context.stream,
-                                               {0, indexer.num_rows});
+                                               {0, indexer.num_rows}, yielding);
 }
 
 }  // namespace kvsieve::gpu

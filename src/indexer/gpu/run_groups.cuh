@@ -67,6 +67,7 @@ template <class Scorer>
 void run_group_topk(const IndexerParams& indexer, const TopkParams& topk, const Context& context) {
   const DeviceFacts& device = current_device_facts();
   auto params = group_topk_params<Scorer, GroupShare>(device, indexer, topk, context);
+  params.share = {indexer.may_be_decode()};
   for_each_launch(indexer, [&](RowRange rows) { launch_group_topk(device, params, rows, context.stream); });
 }
 
@@ -74,7 +75,7 @@ template <class Scorer>
 void run_group_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
   const DeviceFacts& device = current_device_facts();
   GroupKernelParams<Scorer, GroupShare, ScoresSink<IndexerParams>> params{
-      Scorer::make_params(indexer), indexer, {}, {}, Scorer::costs(indexer), {scores}, {}};
+      Scorer::make_params(indexer), indexer, {}, {}, Scorer::costs(indexer), {scores}, {indexer.may_be_decode()}};
   for_each_launch(indexer, [&](RowRange rows) { launch_groups(device, params, rows, context.stream); });
 }
 

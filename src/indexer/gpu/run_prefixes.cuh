@@ -31,7 +31,7 @@ void run_prefix_topk(const IndexerParams& indexer, const TopkParams& topk, const
   for (RowRange rows; rows.end < indexer.num_rows;) {
     rows = {rows.end, rows.end + std::min(indexer.num_rows - rows.end, kPrefixWindow)};
     launch_group_topk(device, params, rows, context.stream);
-    run_topk<Scorer>(indexer, topk, context, rows, is_done);
+    run_topk<Scorer>(indexer, topk, context, rows, {is_done});
     context.workspace_is_clean = true;
   }
 }

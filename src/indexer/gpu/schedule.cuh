@@ -23,6 +23,16 @@ KVSIEVE_HOST_DEVICE int row_gap_tiles(int total_tiles, int num_blocks) {
 // Smaller shares would only add pieces to merge.
 inline constexpr int kMinShareTiles = 2;
 
+// By the whole block. Where the host cannot tell decode from prefill it launches both ways, and this decides.
+__device__ inline bool has_request_of_several_rows(const PagedParams& params) {
+  bool found = false;
+#pragma unroll 4
+  for (int request = static_cast<int>(threadIdx.x); request < params.num_requests; request += blockDim.x) {
+    found |= params.q_indptr[request + 1] > params.q_indptr[request] + 1;
+  }
+  return __syncthreads_or(found) != 0;
+}
+
 // The rows of one launch.
 struct LaunchRows {
   int begin = 0;

@@ -8,6 +8,7 @@
 
 #include "common/cache_checks.h"
 #include "common/checks.h"
+#include "common/overlap.h"
 
 namespace kvsieve {
 namespace {
@@ -123,13 +124,21 @@ CompressorParams check_compressor(const Argument& keys, const Compressor& compre
   } else if (!lines.is_given() && state.size(0) < batch.num_requests) {
     state.fail_shape("a line for each of the ", batch.num_requests, " requests, or else state_rows");
   }
+  NearIndices prefix_lens;
+  if (compressor.prefix_lens.given()) {
+    prefix_lens =
+        near_indices(keys.sibling("prefix_lens", compressor.prefix_lens).indices().shape({batch.num_requests}));
+  }
   return {.position_bias = check_parameter(keys.sibling("position_bias", compressor.position_bias),
                                            {kCompressionRatio, kGatesOffset}),
           .state = static_cast<char*>(compressor.state.data),
           .state_line_bytes = step_bytes(state, 0),
           .num_state_lines = line_count(state.size(0)),
           .state_tokens = static_cast<int>(tokens),
-          .state_rows = lines};
+          .second_half_tokens = static_cast<int>(tokens) - kCompressionRatio,
+          .note_offset_bytes = static_cast<int>((tokens - 1) * kTokenValues + kHeadDim) * state.element_bytes(),
+          .state_rows = lines,
+          .prefix_lens = prefix_lens};
 }
 
 KeyPaging check_batch(const Argument& keys, const KeyInputs& inputs, const PagedCache& cache) {
@@ -171,6 +180,49 @@ PrepareKeyParams check_keys(Argument keys, const KeyInputs& inputs) {
   return params;
 }
 
+// The rows of a call without keys.
+KeyPaging check_rows(const Argument& q, const Tensor& q_indptr) {
+  KeyPaging batch;
+  batch.num_rows = batch.num_requests = static_cast<int>(q.size(0));
+  if (!q_indptr.given()) return batch;
+  const Argument indptr = q.sibling("q_indptr", q_indptr).indices().shape({"requests + 1"});
+  if (indptr.empty() || indptr.size(0) > kMaxQueries + 1) indptr.fail_shape("1 to ", kMaxQueries + 1, " elements");
+  batch.num_requests = static_cast<int>(indptr.size(0) - 1);
+  batch.q_indptr = near_indices(indptr);
+  return batch;
+}
+
+void check_tensors_apart(const PrepareCall& call) {
+  static const QueryInputs kNoQueries;
+  static const PreparedQueries kNoOutputs;
+  static const KeyInputs kNoKeys;
+  static const Compressor kNoCompressor;
+  const QueryInputs& queries = call.queries != nullptr ? *call.queries : kNoQueries;
+  const PreparedQueries& out = call.out != nullptr ? *call.out : kNoOutputs;
+  const KeyInputs& keys = call.keys != nullptr ? *call.keys : kNoKeys;
+  const Compressor& compressor = keys.compressor ? *keys.compressor : kNoCompressor;
+  check_apart(call.name,
+              {{"out.q", out.q},
+               {"out.q_scales", out.q_scales},
+               {"out.weights", out.weights},
+               {"out.seq_lens", out.seq_lens},
+               {"cache", keys.cache},
+               {"state", compressor.state}},
+              {{"positions", call.positions},
+               {"rotation.table", call.rotation.table},
+               {"q", queries.q},
+               {"weights", queries.weights},
+               {"keys", keys.keys},
+               {"q_indptr", call.keys != nullptr ? keys.q_indptr : queries.q_indptr},
+               {"block_table", keys.block_table},
+               {"table_rows", keys.table_rows},
+               {"norm.weight", keys.norm.weight},
+               {"norm.bias", keys.norm.bias},
+               {"position_bias", compressor.position_bias},
+               {"state_rows", compressor.state_rows},
+               {"prefix_lens", compressor.prefix_lens}});
+}
+
 }  // namespace
 
 IndexerParams check_key_paging(const Argument& keys, const KeyInputs& inputs, const PagedCache& cache) {
@@ -191,8 +243,11 @@ PrepareParams check_arguments(const PrepareCall& call) {
     Argument keys = first.sibling("keys", call.keys->keys);
     params.keys = check_keys(keys, *call.keys);
     keys.dtype({params.dtype}).shape({first.size(0), keys.size(1)}, &first);
+  } else {
+    params.keys.batch = check_rows(first, call.queries->q_indptr);
   }
   params.rotation = check_rotation(first, call.positions, call.rotation);
+  check_tensors_apart(call);
   return params;
 }
 

@@ -4,8 +4,10 @@
 // pool tokens from it, so each request has two *edge* tasks, one for each. Every other key lies within the batch, and
 // at most one of those ends in any four rows, so each four rows have an *inner* task.
 //
-// A half of a token goes into one key alone, and its place in the ring goes to keys of that parity alone. So an edge
-// task saves the halves that belong to keys of its own parity, and no task overwrites what another has to read.
+// No task overwrites what another has to read. A token's first half goes into one key alone, and its place in the ring
+// goes to keys of that parity alone, so an edge task saves the first halves for keys of its own parity. Only the first
+// edge task reads second halves, so it saves them all. They are needed for four tokens less, and their ring is that
+// much shorter. The room that is left holds the line's StateNote.
 #pragma once
 
 #include <cmath>
@@ -94,6 +96,7 @@ class CompressorTask {
     if constexpr (kKind == TaskKind::kInner) request_ = find_request(row_);
     const RawIndex state_line = compressor().state_rows[request_].load_or(request_);
     table_line_ = batch.table_rows[request_].load_or(request_);
+    const RawIndex prefix = compressor().prefix_lens[request_].load_or(0);
     const RowRange rows =
         kKind == TaskKind::kSingle ? RowRange{row_, row_ + 1} : RawRows(batch, request_).clamped(batch);
     if constexpr (kKind == TaskKind::kEdge) {
@@ -108,7 +111,8 @@ class CompressorTask {
     start_ = is_live ? static_cast<int>(known) - (row_ - rows.begin) : 0;
     end_ = is_live ? lesser(start_ + (rows.end - rows.begin), num_positions) : 0;
     key_ += static_cast<int>(known / kCompressionRatio);
-    stores_ = (key_ + 1) * kCompressionRatio <= end_;
+    const int key_end = (key_ + 1) * kCompressionRatio;
+    stores_ = (key_end <= end_) & (key_end > prefix.clamped(kMaxPositions));
     if constexpr (kKind == TaskKind::kInner) stores_ &= (key_ - 1) * kCompressionRatio > start_;
     tokens_ = params_.keys.row(rows.begin);
     ring_ = compressor().state + std::int64_t{is_live ? state_line.low : 0} * compressor().state_line_bytes;
@@ -123,7 +127,7 @@ class CompressorTask {
   [[nodiscard]] KVSIEVE_HOST_DEVICE float pool(unsigned channel, const ChannelBias& bias) const {
     // Four tokens from a multiple of four are adjacent in the ring.
     const int first = (key_ - 1) * kCompressionRatio;
-    const Value* const windows[] = {in_ring(first, channel), in_ring(first + kCompressionRatio, channel)};
+    const Value* const windows[] = {first_half(first, channel), second_half(first + kCompressionRatio, channel)};
     Value raw_values[kPooledTokens];
     Value raw_gates[kPooledTokens];
     KVSIEVE_UNROLL
@@ -160,24 +164,24 @@ class CompressorTask {
   // Copies a channel of the request's last tokens into the ring, in an edge task. It must follow pool() of that
   // channel.
   KVSIEVE_HOST_DEVICE void save(unsigned channel) const {
-    constexpr int kInFlight = kKind == TaskKind::kSingle ? 1 : 8;
+    constexpr int kInFlight = kKind == TaskKind::kSingle ? 1 : 4;
+    const bool saves_second_halves = key_ == start_ / kCompressionRatio;
     KVSIEVE_ROLLED
     for (int first = greater(start_, end_ - compressor().state_tokens); first < end_; first += kInFlight) {
       // Past the end it copies the last token again, which takes no branch.
       const auto position = [&](int i) { return lesser(first + i, end_ - 1); };
-      Value values[kInFlight];
-      Value gates[kInFlight];
+      Value quarters[kInFlight][4];  // the halves of the values, then those of the gates
+      KVSIEVE_UNROLL
+      for (int i = 0; i < 4 * kInFlight; ++i)
+        quarters[i / 4][i % 4] = in_batch(position(i / 4), channel)[i % 4 * kQuarterStep];
       KVSIEVE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const Value* const token = in_batch(position(i), own_half(position(i)) + channel);
-        values[i] = token[0];
-        gates[i] = token[kGatesOffset];
-      }
-      KVSIEVE_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        Value* const token = in_ring(position(i), own_half(position(i)) + channel);
-        token[0] = values[i];
-        token[kGatesOffset] = gates[i];
+        const auto store = [&](Value* token, int half) {
+          token[half * kQuarterStep] = quarters[i][half];
+          token[(half + 2) * kQuarterStep] = quarters[i][half + 2];
+        };
+        if (((position(i) / kCompressionRatio ^ key_) & 1) != 0) store(first_half(position(i), channel), 0);
+        if (saves_second_halves) store(second_half(position(i), channel), 1);
       }
     }
   }
@@ -185,6 +189,7 @@ class CompressorTask {
  private:
   using Value = Element<kType>;
   static constexpr std::ptrdiff_t kTokenStep = kTokenValues;
+  static constexpr std::ptrdiff_t kQuarterStep = kHeadDim;
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const CompressorParams& compressor() const { return params_.keys.compressor; }
 
@@ -193,14 +198,18 @@ class CompressorTask {
     return reinterpret_cast<const Value*>(first + std::int64_t{position - start_} * params_.keys.row_bytes);
   }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* in_ring(int position, unsigned column) const {
-    const unsigned element = (position & (compressor().state_tokens - 1)) * kTokenValues + column;
-    return reinterpret_cast<Value*>(ring_) + element;
+  // The token of the ring that holds each half of a position, from `column` on.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* first_half(int position, unsigned column) const {
+    return in_ring(position & (compressor().state_tokens - 1), column);
   }
 
-  // Where the half of a token starts that goes into a key of this task's parity.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE unsigned own_half(int position) const {
-    return ((position ^ key_ * kCompressionRatio) & kCompressionRatio) == 0 ? kHeadDim : 0;
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* second_half(int position, unsigned column) const {
+    return in_ring(compressor().second_half_tokens.remainder(position), column);
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* in_ring(unsigned token, unsigned column) const {
+    const unsigned element = token * kTokenValues + column;
+    return reinterpret_cast<Value*>(ring_) + element;
   }
 
   const PrepareParams& params_;

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "prepare/fused/compressor.h"
+#include "prepare/fused/faults.h"
 #include "prepare/fused/keys.h"
 #include "prepare/fused/params.h"
 #include "prepare/fused/queries.h"
@@ -12,11 +13,12 @@ namespace {
 
 constexpr OneLane kLane;
 
-auto request_finder(const KeyPaging& batch) {
-  PagedParams paged;
-  paged.num_requests = batch.num_requests;
-  paged.q_indptr = batch.q_indptr.array();
-  return [paged](int row) { return paged.request(row); };
+// Before anything is written.
+void raise_faults(const char* call, const PrepareParams& params) {
+  const KeyPaging& batch = params.keys.batch;
+  for (int row = 0; row < batch.num_rows; ++row) row_fault(params, row).raise(call);
+  if (!params.keys.compresses()) return;
+  for (int request = 0; request < batch.num_requests; ++request) StateUse(params, request).fault(kLane).raise(call);
 }
 
 template <class Task>
@@ -38,7 +40,7 @@ void store_pooled_key(const PrepareParams& params, const Task& task) {
 template <DType kType>
 void prepare_keys(const PrepareParams& params, const Context& context) {
   const KeyPaging& batch = params.keys.batch;
-  const auto find_request = request_finder(batch);
+  const auto find_request = [&](int row) { return request_of(batch, row); };
   if (!params.keys.compresses()) {
     store_in_parallel(batch.num_rows, context, [&](int row) { prepare_key<kType>(kLane, params, row, find_request); });
     return;
@@ -52,15 +54,17 @@ void prepare_keys(const PrepareParams& params, const Context& context) {
     }
   };
   store_in_parallel(num_compressor_tasks(batch), context, [&](int task) { with_task(batch, task, compress); });
+  for (int request = 0; request < batch.num_requests; ++request) StateUse(params, request).write_note();
 }
 
 }  // namespace
 
-void prepare(const PrepareParams& params, const Context& context) {
+void prepare(const char* call, const PrepareParams& params, const Context& context) {
+  raise_faults(call, params);
   with_float_type(params.dtype, [&]<DType kType>() {
     store_in_parallel(params.queries.num_queries, context,
                       [&](int index) { prepare_query<kType>(kLane, params, index); });
-    if (params.keys.batch.num_requests > 0) prepare_keys<kType>(params, context);
+    if (params.has_keys()) prepare_keys<kType>(params, context);
   });
 }
 

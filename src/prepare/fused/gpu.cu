@@ -1,8 +1,9 @@
-// The preparation calls on sm_80 and later. One kernel serves all three: its first blocks take the keys, whose path is
-// the longest, and the others the queries.
+// The preparation calls on sm_80 and later. One kernel serves all three: its first blocks look for faults, the next
+// take the keys, whose path is the longest, and the others the queries.
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "prepare/fused/compressor.h"
+#include "prepare/fused/faults.h"
 #include "prepare/fused/keys.h"
 #include "prepare/fused/params.h"
 #include "prepare/fused/queries.h"
@@ -145,39 +146,67 @@ __device__ __forceinline__ void query_block(const PrepareParams& params, int blo
   prepare_query<kType>(WarpLanes<kLanes>(), params, lesser(index, params.queries.num_queries - 1));
 }
 
+// A thread takes a row, and in the later blocks a warp takes a request.
+__device__ __forceinline__ void checking_block(const PrepareParams& params, int block) {
+  const KeyPaging& batch = params.keys.batch;
+  const int row_blocks = ceil_div(batch.num_rows, kThreads);
+  ptx::wait_for_earlier_kernels();
+  if (block < row_blocks) {
+    const int row = block * kThreads + static_cast<int>(threadIdx.x);
+    if (row < batch.num_rows) row_fault(params, row).report(params.fault_address);
+    return;
+  }
+  const int request = (block - row_blocks) * kWarps + warp_index();
+  if (request >= batch.num_requests) return;
+  const StateUse use(params, request);
+  __syncwarp();  // every lane has read the note
+  if (Warp().index == 0) use.write_note();
+  use.fault(Warp()).report(params.fault_address);
+}
+
+// Where each kind of block ends.
+struct BlockEnds {
+  int checking;
+  int keys;
+};
+
 template <DType kType, int kQueryLanes>
 __global__ void __launch_bounds__(kThreads)
-    prepare_kernel(const __grid_constant__ PrepareParams params, const int key_blocks) {
-  ptx::let_next_kernel_launch();
+    prepare_kernel(const __grid_constant__ PrepareParams params, const BlockEnds ends) {
   touch_parameters(params);
   const int block = static_cast<int>(blockIdx.x);
-  if (block >= key_blocks) return query_block<kType, kQueryLanes>(params, block - key_blocks);
-  if (params.keys.compresses()) return compress_block<kType>(params, block);
-  key_block<kType>(params, block);
+  if (block >= ends.keys) return query_block<kType, kQueryLanes>(params, block - ends.keys);
+  if (block < ends.checking) return checking_block(params, block);
+  if (params.keys.compresses()) return compress_block<kType>(params, block - ends.checking);
+  key_block<kType>(params, block - ends.checking);
 }
 
 __global__ void __launch_bounds__(kThreads) scale_weights_kernel(const __grid_constant__ ScaleWeightsParams params) {
   const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  ptx::let_next_kernel_launch();
   ptx::wait_for_earlier_kernels();
   if (index < params.count) scale_weight(params, index);
 }
 
-int num_key_blocks(const PrepareKeyParams& keys) {
-  if (keys.compresses()) return num_compressor_tasks(keys.batch);
-  return keys.batch.num_requests > 0 ? ceil_div(keys.batch.num_rows, kWarps) : 0;
+BlockEnds block_ends(const PrepareParams& params) {
+  const KeyPaging& batch = params.keys.batch;
+  const int row_blocks = ceil_div(batch.num_rows, kThreads);
+  if (!params.has_keys()) return {row_blocks, row_blocks};
+  if (!params.keys.compresses()) return {row_blocks, row_blocks + ceil_div(batch.num_rows, kWarps)};
+  const int checking = row_blocks + ceil_div(batch.num_requests, kWarps);
+  return {checking, checking + num_compressor_tasks(batch)};
 }
 
 template <DType kType, int kQueryLanes>
 void launch(const DeviceFacts& device, const PrepareParams& params, void* stream) {
-  const int key_blocks = num_key_blocks(params.keys);
-  const LaunchShape shape{key_blocks + ceil_div(params.queries.num_queries, kThreads / kQueryLanes), kThreads};
-  launch_dependent<prepare_kernel<kType, kQueryLanes>>(device, shape, stream, params, key_blocks);
+  const BlockEnds ends = block_ends(params);
+  const LaunchShape shape{ends.keys + ceil_div(params.queries.num_queries, kThreads / kQueryLanes), kThreads};
+  launch_dependent<prepare_kernel<kType, kQueryLanes>>(device, shape, stream, params, ends);
 }
 
 }  // namespace
 
-void prepare(const PrepareParams& params, const Context& context) {
+void prepare(PrepareParams params, const Context& context) {
+  params.fault_address = fault_address();
   // More lanes for each query make a warp's path shorter, and fewer take fewer instructions in all.
   constexpr int kMostForWarps = 16;
   constexpr int kMostForHalfWarps = 64;

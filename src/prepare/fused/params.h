@@ -86,8 +86,11 @@ struct CompressorParams {
   char* state = nullptr;
   int state_line_bytes = 0;
   int num_state_lines = 0;
-  int state_tokens = 0;    // a power of two, and at least kPooledTokens
-  NearIndices state_rows;  // optional
+  int state_tokens = 0;        // a power of two, and at least kPooledTokens
+  Divisor second_half_tokens;  // four fewer
+  int note_offset_bytes = 0;   // in a line
+  NearIndices state_rows;      // optional
+  NearIndices prefix_lens;     // optional
 };
 
 // What leads from a row to its pages. The members are those of PagedParams.
@@ -121,7 +124,12 @@ struct PrepareParams {
   DType dtype = DType::kFloat32;  // of the queries and the keys
   RotationParams rotation;
   PrepareQueryParams queries;
-  PrepareKeyParams keys;
+  PrepareKeyParams keys;                   // without keys, its batch still has the rows and the q_indptr of the queries
+  std::uint64_t* fault_address = nullptr;  // on a GPU
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool has_keys() const {
+    return keys.keys != nullptr && keys.batch.num_requests > 0;
+  }
 };
 
 struct ScaleWeightsParams {
@@ -135,12 +143,12 @@ struct ScaleWeightsParams {
 
 // There is something to do, and on CUDA the device is current.
 namespace cpu {
-void prepare(const PrepareParams& params, const Context& context);
+void prepare(const char* call, const PrepareParams& params, const Context& context);
 void scale_weights(const ScaleWeightsParams& params, const Context& context);
 }  // namespace cpu
 
 namespace gpu {
-void prepare(const PrepareParams& params, const Context& context);
+void prepare(PrepareParams params, const Context& context);
 void scale_weights(const ScaleWeightsParams& params, const Context& context);
 }  // namespace gpu
 

@@ -2,6 +2,7 @@
 #include "kvsieve/prepare.h"
 
 #include "common/device.h"
+#include "common/overlap.h"
 #include "common/value_checks.h"
 #include "prepare/fused/arguments.h"
 
@@ -13,14 +14,18 @@ void run(const PrepareCall& call, const Context& context) {
   const Device device = call.positions.device;
   const Backend backend = choose_backend(call.name, device);
 
-  const DeviceGuard guard(device);
-  if (should_check_values(call.name, device, context)) check_values(call, params, context);
-  const bool has_keys = params.keys.batch.num_rows > 0 && params.keys.batch.num_requests > 0;
-  if (params.queries.num_queries == 0 && !has_keys) return;
+  const CallScope scope(call.name, device, context);
+  const bool checks_values = should_check_values(call.name, device, context);
+  if (checks_values) check_values(call, params, context);
+  if (params.queries.num_queries == 0 && (params.keys.batch.num_rows == 0 || !params.has_keys())) return;
   if constexpr (kWithCuda) {
-    if (backend != Backend::kCpu) return gpu::prepare(params, context);
+    if (backend != Backend::kCpu) {
+      gpu::prepare(params, context);
+      if (checks_values) wait_and_raise_fault(call.name, context);
+      return;
+    }
   }
-  cpu::prepare(params, context);
+  cpu::prepare(call.name, params, context);
 }
 
 }  // namespace
@@ -43,10 +48,11 @@ void scale_weights(const Tensor& weights, double weight_scale, const Tensor& q_s
                    const Context& context) {
   constexpr const char* kCall = "scale_weights";
   const ScaleWeightsParams params = check_scale_weights(kCall, weights, weight_scale, q_scales, out);
+  check_apart(kCall, {{"out", out}}, {{"weights", weights}, {"q_scales", q_scales}});
   const Backend backend = choose_backend(kCall, weights.device);
   if (params.count == 0) return;
 
-  const DeviceGuard guard(weights.device);
+  const CallScope scope(kCall, weights.device, context);
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) return gpu::scale_weights(params, context);
   }

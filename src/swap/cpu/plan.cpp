@@ -1,10 +1,12 @@
 // Finds each pick's entry on the CPU, a row at a time.
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
+#include "common/faults.h"
 #include "common/threads.h"
 #include "swap/backends.h"
 
@@ -114,6 +116,21 @@ class RowPlanner {
   std::vector<bool> is_hit_;  // by entry
 };
 
+Fault stale_line_fault(const PlanParams& params, const SwapRow& row, int index) {
+  Sample sample;
+  for (int entry = 0; entry < row.buffer_size; ++entry) {
+    sample.offer(row, entry, row.still_held(entry, params.state.held[row.line][entry]));
+  }
+  if (sample.position < 0) return {};
+  const int slot = params.buffer_slots[row.line][sample.entry];
+  const int source = params.host_slot(params.host_page(true, row.line, sample.position), sample.position);
+  if (!params.is_slot(slot) || source < 0) return {};
+  const CachePair& caches = params.caches;
+  const int bytes = std::min(caches.value_bytes, Sample::kMostBytes);
+  if (std::memcmp(caches.to.values_of(slot), caches.from.values_of(source), bytes) == 0) return {};
+  return {FaultKind::kStaleSwapLine, index, sample.position};
+}
+
 }  // namespace
 
 void plan_swap(const PlanParams& params, const Context& context) {
@@ -122,6 +139,7 @@ void plan_swap(const PlanParams& params, const Context& context) {
   for (int index = 0; index < params.num_rows; ++index) {
     const SwapRow row = params.row(index);
     if (taken_lines.insert(row.line).second) rows[index] = row;
+    if (rows[index].line >= 0) stale_line_fault(params, row, index).raise("swap_in");
   }
   parallel_for(params.num_rows, context.num_threads, [&](std::int64_t task) {
     const auto index = static_cast<int>(task);

@@ -49,7 +49,6 @@ __global__ void __launch_bounds__(kWarps* Warp::kThreads, kBlocksPerSm)
   const std::int64_t item = (std::int64_t{blockIdx.x} * kWarps + Warp::index()) * items_per_warp + Warp::lane();
   touch_parameters(params);
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_launch();
 
   CopyParams::Move own;
   if (Warp::lane() < items_per_warp && item < params.grid.size) own = params.move(static_cast<int>(item));

@@ -5,6 +5,7 @@
 #include "common/team.cuh"
 #include "kvsieve/swap.h"
 #include "swap/backends.h"
+#include "swap/gpu/line_probe.cuh"
 #include "swap/gpu/pick_table.cuh"
 
 namespace kvsieve::gpu {
@@ -29,8 +30,10 @@ struct PlanStorage {
     PickTable table;
     std::int16_t next_order[kMaxBufferSize];
   };
-  Team::ScanStorage entry_scan;
-  Team::ScanStorage miss_scan;
+  union {
+    LineProbe::Storage probe;
+    Team::ScanStorage scans[2];  // of the entries, and of the misses
+  };
 };
 static_assert(sizeof(PlanStorage) <= 99 * 1024);
 
@@ -67,6 +70,8 @@ class RowPlanner {
  public:
   __device__ RowPlanner(const PlanParams& params, PlanStorage& shared, int index)
       : params_(params), shared_(shared), index_(index), row_(params.row(index)) {}
+
+  __device__ int line() const { return row_.line; }
 
   __device__ void load_picks() {
     const IndexArray positions = params_.positions[index_];
@@ -122,7 +127,8 @@ class RowPlanner {
   }
 
   // Also tells whether the order leaves out one of this thread's entries, and so is no permutation.
-  __device__ bool offer_entries() {
+  __device__ bool offer_entries(const LineProbe& probe) {
+    Sample sample;
     bool has_unlisted = false;
     for_each_loaded<kEntryBatch>(
         row_.buffer_size, [&](int entry) { return held()[entry]; },
@@ -132,7 +138,9 @@ class RowPlanner {
           has_unlisted |= shared_.uses[entry] == Use::kUnlisted;
           shared_.uses[entry] = position < 0 ? Use::kEmpty : Use::kUnpicked;
           if (position >= 0) shared_.table.offer(shared_.picks, position, entry);
+          sample.offer(row_, entry, position);
         });
+    probe.collect(sample);
     return has_unlisted;
   }
 
@@ -167,7 +175,7 @@ class RowPlanner {
       const Use use = shared_.uses[entry_at(rank)];
       counts += use == Use::kEmpty ? 1 : use == Use::kUnpicked ? 1 << 16 : 0;
     }
-    const Team::Scan entries = Team::exclusive_sum(shared_.entry_scan, counts);
+    const Team::Scan entries = Team::exclusive_sum(shared_.scans[0], counts);
     const int num_misses = rank_misses();
 
     const int num_empty = entries.total & 0xffff;
@@ -228,7 +236,7 @@ class RowPlanner {
     int count = 0;
 #pragma unroll 1
     for (int pick = picks.begin; pick < picks.end; ++pick) count += shared_.links[pick] == Link::kMiss;
-    const Team::Scan misses = Team::exclusive_sum(shared_.miss_scan, count);
+    const Team::Scan misses = Team::exclusive_sum(shared_.scans[1], count);
     int link = Link::kMiss + misses.before;
 #pragma unroll 1
     for (int pick = picks.begin; pick < picks.end; ++pick) {
@@ -270,7 +278,6 @@ __global__ void __launch_bounds__(Team::kThreads, 2) plan_swap_kernel(const __gr
   }
   touch_parameters(params);
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_launch();
 
   RowPlanner planner(params, shared, static_cast<int>(blockIdx.x));
   planner.load_picks();
@@ -281,17 +288,22 @@ __global__ void __launch_bounds__(Team::kThreads, 2) plan_swap_kernel(const __gr
   planner.mark_listed_entries();
   Team::sync();  // the table has every pick, and every listed entry is marked
 
-  const bool restarts_order = Team::sync_any(planner.offer_entries());  // the table has every hit
+  LineProbe probe(params, shared.probe);
+  const bool restarts_order = Team::sync_any(planner.offer_entries(probe));  // the table has every hit
+  probe.look_up(planner.line());
   planner.link_picks();
-  Team::sync();  // every hit is marked, and the table's memory is free for the next order
+  Team::sync();  // every hit is marked, and the memory of the table and of the probe is free
 
+  probe.load();
   planner.evict(restarts_order);
   planner.write_results();
+  probe.compare(static_cast<int>(blockIdx.x));
 }
 
 }  // namespace
 
-void plan_swap(const PlanParams& params, const Context& context) {
+void plan_swap(PlanParams params, const Context& context) {
+  params.fault_address = fault_address();
   const LaunchShape shape{params.num_rows, Team::kThreads, sizeof(PlanStorage)};
   launch_dependent<plan_swap_kernel, sizeof(PlanStorage)>(current_device_facts(), shape, context.stream, params);
 }

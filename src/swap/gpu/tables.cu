@@ -10,14 +10,12 @@ constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads) reset_swap_state_kernel(const __grid_constant__ ResetParams params) {
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_launch();
   params.reset(static_cast<int>(blockIdx.x), static_cast<int>(threadIdx.x), kThreads);
 }
 
 __global__ void __launch_bounds__(kThreads) remap_slots_kernel(const __grid_constant__ RemapParams params) {
   const unsigned item = blockIdx.x * kThreads + threadIdx.x;
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_launch();
   if (item < static_cast<unsigned>(params.grid.size)) params.remap(static_cast<int>(item));
 }
 

@@ -76,10 +76,10 @@ void write_block_pages(const SelectionParams& params, int row, std::span<const s
   params.block_pages.key_counts[row] = params.key_count(row, count, count > 0 ? blocks.back() : -1);
 }
 
-// `picks` are those that a row's scores have earned. A short row has none, and gets every position that it sees.
+// `picks` are those that a row's scores have earned.
 void finish_row(const SelectionParams& params, int row, int length, std::vector<std::int32_t> picks) {
   const ResultMap map = params.result_map(row);
-  if (params.fills || length <= params.k) fill_up(picks, map, length, params.k);
+  if (params.fills) fill_up(picks, map, length, params.k);
   if (params.block_pages.page_table != nullptr) return write_block_pages(params, row, picks);
   write_picks(params, row, map, picks);
 }
@@ -100,7 +100,7 @@ void topk(const SelectionParams& params, const Context& context) {
     const Piece& piece = pieces[task];
     const int row = piece.row;
     const int length = params.score_row(row).length;
-    if (length <= params.k) return finish_row(params, row, length, {});
+    if (!params.needs_scores(length)) return finish_row(params, row, length, {});
 
     const auto cut = [&](int index) { return static_cast<int>(std::int64_t{length} * index / piece.num_in_row); };
     Picks picks = select_in_row(scan, params, row, cut(piece.index), cut(piece.index + 1));

@@ -76,7 +76,6 @@ template <class Score>
 __global__ void __launch_bounds__(Team::kThreads, 1) cluster_kernel(const __grid_constant__ WideRows<Score> rows) {
 #if __CUDA_ARCH__ >= 900
   auto& storage = dynamic_shared<ClusterStorage>();
-  ptx::let_next_kernel_launch();
   storage.stream.select.init();
   ClusterPeers peers(storage.peers);
   touch_parameters(rows);
@@ -84,7 +83,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) cluster_kernel(const __grid
 
   const int row = Cluster::index();
   const SelectJob<Score> job = rows.job(row);
-  if (job.size > 0 && pick_together(storage, peers, rows.params, row, job)) return;
+  if (job.size > rows.params.k && pick_together(storage, peers, rows.params, row, job)) return;
   if (Cluster::rank() != 0) return;
 
   const int k = rows.params.k;

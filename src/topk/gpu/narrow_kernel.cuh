@@ -92,7 +92,6 @@ __global__ void __launch_bounds__(Team::kThreads, 3) narrow_kernel(const __grid_
   __builtin_assume(__isGlobal(scores));
   __builtin_assume(__isGlobal(out));
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_launch();  // any sooner, and waiting kernels crowd each one's blocks onto few SMs
 
   const RawIndex units = params.raw_length(row);
   FourScores<Score> fours[2] = {};
@@ -119,6 +118,10 @@ __global__ void __launch_bounds__(Team::kThreads, 3) narrow_kernel(const __grid_
     select.decide(params.k, sample, true);
     places = select.places();
   } else {
+#pragma unroll
+    for (int i = 0; i < kNarrowScores; ++i) {
+      if (!(static_cast<float>(fours[i / 4].values[i % 4]) > -INFINITY)) seen &= ~(1U << i);
+    }
     const Team::Scan scan = Team::exclusive_sum(storage.select.scan, __popc(seen));
     places = {seen, scan.before, scan.total};
   }

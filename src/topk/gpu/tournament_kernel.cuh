@@ -55,8 +55,8 @@ class Tournament {
 
   // Returns the number of picks. Only `looks_up` leaves out unseen positions.
   __device__ int pick(bool looks_up) const {
-    // A row of at most k scores is all ties. NaN stands for no score.
-    const float least = length_ > params_.k ? -INFINITY : INFINITY;
+    // A row that needs no scores is all ties. NaN stands for no score.
+    const float least = params_.needs_scores(length_) ? -INFINITY : INFINITY;
     const unsigned present = own_positions(looks_up);
     float scores[kTournamentScores];
 #pragma unroll
@@ -173,7 +173,6 @@ __global__ void __launch_bounds__(kMaxTournamentThreads, 2)
   auto& storage = dynamic_shared<TournamentStorage>();
   touch_parameters(params);
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_launch();  // any sooner, and waiting kernels crowd each one's blocks onto few SMs
 
   const int row = static_cast<int>(blockIdx.x);
   if (const IndexArray& lines = params.block_pages.tokens.lines; lines.data != nullptr) {

@@ -20,10 +20,10 @@ struct WideRows {
 
   __device__ SelectJob<Score> job(int row) const {
     const ScoreRow scores = params.score_row(row);
-    return {scores.length > params.k ? scores.length : 0, first_score(scores), nullptr};
+    return {params.needs_scores(scores.length) ? scores.length : 0, first_score(scores), nullptr};
   }
 
-  // A row of at most k scores comes with a count of -1.
+  // A row that needs no scores comes with a count of -1.
   __device__ void write(int row, const StreamList& list, int count) const {
     bool is_short = count < 0;
     bool by_kind = is_short || params.table.entries.data == nullptr;

@@ -10,6 +10,7 @@ from kvsieve.nn import DeepseekV4Indexer, DeepseekV32Indexer
 
 from ..contender import Call, Contender, shared_workspace
 from .check import PrepareChecker
+from .history import fill_state
 from .inputs import PrepareBatch, fix_projections
 
 _HIDDEN_SIZE = 128  # any will do, since the projections are left out
@@ -63,7 +64,10 @@ def _layer(batch: PrepareBatch, *, own_buffers: bool) -> dict[str, Call]:
     layer = layer_class(config, max_positions=max(case.seq_lens), device=batch.device, dtype=case.dtype)
     x = torch.randn(batch.rows, _HIDDEN_SIZE, device=batch.device, dtype=case.dtype)
     fix_projections(layer, x, x)
-    state = layer.new_state(batch.rows) if isinstance(layer, DeepseekV4Indexer) else None
+    state = None
+    if isinstance(layer, DeepseekV4Indexer):
+        state = layer.new_state(batch.rows)
+        fill_state(state, batch.starts, batch.rotation)
     workspace = shared_workspace(batch.device) if own_buffers else None
     return {"": lambda cache: layer(x, x, batch.positions, cache, batch.table, state=state, workspace=workspace)}
 

@@ -12,6 +12,7 @@ from kvsieve.nn import Indexer
 
 from ..case import HEAD_DIM, PAGE_SIZE, pages_of
 from .case import PrepareCase
+from .history import fill_state
 
 _STATE_TOKENS = 16
 _SMALL_BYTES = 2 << 20  # projections this small are still in L2 after the matrix product that made them
@@ -51,6 +52,7 @@ class PrepareBatch:
         self._normal = partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(1))
         ints = partial(torch.tensor, dtype=torch.int32, device=device)
         self.positions = ints(case.seq_lens) - 1
+        self.starts = [case.seq_lens[rows[0]] - 1 for rows in case.requests]
         self.q_indptr = ints([0, *(rows.stop for rows in case.requests)]) if case.request_rows else None
         is_v4 = case.model == "v4"
         self.rotation = kvsieve.Rotation(kvsieve.rope_table(max(case.seq_lens), device=device), is_v4, is_v4)
@@ -88,6 +90,7 @@ class PrepareBatch:
         norm, compressor = kvsieve.Norm(normal(HEAD_DIM), normal(HEAD_DIM)), None
         if case.model == "v4":
             state = normal(len(case.requests), _STATE_TOKENS, case.token_values, dtype=case.dtype)
+            fill_state(state, self.starts, self.rotation)
             norm, compressor = norm._replace(bias=None), kvsieve.Compressor(normal(4, 2 * HEAD_DIM), state)
         if shared is not None:
             return shared._replace(norm=norm, compressor=compressor)

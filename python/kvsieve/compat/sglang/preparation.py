@@ -5,7 +5,7 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve import _prepare_ops
-from kvsieve._arguments import as_float, check_tensors, is_plain_eager
+from kvsieve._arguments import as_float, check_tensors
 from kvsieve._rope import ROPE_VALUES
 
 
@@ -38,9 +38,7 @@ def fused_q_indexer_rope_hadamard_fp4_quant(
 def fused_scale(weight: Tensor, out_scale: float, q_scale: Tensor) -> Tensor:
     """Returns weight [B, H] * out_scale * q_scale [B, H, 1] as [B, H, 1], rounded once to their common dtype."""
     check_tensors("fused_scale", ("weight", "q_scale"), (weight, q_scale))
-    run = _prepare_ops.scale_weights if is_plain_eager((weight, q_scale)) else torch.ops.kvsieve.scale_weights.default
-    out = weight.new_empty(*weight.shape[:2], 1, dtype=torch.float32)
-    run(weight, as_float("fused_scale", "out_scale", out_scale), q_scale, out)
+    out: Tensor = _prepare_ops.scale_weights(weight, as_float("fused_scale", "out_scale", out_scale), q_scale, None)
     return out.to(weight.dtype) if weight.dtype == q_scale.dtype else out
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 import kvsieve
+from kvsieve import reference
 from kvsieve.bench.case import KEY_BYTES, pages_of
 
 from ..dice import POISON_BYTE, Dice
-from ..trial import Fixed, Trial
+from ..trial import Arguments, Fixed, Trial
 from .registry import recipe
 
 _FORMATS = ("bf16", "v32", "v4")
@@ -51,7 +52,7 @@ def swap_in(dice: Dice) -> Trial:
     num_slots, (host_pages, page_size) = len(cache) * cache.shape[1], host_cache.shape[:2]
     held = dice.uniform(lines, context).argsort(dim=1)[:, :size].masked_fill(dice.uniform(lines, size) < 0.2, -1)
     order = dice.uniform(lines, size).argsort(dim=1)
-    arguments = {
+    arguments: Arguments = {
         "cache": cache,
         "host_cache": Fixed(host_cache),
         "positions": dice.index(dice.spoilt(dice.integers(context, rows, k), context)),
@@ -66,6 +67,11 @@ def swap_in(dice: Dice) -> Trial:
         "out": dice.output(rows, k),
         "out_sources": dice.optional_output(rows, k),
     }
+    table, slots = arguments["host_table"], arguments["buffer_slots"][:, :size]
+    pages = table.long().gather(1, held.clamp(min=0) // page_size).clamp(-1, host_pages)
+    reference.copy_mla_tokens(
+        cache, host_cache, slots, (pages * page_size + held % page_size).masked_fill(held < 0, -1)
+    )
     return Trial(arguments)
 
 

@@ -1,0 +1,26 @@
+"""Gives a compressor's state a history, so that requests can go on from any position."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+import kvsieve
+from kvsieve._prepare import COMPRESSION_RATIO, HEAD_DIM, prepare_keys
+
+
+def fill_state(state: Tensor, starts: Sequence[int], rotation: kvsieve.Rotation) -> None:
+    """Line i gets seeded random tokens for as far back as a request that goes on at starts[i] needs them."""
+    device = state.device
+    runs = [range(max(start // COMPRESSION_RATIO - 1, 0) * COMPRESSION_RATIO, start) for start in starts]
+    positions = torch.tensor([position for run in runs for position in run], dtype=torch.int32, device=device)
+    generator = torch.Generator(device).manual_seed(len(positions))
+    tokens = torch.randn(len(positions), state.shape[2], device=device, generator=generator).to(state.dtype)
+    # All of their keys count as cached, so none is stored.
+    ones = torch.ones(COMPRESSION_RATIO, 2 * HEAD_DIM, device=device)
+    compressor = kvsieve.Compressor(ones, state, prefix_lens=positions.new_tensor(starts))
+    table = positions.new_zeros(1, 1).expand(len(starts), max(starts, default=0) + 1)
+    q_indptr = positions.new_tensor(list(accumulate(map(len, runs), initial=0)))
+    cache, norm = kvsieve.new_cache(1, 1, device=device), kvsieve.Norm(ones[0, :HEAD_DIM])
+    prepare_keys(cache, tokens, positions, table, norm, rotation, compressor=compressor, q_indptr=q_indptr)
