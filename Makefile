@@ -24,7 +24,7 @@ CMAKE := env cmake
 CPP_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: help demo bench test test-cpp test-example test-python sanitize lint tidy tidy-files format wheel clean
-.PHONY: test-engines environment library configure-tests googletest
+.PHONY: test-engines check-peers environment library configure-tests googletest
 .PHONY: memcheck racecheck initcheck build-sanitizer
 .PHONY: sanitize-cpu sanitize-threads sanitize-memory sanitize-python build-asan build-tsan
 
@@ -59,6 +59,9 @@ test-engines: library ## Test the SGLang and vLLM plug-ins against the installed
 	  tools/make_engine_venv.sh $(ENGINE_VENVS)/$$name $$engine; \
 	  $(ENGINE_VENVS)/$$name/bin/python -m pytest -q tests/engines/test_$$name.py $(ARGS); \
 	done
+
+check-peers: library ## Compare the drop-ins' signatures with the peers' newest releases (ARGS=--installed)
+	$(PYTHON) tools/peers/check.py $(ARGS)
 
 sanitize: memcheck racecheck initcheck ## Run the GPU kernels under compute-sanitizer
 
