@@ -311,6 +311,9 @@ BAD_CALLS = {
     "max_seqlen_k is given by position and by name": lambda p, f: deep_gemm.fp8_fp4_mqa_logits(
         f.pair, *f.arguments, 0, max_seqlen_k=300
     ),
+    "position 4 is past the RoPE table": lambda p, f: sglang.fused_q_indexer_rope_hadamard_quant(
+        torch.ones(1, 2, 128), torch.ones(1, 2), 0.5, torch.ones(4, 32, dtype=torch.complex64), torch.tensor([4])
+    ),
     "new_num_sms is 0": lambda p, f: deep_gemm.set_num_sms(0),
     "q_offset is 8, expected B = 2 times next_n = 3": lambda p, f: sglang.aiter_paged_mqa_logits(
         p.rows, *p.arguments(p.lens_1d)[:4], WIDTH, preshuffle=False, kv_block_size=64, next_n=3

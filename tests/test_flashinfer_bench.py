@@ -152,6 +152,14 @@ def test_the_command_says_what_it_wrote_and_what_it_left_out(tmp_path, capsys):
         assert line.startswith("left out mla_paged_") and reason in line
 
 
+@pytest.mark.parametrize("name", [NAMES[4], NAMES[7]])
+def test_a_definition_that_does_not_say_how_full_its_last_pages_are_is_left_out(tmp_path, name):
+    definition = describe(name)
+    del definition["inputs"]["kv_last_page_len"]
+    result = export(write_dataset(tmp_path, describe(DECODE), definition))
+    assert list(result.written) == [DECODE] and "without kv_lens" in result.left_out[name]
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
