@@ -177,7 +177,9 @@ TEST_F(IndexerArguments, OutputsAreRefusedExactlyWhenTheyShareAnElement) {
       std::set<int> elements;
       for (const int start : {0, stride, offset, offset + stride}) elements.insert({start, start + 1, start + 2});
       EXPECT_EQ(
-          message_of([&] { check_topk_outputs("call", inputs, 3, outputs); }),
+          message_of([&] {
+            check_apart_from_inputs("call", inputs, {{"out", outputs.out}, {"out_positions", outputs.out_positions}});
+          }),
           elements.size() < 12 ? "call: out and out_positions overlap, expected separate memory" : "nothing was thrown")
           << "stride " << stride << ", offset " << offset;
     }
