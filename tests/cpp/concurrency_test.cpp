@@ -306,7 +306,7 @@ TEST_F(Concurrency, CompressKeys) {
   std::vector<std::int32_t> bounds{0};
   std::vector<std::int32_t> places;
   for (int request = 0; request < kRequests; ++request) {
-    for (int row = 0; row <= request % kRowsEach; ++row) places.push_back(request + row);
+    for (int row = 0; row <= request % kRowsEach; ++row) places.push_back(row);
     bounds.push_back(static_cast<std::int32_t>(places.size()));
   }
   const Tensor positions = in_.ints(places);
