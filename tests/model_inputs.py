@@ -1,13 +1,18 @@
 """Small seeded models of `transformers`, untouched and with kvsieve enabled."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import transformers
 
+import kvsieve
 from kvsieve.integrations.transformers import enable
 
 FAMILIES = ("v32", "glm5", "v4")
+LATENT_FAMILIES = ("v32", "glm5")
+ROUNDING = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
 VOCABULARY = 96
 COMMON = {
     "vocab_size": VOCABULARY,
@@ -89,6 +94,23 @@ def prompts(device, *lengths):
 def distance(got, expected):
     """The largest error of a vector, as a share of its norm."""
     return float(((got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max())
+
+
+def real_logits(model, inputs, **keywords):
+    return model(**inputs, **keywords).logits[inputs["attention_mask"].bool()]
+
+
+@contextlib.contextmanager
+def counted_kernel_rows():
+    """A list that receives the rows of each call of the sparse attention."""
+    rows, attend = [], kvsieve.sparse_mla_attention
+
+    def counted(q, *arguments, **keywords):
+        rows.append(len(q))
+        return attend(q, *arguments, **keywords)
+
+    with mock.patch.object(kvsieve, "sparse_mla_attention", counted):
+        yield rows
 
 
 def record_picks(model):

@@ -6,7 +6,7 @@ import importlib.metadata
 import pytest
 import torch
 
-pytest.importorskip("transformers", minversion="5.17")
+pytest.importorskip("transformers", minversion="5.27")
 
 from kvsieve.bench import runner, tables
 from kvsieve.bench.check import WrongResultError

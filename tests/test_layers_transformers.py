@@ -11,7 +11,7 @@ import kvsieve.nn
 from inputs import seeded
 from layer_inputs import randomise
 
-transformers = pytest.importorskip("transformers", minversion="5.17")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 pytestmark = pytest.mark.slow
 
 ROWS = 32  # the last of a prompt

@@ -8,17 +8,25 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-transformers = pytest.importorskip("transformers", minversion="5.17")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 
-import kvsieve  # noqa: E402
 from kvsieve.integrations.transformers import _chunks, enable  # noqa: E402
-from model_inputs import FAMILIES, distance, make_model, make_pair, prompts, record_picks  # noqa: E402
+from model_inputs import (  # noqa: E402
+    FAMILIES,
+    LATENT_FAMILIES,
+    ROUNDING,
+    counted_kernel_rows,
+    distance,
+    make_model,
+    make_pair,
+    prompts,
+    real_logits,
+    record_picks,
+)
 
 pytestmark = pytest.mark.slow
 
-ROUNDING = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
 GREEDY = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
-LATENT_FAMILIES = ("v32", "glm5")
 
 
 @pytest.fixture(autouse=True)
@@ -28,20 +36,9 @@ def inference():
 
 
 @pytest.fixture
-def kernel_rows(monkeypatch):
-    """The rows of each call of the sparse attention."""
-    rows, attend = [], kvsieve.sparse_mla_attention
-
-    def counted(q, *arguments, **keywords):
-        rows.append(len(q))
-        return attend(q, *arguments, **keywords)
-
-    monkeypatch.setattr(kvsieve, "sparse_mla_attention", counted)
-    return rows
-
-
-def real_logits(model, inputs, **keywords):
-    return model(**inputs, **keywords).logits[inputs["attention_mask"].bool()]
+def kernel_rows():
+    with counted_kernel_rows() as rows:
+        yield rows
 
 
 def replayed_logits(model, inputs, sequences):
@@ -92,12 +89,12 @@ def test_beyond_k_the_picks_overlap_and_only_they_differ(backend, family, dtype,
     expected, got = real_logits(untouched, inputs), real_logits(ours, inputs)
 
     mine, theirs = our_picks[0][:, -40:], their_picks[0][:, -40:]
-    assert mine.shape == theirs.shape and (mine.diff(dim=2) > 0).all()
+    assert mine.shape == theirs.shape and (mine.sort(dim=2).values.diff(dim=2) > 0).all()
+    assert (mine[:, :, :1] == theirs[:, :, :3]).any(dim=2).float().mean() > 0.95  # the best come first
     assert (mine[..., None] == theirs[:, :, None]).any(dim=3).float().mean() > 0.95
     assert (got - expected).float().norm() / expected.float().norm() < 0.2
 
-    # The untouched V3.2 takes no -1, so a short row names its first pick again.
-    forced = iter(picks.long() if family == "v4" else picks.maximum(picks[..., :1]).clamp(min=0) for picks in our_picks)
+    forced = iter(our_picks)
     for module in untouched.modules():
         if type(module).__name__.endswith("Indexer"):
             module.register_forward_hook(lambda *_: next(forced))
@@ -114,14 +111,17 @@ def test_generate_agrees_on_a_left_padded_batch(backend, family, dtype):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_cache_filled_in_pieces_gives_the_picks_and_logits_of_one_pass(backend, family):
+@pytest.mark.parametrize("is_static", [False, True], ids=["dynamic", "static"])
+def test_a_cache_filled_in_pieces_gives_the_picks_and_logits_of_one_pass(backend, family, is_static, monkeypatch):
+    monkeypatch.setattr(_chunks, "CHUNK_ROWS", 9)
     ours = enable(make_model(family, backend.device, k=5))
     ids, picks = prompts(backend.device, 40)["input_ids"], record_picks(ours)
     expected, whole = ours(ids, use_cache=False).logits, picks[0]
-    cache, logits = transformers.DynamicCache(config=ours.config), []
+    cache = transformers.StaticCache(ours.config, 50) if is_static else transformers.DynamicCache(config=ours.config)
+    logits = []
     for piece in ids.split([2, 1, 22, 1, 1, 13], dim=1):
         picks.clear()
-        logits.append(ours(piece, past_key_values=cache).logits)
+        logits.append(ours(piece, cache=cache).logits)
     assert torch.equal(picks[0], whole[:, -13:])
     assert distance(torch.cat(logits, dim=1), expected) < ROUNDING[torch.float32]
 
@@ -139,68 +139,100 @@ def test_the_cache_follows_the_beams(backend, family):
 def test_a_cache_can_be_cropped_copied_and_selected_from(backend, family):
     ours = enable(make_model(family, backend.device, torch.bfloat16, k=8))
     ids = prompts(backend.device, 30, 30)["input_ids"]
-    cache = ours(ids[:, :20]).past_key_values
+    cache = ours(ids[:, :20]).cache
     assert [list(part.shape) for part in (cache.layers[0].keys, cache.layers[0].values)] == [
         [2, 1, 20, 512],
         [2, 1, 20, 64],
     ]
-    expected = ours(ids[:, 20:], past_key_values=copy.deepcopy(cache)).logits
+    expected = ours(ids[:, 20:], cache=copy.deepcopy(cache)).logits
 
-    ours(ids[:, :7], past_key_values=cache)
+    ours(ids[:, :7], cache=cache)
     cache.crop(-7)
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([3, 0], device=backend.device))
-    assert distance(ours(ids.flip(0)[:, 20:], past_key_values=cache).logits.flip(0), expected) < 0.01
+    assert distance(ours(ids.flip(0)[:, 20:], cache=cache).logits.flip(0), expected) < 0.01
 
 
-def test_speculative_decoding_takes_rejected_tokens_back(backend):
-    ours = enable(make_model("glm5", backend.device, k=8))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_speculative_decoding_takes_rejected_tokens_back(backend, family):
+    ours = enable(make_model(family, backend.device, k=3 if family == "v4" else 8))
     settings = {"input_ids": prompts(backend.device, 6)["input_ids"].repeat(1, 3), "max_new_tokens": 12}
-    picks = record_picks(ours)
+    picks = record_picks(ours.model.layers[0])
     drafted = ours.generate(**settings, prompt_lookup_num_tokens=3)
-    assert sum(step.shape[1] for step in picks[::2]) > drafted.shape[1]
+    assert sum(step.shape[1] for step in picks) > drafted.shape[1]
     assert torch.equal(drafted, ours.generate(**settings))
 
 
-@pytest.mark.parametrize("family", LATENT_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_static_cache_gives_what_a_dynamic_one_does(backend, family):
     ours = enable(make_model(family, backend.device, torch.float16))
     inputs = prompts(backend.device, 14, 9)
     steps = ours.generate(**inputs, **GREEDY, max_new_tokens=4, cache_implementation="static")
-    assert isinstance(steps.past_key_values, transformers.StaticCache)
+    assert isinstance(steps.cache, transformers.StaticCache)
     assert distance(torch.stack(steps.logits), replayed_logits(ours, inputs, steps.sequences)) < ROUNDING[torch.float16]
 
 
-@pytest.mark.parametrize("family", LATENT_FAMILIES)
-def test_a_step_on_a_static_cache_traces_as_one_graph(backend, family):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_on_a_static_cache_traces_as_one_graph_with_our_kernels(backend, family):
     ours = enable(make_model(family, backend.device, torch.float16, k=8))
+    ours.set_experts_implementation("batched_mm")
     inputs, cache = prompts(backend.device, 14, 9), transformers.StaticCache(ours.config, max_cache_len=20)
     ids, mask = inputs.values()
-    ours(ids[:, :-1], mask[:, :-1], past_key_values=cache)
-    expected = ours(ids[:, -1:], mask, past_key_values=copy.deepcopy(cache)).logits
-    step = torch.compile(ours, fullgraph=True, backend="eager")
-    assert distance(step(ids[:, -1:], mask, past_key_values=cache).logits, expected) < ROUNDING[torch.float16]
+    ours(ids[:, :-1], mask[:, :-1], cache=cache)
+    expected, calls = ours(ids[:, -1:], mask, cache=copy.deepcopy(cache)).logits, []
+
+    def record(graph, _):
+        calls.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    step = torch.compile(ours, fullgraph=True, backend=record)
+    assert distance(step(ids[:, -1:], mask, cache=cache).logits, expected) < ROUNDING[torch.float16]
+    assert calls.count("kvsieve.sparse_mla_attention.default") == 3 and "kvsieve.index_topk_flat.default" in calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padding_anywhere_and_packed_sequences_agree(backend, family, dtype):
+    untouched, ours = make_pair(family, backend.device, dtype)
+    inputs = prompts(backend.device, 30, 25)
+    inputs["attention_mask"][0, 7:12] = inputs["attention_mask"][1, 26:] = 0
+    assert distance(real_logits(ours, inputs), real_logits(untouched, inputs)) < ROUNDING[dtype]
+
+    positions = torch.tensor([[*range(11), *range(19)]], device=backend.device)
+    bounds = torch.tensor([0, 11, 30], dtype=torch.int32, device=backend.device)
+    for lines, keywords in ((2, {}), (1, {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds})):
+        for use_cache in (False, True):
+            packed = {"input_ids": inputs["input_ids"][:lines], "position_ids": positions, "use_cache": use_cache}
+            assert distance(ours(**packed, **keywords).logits, untouched(**packed, **keywords).logits) < ROUNDING[dtype]
+
+
+@pytest.mark.parametrize("family", LATENT_FAMILIES)
+def test_beyond_k_a_packed_sequence_picks_what_it_does_alone(backend, family):
+    ours = enable(make_model(family, backend.device, k=5))
+    ids, picks = prompts(backend.device, 30)["input_ids"], record_picks(ours.model.layers[0])
+    positions, bounds = (
+        torch.tensor(values, device=backend.device) for values in ([[*range(11), *range(19)]], [0, 11, 30])
+    )
+    ours(ids, position_ids=positions, cu_seq_lens_q=bounds)
+    ours(ids[:, 11:])
+    assert torch.equal(picks[0][:, 11:], torch.where(picks[1] < 0, -1, picks[1] + 11))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_padding_anywhere_and_packed_sequences_agree(backend, family):
-    untouched, ours = make_pair(family, backend.device)
-    inputs = prompts(backend.device, 30, 25)
-    inputs["attention_mask"][0, 7:12] = inputs["attention_mask"][1, 26:] = 0
+def test_positions_past_max_position_embeddings_agree(backend, family):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+    untouched, ours = make_pair(family, backend.device, max_position_embeddings=512, rope_parameters=scaling, k=520)
+    inputs = prompts(backend.device, 520)
     assert distance(real_logits(ours, inputs), real_logits(untouched, inputs)) < ROUNDING[torch.float32]
 
-    positions = torch.tensor([[*range(11), *range(19)]], device=backend.device)
-    packed = {"input_ids": inputs["input_ids"], "position_ids": positions, "use_cache": False}
-    assert distance(ours(**packed).logits, untouched(**packed).logits) < ROUNDING[torch.float32]
 
-
-def test_a_wrapped_up_projection_is_absorbed_as_it_acts(backend, kernel_rows):
-    untouched = make_model("v32", backend.device, torch.float16)
-    for layer in untouched.model.layers:
-        layer.self_attn.kv_b_proj = torch.nn.Sequential(layer.self_attn.kv_b_proj)
-    ours, inputs = enable(copy.deepcopy(untouched)), prompts(backend.device, 20)
-    assert distance(real_logits(ours, inputs), real_logits(untouched, inputs)) < ROUNDING[torch.float16]
-    assert kernel_rows
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_autocast_agrees(backend, family, dtype):
+    untouched, ours = make_pair(family, backend.device, dtype)
+    inputs = prompts(backend.device, 20, 9)
+    with torch.autocast(backend.device.type, torch.float16):
+        assert distance(real_logits(ours, inputs), real_logits(untouched, inputs)) < ROUNDING[torch.float16]
 
 
 class Shapes(TorchDispatchMode):

@@ -24,7 +24,6 @@ class ModelChecker:
         rows = self._batch.checked_rows
         require(output.isfinite().all(dim=1), self._batch.position_ids[0], "is not finite")
 
-        # The untouched indexer fills a short row with later keys, which its mask then hides.
         chosen = [line[(line >= 0) & (line <= row)].long().unique() for row, line in zip(rows, picks, strict=True)]
         counts = (rows + 1).clamp(max=self._batch.case.k)
         require(rows.new_tensor([len(line) for line in chosen]) == counts, rows, "has too few picks")

@@ -11,28 +11,32 @@ from .check import ModelChecker
 from .inputs import ModelBatch
 
 
-def _prefill(batch: ModelBatch, layer: Any, mask: Tensor | None) -> dict[str, Call]:
-    rows, picks = batch.checked_rows, []
-    layer.indexer.register_forward_hook(lambda module, inputs, output: picks.append(output[0, rows]))
+def _prefill(batch: ModelBatch, layer: Any) -> dict[str, Call]:
+    """The picks come from a call of their own, since an indexer that has a hook sorts them."""
+    counts, picks = batch.modeling.create_compression_mask(batch.config, batch.x, None), []
+
+    def output(x: Tensor) -> Tensor:
+        cache = batch.modeling.DynamicCache(config=batch.config)
+        result: Tensor = layer(x, batch.angles, counts, cache=cache, position_ids=batch.position_ids)[0]
+        return result[0]
+
+    with layer.indexer.register_forward_hook(
+        lambda module, inputs, result: picks.append(result[0, batch.checked_rows])
+    ):
+        output(batch.x)
 
     def call(x: Tensor) -> Result:
-        cache = batch.modeling.DynamicCache(config=batch.config)
-        output, _ = layer(x, batch.angles, mask, past_key_values=cache, position_ids=batch.position_ids)
-        return output[0], picks.pop()
+        return output(x), picks[0]
 
     return {"": call}
 
 
 def _kvsieve(batch: ModelBatch) -> dict[str, Call]:
-    return _prefill(batch, enable(batch.new_layer()), None)
+    return _prefill(batch, enable(batch.new_layer()))
 
 
 def _untouched(batch: ModelBatch) -> dict[str, Call]:
-    """A model makes one dense mask for all its layers, so that is not measured."""
-    if not batch.case.runs_untouched:
-        return {}
-    mask = batch.modeling.create_causal_mask(batch.config, batch.x, None, None, allow_is_causal_skip=False)
-    return _prefill(batch, batch.new_layer(), mask)
+    return _prefill(batch, batch.new_layer()) if batch.case.runs_untouched else {}
 
 
 MODEL_CONTENDERS = (

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvsieve.integrations.transformers._chunks import line_offsets
 
@@ -34,15 +34,22 @@ def as_slots(picks: Tensor, keys: Tensor) -> Tensor:
     return torch.where(picks < 0, -1, picks + offsets).flatten(0, 1)
 
 
-def own_attention(layer: Any, q: Tensor, keys: Tensor, values: Tensor, picks: Tensor, **keywords: Any) -> Tensor:
+def distinct(picks: Tensor, width: int) -> Tensor:
+    """Picks [B, rows, k] that others have had in hand, as the model's mask reads them: each of `width` columns once."""
+    picks = torch.where((picks >= 0) & (picks < width), picks, width).int().sort(dim=2).values
+    is_repeated = nn.functional.pad(picks.diff(dim=2) == 0, (1, 0))[:, :, : picks.shape[2]]
+    return picks.masked_fill(is_repeated | (picks == width), -1)
+
+
+def attention_function(layer: Any) -> Any:
+    module = modeling(layer)
+    return module.ALL_ATTENTION_FUNCTIONS.get(layer.config._attn_implementation, module.eager_attention_forward)
+
+
+def own_attention(layer: Any, q: Tensor, keys: Tensor, values: Tensor, picks: Tensor) -> Tensor:
     """The model's SDPA or eager attention for q [B, H, rows, D] over the picked columns. Returns [B, rows, H, D]."""
-    width, module = keys.shape[2], modeling(layer)
-    marks = picks.new_zeros(*picks.shape[:2], width + 1, dtype=torch.bool)
-    mask = marks.scatter_(2, torch.where(picks < 0, width, picks).long(), True)[:, None, :, :width].contiguous()
-    if layer.config._attn_implementation == "sdpa":
-        attend = module.ALL_ATTENTION_FUNCTIONS["sdpa"]
-    else:
-        attend = module.eager_attention_forward
-        mask = q.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(q.dtype).min)
-    out: Tensor = attend(layer, q, keys, values, mask, dropout=0.0, scaling=layer.scaling, **keywords)[0]
+    from transformers.masking_utils import build_attention_mask_from_topk
+
+    mask = build_attention_mask_from_topk(layer.config, picks, q, keys.shape[2])
+    out: Tensor = attention_function(layer)(layer, q, keys, values, mask, dropout=0.0, scaling=layer.scaling)[0]
     return out

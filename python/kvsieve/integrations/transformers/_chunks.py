@@ -1,9 +1,11 @@
 """Bounds the memory of a long prefill, whose queries are hundreds of times as large as its keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from kvsieve.integrations.transformers._forwards import acts_by_row
 
 CHUNK_ROWS = 2048  # of all lines together; their absorbed queries take 256 MiB at 128 heads
 
@@ -21,6 +23,29 @@ def in_chunks(x: Tensor, compute: Callable[[slice], Tensor]) -> Tensor:
         chunk = slice(start, min(start + step, rows))
         joined[:, chunk] = compute(chunk)
     return joined
+
+
+def projected_rows(
+    x: Tensor, project: Callable[[Tensor], Tensor], modules: Sequence[nn.Module]
+) -> Callable[[slice], Tensor]:
+    """Gives project(x)[:, rows] for any rows. If the `modules` that it calls may mix or count rows, they get all."""
+    if _is_cut(x) and all(acts_by_row(module) for module in modules):
+        return lambda rows: project(x[:, rows].contiguous())
+    whole = project(x)
+    return lambda rows: whole[:, rows]
+
+
+def projected_chunks(
+    x: Tensor, compute: Callable[[slice], Tensor], project: Callable[[Tensor], Tensor], modules: Sequence[nn.Module]
+) -> Tensor:
+    """project(in_chunks(x, compute)), with `modules` as in `projected_rows`."""
+    if _is_cut(x) and all(acts_by_row(module) for module in modules):
+        return in_chunks(x, lambda rows: project(compute(rows)))
+    return project(in_chunks(x, compute))
+
+
+def _is_cut(x: Tensor) -> bool:
+    return x.shape[1] > max(CHUNK_ROWS // len(x), 1)
 
 
 def line_offsets(lines: int, width: int, device: torch.device) -> Tensor:

@@ -6,11 +6,21 @@ import torch
 from torch import Tensor, nn
 
 import kvsieve
+from kvsieve._rope import ROPE_VALUES
 from kvsieve.integrations._versions import UnsupportedError
-from kvsieve.integrations.transformers._attending import as_pages, as_slots, fits_kernel, modeling, own_attention
-from kvsieve.integrations.transformers._chunks import in_chunks
-from kvsieve.integrations.transformers._masks import as_mask
-from kvsieve.integrations.transformers._picking import Angles, check_cached_keys, pick, quantised_keys
+from kvsieve.integrations.transformers._attending import (
+    as_pages,
+    as_slots,
+    distinct,
+    fits_kernel,
+    modeling,
+    own_attention,
+)
+from kvsieve.integrations.transformers._chunks import projected_chunks, projected_rows
+from kvsieve.integrations.transformers._forwards import is_linear, is_only_ours
+from kvsieve.integrations.transformers._inference import with_cache_named
+from kvsieve.integrations.transformers._masks import check_counts, seen_tokens, token_columns
+from kvsieve.integrations.transformers._picking import Angles, check_angles, check_cached_keys, pick, quantised_keys
 
 
 @torch.no_grad()
@@ -19,25 +29,30 @@ def indexer(
     hidden_states: Tensor,
     q_resid: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: object,
-    position_ids: Tensor | None = None,
-    past_key_values: Any = None,
+    attention_mask: Tensor,
+    cache: Any = None,
     *,
     interleaved: bool,
+    for_kernel: bool = False,
+    **keywords: Any,
 ) -> Tensor:
-    x, cache = hidden_states, past_key_values
-    visible = as_mask(attention_mask).visible(x, position_ids, cache, layer.layer_idx)
-    angles = Angles(*position_embeddings, interleaved=interleaved, last=False)
-    norm = kvsieve.Norm(layer.k_norm.weight.float(), layer.k_norm.bias.float(), layer.k_norm.eps)
-    keys = quantised_keys(layer.wk(x), norm, angles)
+    """With `for_kernel`, nothing but our attention sees the picks, so they need not be by score or k wide."""
+    x, counts, (cos, sin) = hidden_states, attention_mask, position_embeddings
+    cache = with_cache_named(keywords).get("cache") if cache is None else cache
+    check_cached_keys(layer, cache)
+    check_angles(cos)
+    angles = Angles(cos[..., : ROPE_VALUES // 2], sin[..., : ROPE_VALUES // 2], interleaved, last=False)
+
+    queries = projected_rows(q_resid, layer.wq_b, [layer.wq_b])
+    keys = modeling(layer).prepare_indexer_keys(quantised_keys(layer.k_norm(layer.wk(x)), angles), counts)
     if cache is not None:
-        check_cached_keys(getattr(_cache_layer(cache, layer.layer_idx), "indexer_keys", None))
-        keys = cache.update_indexer(keys, layer.layer_idx)
-    # A float16 model keeps this projection in float32.
-    weights = layer.weights_proj(x.float() if layer.weights_proj.weight.dtype == torch.float32 else x)
-    return pick(
-        layer.wq_b, q_resid, weights, angles, keys, visible.starts, visible.ends, layer.index_topk, visible.order
-    )
+        keys = cache.update_compressed_states(keys, layer.layer_idx, counts, x.shape[1])
+    weights = layer.weights_proj(x.to(layer.weights_proj.weight.dtype))
+    picks = pick(
+        queries, weights, angles, keys, seen_tokens(counts, x.shape[1]), layer.index_topk,
+        by_score=not for_kernel, columns=token_columns(counts, keys.shape[1]),
+    )  # fmt: skip
+    return picks if for_kernel else nn.functional.pad(picks, (0, layer.index_topk - picks.shape[2]), value=-1)
 
 
 def attention(layer: Any, *arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
@@ -48,42 +63,49 @@ def sharing_attention(
     layer: Any,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: object = None,
-    past_key_values: Any = None,
+    attention_mask: Tensor,
+    cache: Any = None,
     position_ids: Tensor | None = None,
     prev_topk_indices: Tensor | None = None,
-    **_: Any,
+    **keywords: Any,
 ) -> tuple[Tensor, None, Tensor]:
     """Returns the picks too, which GLM-5 hands to the following layers that have no indexer."""
-    x, cache = hidden_states, past_key_values
-    q_lora = layer.q_a_layernorm(layer.q_a_proj(x))
-    if layer.indexer is not None:
-        picks = layer.indexer(x, q_lora, position_embeddings, attention_mask, position_ids, past_key_values=cache)
-    elif prev_topk_indices is not None:
-        picks = prev_topk_indices
-    else:
+    x, (cos, sin) = hidden_states, position_embeddings
+    check_counts(
+        attention_mask, x, x.shape[1] if cache is None else cache.get_mask_sizes(x.shape[1], layer.layer_idx)[0]
+    )
+    if layer.indexer is None and prev_topk_indices is None:
         raise ValueError(f"layer {layer.layer_idx} has no indexer and got no picks, expected an earlier layer's")
 
-    is_absorbed = fits_kernel(layer.kv_lora_rank, layer.num_heads, x.dtype)
-    keys = _keys(layer, x, position_embeddings, cache, is_absorbed)
-    up = _up_projection(layer, x) if is_absorbed else None
+    q_lora = layer.q_a_layernorm(layer.q_a_proj(x))
+    queries = projected_rows(q_lora, layer.q_b_proj, [layer.q_b_proj])
+    latents = _latents(layer, x, cos, sin, cache)
+    up = _up_projection(layer, x)
+    keys = layer.expand_kv(*latents) if up is None else [part.to(x.dtype) for part in latents]
+
+    is_private = layer.indexer is not None and is_only_ours(layer.indexer) and not _hands_picks_on(layer)
+    picks: Any = prev_topk_indices
+    if layer.indexer is not None:
+        picks = layer.indexer(
+            hidden_states=x, q_resid=q_lora, position_embeddings=position_embeddings, attention_mask=attention_mask,
+            cache=cache, **({"for_kernel": True} if is_private else keywords),
+        )  # fmt: skip
 
     def attend(rows: slice) -> Tensor:
-        q = layer.q_b_proj(q_lora[:, rows].contiguous()).unflatten(2, (-1, layer.qk_head_dim))
+        q = queries(rows).unflatten(2, (-1, layer.qk_head_dim))
         q_nope, q_pe = q.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], dim=3)
-        q_pe = _rotated(layer, q_pe, *(part[:, rows] for part in position_embeddings))
+        q_pe = _rotated(layer, q_pe, cos[:, rows], sin[:, rows])
         if up is None:
-            out = own_attention(layer, torch.cat([q_nope, q_pe], dim=3).transpose(1, 2), *keys, picks[:, rows])
-        else:
-            out = _absorbed_attention(q_nope, q_pe, *keys, up, picks[:, rows], layer.scaling)
-        projected: Tensor = layer.o_proj(out.flatten(2))
-        return projected
+            q = torch.cat([q_nope, q_pe], dim=3).transpose(1, 2)
+            return own_attention(layer, q, keys[0], keys[1], picks[:, rows]).flatten(2)
+        chosen = picks[:, rows] if is_private else distinct(picks[:, rows], keys[0].shape[2])
+        return _absorbed_attention(q_nope, q_pe, keys[0], keys[1], up, chosen, layer.scaling).flatten(2)
 
-    return in_chunks(x, attend), None, picks
+    return projected_chunks(x, attend, layer.o_proj, [layer.o_proj]), None, picks
 
 
-def _cache_layer(cache: Any, index: int) -> Any:
-    return cache.layers[index] if index < len(cache.layers) else None
+def _hands_picks_on(layer: Any) -> bool:
+    return "shared" in (getattr(layer.config, "indexer_types", None) or ())[layer.layer_idx + 1 : layer.layer_idx + 2]
 
 
 def _rotated(layer: Any, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -94,26 +116,31 @@ def _rotated(layer: Any, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return rotated
 
 
-def _keys(layer: Any, x: Tensor, angles: tuple[Tensor, Tensor], cache: Any, is_absorbed: bool) -> tuple[Tensor, Tensor]:
-    """All that the cache holds with these rows: latent and positional values, or else each head's keys and values."""
+def _latents(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, cache: Any) -> tuple[Tensor, Tensor]:
+    """All that the cache holds with these rows: latent values [B, 1, T, rank] and positional ones [B, 1, T, 64]."""
     ckv, kpe = layer.kv_a_proj_with_mqa(x).split([layer.kv_lora_rank, layer.qk_rope_head_dim], dim=2)
-    ckv, kpe = layer.kv_a_layernorm(ckv)[:, None], _rotated(layer, kpe[:, :, None], *angles).transpose(1, 2)
-    keys: tuple[Tensor, Tensor] = (ckv.to(x.dtype), kpe.to(x.dtype)) if is_absorbed else layer.expand_kv(ckv, kpe)
+    ckv, kpe = layer.kv_a_layernorm(ckv)[:, None], _rotated(layer, kpe[:, :, None], cos, sin).transpose(1, 2)
     if cache is None:
-        return keys
-    held = getattr(_cache_layer(cache, layer.layer_idx), "keys", None)
-    if held is not None and held.ndim == 4 and held.shape[1::2] != keys[0].shape[1::2]:
+        return ckv.contiguous(), kpe.contiguous()
+    held = cache.layers[layer.layer_idx].keys if layer.layer_idx < len(cache.layers) else None
+    if held is not None and held.ndim == 4 and held.shape[1::2] != ckv.shape[1::2]:
         raise UnsupportedError(
-            f"past_key_values has keys of shape {list(held.shape)}, expected "
-            f"[batch, {keys[0].shape[1]}, tokens, {keys[0].shape[3]}]: let the enabled model allocate them"
+            f"cache has keys of shape {list(held.shape)}, expected [batch, 1, tokens, {ckv.shape[3]}]: "
+            "let the model allocate them"
         )
-    joined: tuple[Tensor, Tensor] = cache.update(*keys, layer.layer_idx)
+    joined: tuple[Tensor, Tensor] = cache.update(ckv, kpe, layer.layer_idx)
     return joined
 
 
-def _up_projection(layer: Any, x: Tensor) -> Tensor:
-    """[H, key values and then value values, 512]: what expands a latent vector for each head."""
+def _up_projection(layer: Any, x: Tensor) -> Tensor | None:
+    """[H, key values and then value values, 512]: what expands a latent vector for each head.
+
+    None if the kernel does not fit, or if expanding may be more than a product with one matrix.
+    """
     project = layer.kv_b_proj
+    is_stock = "expand_kv" not in vars(layer) and type(layer).expand_kv.__module__ == modeling(layer).__name__
+    if not (fits_kernel(layer.kv_lora_rank, layer.num_heads, x.dtype) and is_stock and is_linear(project)):
+        return None
     if type(project) is nn.Linear and type(project.weight) is nn.Parameter and project.weight.device == x.device:
         matrix: Tensor = project.weight
     else:

@@ -1,10 +1,11 @@
 """Says which keys each row sees, in memory that is linear in the context.
 
-A **column** is a token's place in its line of the batch and of the cache, padding included.
+A **column** is a token's place in its line of the batch and of the cache, padding included. An indexer's keys leave the
+padding out. For them the model makes **counts**, [B, columns + 1]: how many tokens come before each column. Counts are
+negative where a static cache is still unused. For packed sequences they have one dimension, and jump at each start.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,72 +13,61 @@ from torch import Tensor
 from kvsieve.integrations._versions import UnsupportedError
 
 
-class Visible(NamedTuple):
-    """For B lines of S new rows and T columns. Row s of line b sees the columns order[b, starts[b, s] : ends[b, s]]."""
-
-    columns: Tensor  # [S]: each row's own
-    present: Tensor  # bool [B, T]: false for padding
-    order: Tensor  # [B, T]: the columns that are present, ascending, and then the others
-    starts: Tensor  # [B, S]: 0, except in packed sequences, which have no padding
-    ends: Tensor  # [B, S]
+def check_padding(padding: object, lines: int) -> None:
+    if not (isinstance(padding, Tensor) and padding.ndim == 2):
+        raise UnsupportedError(f"attention_mask has {_described(padding)}, expected [batch, tokens] or None")
+    if len(padding) != lines:
+        raise ValueError(f"attention_mask has shape {list(padding.shape)}, expected [{lines}, tokens]")
 
 
-class Mask:
-    """What the layers of one forward pass get in place of the dense mask."""
-
-    def __init__(self, padding: object) -> None:
-        if padding is not None and not (isinstance(padding, Tensor) and padding.ndim == 2):
-            got = f"shape {list(padding.shape)}" if isinstance(padding, Tensor) else f"type {type(padding).__name__}"
-            raise UnsupportedError(f"attention_mask has {got}, expected [batch, tokens] or None with kvsieve enabled")
-        self._padding = padding
-        self._visible: dict[torch.device, Visible] = {}
-
-    def visible(self, x: Tensor, position_ids: Tensor | None, cache: Any, layer_index: int) -> Visible:
-        """Worked out by the first layer on each device, before it adds its rows to the cache."""
-        if x.device not in self._visible:
-            self._visible[x.device] = self._work_out(x, position_ids, cache, layer_index)
-        return self._visible[x.device]
-
-    def _work_out(self, x: Tensor, position_ids: Tensor | None, cache: Any, layer_index: int) -> Visible:
-        lines, rows = x.shape[:2]
-        columns, width = torch.arange(rows, device=x.device), rows
-        if cache is not None:
-            columns = columns + cache.get_query_offset(layer_index)
-            width = sum(cache.get_mask_sizes(rows, layer_index))
-
-        if self._padding is None:
-            present = x.new_ones(lines, width, dtype=torch.bool)
-        elif len(self._padding) != lines:
-            raise ValueError(f"attention_mask has shape {list(self._padding.shape)}, expected [{lines}, tokens]")
-        else:
-            # A static cache is wider than the mask.
-            present = x.new_zeros(lines, width, dtype=torch.bool)
-            present[:, : self._padding.shape[1]] = self._padding[:, :width]
-
-        starts = columns.new_zeros(lines, rows)
-        if self._padding is None and cache is None and position_ids is not None:
-            # As in `transformers`, a position that does not follow the last one begins a packed sequence.
-            starts[:, 1:] = (columns[1:] * (position_ids.diff(dim=1) != 1)).cummax(dim=1).values
-        order = (~present).to(torch.uint8).argsort(dim=1, stable=True)
-        return Visible(columns, present, order, starts, present.cumsum(dim=1)[:, columns])
+def check_counts(counts: object, x: Tensor, width: int) -> None:
+    """For rows x [B, S, ...] that see `width` columns. A layer that is called by itself may have got any mask."""
+    if isinstance(counts, Tensor) and counts.dtype in (torch.int32, torch.int64):
+        is_packed = counts.ndim == 1 and len(x) == 1 and len(counts) > x.shape[1]
+        if is_packed or counts.shape == (len(x), width + 1):
+            return
+    raise UnsupportedError(
+        f"a layer's attention_mask has {_described(counts)}, expected integers [{len(x)}, {width + 1}] from "
+        "transformers.masking_utils.create_compression_mask"
+    )
 
 
-def as_mask(attention_mask: object) -> Mask:
-    return attention_mask if isinstance(attention_mask, Mask) else Mask(attention_mask)
+def _described(mask: object) -> str:
+    return f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"type {type(mask).__name__}"
 
 
-def without_dense_mask(
-    forward: Callable[..., Any],
-    config: Any,
-    input_ids: Tensor | None = None,
-    attention_mask: object = None,
-    *arguments: Any,
-    **keywords: Any,
-) -> Any:
-    """A decoder's `forward`. Given a dict of masks by layer type, it builds none and hands them to its layers."""
-    return forward(input_ids, dict.fromkeys(config.layer_types, Mask(attention_mask)), *arguments, **keywords)
+def seen_tokens(counts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """[B, rows] twice: the first token that each of the last rows sees, and the end. Padding sees none."""
+    counts = torch.atleast_2d(counts)[:, -(rows + 1) :]
+    steps = counts.diff(dim=1)
+    ends = counts[:, 1:] * (steps != 0)
+    return ((ends - 1) * (steps > 1)).cummax(dim=1).values, ends
 
 
-def keep_padding_mask(*, attention_mask: Tensor, **_: Any) -> Tensor:
-    """Stands in for the call with which `generate` makes a dense mask for a static cache."""
-    return attention_mask
+def token_columns(counts: Tensor, num_tokens: int) -> Tensor:
+    """int32 [B, num_tokens]: the column of each token."""
+    counts = torch.atleast_2d(counts).contiguous()
+    tokens = torch.arange(num_tokens, device=counts.device).expand(len(counts), -1).contiguous()
+    return (torch.searchsorted(counts, tokens, right=True) + (counts[:1, :1] - 1)).int()
+
+
+def windows(size: int, x: Tensor, padding: Tensor | None, position_ids: Tensor | None, cache: Any) -> Tensor:
+    """int32 [B, S, size]: the sliding window of each row of x, as places in the keys that the cache returns, or -1."""
+    lines, rows = x.shape[:2]
+    first_row = first_key = 0
+    if cache is not None:
+        layer_index = cache.is_sliding.index(True) if True in cache.is_sliding else 0
+        first_row, first_key = cache.get_query_offset(layer_index), cache.get_mask_sizes(rows, layer_index)[1]
+    own = torch.arange(rows, dtype=torch.int32, device=x.device) + first_row
+    columns = own[:, None] + torch.arange(1 - size, 1, dtype=torch.int32, device=x.device)
+    is_seen = (columns >= first_key).expand(lines, -1, -1)
+
+    if padding is not None:
+        # The columns past the mask's end are padding.
+        present = torch.nn.functional.pad(padding.to(x.device, torch.bool), (0, 1))
+        is_seen = is_seen & present[:, columns.clamp(0, padding.shape[1])]
+    elif cache is None and position_ids is not None:
+        # A position that does not follow the last one begins a packed sequence.
+        jumps = position_ids.to(x.device).diff(dim=1, prepend=position_ids[:, :1].to(x.device)) != 1
+        is_seen = is_seen & (columns >= (own * jumps).cummax(dim=1).values[:, :, None])
+    return torch.where(is_seen, columns - first_key, -1)

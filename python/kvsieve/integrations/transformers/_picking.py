@@ -1,16 +1,16 @@
 """The indexer on the tensors of `transformers`.
 
-A key is kept as the 132 bytes of a page of one key, in a tensor [B, T, 132]. The model's own cache holds that where it
-would hold its keys [B, T, 128], so whatever grows, reorders or crops the cache does the same to ours.
+A key is kept as 132 bytes, its FP8 values and then its scale, in int32 [B, T, 33]. The model's own cache holds that
+where it would hold its keys [B, T, 128], so whatever grows, reorders or crops the cache does the same to ours.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._library import FP8_KEY_BYTES
 from kvsieve._prepare import HEAD_DIM
 from kvsieve._rope import ROPE_VALUES
 from kvsieve.integrations._versions import UnsupportedError
@@ -20,75 +20,103 @@ from kvsieve.integrations.transformers._chunks import in_chunks, line_offsets
 class Angles(NamedTuple):
     """The model's own cosines and sines for each token, so that every kind of RoPE scaling and of position holds."""
 
-    cos: Tensor  # [B or 1, S, 32], or with those values twice
+    cos: Tensor  # [B or 1, S, 32]: one for each pair
     sin: Tensor
     interleaved: bool
     last: bool
 
     def rotation(self, lines: int, rows: slice) -> tuple[Tensor, kvsieve.Rotation]:
         """A table with a line for each of these rows, and the positions that name those lines."""
-        pairs = [part[:, rows, : ROPE_VALUES // 2] for part in (self.cos, self.sin)]
-        table = torch.stack(pairs, dim=3).float().expand(lines, -1, -1, -1).flatten(0, 1).contiguous()
+        pairs = torch.stack([self.cos[:, rows], self.sin[:, rows]], dim=3)
+        table = pairs.float().expand(lines, -1, -1, -1).flatten(0, 1).contiguous()
         positions = torch.arange(len(table), dtype=torch.int32, device=table.device)
         return positions, kvsieve.Rotation(table, self.interleaved, self.last)
 
 
-def check_cached_keys(keys: Tensor | None) -> None:
-    if keys is not None and keys.dtype != torch.uint8:
-        raise UnsupportedError("past_key_values was filled without kvsieve, expected a cache begun after enable(model)")
+def check_angles(cos: Tensor) -> None:
+    if cos.shape[-1] != ROPE_VALUES:
+        raise UnsupportedError(f"the model's RoPE turns {cos.shape[-1]} values, expected {ROPE_VALUES}")
 
 
-def quantised_keys(keys: Tensor, norm: kvsieve.Norm, angles: Angles) -> Tensor:
-    """Turns projections [B, S, 128] into uint8 [B, S, 132]."""
+def check_cached_keys(indexer: Any, cache: Any) -> None:
+    if cache is not None and indexer.layer_idx < len(cache.layers):
+        keys = getattr(cache.layers[indexer.layer_idx], "compressed_states", {}).get("indexer")
+        if keys is not None and keys.dtype != torch.int32:
+            raise UnsupportedError("cache was filled without kvsieve, expected one begun after enable(model)")
+
+
+def quantised_keys(keys: Tensor, angles: Angles) -> Tensor:
+    """Turns normalised keys [B, S, 128] into int32 [B, S, 33].
+
+    The model's own module has normalised them, so they are prepared as queries of one head. With a weight of 1, a
+    query's weight comes back as its scale.
+    """
     lines, rows = keys.shape[:2]
-    pages = keys.new_empty(lines * rows, 1, FP8_KEY_BYTES, dtype=torch.uint8)
-    if rows > 0:
-        positions, rotation = angles.rotation(lines, slice(None))
-        q_indptr = torch.arange(2, device=keys.device) * len(positions)
-        kvsieve.prepare_keys(pages, keys.flatten(0, 1), positions, positions[None], norm, rotation, q_indptr=q_indptr)
-    return pages.view(lines, rows, FP8_KEY_BYTES)
+    vectors = keys.reshape(-1, 1, HEAD_DIM).contiguous()
+    values, scales, _ = kvsieve.prepare_queries(
+        vectors, vectors.new_ones(len(vectors), 1), *angles.rotation(lines, slice(None)), weight_scale=1.0
+    )
+    assert isinstance(values, Tensor)
+    return torch.cat([values[:, 0].view(torch.int32), scales.view(torch.int32)], dim=1).view(lines, rows, -1)
+
+
+def dequantised_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """[B, T, 128]: the rotated keys that the untouched model would have, up to FP8's rounding."""
+    values, scales = _parts(keys)
+    vectors: Tensor = values.float() * (scales * HEAD_DIM**-0.5)[:, None]
+    # The Hadamard transform is its own inverse.
+    for bit in range(HEAD_DIM.bit_length() - 1):
+        low, high = vectors.unflatten(1, (-1, 2, 1 << bit)).unbind(dim=2)
+        vectors = torch.stack([low + high, low - high], dim=2).flatten(1)
+    return vectors.to(dtype).view(*keys.shape[:2], HEAD_DIM)
+
+
+def _parts(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Copied apart, since keys that are 132 bytes from each other cannot be loaded 16 bytes at a time."""
+    keys = keys.flatten(0, 1)
+    values, scales = (part.clone(memory_format=torch.contiguous_format) for part in (keys[:, :-1], keys[:, -1]))
+    return values.view(torch.float8_e4m3fn), scales.view(torch.float32)
 
 
 def pick(
-    q_proj: Any,
-    q_lora: Tensor,
+    queries: Callable[[slice], Tensor],
     weights: Tensor,
     angles: Angles,
     keys: Tensor,
-    starts: Tensor,
-    ends: Tensor,
+    seen: tuple[Tensor, Tensor],
     k: int,
-    order: Tensor | None = None,
+    *,
+    by_score: bool,
+    columns: Tensor | None = None,
 ) -> Tensor:
-    """Returns int32 [B, S, min(k, T)]: the columns of `keys` [B, T, 132] that each row picks, ascending, then -1.
+    """Returns int32 [B, S, min(k, T)]: the places in `keys` [B, T, 33] that each row picks, and then -1.
 
     Args:
-        q_proj: makes the queries of `q_lora` [B, S, rank].
+        queries: gives [B, rows, H * 128] for some rows.
         weights: [B, S, H].
-        starts, ends, order: as in `Visible`. Without an order, the columns are taken as they come.
+        seen: [B, S] twice: the first key that each row sees, and the end.
+        by_score: the best come first, as in the untouched model. Otherwise the places ascend, which saves a sort.
+        columns: int32 [B, T], to be returned for the places.
     """
     lines, width = keys.shape[:2]
-    if width == 0:
-        return keys.new_empty(lines, q_lora.shape[1], 0, dtype=torch.int32)
-    offsets = line_offsets(lines, width, keys.device)
-    keys = keys.flatten(0, 1)
-    if order is not None:
-        keys = keys.index_select(0, (order + offsets).flatten())
-    # Copied apart, since keys that are 132 bytes from each other cannot be loaded 16 bytes at a time.
-    values = keys[:, :HEAD_DIM].contiguous().view(torch.float8_e4m3fn)
-    scales = keys.view(torch.float32)[:, -1].contiguous()
+    k, offsets = min(k, width), line_offsets(lines, width, keys.device)
+    values, scales = _parts(keys)
+    starts, ends = (bound.clamp(0, width) for bound in seen)
 
     def pick_rows(rows: slice) -> Tensor:
-        q = q_proj(q_lora[:, rows].contiguous()).flatten(0, 1).unflatten(1, (-1, HEAD_DIM))
+        q = queries(rows).flatten(0, 1).unflatten(1, (-1, HEAD_DIM)).contiguous()
         prepared = kvsieve.prepare_queries(q, weights[:, rows].flatten(0, 1), *angles.rotation(lines, rows))
         first, end = ((bound[:, rows] + offsets).flatten() for bound in (starts, ends))
-        picks: Tensor = kvsieve.index_topk_flat(
-            prepared.q, values, scales, prepared.weights, first, end, min(k, width),
-            offsets=starts[:, rows].flatten(), max_seq_len=width,
-        ).unflatten(0, (lines, -1))  # fmt: skip
-        if order is None:
+        scores = scales.new_empty(len(q), k) if by_score else None
+        picks = kvsieve.index_topk_flat(
+            prepared.q, values, scales, prepared.weights, first, end, k,
+            offsets=starts[:, rows].flatten(), max_seq_len=width, out_scores=scores,
+        )  # fmt: skip
+        if scores is not None:
+            picks = picks.gather(1, scores.argsort(dim=1, descending=True, stable=True))
+        picks = picks.view(lines, -1, k)
+        if columns is None:
             return picks
-        columns = order.int().gather(1, picks.flatten(1).clamp(min=0).long()).view_as(picks)
-        return columns.masked_fill_(picks < 0, -1)
+        return columns.gather(1, picks.flatten(1).clamp(min=0).long()).view_as(picks).masked_fill_(picks < 0, -1)
 
-    return in_chunks(q_lora, pick_rows)
+    return in_chunks(weights, pick_rows)

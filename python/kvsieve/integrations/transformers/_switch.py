@@ -10,12 +10,13 @@ from kvsieve._library import MAX_K
 from kvsieve._prepare import HEAD_DIM
 from kvsieve._rope import ROPE_VALUES
 from kvsieve.integrations._versions import UnsupportedError, require_host
-from kvsieve.integrations.transformers import _compressed, _compressor, _latent, _masks
+from kvsieve.integrations.transformers import _compressed, _decoder, _latent
 from kvsieve.integrations.transformers._attending import MAX_HEADS
+from kvsieve.integrations.transformers._forwards import replace, restore
 from kvsieve.integrations.transformers._inference import for_inference
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_UNDO = "_kvsieve_undo"
+_MASK_MAKER = "create_masks_for_generate"  # `generate` looks for it on the model
 
 
 class _Family(NamedTuple):
@@ -24,12 +25,23 @@ class _Family(NamedTuple):
     attention: Callable[..., Any]
     indexer: Callable[..., Any]
 
-    def is_class(self, kind: type, part: str) -> bool:
-        module = f"transformers.models.{self.folder}.modeling_{self.folder}"
-        return (kind.__module__, kind.__name__) == (module, self.prefix + part)
+    @property
+    def source(self) -> str:
+        return f"transformers.models.{self.folder}.modeling_{self.folder}"
 
     def includes(self, module: nn.Module, part: str) -> bool:
-        return any(self.is_class(kind, part) for kind in type(module).__mro__)
+        return any(
+            (kind.__module__, kind.__name__) == (self.source, self.prefix + part) for kind in type(module).__mro__
+        )
+
+    def defines_forward_of(self, module: nn.Module) -> bool:
+        """False for a subclass's `forward`, and for one that was patched into the class."""
+        forward: Any = type(module).forward
+        homes = []
+        while forward is not None:
+            homes.append(getattr(forward, "__globals__", {}).get("__name__", ""))
+            forward = getattr(forward, "__wrapped__", None)
+        return homes[-1] == self.source and all(home.startswith(("transformers.", "torch.")) for home in homes)
 
 
 _V4 = _Family("deepseek_v4", "DeepseekV4", _compressed.attention, _compressed.indexer)
@@ -67,17 +79,19 @@ def enable(model: _Model) -> _Model:
         _check_layer(family, layer)
 
     for family, layer in layers:
-        _replace(layer, _forward_name(layer), partial(for_inference, family.attention, layer))
+        replace(layer, partial(for_inference, family.attention))
     for family, indexer in _parts(model, "Indexer"):
-        _replace(indexer, _forward_name(indexer), partial(family.indexer, indexer))
-    for _, decoder in _parts(model, "Model"):
-        name = _forward_name(decoder)
-        _replace(decoder, name, partial(_masks.without_dense_mask, getattr(decoder, name), decoder.config))
-    # `generate` looks for these two on the model.
+        replace(indexer, family.indexer)
+    for family, compressor in _parts(model, "Compressor"):
+        if family.defines_forward_of(compressor):
+            replace(compressor, _compressed.compressor)
+    for family, decoder in _parts(model, "Model"):
+        if family.defines_forward_of(decoder):
+            indexers = [indexer for _, indexer in _parts(decoder, "Indexer")]
+            replace(decoder, partial(_decoder.forward, indexers=indexers, has_windows=family is _V4))
     for family, generator in _parts(model, "ForCausalLM"):
-        _replace(generator, "create_masks_for_generate", _masks.keep_padding_mask)
-        if family is _V4:
-            _replace(generator, "_reorder_cache", _compressor.reorder_cache)
+        if family is _V4 and not hasattr(generator, _MASK_MAKER):
+            setattr(generator, _MASK_MAKER, _decoder.keep_padding_mask)
     return model
 
 
@@ -85,11 +99,9 @@ def disable(model: _Model) -> _Model:
     """Undoes `enable`, and returns the model. A cache that was filled while it was enabled is of no further use."""
     _check_module("disable", model)
     for module in model.modules():
-        for name, earlier in vars(module).pop(_UNDO, {}).items():
-            if earlier is None:
-                delattr(module, name)
-            else:
-                setattr(module, name, earlier)
+        restore(module)
+        if vars(module).get(_MASK_MAKER) is _decoder.keep_padding_mask:
+            delattr(module, _MASK_MAKER)
     return model
 
 
@@ -105,7 +117,7 @@ def _parts(model: nn.Module, part: str) -> Iterator[tuple[_Family, Any]]:
 def _check_layer(family: _Family, layer: Any) -> None:
     for part in ("Attention", "Indexer"):
         for _, module in _parts(layer, part):
-            if not family.is_class(_owner_of_forward(module), part):
+            if not family.defines_forward_of(module):
                 raise UnsupportedError(
                     f"enable: {type(module).__name__} has a forward of its own, expected that of {family.prefix}{part}"
                 )
@@ -121,19 +133,3 @@ def _check_layer(family: _Family, layer: Any) -> None:
         if not least <= getattr(config, name) <= most:
             expected = least if least == most else f"{least} to {most}"
             raise UnsupportedError(f"enable: config.{name} is {getattr(config, name)}, expected {expected}")
-
-
-def _owner_of_forward(module: nn.Module) -> type:
-    return next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-
-
-def _forward_name(module: nn.Module) -> str:
-    """Under a `device_map`, `forward` moves the inputs to the module's device and then calls `_old_forward`."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
-
-
-def _replace(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    undo = vars(module).setdefault(_UNDO, {})
-    if name not in undo:
-        undo[name] = vars(module).get(name)
-        setattr(module, name, function)
