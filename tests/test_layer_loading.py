@@ -1,6 +1,8 @@
 """The indexer layers read published configs and parameters, and name what is wrong with them."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -102,7 +104,7 @@ def test_a_bad_parameter_is_named_and_none_is_loaded(model, edits, error, messag
 def test_a_config_json_chooses_the_rotation():
     v32 = LAYERS["v32"]({**SIZES, "rope_theta": 5e4, "rope_scaling": {**YARN, "mscale": 1, "mscale_all_dim": 1}})
     assert v32.rotation[1:] == (False, False, True)
-    assert torch.equal(v32.rotation.table, kvsieve.rope_table(512, 5e4, {**YARN, "attention_factor": 1}))
+    assert torch.equal(v32.rotation.table, kvsieve.rope_table(16 * 256, 5e4, {**YARN, "attention_factor": 1}))
 
     for glm in ({"model_type": "glm_moe_dsa"}, {"indexer_rope_interleave": True}):
         assert LAYERS["v32"]({**SIZES, **glm}, hadamard=False).rotation[1:] == (True, False, False)
@@ -133,3 +135,15 @@ def test_the_state_is_sized_by_the_tokens_that_may_be_rejected():
     layer = make_layer("v4", "cpu", torch.bfloat16)
     assert [layer.new_state(2, max_rejected=count).shape[1] for count in (0, 1, 2, 9, 10)] == [8, 8, 16, 16, 32]
     assert (layer.new_state(5).shape, layer.new_state(5).dtype) == ((5, 16, 512), torch.bfloat16)
+
+
+@pytest.mark.slow
+def test_subpackages_are_imported_when_they_are_first_used():
+    program = """
+import sys, kvsieve
+assert not {"kvsieve.nn", "kvsieve.compat", "kvsieve.integrations"} & set(sys.modules)
+assert not hasattr(kvsieve, "nnn")
+print(kvsieve.nn.DeepseekV4Indexer.__name__, kvsieve.compat.__name__, kvsieve.integrations.__name__)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "DeepseekV4Indexer kvsieve.compat kvsieve.integrations\n", result.stderr

@@ -5,11 +5,12 @@ import re
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
 import kvsieve
 from kvsieve.bench.measure import count_launches
 from kvsieve.bench.prepare.inputs import fix_projections
-from layer_inputs import LAYERS, make_engine
+from layer_inputs import LAYERS, SIZES, Engine, make_engine, randomise
 from prepare_inputs import assert_same_bytes
 
 pytestmark = pytest.mark.parametrize("model", LAYERS)
@@ -119,6 +120,34 @@ def test_casts_and_moves_keep_the_float32_parameters_and_share_the_table(backend
         assert torch.equal(parameter.float().cpu(), layer.get_parameter(name))
     assert (cast.rotation.table.dtype, cast.rotation.table.device) == (torch.float32, backend.device)
     assert layer.to(backend.device).rotation.table is make_engine(model, backend.device).layer.rotation.table
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_autocast_changes_no_pick_while_the_projections_are_exact(backend, model, dtype):
+    cast, plain = (make_engine(model, backend.device, dtype) for _ in range(2))
+    expected = plain.run(PROMPTS), plain.run(DECODE, ragged=False)
+    step = cast.batch(DECODE, ragged=False)
+    step["x"], step["q_lora"] = step["x"].half(), step["q_lora"].float()
+    with torch.autocast(backend.device.type, torch.float16):
+        assert torch.equal(cast.run(PROMPTS), expected[0])
+        cast.layer.write_keys(**{name: value for name, value in step.items() if name != "q_lora"})
+        assert torch.equal(cast.layer(**step, skip_compressor=True), expected[1])
+    assert_same_engines(cast, plain)
+
+
+def test_fake_and_real_layers_do_not_share_a_table(backend, model):
+    def make():
+        return LAYERS[model]({**SIZES, "max_position_embeddings": 333}, device=backend.device)
+
+    with FakeTensorMode():
+        first = make()
+    real = randomise(make())
+    with FakeTensorMode():
+        second = make()
+    assert is_fake(first.rotation.table) and is_fake(second.rotation.table)
+    assert (Engine(real).run(PROMPTS)[69] >= 0).all()
+    first.load_state_dict(real.state_dict(), assign=True)
+    assert first.rotation.table is real.rotation.table
 
 
 BAD_ARGUMENTS = [

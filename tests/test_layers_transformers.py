@@ -54,7 +54,8 @@ class Expected:
     def __init__(self, model):
         config_class, indexer_class, rotary_class = classes(model)
         self.config = config = config_class(num_hidden_layers=4, rope_parameters=dict(ROPE[model]))
-        self.layer = randomise(indexer_class(config) if model == "v4" else indexer_class(config, 0))
+        index = config.layer_types.index("compressed_sparse_attention") if model == "v4" else 0
+        self.layer = randomise(indexer_class(config, index))
         self.length = config.index_topk * KEYS_FOR_EACH_PICK * (4 if model == "v4" else 1) + 3
         generator = seeded("cpu")
         self.x = torch.randn(self.length, config.hidden_size, generator=generator)
@@ -62,18 +63,17 @@ class Expected:
 
         # The prompt's earlier tokens only fill the cache, so a layer with one head stands in for them.
         one_head = config_class(num_hidden_layers=4, rope_parameters=dict(ROPE[model]), index_n_heads=1, index_topk=1)
-        filler = indexer_class(one_head) if model == "v4" else indexer_class(one_head, 0)
+        filler = indexer_class(one_head, index)
         for name, parameter in filler.named_parameters():
             parameter.copy_(self.layer.get_parameter(name)[: len(parameter)])
         cache, rotary = transformers.DynamicCache(config=config), rotary_class(config)
 
         def run(layer, first, end, q_lora):
             x, positions = self.x[None, first:end], torch.arange(first, end)[None]
+            counts = torch.arange(end + 1)[None]
             if model == "v4":
-                return layer(x, q_lora[None], positions, cache, config.layer_types.index("compressed_sparse_attention"))
-            return layer(
-                x, q_lora[None], rotary(x, positions), torch.arange(end) <= positions[..., None], positions, cache
-            )
+                return layer(x, q_lora[None], positions, counts, cache)
+            return layer(x, q_lora[None], rotary(x, positions), counts, cache)
 
         before = self.length - ROWS
         for first in range(0, before, 1024):

@@ -1,5 +1,9 @@
 """kvsieve picks the keys that a sparse-attention model will read, exactly and in one call, and attends."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from kvsieve import distributed, reference
 from kvsieve._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve._cache import gather_keys, new_cache, store_keys
@@ -54,3 +58,15 @@ __all__ = [
     "swap_in",
     "topk",
 ]
+
+if TYPE_CHECKING:
+    from kvsieve import compat as compat
+    from kvsieve import integrations as integrations
+    from kvsieve import nn as nn
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """These are imported when they are first used, so that `import kvsieve` does not pay for them."""
+        if name in ("compat", "integrations", "nn"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

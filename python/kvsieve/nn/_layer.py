@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.cuda import Event, Stream
 
 import kvsieve
@@ -12,9 +13,9 @@ from kvsieve import _indexer_ops
 from kvsieve._arguments import DeviceLike, as_int, check_tensors
 from kvsieve._library import MAX_K
 from kvsieve._prepare import HEAD_DIM, PreparedQueries, empty_queries, holds_fp4
-from kvsieve._rope import ROPE_VALUES
-from kvsieve.nn._config import Config, RopeSettings
+from kvsieve.nn._config import Config
 from kvsieve.nn._loading import Loader, Sources
+from kvsieve.nn._rotation import RopeSettings
 from kvsieve.nn._streams import check_streams, forked
 
 _MAX_HEADS = 128
@@ -55,8 +56,6 @@ class Indexer(nn.Module):
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in _DTYPES:
             raise TypeError(f"{self._name}: dtype is {dtype}, expected torch.float32, torch.float16 or torch.bfloat16")
-        config.require("index_head_dim", HEAD_DIM)
-        config.require("qk_rope_head_dim", ROPE_VALUES)
         self.hidden_size, self.q_lora_rank = config.size("hidden_size"), config.size("q_lora_rank")
         self.num_heads, self.k = config.size("index_n_heads", _MAX_HEADS), config.size("index_topk", MAX_K)
         self.power_of_two_scales = power_of_two_scales
@@ -67,7 +66,7 @@ class Indexer(nn.Module):
         self._block_size = (rows, columns)
         # The table is no buffer: a cast must not round it, and a move must not give each layer a copy.
         self._rope = rope
-        self.rotation = kvsieve.Rotation(rope.table(self.weights_proj.weight.device), interleaved, last, hadamard)
+        self.rotation = kvsieve.Rotation(rope.table(self.weights_proj.weight), interleaved, last, hadamard)
         self.register_load_state_dict_post_hook(Indexer._move_table)  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
@@ -98,7 +97,7 @@ class Indexer(nn.Module):
         """Stores the rows' keys, and returns the slots of the k keys that each row picks, as `index_topk` does.
 
         Args:
-            x: the hidden states [T, hidden_size], in the layer's dtype.
+            x: the hidden states [T, hidden_size], in the layer's dtype unless autocast is on.
             q_lora: the attention's normalised low-rank queries [T, q_lora_rank].
             positions: int32 or int64 [T], each token's place in its request. A row whose position is -1 is padding.
             cache: an FP8 or FP4 cache, as `new_cache` makes it.
@@ -158,6 +157,8 @@ class Indexer(nn.Module):
             compressor = self._compressor(state, state_rows, prefix_lens)
             keys, weights = self._project_keys(x), self.weights_proj(x)
             q = self._project_queries(q_lora, q_lora_ready)
+            if q.dtype != keys.dtype:  # under autocast
+                q = q.to(keys.dtype)
             kvsieve.prepare_step(
                 q, weights, cache, keys, positions, block_table, self._norm(), self.rotation,
                 compressor=compressor, power_of_two_scales=self.power_of_two_scales, out=prepared, **paging,
@@ -228,7 +229,9 @@ class Indexer(nn.Module):
     def _check_input(self, name: str, tensor: Tensor, width: int, rows: int | None = None) -> None:
         check_tensors(self._name, (name,), (tensor,))
         weight = self.weights_proj.weight
-        if tensor.dtype != weight.dtype:
+        if tensor.dtype != weight.dtype and not (
+            tensor.dtype in _DTYPES and torch.is_autocast_enabled(tensor.device.type)
+        ):
             raise TypeError(f"{self._name}: {name} has dtype {tensor.dtype}, expected the layer's {weight.dtype}")
         if tensor.device != weight.device:
             raise ValueError(f"{self._name}: {name} is on device {tensor.device}, expected the layer's {weight.device}")
@@ -289,6 +292,6 @@ class Indexer(nn.Module):
         return self
 
     def _move_table(self, _incompatible_keys: object = None) -> None:
-        device = self.weights_proj.weight.device
-        if device != self.rotation.table.device:
-            self.rotation = self.rotation._replace(table=self._rope.table(device))
+        weight, table = self.weights_proj.weight, self.rotation.table
+        if (weight.device, is_fake(weight)) != (table.device, is_fake(table)):
+            self.rotation = self.rotation._replace(table=self._rope.table(weight))

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 import kvsieve
 from kvsieve._arguments import DeviceLike, as_int
 from kvsieve._prepare import COMPRESSION_RATIO, HEAD_DIM
-from kvsieve.nn._config import Config, RopeSettings
+from kvsieve.nn._config import Config
+from kvsieve.nn._families import LAYER_NORM_EPS, V4, V32
 from kvsieve.nn._layer import Indexer
 from kvsieve.nn._loading import Sources
 from kvsieve.nn._modules import TOKEN_VALUES, KeyCompressor, KeyNorm
+from kvsieve.nn._rotation import v4_rope, v32_rope
 
-_LAYER_NORM_EPS = 1e-6
+_V4_RATIOS = {0, COMPRESSION_RATIO, 128}  # of its three kinds of layer
 _TOKENS_BEFORE = 2 * COMPRESSION_RATIO - 1  # that a key pools, before the one that completes it
 _MAX_REJECTED = (1 << 16) - _TOKENS_BEFORE  # in the largest state that the library takes
 
@@ -22,10 +24,10 @@ class DeepseekV32Indexer(Indexer):
     """The indexer of DeepSeek-V3.2 and GLM-5, with a key for each token.
 
     Args:
-        config: the model's `transformers` config, or the dict of its config.json.
+        config: the model's `transformers` config, or the dict of its config.json. Another model's is refused.
         hadamard: whether queries and keys get the Hadamard transform, which only spreads outliers before quantising.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
-        max_positions: the lines of the RoPE table, by default the config's max_position_embeddings.
+        max_positions: the lines of the RoPE table, by default all that the model can see with its RoPE scaling.
         dtype: that of the projections, and of the hidden states.
     """
 
@@ -42,12 +44,11 @@ class DeepseekV32Indexer(Indexer):
         dtype: torch.dtype | None = None,
     ) -> None:
         config = Config(type(self).__name__, config)
-        scaling = config.rope_parameters()
-        theta = scaling.get("rope_theta") or config.get("rope_theta", 10000.0)
+        model_type = V32.check(config)
         super().__init__(
             config,
-            RopeSettings(config.num_positions(max_positions), theta, scaling),
-            interleaved=bool(config.get("indexer_rope_interleave", config.get("model_type") == "glm_moe_dsa")),
+            v32_rope(config, max_positions),
+            interleaved=bool(config.get("indexer_rope_interleave", model_type == "glm_moe_dsa")),
             last=False,
             hadamard=hadamard,
             power_of_two_scales=power_of_two_scales,
@@ -55,7 +56,7 @@ class DeepseekV32Indexer(Indexer):
             dtype=dtype,
         )
         self.wk = nn.Linear(self.hidden_size, HEAD_DIM, bias=False, device=device, dtype=dtype)
-        self.k_norm = KeyNorm(_LAYER_NORM_EPS, has_bias=True, device=device)
+        self.k_norm = KeyNorm(LAYER_NORM_EPS, has_bias=True, device=device)
         self.requires_grad_(False)
 
     def _project_keys(self, x: Tensor) -> Tensor:
@@ -98,17 +99,13 @@ class DeepseekV4Indexer(Indexer):
         dtype: torch.dtype | None = None,
     ) -> None:
         config = Config(type(self).__name__, config)
+        V4.check(config)
         config.section("compress_rates").require("compressed_sparse_attention", COMPRESSION_RATIO)
-        scaling = config.rope_parameters()
-        if "compress" in scaling:
-            scaling = dict(scaling["compress"])
-        else:
-            # As in a config.json. The model leaves YaRN's factor off the cosines and sines.
-            scaling = {"attention_factor": 1.0, **scaling, "rope_theta": None}
-        theta = scaling.get("rope_theta") or config.get("compress_rope_theta", 160000.0)
+        if set(config.get("compress_ratios", ())) - _V4_RATIOS:
+            raise config.error(f"config.compress_ratios is {config.get('compress_ratios')}, expected only 0, 4 and 128")
         super().__init__(
             config,
-            RopeSettings(config.num_positions(max_positions), theta, scaling),
+            v4_rope(config, max_positions),
             interleaved=True,
             last=True,
             hadamard=hadamard,
@@ -137,7 +134,8 @@ class DeepseekV4Indexer(Indexer):
 
     def _project_keys(self, x: Tensor) -> Tensor:
         tokens: Tensor = self.compressor.wkv_gate(x)
-        return tokens
+        # They go into the state, which has the layer's dtype even under autocast.
+        return tokens.to(self.weights_proj.weight.dtype) if torch.is_autocast_enabled(x.device.type) else tokens
 
     def _norm(self) -> kvsieve.Norm:
         return self.compressor.norm.argument()
