@@ -46,7 +46,7 @@ def test_weights_loaded_and_cast_after_enable_are_used(family):
 @torch.no_grad()
 def test_a_saved_v4_loads_with_its_float32_norms(tmp_path):
     enable(make_model("v4", "cpu")).save_pretrained(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False, dtype=torch.bfloat16)
     assert model.model.layers[0].self_attn.kv_norm.weight.dtype == torch.float32
     expected = model(**INPUTS).logits
     assert distance(enable(model)(**INPUTS).logits, expected) < 0.08
@@ -56,7 +56,7 @@ def test_a_saved_v4_loads_with_its_float32_norms(tmp_path):
 @torch.no_grad()
 def test_a_saved_model_loads_with_its_float32_parts(family, tmp_path):
     enable(make_model(family, "cpu")).save_pretrained(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False, dtype=torch.float16)
     assert model.model.layers[0].self_attn.indexer.weights_proj.weight.dtype == torch.float32
     expected = model(**INPUTS).logits
     assert distance(enable(model)(**INPUTS).logits, expected) < 0.01

@@ -249,7 +249,9 @@ def test_an_offloaded_model_agrees_and_keeps_the_kernel(backend, family, tmp_pat
     places |= {"layers.0": "disk", "layers.1": str(backend.device), "layers.2": "cpu" if backend.is_gpu else "disk"}
     device_map = {"lm_head": str(backend.device), **{f"model.{name}": place for name, place in places.items()}}
     resident, offloaded = (
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager", **keywords)
+        transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, use_kernels=False, experts_implementation="eager", **keywords
+        )
         for keywords in (
             {"device_map": backend.device},
             {"device_map": device_map, "offload_folder": tmp_path / "disk"},
