@@ -185,6 +185,7 @@ def test_a_step_on_a_static_cache_traces_as_one_graph_with_our_kernels(backend, 
         calls.extend(str(node.target) for node in graph.graph.nodes)
         return graph
 
+    torch.compiler.reset()  # or what differs between the families would be traced as varying
     step = torch.compile(ours, fullgraph=True, backend=record)
     assert distance(step(ids[:, -1:], mask, cache=cache).logits, expected) < ROUNDING[torch.float16]
     assert calls.count("kvsieve.sparse_mla_attention.default") == 3 and "kvsieve.index_topk_flat.default" in calls

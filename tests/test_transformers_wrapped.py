@@ -315,3 +315,10 @@ def test_a_gradient_that_a_hook_brings_in_is_not_dropped():
             model(**prompts("cpu", 20)).logits.sum().backward()
         gradients.append(shift.grad)
     assert distance(*gradients) < 1e-4
+
+
+def test_a_gradient_that_a_hook_sends_through_the_kernel_is_refused():
+    ours, shift = enable(make_model("v32", "cpu", DTYPE)).requires_grad_(False), torch.zeros(1, requires_grad=True)
+    ours.model.layers[-1].self_attn.q_b_proj.register_forward_hook(lambda _, __, output: output + shift.to(DTYPE))
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="sparse_mla_attention"):
+        ours(**prompts("cpu", 20)).logits.sum().backward()
