@@ -1,5 +1,6 @@
 """What the SGLang and vLLM plug-ins share: saying what they serve, and finding the rows that share their keys."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import TypedDict
@@ -53,6 +54,12 @@ def report(
             f"kvsieve finds no indexer that it serves in {type(model).__name__}, which runs on {engine}'s own kernels."
         )
     return serves_any
+
+
+@functools.cache
+def shared_workspace(device: torch.device) -> Tensor:
+    """For calls that never run side by side. Ask for it as the model is built, so that the engine counts its memory."""
+    return kvsieve.new_workspace(device)
 
 
 class Requests(TypedDict, total=False):

@@ -13,17 +13,18 @@ _V4 = "sglang.srt.layers.attention.dsv4.indexer"
 def enable() -> None:
     """Registers the hooks, which SGLang's plug-in loader then applies. It calls this in each of its processes."""
     require_host("sglang")
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from sglang.srt.plugins.hook_registry import HookRegistry
 
     from . import _dsa, _refusals, _v4
+    from ._hooks import after, instead
 
     hooks = {
-        "sglang.srt.model_loader.loader._initialize_model": (_refusals.report_model, HookType.AFTER),
-        f"{_DSA}.Indexer.__init__": (_refusals.check_dsa, HookType.AFTER),
-        f"{_DSA}.Indexer._get_topk_paged": (_dsa.pick_for_decode, HookType.REPLACE),
-        f"{_DSA}.Indexer._get_topk_ragged": (_dsa.pick_for_prefill, HookType.REPLACE),
-        f"{_V4}.C4Indexer.__init__": (_refusals.check_v4, HookType.AFTER),
-        f"{_V4}.C4IndexerBackendMixin.forward_c4_indexer": (_v4.forward, HookType.REPLACE),
+        "sglang.srt.model_loader.loader._initialize_model": after(_refusals.report_model),
+        f"{_DSA}.Indexer.__init__": after(_refusals.check_dsa),
+        f"{_DSA}.Indexer._get_topk_paged": instead(_dsa.pick_for_decode),
+        f"{_DSA}.Indexer._get_topk_ragged": instead(_dsa.pick_for_prefill),
+        f"{_V4}.C4Indexer.__init__": after(_refusals.check_v4),
+        f"{_V4}.C4IndexerBackendMixin.forward_c4_indexer": instead(_v4.forward),
     }
     # The registry only logs a target that it cannot find, and applies the others.
     for target in hooks:

@@ -1,0 +1,40 @@
+"""How the plug-in's functions take the place of SGLang's."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookType
+
+Hook = tuple[Callable[..., Any], HookType]
+
+_runs_stock = False
+
+
+@contextlib.contextmanager
+def stock_kernels() -> Iterator[None]:
+    """Lets SGLang's own code run, to compare with it. A step's metadata must be made anew on either side."""
+    global _runs_stock
+    before, _runs_stock = _runs_stock, True
+    try:
+        yield
+    finally:
+        _runs_stock = before
+
+
+def around(ours: Callable[..., Any]) -> Hook:
+    """`ours` takes SGLang's function, and then its arguments."""
+
+    def hook(stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        return stock(*arguments, **keywords) if _runs_stock else ours(stock, *arguments, **keywords)
+
+    return hook, HookType.AROUND
+
+
+def instead(ours: Callable[..., Any]) -> Hook:
+    return around(lambda _stock, /, *arguments, **keywords: ours(*arguments, **keywords))
+
+
+def after(ours: Callable[..., Any]) -> Hook:
+    """`ours` takes the result of SGLang's function, and then its arguments."""
+    return ours, HookType.AFTER
