@@ -57,7 +57,7 @@ test-engines: library ## Test the SGLang and vLLM plug-ins against the installed
 	@set -e; for engine in $(ENGINES); do \
 	  name=$${engine%%==*}; \
 	  tools/make_engine_venv.sh $(ENGINE_VENVS)/$$name $$engine; \
-	  $(ENGINE_VENVS)/$$name/bin/python -m pytest -q tests/engines/test_$$name.py $(ARGS); \
+	  $(ENGINE_VENVS)/$$name/bin/python -m pytest -q tests/engines/test_$$name*.py $(ARGS); \
 	done
 
 check-peers: library ## Compare the drop-ins' signatures with the peers' newest releases (ARGS=--installed)

@@ -1,5 +1,6 @@
 """Each test module here runs in its engine's own environment, on the CPU, with the plug-in asked for."""
 
+import logging
 import os
 import pathlib
 import sys
@@ -36,3 +37,14 @@ def entry_points(tmp_path_factory):
 def calls():
     with mock.patch.object(kvsieve, "index_topk", wraps=kvsieve.index_topk) as spy:
         yield spy.call_args_list
+
+
+@pytest.fixture
+def sglang_log(caplog):
+    """SGLang's log at its default level, in which nothing has been said yet."""
+    from sglang.srt.utils import print_info_once, print_warning_once
+
+    print_info_once.cache_clear()
+    print_warning_once.cache_clear()
+    caplog.set_level(logging.INFO)
+    return caplog

@@ -3,13 +3,12 @@
 import dataclasses
 import importlib
 import importlib.metadata
-import logging
 from unittest import mock
 
 import pytest
 import torch
 import workers
-from steps import POISON, K, assert_picks, logged, make_model, make_step, requests_of
+from steps import K, assert_picks, logged, make_model, make_step, requests_of
 
 from kvsieve import reference
 from kvsieve.integrations._versions import UnsupportedError, changed_names, read_record
@@ -230,74 +229,6 @@ def test_decode_compiles_into_one_graph(sglang, mode, requests):
     assert_picks(picks, step.slots)
 
 
-V4_STEPS = [
-    ("DECODE", DECODE),
-    ("TARGET_VERIFY", DRAFTS),
-    ("DRAFT_EXTEND_V2", DRAFTS),
-    ("EXTEND", ((70, 300), (9, 4000), (2, 2), (33, 900))),
-]
-
-
-@pytest.mark.parametrize("format", ["fp8", "fp4"])
-@pytest.mark.parametrize(("mode", "requests"), V4_STEPS)
-def test_v4_gets_slots_and_positions(sglang, calls, format, mode, requests):
-    step = make_step(*requests, tokens_per_key=4, format=format)
-    with sglang.server():
-        backend = sglang.V4Backend(step, with_positions=True)
-        core = backend.run(mode, extra_rows=2)
-    assert_picks(core.c4_sparse_page_indices, step.slots)
-    assert_picks(core.c4_sparse_raw_indices, step.positions)
-    assert backend.stored == [step.num_rows]
-    assert mode == "DECODE" or requests_of(calls[0]) == len(requests)
-
-
-@pytest.mark.parametrize(("mode", "requests"), V4_STEPS)
-def test_v4_agrees_with_sglangs_own_pytorch_path(sglang, mode, requests):
-    """That path scores in bfloat16, so picks near the threshold differ."""
-    step = make_step(*requests, tokens_per_key=4)
-    original = sglang.C4IndexerBackendMixin.forward_c4_indexer.__wrapped__
-    with sglang.server():
-        ours = sglang.V4Backend(step).run(mode).c4_sparse_page_indices
-        theirs = sglang.V4Backend(step).run(mode, forward=original).c4_sparse_page_indices
-    assert torch.equal(ours < 0, theirs < 0)
-    assert all(torch.isin(row, other).sum() >= K - 2 for row, other in zip(ours, theirs, strict=True))
-
-
-def test_v4_verifies_different_numbers_of_drafts(sglang):
-    step = make_step((3, 1000), (1, 600), (5, 700), tokens_per_key=4)
-    with sglang.server():
-        core = sglang.V4Backend(step).run("TARGET_VERIFY", ragged_layout=object())
-    assert_picks(core.c4_sparse_page_indices, step.slots)
-
-
-def test_v4_hands_positions_to_the_capturer(sglang):
-    step = make_step(*DECODE, tokens_per_key=4)
-    with sglang.server(), mock.patch("kvsieve.integrations.sglang._v4.get_global_indexer_capturer") as capturer:
-        sglang.V4Backend(step).run("DECODE")
-    layer, positions = capturer.return_value.capture.call_args.args
-    assert layer == 0
-    assert_picks(positions, step.positions)
-
-
-def test_v4_prepares_on_several_streams(sglang):
-    step = make_step(*DECODE, tokens_per_key=4)
-    ready = object()
-    with sglang.server(), mock.patch("torch.cuda.current_stream"), mock.patch("torch.cuda.stream"):
-        streams = [mock.Mock(), mock.Mock()]
-        core = sglang.V4Backend(step).run("DECODE", streams=streams, enable_multi_stream=True, q_lora_ready=ready)
-    streams[0].wait_event.assert_any_call(ready)
-    assert_picks(core.c4_sparse_page_indices, step.slots)
-
-
-def test_v4_skips_what_it_is_told_to(sglang):
-    step = make_step(*DECODE, tokens_per_key=4)
-    with sglang.server():
-        backend = sglang.V4Backend(step)
-        assert (backend.run("IDLE").c4_sparse_page_indices == POISON).all()
-        assert_picks(backend.run("DECODE", skip_compressor=True).c4_sparse_page_indices, step.slots)
-    assert backend.stored == []
-
-
 @pytest.mark.parametrize(
     ("arguments", "model", "message"),
     [
@@ -316,44 +247,26 @@ def test_an_unsupported_indexer_is_refused_as_it_is_built(sglang, monkeypatch, a
         sglang.make_indexer(**model)
 
 
-def test_v4_with_hisparse_is_refused(sglang):
-    with sglang.server(enable_hisparse=True), pytest.raises(UnsupportedError, match="--enable-hisparse"):
-        sglang.make_v4_indexer()
-
-
 def test_a_subclass_that_may_score_in_its_own_way_is_refused(sglang):
     with sglang.server(), pytest.raises(UnsupportedError, match="OtherIndexer"):
         sglang.make_indexer(type("OtherIndexer", (sglang.Indexer,), {}))
 
 
-@pytest.mark.parametrize("make", ["make_indexer", "make_v4_indexer"])
 @pytest.mark.parametrize("option", ["dsa_topk_backend", "speculative_dsa_topk_backend"])
-def test_asking_for_ties_to_go_to_the_higher_position_is_refused(sglang, monkeypatch, make, option):
+def test_asking_for_ties_to_go_to_the_higher_position_is_refused(sglang, monkeypatch, option):
     with sglang.server(**{option: "flashinfer"}):
         monkeypatch.setenv("SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK", "small")
-        getattr(sglang, make)()
+        sglang.make_indexer()
         monkeypatch.setenv("SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK", "large")
         with pytest.raises(UnsupportedError, match="TIE_BREAK=large"):
-            getattr(sglang, make)()
+            sglang.make_indexer()
 
 
-@pytest.fixture
-def log(caplog):
-    """SGLang's log at its default level, in which nothing has been said yet."""
-    from sglang.srt.utils import print_info_once, print_warning_once
-
-    print_info_once.cache_clear()
-    print_warning_once.cache_clear()
-    caplog.set_level(logging.INFO)
-    return caplog
-
-
-@pytest.mark.parametrize("make", ["make_indexer", "make_v4_indexer"])
-def test_a_served_model_is_logged_once(sglang, log, make):
+def test_a_served_model_is_logged_once(sglang, sglang_log):
     with sglang.server():
-        model = make_model("Served", getattr(sglang, make)())
+        model = make_model("Served", sglang.make_indexer())
         assert sglang.build_model(model) is sglang.build_model(model) is model
-    assert logged(log) == [("INFO", "The sparse-attention indexer picks its keys with kvsieve.")]
+    assert logged(sglang_log) == [("INFO", "The sparse-attention indexer picks its keys with kvsieve.")]
 
 
 @pytest.mark.parametrize(
@@ -361,19 +274,19 @@ def test_a_served_model_is_logged_once(sglang, log, make):
     ["dsa.dsa_indexer_kpool:IndexerKPool", "dsv4.dsv41_sparse:DeepseekV41Indexer", "qsa.qsa_indexer:QSAIndexer"],
 )
 @pytest.mark.parametrize("beside_ours", [False, True])
-def test_an_indexer_that_is_left_to_sglang_is_named_once(sglang, log, path, beside_ours):
+def test_an_indexer_that_is_left_to_sglang_is_named_once(sglang, sglang_log, path, beside_ours):
     with sglang.server():
         model = make_model("Other", f"sglang.srt.layers.attention.{path}", *[sglang.make_indexer()] * beside_ours)
         sglang.build_model(sglang.build_model(model))
     warning = f"kvsieve does not serve {path.partition(':')[2]} in Other: SGLang's own kernels pick there."
-    assert logged(log)[beside_ours:] == [("WARNING", warning)]
+    assert logged(sglang_log)[beside_ours:] == [("WARNING", warning)]
 
 
-def test_a_model_without_an_indexer_gets_a_warning(sglang, log):
+def test_a_model_without_an_indexer_gets_a_warning(sglang, sglang_log):
     with sglang.server():
         sglang.build_model(make_model("Dense", torch.nn.Linear(1, 1)))
     warning = "kvsieve finds no indexer that it serves in Dense, which runs on SGLang's own kernels."
-    assert logged(log) == [("WARNING", warning)]
+    assert logged(sglang_log) == [("WARNING", warning)]
 
 
 def picks_are_the_references():

@@ -6,7 +6,6 @@ import pkgutil
 from kvsieve.integrations._versions import require_host
 
 _DSA = "sglang.srt.layers.attention.dsa.dsa_indexer"
-_V4 = "sglang.srt.layers.attention.dsv4.indexer"
 
 
 @functools.cache
@@ -23,8 +22,7 @@ def enable() -> None:
         f"{_DSA}.Indexer.__init__": after(_refusals.check_dsa),
         f"{_DSA}.Indexer._get_topk_paged": instead(_dsa.pick_for_decode),
         f"{_DSA}.Indexer._get_topk_ragged": instead(_dsa.pick_for_prefill),
-        f"{_V4}.C4Indexer.__init__": after(_refusals.check_v4),
-        f"{_V4}.C4IndexerBackendMixin.forward_c4_indexer": instead(_v4.forward),
+        **_v4.HOOKS,
     }
     # The registry only logs a target that it cannot find, and applies the others.
     for target in hooks:

@@ -7,7 +7,7 @@ from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 from sglang.srt.layers.dcp.layout import dsa_shards_index_k
-from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from sglang.srt.utils import is_cuda, is_hip, is_npu, is_xpu, print_info_once, print_warning_once
 from torch import nn
 
@@ -29,14 +29,10 @@ def check_dsa(_result: None, indexer: Any, *_arguments: object, **_keywords: obj
         # The replaced methods would never call a subclass's own way to score.
         f"{type(indexer).__name__}, which may score in its own way": type(indexer) not in (Indexer, Fp4Indexer),
     }
-    _check(indexer, features)
+    check_indexer(indexer, features)
 
 
-def check_v4(_result: None, indexer: Any, *_arguments: object, **_keywords: object) -> None:
-    _check(indexer, {"--enable-hisparse with DeepSeek-V4": get_memory().enable_hisparse})
-
-
-def _check(indexer: Any, features: dict[str, object]) -> None:
+def check_indexer(indexer: Any, features: dict[str, object]) -> None:
     features["accelerators other than NVIDIA's"] = is_hip() or is_npu() or is_xpu()
     features["SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK=large (ties go to the lower position)"] = (
         "flashinfer" in (get_exec().kernel.dsa_topk_backend, get_spec().speculative_dsa_topk_backend)

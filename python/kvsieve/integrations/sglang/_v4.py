@@ -3,11 +3,21 @@
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_memory
 from sglang.srt.state_capturer.indexer_topk import get_global_indexer_capturer
 from torch import Tensor
 
 import kvsieve
 from kvsieve.integrations._engines import Requests, even_requests, query_rows, uneven_requests
+
+from ._hooks import Hook, after, instead
+from ._refusals import check_indexer
+
+_INDEXER = "sglang.srt.layers.attention.dsv4.indexer"
+
+
+def _check(_result: None, indexer: Any, *_arguments: object, **_keywords: object) -> None:
+    check_indexer(indexer, {"--enable-hisparse with DeepSeek-V4": get_memory().enable_hisparse})
 
 
 def forward(
@@ -68,3 +78,9 @@ def _requests(backend: Any, forward_batch: Any, table: Tensor) -> Requests:
         if table.shape[0] == forward_batch.batch_size * rows_each:
             return even_requests(table, rows_each)
     return uneven_requests(table)
+
+
+HOOKS: dict[str, Hook] = {
+    f"{_INDEXER}.C4Indexer.__init__": after(_check),
+    f"{_INDEXER}.C4IndexerBackendMixin.forward_c4_indexer": instead(forward),
+}
