@@ -1,4 +1,4 @@
-"""What the SGLang and vLLM plug-ins share: saying what they serve, and finding the rows that share their keys."""
+"""What the SGLang and vLLM plug-ins share: choosing and logging their parts, their workspace, and finding requests."""
 
 import functools
 import re
@@ -14,6 +14,9 @@ from kvsieve._library import MAX_K
 from ._versions import UnsupportedError
 
 _HEAD_DIM = 128
+_MAX_HEADS = 128
+# FlashMLA pads a row to so many heads. From there on its prefill wastes nothing, and is 1.1 times as fast as ours.
+_FLASHMLA_HEADS = 64
 
 
 def refuse(engine: str, features: Mapping[str, object], *, head_dim: int, k: int, is_cuda: bool) -> None:
@@ -56,9 +59,48 @@ def report(
     return serves_any
 
 
-@functools.cache
+def report_parts(engine: str, parts: Mapping[str, str | None], inform: Callable[[str], object]) -> None:
+    """Logs who runs each part of a sparse layer. `parts` has None for each that kvsieve takes, or else why it does not.
+
+    `inform` is the engine's way to log a text only once.
+    """
+    names_by_reason: dict[str | None, list[str]] = {}
+    for name, reason in parts.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    if taken := names_by_reason.pop(None, None):
+        inform(f"kvsieve runs {_listed(taken)}.")
+    for reason, names in names_by_reason.items():
+        inform(f"kvsieve leaves {_listed(names)} to {engine}: {reason}.")
+
+
+def _listed(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+
+
+def why_leave_attention(device: torch.device, *, heads: int, is_prefill: bool) -> str | None:
+    """Why the engine's sparse attention is the better one, for so many heads on a rank. None if kvsieve's is."""
+    if kvsieve.backend(device) == "portable":
+        return "kvsieve's attention is tuned for compute capability 9 (Hopper) only, and not for this card"
+    if heads > _MAX_HEADS:
+        return f"kvsieve's attention takes at most {_MAX_HEADS} heads on a rank"
+    if is_prefill and heads >= _FLASHMLA_HEADS:
+        return f"with {_FLASHMLA_HEADS} or more heads on a rank, FlashMLA's prefill is faster"
+    return None
+
+
 def shared_workspace(device: torch.device) -> Tensor:
-    """For calls that never run side by side. Ask for it as the model is built, so that the engine counts its memory."""
+    """For calls that never run side by side.
+
+    Ask for it first when the weights have loaded. The engine then counts it as it sizes its caches. Any earlier, it
+    would lie among the weights, whose memory an engine may release and later take back with other contents.
+    """
+    return _workspace(torch.empty(0, device=device).device if device.index is None else device)
+
+
+@functools.cache
+def _workspace(device: torch.device) -> Tensor:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("kvsieve's workspace must exist before a CUDA graph is captured")
     return kvsieve.new_workspace(device)
 
 
