@@ -13,12 +13,14 @@
 
 namespace kvsieve {
 
-// All on one device. Queries and keys are all bfloat16 or all float16, and indices are int32 or int64.
+// All on one device. Queries and 16-bit keys are all bfloat16 or all float16, and indices are int32 or int64.
 struct AttentionInputs {
   Tensor q_nope{};  // [rows, heads, 512]
-  Tensor q_pe{};    // [rows, heads, 64]
-  Tensor ckv{};     // [pages, page_size, 512] or [pages, page_size, 1, 512]
-  Tensor kpe{};     // the same, with 64 values
+  Tensor q_pe{};    // [rows, heads, 64]; left out for V4's packed cache
+  // [pages, page_size, 512] or [pages, page_size, 1, 512]; or a packed FP8 cache (kvsieve/mla_cache.h), which needs
+  // bfloat16 queries
+  Tensor ckv{};
+  Tensor kpe{};  // as a 16-bit ckv, with 64 values; left out for a packed cache
 
   // Optional, [requests + 1]: request b owns rows q_indptr[b] .. q_indptr[b + 1]. Without it each row is a request.
   Tensor q_indptr{};
@@ -48,7 +50,7 @@ void mla_attention(const AttentionInputs& inputs, const AttentionOutputs& output
 
 // A cache, and the slots in it that each row attends to.
 struct SparseKeys {
-  Tensor ckv{};  // as in AttentionInputs, or a packed FP8 cache (kvsieve/mla_cache.h), which needs bfloat16 queries
+  Tensor ckv{};  // as in AttentionInputs
   Tensor kpe{};  // as in AttentionInputs. Left out for a packed cache, and for keys of 512 values.
   // [rows, k] or [rows, 1, k], each page * page_size + offset. One outside the cache, such as -1, is unseen, and one
   // that is repeated counts each time.

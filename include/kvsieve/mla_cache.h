@@ -26,4 +26,8 @@ Tensor mla_cache_view(std::int64_t num_pages, std::int64_t page_size, MlaCacheFo
 void store_mla_tokens(const Tensor& cache, const Tensor& ckv, const Tensor& kpe, const Tensor& slots,
                       ScaleRounding rounding = ScaleRounding::kNone, const Context& context = {});
 
+// Unpacks the tokens in `slots`, int32 or int64 [n], to bfloat16 [n, 576], or for V4 [n, 512]. A slot outside the
+// cache, such as -1, gives zeros.
+void gather_mla_tokens(const Tensor& cache, const Tensor& slots, const Tensor& out, const Context& context = {});
+
 }  // namespace kvsieve

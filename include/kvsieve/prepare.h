@@ -1,8 +1,8 @@
-// From an indexer layer's projections to what index_topk takes. Each call is one launch and needs no workspace.
+// From a layer's projections to what index_topk and attention take. Each call is one launch and needs no workspace.
 //
 // All tensors of a call are on one device. "Floats" are float32, float16 or bfloat16, and indices are int32 or int64.
-// `positions` [rows] holds each row's place in its request. A row whose position is outside the RoPE table, such as -1,
-// is padding: it stores nothing and sees no key.
+// `positions` [rows] holds each row's place in its request. A row whose position is negative is padding: it stores
+// nothing and sees no key. A position past the RoPE table or the block table is an error; see check_errors.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,8 @@ inline constexpr int kCompressionRatio = 4;  // the tokens for each of DeepSeek-
 
 // What queries and keys both go through: RoPE on 64 of their 128 values, then the Hadamard transform.
 struct Rotation {
-  Tensor table{};            // float32 [positions, 32, 2]: each pair's cosine and sine
+  // float32 [positions, 32, 2]: each pair's cosine and sine. It is contiguous, or has strides of 64, 1 and 32.
+  Tensor table{};
   bool interleaved = false;  // pairs are neighbours, and not 32 apart
   bool last = false;         // RoPE turns the last 64 values, and not the first
   bool hadamard = true;
@@ -62,7 +63,7 @@ struct Compressor {
   Tensor prefix_lens{};
 };
 
-// The table, q_indptr and table_rows are as in IndexerInputs.
+// The table, q_indptr and table_rows are as in IndexerInputs. Without a compressor, `slots` may take their place.
 struct KeyInputs {
   Tensor cache{};
   Tensor keys{};  // floats [rows, 128]; with a compressor [rows, 512], a token's 256 values and then its 256 gates
@@ -73,6 +74,7 @@ struct KeyInputs {
   std::optional<Compressor> compressor{};
   ScaleRounding rounding = ScaleRounding::kNone;
   CacheLayout layout = CacheLayout::kPlain;
+  Tensor slots{};  // [rows]; one outside the cache, such as -1, stores nothing
 };
 
 // Rotates and quantises the queries, and scales the weights.
@@ -86,6 +88,29 @@ void prepare_keys(const Tensor& positions, const Rotation& rotation, const KeyIn
 // Both at once. The queries and the keys have the same dtype.
 void prepare_step(const Tensor& positions, const Rotation& rotation, const QueryInputs& queries, const KeyInputs& keys,
                   const PreparedQueries& out, const Context& context = {});
+
+// The queries and the tokens have one dtype. The table, q_indptr, table_rows and slots are as in KeyInputs.
+struct MlaInputs {
+  Tensor q_pe{};  // floats [rows, heads, 64]
+  Tensor ckv{};   // [rows, 512]
+  Tensor kpe{};   // [rows, 64]. Left out for a cache of 512 values a token, whose last 64 then get the RoPE.
+  // Packed (kvsieve/mla_cache.h), or float16 or bfloat16 [pages, page_size, 576 or 512].
+  Tensor cache{};
+  Tensor kpe_cache{};  // optional, beside a 16-bit cache of 512 values: [pages, page_size, 64]
+  Tensor block_table{};
+  Tensor q_indptr{};
+  Tensor table_rows{};
+  Tensor slots{};
+  Tensor norm_weight{};  // floats [512], for the RMSNorm of ckv. Without it there is no norm.
+  double eps = 1e-6;
+  Tensor table{};           // as in Rotation
+  bool interleaved = true;  // pairs are neighbours, and not 32 apart
+  ScaleRounding rounding = ScaleRounding::kNone;
+};
+
+// Attention's preparation: normalises, rotates, quantises and stores the tokens, and writes the rotated q_pe to `out`,
+// which is like q_pe and may be q_pe itself.
+void prepare_mla(const Tensor& positions, const MlaInputs& inputs, const Tensor& out, const Context& context = {});
 
 // For queries that were quantised elsewhere: out = weights * weight_scale * q_scales. All are [rows, heads]; the inputs
 // are floats, and `out` is float32 and contiguous.

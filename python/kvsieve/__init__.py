@@ -10,9 +10,18 @@ from kvsieve._cache import gather_keys, new_cache, store_keys
 from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
 from kvsieve._info import BuildInfo, backend, build_info, check_errors
 from kvsieve._library import VERSION
-from kvsieve._mla_cache import new_mla_cache, store_mla_tokens
+from kvsieve._mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
 from kvsieve._prefix import find_prefix_groups
-from kvsieve._prepare import Compressor, Norm, PreparedQueries, Rotation, prepare_keys, prepare_queries, prepare_step
+from kvsieve._prepare import (
+    Compressor,
+    Norm,
+    PreparedQueries,
+    Rotation,
+    prepare_keys,
+    prepare_mla,
+    prepare_queries,
+    prepare_step,
+)
 from kvsieve._rope import rope_table
 from kvsieve._swap import SwapState, copy_mla_tokens, new_swap_state, remap_slots, reset_swap_state, swap_in
 from kvsieve._topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
@@ -33,6 +42,7 @@ __all__ = [
     "distributed",
     "find_prefix_groups",
     "gather_keys",
+    "gather_mla_tokens",
     "index_scores",
     "index_scores_flat",
     "index_topk",
@@ -46,6 +56,7 @@ __all__ = [
     "new_swap_state",
     "new_workspace",
     "prepare_keys",
+    "prepare_mla",
     "prepare_queries",
     "prepare_step",
     "reference",

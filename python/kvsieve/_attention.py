@@ -8,9 +8,9 @@ from kvsieve._arguments import as_int
 
 def mla_attention(
     q_nope: Tensor,
-    q_pe: Tensor,
+    q_pe: Tensor | None,
     ckv: Tensor,
-    kpe: Tensor,
+    kpe: Tensor | None,
     q_indptr: Tensor | None,
     kv_indptr: Tensor | None,
     kv_indices: Tensor,
@@ -33,9 +33,10 @@ def mla_attention(
 
     Args:
         q_nope: bfloat16 or float16 [T, H, 512], with 1 to 128 heads.
-        q_pe: [T, H, 64], in the same dtype, as the keys are.
-        ckv: [pages, page_size, 512] or [pages, page_size, 1, 512], with any page size.
-        kpe: the same with 64 values. The two may be views of one tensor.
+        q_pe: [T, H, 64] in the same dtype, or None for DeepSeek-V4's packed cache.
+        ckv: [pages, page_size, 512] in the same dtype, or a packed FP8 cache as `new_mla_cache` makes it, which needs
+            bfloat16 queries. Either may have any page size, and a dimension of 1 before the last.
+        kpe: the same with 64 values, or None for a packed cache. The two may be views of one tensor.
         q_indptr: int32 or int64 [B + 1], as all indices are; request b owns rows q_indptr[b] .. q_indptr[b + 1].
             With None each row is a request.
         kv_indptr: [B + 1]; request b's pages are kv_indices[kv_indptr[b] : kv_indptr[b + 1]]. None for a block table.

@@ -46,7 +46,7 @@ def _scratch_bytes(q_nope: Tensor) -> int:
 
 mla_attention = declare(
     "mla_attention",
-    "Tensor q_nope, Tensor q_pe, Tensor ckv, Tensor kpe, Tensor? q_indptr, Tensor? kv_indptr, Tensor kv_indices, "
+    "Tensor q_nope, Tensor? q_pe, Tensor ckv, Tensor? kpe, Tensor? q_indptr, Tensor? kv_indptr, Tensor kv_indices, "
     "Tensor? kv_lens, Tensor? table_rows, float sm_scale, bool causal, bool batch_invariant, bool natural_lse, "
     "Tensor(a!) out, Tensor(b!) lse, Tensor(c!)? workspace",
     results={

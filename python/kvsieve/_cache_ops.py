@@ -3,8 +3,18 @@
 import torch
 from torch import Tensor, get_num_threads
 
-from kvsieve._arguments import check_tensors
-from kvsieve._library import FP4_KEY_BYTES, FP8_KEY_BYTES, LIBRARY, V4_TOKEN_BYTES, V4_VALUE_BYTES, V32_TOKEN_BYTES
+from kvsieve._arguments import check_tensors, exceeds
+from kvsieve._library import (
+    FP4_KEY_BYTES,
+    FP8_KEY_BYTES,
+    LATENT_DIM,
+    LIBRARY,
+    MAX_ROWS,
+    ROPE_DIM,
+    V4_TOKEN_BYTES,
+    V4_VALUE_BYTES,
+    V32_TOKEN_BYTES,
+)
 from kvsieve._ops import declare
 from kvsieve._registry import op
 
@@ -18,6 +28,18 @@ store_keys = declare(
 )
 store_mla_tokens = declare(
     "store_mla_tokens", "Tensor(a!) cache, Tensor ckv, Tensor? kpe, Tensor slots, bool power_of_two_scales"
+)
+
+
+def _new_tokens(cache: Tensor, slots: Tensor) -> Tensor:
+    """The library names a bad shape."""
+    count = slots.shape[0] if slots.ndim > 0 and not exceeds(slots.shape[0], MAX_ROWS) else 0
+    is_v4 = cache.ndim > 0 and cache.shape[-1] == V4_TOKEN_BYTES
+    return cache.new_empty(count, LATENT_DIM if is_v4 else LATENT_DIM + ROPE_DIM, dtype=torch.bfloat16)
+
+
+gather_mla_tokens = declare(
+    "gather_mla_tokens", "Tensor cache, Tensor slots, Tensor(a!) out", results={"out": _new_tokens}
 )
 
 

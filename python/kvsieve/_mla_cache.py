@@ -1,4 +1,4 @@
-"""The public calls that make one of attention's packed FP8 caches, and fill it."""
+"""The public calls that make one of attention's packed FP8 caches, fill it and read it."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from kvsieve._arguments import DeviceLike, as_device, as_int
 
 
 def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", device: DeviceLike = None) -> Tensor:
-    """Returns a zeroed cache for `sparse_mla_attention`, uint8 [num_pages, page_size, 1, 656 or 584].
+    """Returns a zeroed cache for attention, uint8 [num_pages, page_size, 1, 656 or 584].
 
     Args:
         page_size: any size.
@@ -44,3 +44,14 @@ def store_mla_tokens(
         power_of_two_scales: rounds V3.2's scales up to a power of two.
     """
     _cache_ops.store_mla_tokens(cache, ckv, kpe, slots, power_of_two_scales)
+
+
+def gather_mla_tokens(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Returns the tokens of a packed cache, unpacked to bfloat16 [N, 576], or for V4 [N, 512].
+
+    Args:
+        slots: int32 or int64 [N], each page * page_size + offset. A slot of -1 gives zeros.
+        out: receives the result.
+    """
+    tokens: Tensor = _cache_ops.gather_mla_tokens(cache, slots, out)
+    return tokens

@@ -1,4 +1,4 @@
-"""The public calls that turn an indexer layer's projections into what `index_topk` takes."""
+"""The public calls that turn a layer's projections into what `index_topk` and attention take."""
 
 from typing import NamedTuple, TypeVar
 
@@ -28,7 +28,7 @@ class Rotation(NamedTuple):
 class Norm(NamedTuple):
     """LayerNorm, or without a bias RMSNorm."""
 
-    weight: Tensor  # float32 [128]
+    weight: Tensor  # float32 [128]; for `prepare_mla`, [512] in any float dtype
     bias: Tensor | None = None
     eps: float = 1e-6
 
@@ -94,13 +94,14 @@ def prepare_keys(
     cache: Tensor,
     keys: Tensor,
     positions: Tensor,
-    block_table: Tensor,
+    block_table: Tensor | None,
     norm: Norm,
     rotation: Rotation,
     *,
     compressor: Compressor | None = None,
     q_indptr: Tensor | None = None,
     table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
 ) -> None:
@@ -116,12 +117,13 @@ def prepare_keys(
         cache, block_table, q_indptr, table_rows, layout: as in `index_topk`.
         keys: float32, float16 or bfloat16 [T, 128]; with a compressor [T, 512], 256 values and then their gates.
         positions: int32 or int64 [T]. A row whose position is -1 is padding, and stores nothing.
+        slots: int32 or int64 [T], in place of the table and without a compressor. A slot of -1 stores nothing.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
     """
     call = "prepare_keys"
     _prepare_ops.prepare_keys(
         positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
-        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout),
+        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout), slots,
     )  # fmt: skip
 
 
@@ -131,13 +133,14 @@ def prepare_step(
     cache: Tensor,
     keys: Tensor,
     positions: Tensor,
-    block_table: Tensor,
+    block_table: Tensor | None,
     norm: Norm,
     rotation: Rotation,
     *,
     compressor: Compressor | None = None,
     q_indptr: Tensor | None = None,
     table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
     weight_scale: float | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
@@ -152,9 +155,57 @@ def prepare_step(
     _prepare_ops.prepare_step(
         positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
         q, weights, weight_scale, 1 if compressor is None else COMPRESSION_RATIO, *outputs,
-        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout),
+        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout), slots,
     )  # fmt: skip
     return out
+
+
+def prepare_mla(
+    q_pe: Tensor,
+    cache: Tensor | tuple[Tensor, Tensor],
+    ckv: Tensor,
+    kpe: Tensor | None,
+    positions: Tensor,
+    block_table: Tensor | None,
+    norm: Norm | None,
+    table: Tensor,
+    *,
+    interleaved: bool,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    power_of_two_scales: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Stores each row's token, norm(ckv) and rope(kpe), and returns rope(q_pe), in one launch.
+
+    Args:
+        q_pe: float32, float16 or bfloat16 [T, H, 64].
+        cache: packed as `new_mla_cache` makes it; or float16 or bfloat16 [pages, page_size, 576 or 512]; or a pair of
+            those with 512 and 64 values.
+        ckv, kpe: [T, 512] and [T, 64], in the dtype of q_pe. For tokens of 512 values, such as DeepSeek-V4's, kpe is
+            None and RoPE turns the last 64 values of norm(ckv).
+        positions, block_table, q_indptr, table_rows, slots: as in `prepare_keys`.
+        norm: an RMSNorm, or None for tokens that are normalised already.
+        table: as in `Rotation`.
+        interleaved: whether RoPE's pairs are neighbours, and not 32 apart.
+        power_of_two_scales: as in `store_mla_tokens`.
+        out: receives the result, and may be q_pe itself.
+    """
+    call = "prepare_mla"
+    caches = as_pair(call, "cache", cache) if isinstance(cache, tuple) else (cache, None)
+    if isinstance(cache, tuple) and caches[1] is None:
+        check_tensors(call, ("kpe_cache",), caches[1:])
+    weight, bias, eps = (None, None, 0.0) if norm is None else _group(call, "norm", norm, Norm)
+    if norm is not None and weight is None:  # the op would take it for no norm
+        check_tensors(call, ("norm.weight",), (weight,))
+    if bias is not None:
+        raise ValueError(f"{call}: norm.bias is given, expected none since the norm is an RMSNorm")
+    rotated: Tensor = _prepare_ops.prepare_mla(
+        positions, q_pe, ckv, kpe, *caches, block_table, q_indptr, table_rows, slots, weight, eps,
+        table, interleaved, power_of_two_scales, out,
+    )  # fmt: skip
+    return rotated
 
 
 def holds_fp4(call: str, cache: Tensor) -> bool:

@@ -5,6 +5,7 @@
 #include "attention/vector_checks.h"
 #include "common/call_checks.h"
 #include "common/checks.h"
+#include "common/token_checks.h"
 #include "common/value_checks.h"
 
 namespace kvsieve {
@@ -14,8 +15,14 @@ constexpr int kMergeStep = 4;  // the values that a GPU thread merges at once
 
 void check_keys(const Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
   Argument ckv = q_nope.sibling("ckv", inputs.ckv);
-  Argument kpe = q_nope.sibling("kpe", inputs.kpe);
-  params.keys = check_half_keys(ckv, &kpe, params.dtype);
+  if (is_packed(inputs.ckv.dtype)) {
+    const CheckedCache cache = check_fp8_cache(q_nope, inputs.q_pe, ckv, "kpe", inputs.kpe);
+    params.format = cache.format;
+    params.keys = {cache.tokens.values, cache.tokens.rest};
+  } else {
+    Argument kpe = q_nope.sibling("kpe", inputs.kpe);
+    params.keys = check_half_keys(ckv, &kpe, params.dtype);
+  }
   params.num_pages = static_cast<int>(ckv.size(0));
   params.page_size = static_cast<int>(ckv.size(1));
 }
@@ -110,7 +117,7 @@ void check_request_values(const char* call, const AttentionParams& params, int i
 AttentionParams check_attention(const char* call, const AttentionInputs& inputs, const AttentionOutputs& outputs) {
   AttentionParams params;
   Argument q_nope(call, "q_nope", inputs.q_nope);
-  check_queries(q_nope, &inputs.q_pe, params);
+  check_queries(q_nope, inputs.q_pe.given() || !is_packed(inputs.ckv.dtype) ? &inputs.q_pe : nullptr, params);
   check_keys(q_nope, inputs, params);
   check_page_ids(q_nope, inputs, params);
 

@@ -7,6 +7,7 @@
 #include "common/divisor.h"
 #include "common/index_array.h"
 #include "common/portability.h"
+#include "common/token_formats.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/tensor.h"
 
@@ -42,8 +43,9 @@ struct AttentionRequest {
 struct QueryParams {
   int num_rows = 0;  // times the heads, at most kMaxQueries
   Divisor num_heads;
-  DType dtype = DType::kBFloat16;  // or float16; of the queries, 16-bit keys and the output
-  LatentVectors queries;           // [rows, heads]; `rope.data` is null if keys have only their latent values
+  DType dtype = DType::kBFloat16;             // or float16; of the queries, 16-bit keys and the output
+  TokenFormat format = TokenFormat::kHalves;  // of the keys. With FP8 the queries are bfloat16.
+  LatentVectors queries;  // [rows, heads]; `rope.data` is null if keys have only their latent values
 
   float scale_log2 = 1.0F;  // sm_scale * log2(e); positive and finite
   float lse_unit = 1.0F;    // multiplies the base-2 log-sum-exp: 1, or ln(2) for base e
@@ -62,7 +64,7 @@ struct QueryRange {
 };
 
 struct AttentionParams : QueryParams {
-  LatentVectors keys;  // [pages, page_size]
+  LatentVectors keys;  // [pages, page_size]; in FP8, the two parts that TokenCache describes
   int num_pages = 0;
   Divisor page_size;  // any size
 

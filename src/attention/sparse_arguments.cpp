@@ -22,11 +22,6 @@ struct KeyNames {
 constexpr KeyNames kNames{"ckv", "kpe", "slots", "slot_counts"};
 constexpr KeyNames kExtraNames{"extra_ckv", "extra_kpe", "extra_slots", "extra_slot_counts"};
 
-struct CheckedCache {
-  TokenFormat format;
-  TokenCache tokens;
-};
-
 CheckedCache check_half_cache(const Argument& q_nope, Argument ckv, const SparseKeys& keys, const KeyNames& names,
                               bool has_rope) {
   const DType dtype = q_nope.tensor().dtype;
@@ -42,27 +37,9 @@ CheckedCache check_half_cache(const Argument& q_nope, Argument ckv, const Sparse
           {vectors.latent, vectors.rope, static_cast<int>(ckv.size(1)), static_cast<int>(ckv.size(0) * ckv.size(1))}};
 }
 
-CheckedCache check_fp8_cache(const Argument& q_nope, Argument ckv, const SparseKeys& keys, const KeyNames& names,
-                             const Tensor& q_pe) {
-  const PackedCache cache = check_packed_cache(ckv);
-  if (keys.kpe.given()) fail(ckv.call(), names.kpe, " is given, expected none since ", names.ckv, " is a packed cache");
-  check_rope_matches(ckv, cache.format, "q_pe", q_pe);
-  if (q_nope.tensor().dtype != DType::kBFloat16) {
-    fail<TypeError>(ckv.call(), "q_nope has dtype ", name(q_nope.tensor().dtype), ", expected bfloat16 since ",
-                    names.ckv, " is a packed cache");
-  }
-  const auto part = [&](const std::uint8_t* data, std::int64_t stride) {
-    return Vectors<const std::uint16_t>{reinterpret_cast<const std::uint16_t*>(data), cache.page_stride / 2,
-                                        stride / 2};
-  };
-  return {
-      cache.format,
-      {part(cache.values, cache.values_stride), part(cache.rest, cache.rest_stride), cache.page_size, cache.num_slots}};
-}
-
 CheckedCache check_cache(const Argument& q_nope, const Tensor& q_pe, const SparseKeys& keys, const KeyNames& names) {
   const Argument ckv = q_nope.sibling(names.ckv, keys.ckv);
-  return is_packed(keys.ckv.dtype) ? check_fp8_cache(q_nope, ckv, keys, names, q_pe)
+  return is_packed(keys.ckv.dtype) ? check_fp8_cache(q_nope, q_pe, ckv, names.kpe, keys.kpe)
                                    : check_half_cache(q_nope, ckv, keys, names, q_pe.given());
 }
 

@@ -7,7 +7,6 @@
 #include "common/divisor.h"
 #include "common/index_array.h"
 #include "common/portability.h"
-#include "common/token_formats.h"
 
 namespace kvsieve {
 
@@ -38,8 +37,7 @@ struct SlotList {
 };
 
 struct SparseParams : QueryParams {
-  TokenFormat format = TokenFormat::kHalves;  // of both caches. With FP8 the queries are bfloat16.
-  SlotList lists[2];                          // NOLINT(*-avoid-c-arrays): kernels read it
+  SlotList lists[2];  // NOLINT(*-avoid-c-arrays): kernels read it
 };
 
 }  // namespace kvsieve

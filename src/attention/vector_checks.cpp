@@ -49,6 +49,24 @@ LatentVectors check_half_keys(Argument& ckv, Argument* kpe, DType dtype) {
   return {check_halves(ckv), check_halves(*kpe)};
 }
 
+CheckedCache check_fp8_cache(const Argument& q_nope, const Tensor& q_pe, Argument ckv, const char* kpe_name,
+                             const Tensor& kpe) {
+  const PackedCache cache = check_packed_cache(ckv);
+  if (kpe.given()) fail(ckv.call(), kpe_name, " is given, expected none since ", ckv.name(), " is a packed cache");
+  check_rope_matches(ckv, cache.format, "q_pe", q_pe);
+  if (q_nope.tensor().dtype != DType::kBFloat16) {
+    fail<TypeError>(ckv.call(), "q_nope has dtype ", name(q_nope.tensor().dtype), ", expected bfloat16 since ",
+                    ckv.name(), " is a packed cache");
+  }
+  const auto part = [&](const std::uint8_t* data, std::int64_t stride) {
+    return Vectors<const std::uint16_t>{reinterpret_cast<const std::uint16_t*>(data), cache.page_stride / 2,
+                                        stride / 2};
+  };
+  return {
+      cache.format,
+      {part(cache.values, cache.values_stride), part(cache.rest, cache.rest_stride), cache.page_size, cache.num_slots}};
+}
+
 float lse_unit(bool natural_lse) { return natural_lse ? std::numbers::ln2_v<float> : 1.0F; }
 
 float check_scale(const char* call, double sm_scale) {

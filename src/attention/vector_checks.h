@@ -1,9 +1,10 @@
-// The checks that the calls of attention share: on queries, 16-bit keys and results.
+// The checks that the calls of attention share: on queries, keys and results.
 #pragma once
 
 #include <cstdint>
 
 #include "attention/params.h"
+#include "attention/sparse_params.h"
 #include "common/checks.h"
 #include "kvsieve/attention.h"
 
@@ -22,6 +23,14 @@ void check_query_count(const Argument& source, std::int64_t rows, std::int64_t h
 // Sets the sizes, the dtype and the queries. `q_pe` is null if keys have only their latent values, as `kpe` is.
 void check_queries(Argument& q_nope, const Tensor* q_pe, QueryParams& params);
 LatentVectors check_half_keys(Argument& ckv, Argument* kpe, DType dtype);
+
+struct CheckedCache {
+  TokenFormat format;
+  TokenCache tokens;
+};
+
+CheckedCache check_fp8_cache(const Argument& q_nope, const Tensor& q_pe, Argument ckv, const char* kpe_name,
+                             const Tensor& kpe);
 
 // These return QueryParams::scale_log2 and QueryParams::lse_unit.
 float check_scale(const char* call, double sm_scale);

@@ -40,6 +40,14 @@ TVMFFIAny store_mla_tokens(Arguments& arguments) {
   return none();
 }
 
+TVMFFIAny gather_mla_tokens(Arguments& arguments) {
+  const Tensor cache = arguments.tensor();
+  const Tensor slots = arguments.tensor();
+  const Tensor out = arguments.tensor();
+  kvsieve::gather_mla_tokens(cache, slots, out, arguments.context(cache.device));
+  return none();
+}
+
 TVMFFIAny read_pages(Arguments& arguments) {
   const Tensor cache = arguments.tensor();
   const Tensor page_ids = arguments.tensor();
@@ -65,6 +73,7 @@ TVMFFIAny check_mla_cache_size(Arguments& arguments) {
 KVSIEVE_FFI_EXPORT(gather_keys)
 KVSIEVE_FFI_EXPORT(store_keys)
 KVSIEVE_FFI_EXPORT(store_mla_tokens)
+KVSIEVE_FFI_EXPORT(gather_mla_tokens)
 KVSIEVE_FFI_EXPORT(read_pages)
 KVSIEVE_FFI_EXPORT(check_cache_size)
 KVSIEVE_FFI_EXPORT(check_mla_cache_size)

@@ -25,6 +25,7 @@ TVMFFIAny max_block_size(Arguments& /*arguments*/) { return to_any(kMaxBlockSize
 TVMFFIAny max_queries(Arguments& /*arguments*/) { return to_any(kMaxQueries); }
 TVMFFIAny max_merge_dim(Arguments& /*arguments*/) { return to_any(kMaxMergeDim); }
 TVMFFIAny latent_dim(Arguments& /*arguments*/) { return to_any(kLatentDim); }
+TVMFFIAny rope_dim(Arguments& /*arguments*/) { return to_any(kRopeDim); }
 TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
 TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(kFp4KeyBytes); }
 TVMFFIAny v32_token_bytes(Arguments& /*arguments*/) { return to_any(V32Token::kBytes); }
@@ -46,6 +47,7 @@ KVSIEVE_FFI_EXPORT(max_block_size)
 KVSIEVE_FFI_EXPORT(max_queries)
 KVSIEVE_FFI_EXPORT(max_merge_dim)
 KVSIEVE_FFI_EXPORT(latent_dim)
+KVSIEVE_FFI_EXPORT(rope_dim)
 KVSIEVE_FFI_EXPORT(fp8_key_bytes)
 KVSIEVE_FFI_EXPORT(fp4_key_bytes)
 KVSIEVE_FFI_EXPORT(v32_token_bytes)

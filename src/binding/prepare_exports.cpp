@@ -5,7 +5,7 @@
 namespace kvsieve::ffi {
 namespace {
 
-// What all three preparation calls start with.
+// What the indexer's three preparation calls start with.
 struct Common {
   explicit Common(Arguments& arguments)
       : positions(arguments.tensor()),
@@ -46,7 +46,8 @@ KeyInputs key_inputs(Arguments& arguments, const Common& common) {
           .norm = {arguments.tensor(), arguments.tensor(), arguments.real()},
           .compressor = compressor(arguments),
           .rounding = common.rounding,
-          .layout = arguments.layout()};
+          .layout = arguments.layout(),
+          .slots = arguments.tensor()};
 }
 
 TVMFFIAny prepare_queries(Arguments& arguments) {
@@ -74,6 +75,27 @@ TVMFFIAny prepare_step(Arguments& arguments) {
   return none();
 }
 
+TVMFFIAny prepare_mla(Arguments& arguments) {
+  const Tensor positions = arguments.tensor();
+  const MlaInputs inputs{.q_pe = arguments.tensor(),
+                         .ckv = arguments.tensor(),
+                         .kpe = arguments.tensor(),
+                         .cache = arguments.tensor(),
+                         .kpe_cache = arguments.tensor(),
+                         .block_table = arguments.tensor(),
+                         .q_indptr = arguments.tensor(),
+                         .table_rows = arguments.tensor(),
+                         .slots = arguments.tensor(),
+                         .norm_weight = arguments.tensor(),
+                         .eps = arguments.real(),
+                         .table = arguments.tensor(),
+                         .interleaved = arguments.integer() != 0,
+                         .rounding = arguments.scale_rounding()};
+  const Tensor out = arguments.tensor();
+  kvsieve::prepare_mla(positions, inputs, out, arguments.context(inputs.q_pe.device));
+  return none();
+}
+
 TVMFFIAny scale_weights(Arguments& arguments) {
   const Tensor weights = arguments.tensor();
   const double weight_scale = arguments.real();
@@ -89,4 +111,5 @@ TVMFFIAny scale_weights(Arguments& arguments) {
 KVSIEVE_FFI_EXPORT(prepare_queries)
 KVSIEVE_FFI_EXPORT(prepare_keys)
 KVSIEVE_FFI_EXPORT(prepare_step)
+KVSIEVE_FFI_EXPORT(prepare_mla)
 KVSIEVE_FFI_EXPORT(scale_weights)

@@ -114,6 +114,14 @@ bool overlap(const Tensor& a, const Tensor& b) {
   return sums.may_reach(second.end - 1 - first.begin);
 }
 
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  if (a.data != b.data || a.dtype != b.dtype || a.rank != b.rank) return false;
+  for (int dim = 0; dim < a.rank; ++dim) {
+    if (a.shape[dim] != b.shape[dim] || (a.shape[dim] > 1 && a.strides[dim] != b.strides[dim])) return false;
+  }
+  return true;
+}
+
 void check_apart(const char* call, std::initializer_list<NamedTensor> written,
                  std::initializer_list<NamedTensor> read) {
   constexpr std::size_t kMostWritten = 8;

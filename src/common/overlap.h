@@ -10,6 +10,9 @@ namespace kvsieve {
 // Whether some byte belongs to both. Strides that are too irregular to settle quickly count as overlapping.
 bool overlap(const Tensor& a, const Tensor& b);
 
+// Whether they are the same elements in the same order, as for a call that works in place.
+bool is_same_view(const Tensor& a, const Tensor& b);
+
 struct NamedTensor {
   const char* name;
   const Tensor& tensor;  // may be left out

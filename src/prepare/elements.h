@@ -43,6 +43,16 @@ KVSIEVE_HOST_DEVICE float widen(std::uint32_t bits) {
   }
 }
 
+// To the nearest even.
+template <DType kType>
+KVSIEVE_HOST_DEVICE Element<kType> narrow(float value) {
+  if constexpr (kType == DType::kFloat32) {
+    return std::bit_cast<std::uint32_t>(value);
+  } else {
+    return kType == DType::kFloat16 ? float_to_half(value) : float_to_bfloat16(value);
+  }
+}
+
 // On a GPU the address must be aligned for T.
 template <class T>
 KVSIEVE_HOST_DEVICE T load_as(const void* address) {

@@ -16,9 +16,9 @@ _LATENT_DIM = 512
 
 def mla_attention(
     q_nope: Tensor,
-    q_pe: Tensor,
+    q_pe: Tensor | None,
     ckv: Tensor,
-    kpe: Tensor,
+    kpe: Tensor | None,
     q_indptr: Tensor | None,
     kv_indptr: Tensor | None,
     kv_indices: Tensor,
@@ -56,7 +56,7 @@ def mla_attention(
             longest = request.length - (request.end_row - end if causal else 0)
             if longest <= 0:
                 continue
-            queries = torch.cat([q_nope[first:end], q_pe[first:end]], dim=2).double() * sm_scale
+            queries = _queries(q_nope, q_pe, slice(first, end)) * sm_scale
             visible = torch.arange(longest - (end - first) + 1, longest + 1, device=device)[:, None]
             state = None
             for start in range(0, longest, keys_at_once):
@@ -114,7 +114,7 @@ def sparse_mla_attention(
 
     for first in range(0, num_rows, rows_at_once):
         rows = slice(first, first + rows_at_once)
-        queries = (q_nope[rows] if q_pe is None else torch.cat([q_nope[rows], q_pe[rows]], dim=2)).double() * sm_scale
+        queries = _queries(q_nope, q_pe, rows) * sm_scale
         values, total = torch.zeros_like(queries[:, :, :_LATENT_DIM]), torch.full_like(natural[rows], -math.inf)
         for keys, seen in itertools.chain(*(entry.blocks(rows, keys_at_once) for entry in lists)):
             logits = _logits(queries, keys, seen)
@@ -190,6 +190,10 @@ class _SlotList(NamedTuple):
                 entries = torch.arange(start, start + slots.shape[1], device=slots.device)
                 seen &= entries < self.counts.flatten()[rows, None]
             yield _read(self.ckv, self.kpe, held // page_size, held % page_size), seen
+
+
+def _queries(q_nope: Tensor, q_pe: Tensor | None, rows: slice) -> Tensor:
+    return (q_nope[rows] if q_pe is None else torch.cat([q_nope[rows], q_pe[rows]], dim=2)).double()
 
 
 def _read(ckv: Tensor, kpe: Tensor | None, pages: Tensor, offsets: Tensor) -> Tensor:

@@ -46,6 +46,16 @@ def store_mla_tokens(
         part[slots[inside] // page_size, slots[inside] % page_size] = content
 
 
+def gather_mla_tokens(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Returns the tokens in slots [N] as float64 [N, 576], or for V4 [N, 512], with zeros for slots outside the cache."""
+    num_pages, page_size = cache.shape[:2]
+    slots = slots.flatten().long()
+    inside = (slots >= 0) & (slots < num_pages * page_size)
+    held = read_packed(cache, slots[inside] // page_size, slots[inside] % page_size)
+    tokens = held.new_zeros(len(slots), held.shape[1]).index_put_((inside,), held)
+    return tokens if out is None else out.copy_(tokens)
+
+
 def read_packed(cache: Tensor, pages: Tensor, offsets: Tensor) -> Tensor:
     """Returns the tokens at these places as float64 [..., 576], or for V4 [..., 512]."""
     values, rest = (part[pages, offsets] for part in _parts(cache))

@@ -18,16 +18,24 @@ _RATIO = 4
 _Prepared = tuple[Tensor | tuple[Tensor, Tensor], Tensor, Tensor]
 
 
-def rotate(vectors: Tensor, positions: Tensor, rotation: "Rotation") -> Tensor:
-    """Returns float64 hadamard(rope(vectors [T, ..., 128])) at positions [T] that the table holds."""
-    angles = rotation.table[positions.long()].double().view(len(vectors), *[1] * (vectors.ndim - 2), _ROPE_DIM // 2, 2)
+def rope(vectors: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> Tensor:
+    """Returns the float64 RoPE of vectors [T, ..., 64] at positions [T] that the table holds."""
+    angles = table[positions.long()].double().reshape(len(vectors), *[1] * (vectors.ndim - 2), _ROPE_DIM // 2, 2)
     pairs = torch.arange(_ROPE_DIM // 2, device=vectors.device)
-    x = (2 * pairs if rotation.interleaved else pairs) + (_HEAD_DIM - _ROPE_DIM if rotation.last else 0)
-    y = x + (1 if rotation.interleaved else _ROPE_DIM // 2)
+    x = 2 * pairs if interleaved else pairs
+    y = x + (1 if interleaved else _ROPE_DIM // 2)
 
     rotated = vectors.to(torch.float64, copy=True)
-    turned = torch.complex(rotated[..., x], rotated[..., y]) * torch.view_as_complex(angles)
+    turned = torch.complex(rotated[..., x], rotated[..., y]) * torch.complex(*angles.unbind(-1))
     rotated[..., x], rotated[..., y] = turned.real, turned.imag
+    return rotated
+
+
+def rotate(vectors: Tensor, positions: Tensor, rotation: "Rotation") -> Tensor:
+    """Returns float64 hadamard(rope(vectors [T, ..., 128])) at positions [T] that the table holds."""
+    rotated = vectors.to(torch.float64, copy=True)
+    turned = slice(-_ROPE_DIM, None) if rotation.last else slice(_ROPE_DIM)
+    rotated[..., turned] = rope(rotated[..., turned], positions, rotation.table, rotation.interleaved)
     if not rotation.hadamard:
         return rotated
     matrix = rotated.new_ones(1, 1)
@@ -37,7 +45,7 @@ def rotate(vectors: Tensor, positions: Tensor, rotation: "Rotation") -> Tensor:
 
 
 def normalise(keys: Tensor, norm: "Norm") -> Tensor:
-    """Returns the float64 LayerNorm of keys [N, 128], or their RMSNorm if `norm` has no bias."""
+    """Returns the float64 LayerNorm of keys [N, D], or their RMSNorm if `norm` has no bias."""
     keys = keys.double()
     if norm.bias is not None:
         keys = keys - keys.mean(dim=1, keepdim=True)
@@ -72,7 +80,7 @@ def prepare_queries(
 ) -> _Prepared:
     """Returns the quantised queries, their float64 weights and their lengths. Padding is rotated as at position 0."""
     rows, heads = q.shape[:2]
-    positions = _valid(positions, rotation)
+    positions = _valid(positions, rotation.table)
     rotated = rotate(q, positions.clamp(min=0), rotation).float().flatten(0, 1)
     scale = (_HEAD_DIM * heads) ** -0.5 if weight_scale is None else weight_scale
     weights = weights.reshape(rows, heads).double() * scale
@@ -89,19 +97,25 @@ def prepare_keys(
     cache: Tensor,
     keys: Tensor,
     positions: Tensor,
-    block_table: Tensor,
+    block_table: Tensor | None,
     norm: "Norm",
     rotation: "Rotation",
     *,
     compressor: "Compressor | None" = None,
     q_indptr: Tensor | None = None,
     table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
 ) -> None:
     """Stores the keys that the rows complete, and brings the compressor's state up to date."""
     pages = _Pages(cache, layout)
-    positions = _valid(positions, rotation)
+    positions = _valid(positions, rotation.table)
+    if block_table is None:
+        assert slots is not None
+        rotated = rotate(normalise(keys, norm), positions.clamp(min=0), rotation)
+        slots = slots.flatten().masked_fill(positions < 0, -1)
+        return store_keys(cache, rotated, slots, power_of_two_scales=power_of_two_scales, layout=layout)
     requests, lines = _owners(len(keys), q_indptr, table_rows, block_table)
     (rows,) = ((requests >= 0) & (positions >= 0)).nonzero(as_tuple=True)
     if compressor is None:
@@ -122,13 +136,14 @@ def prepare_step(
     cache: Tensor,
     keys: Tensor,
     positions: Tensor,
-    block_table: Tensor,
+    block_table: Tensor | None,
     norm: "Norm",
     rotation: "Rotation",
     *,
     compressor: "Compressor | None" = None,
     q_indptr: Tensor | None = None,
     table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
     weight_scale: float | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
@@ -136,7 +151,7 @@ def prepare_step(
     """`prepare_keys`, and then `prepare_queries` in the cache's format."""
     prepare_keys(
         cache, keys, positions, block_table, norm, rotation, compressor=compressor, q_indptr=q_indptr,
-        table_rows=table_rows, power_of_two_scales=power_of_two_scales, layout=layout,
+        table_rows=table_rows, slots=slots, power_of_two_scales=power_of_two_scales, layout=layout,
     )  # fmt: skip
     return prepare_queries(
         q, weights, positions, rotation, format="fp4" if _Pages(cache, layout).is_fp4 else "fp8",
@@ -145,10 +160,10 @@ def prepare_step(
     )  # fmt: skip
 
 
-def _valid(positions: Tensor, rotation: "Rotation") -> Tensor:
+def _valid(positions: Tensor, table: Tensor) -> Tensor:
     """The positions, with -1 for each that the table lacks."""
     positions = positions.flatten().long()
-    return positions.masked_fill((positions < 0) | (positions >= len(rotation.table)), -1)
+    return positions.masked_fill((positions < 0) | (positions >= len(table)), -1)
 
 
 class _Ring:

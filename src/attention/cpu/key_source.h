@@ -6,7 +6,6 @@
 
 #include "attention/cpu/tile.h"
 #include "attention/params.h"
-#include "common/token_formats.h"
 
 namespace kvsieve::cpu {
 
@@ -40,8 +39,6 @@ struct KeyBlock {
 class KeySource {
  public:
   virtual ~KeySource() = default;
-
-  [[nodiscard]] virtual TokenFormat format() const = 0;
 
   // One of the tile's rows sees the positions below this. It never falls from row to row.
   [[nodiscard]] virtual int visible(const QueryTile& tile, int row) const = 0;

@@ -28,7 +28,7 @@ class LaneAttender final : public Attender {
   KVSIEVE_TARGET LaneAttender(const QueryParams& params, const KeySource& source, const QueryTile& tile)
       : params_(params),
         source_(source),
-        format_(source.format()),
+        format_(params.format),
         tile_(tile),
         num_vectors_(ceil_div(tile.num_queries, kLanes)) {
     // Lanes past the last query repeat it.

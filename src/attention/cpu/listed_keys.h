@@ -13,8 +13,6 @@ class ListedKeys final : public KeySource {
  public:
   explicit ListedKeys(const SparseParams& params) : params_(params) {}
 
-  [[nodiscard]] TokenFormat format() const override { return params_.format; }
-
   [[nodiscard]] int visible(const QueryTile& /*tile*/, int /*row*/) const override {
     return std::numeric_limits<int>::max();
   }

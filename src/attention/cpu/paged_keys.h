@@ -10,8 +10,6 @@ class PagedKeys final : public KeySource {
  public:
   explicit PagedKeys(const AttentionParams& params) : params_(params) {}
 
-  [[nodiscard]] TokenFormat format() const override { return TokenFormat::kHalves; }
-
   [[nodiscard]] int visible(const QueryTile& tile, int row) const override {
     return params_.visible(params_.request(tile.request), row);
   }

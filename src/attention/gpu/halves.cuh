@@ -95,13 +95,20 @@ __device__ __forceinline__ float ue8m0_scale(std::uint32_t word, int index) {
   return __uint_as_float((word >> 8 * index & 0xffU) << 23);
 }
 
+__device__ __forceinline__ float finite_or_zero(float value) { return isfinite(value) ? value : 0.0F; }
+
+template <class Half>
+__device__ __forceinline__ std::uint32_t finite_or_zeros(std::uint32_t pair) {
+  constexpr std::uint32_t kExponents = kIsBfloat<Half> ? 0x7f807f80U : 0x7c007c00U;
+  return pair & __vcmpne2(pair & kExponents, kExponents);
+}
+
 // Threads 0 .. kThreads - 1 replace NaN and infinity by zeros.
 template <class Half, int kThreads>
 __device__ __forceinline__ void make_finite(void* values, int bytes, int thread) {
-  constexpr std::uint32_t kExponents = kIsBfloat<Half> ? 0x7f807f80U : 0x7c007c00U;
   auto* pairs = static_cast<std::uint32_t*>(values);
 #pragma unroll 1
-  for (int i = thread; i < bytes / 4; i += kThreads) pairs[i] &= __vcmpne2(pairs[i] & kExponents, kExponents);
+  for (int i = thread; i < bytes / 4; i += kThreads) pairs[i] = finite_or_zeros<Half>(pairs[i]);
 }
 
 }  // namespace kvsieve::gpu

@@ -89,7 +89,7 @@ using FormatConstant = std::integral_constant<TokenFormat, kFormat>;
 
 // Calls call(Half{}, FormatConstant{}).
 template <class Call>
-void with_half_and_format(const SparseParams& params, Call call) {
+void with_half_and_format(const QueryParams& params, Call call) {
   if (params.format == TokenFormat::kV32) return call(__nv_bfloat16{}, FormatConstant<TokenFormat::kV32>{});
   if (params.format == TokenFormat::kV4) return call(__nv_bfloat16{}, FormatConstant<TokenFormat::kV4>{});
   with_half(params, [&](auto half) { call(half, FormatConstant<TokenFormat::kHalves>{}); });

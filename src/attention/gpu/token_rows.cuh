@@ -34,6 +34,19 @@ struct alignas(16) TokenRows {
     return ptx::load_matrices<kTransposed>(rows[first_row + Warp::lane() % 16] + Warp::lane() / 16 * 16 + byte);
   }
 
+  // Threads 0 .. kThreads - 1 replace NaN and infinity by zeros, in the values that attention sums.
+  template <class Half, int kThreads>
+  __device__ void make_finite(int thread) {
+    constexpr int kWords = kValueBytes / 4;
+    constexpr int kCodeWords = kIsFp8 ? (kIsV4 ? V4Token::kFp8Values : kLatentDim) / 4 : 0;
+    constexpr std::uint32_t kNanCodes = 0x7f7f7f7fU;
+#pragma unroll 1
+    for (int i = thread; i < kRows * kWords; i += kThreads) {
+      std::uint32_t& word = reinterpret_cast<std::uint32_t*>(rows[i / kWords])[i % kWords];
+      word = i % kWords < kCodeWords ? word & __vcmpne4(word & kNanCodes, kNanCodes) : finite_or_zeros<Half>(word);
+    }
+  }
+
   // Of a group of FP8 values.
   __device__ float scale(int row, int group) const {
     const std::uint8_t* scales = rows[row] + kValueBytes;

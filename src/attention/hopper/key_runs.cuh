@@ -29,7 +29,7 @@ struct KeyRuns {
   CUtensorMap rope;
   bool are_mapped;
 
-  // Strides that the copy engine refuses leave the keys unmapped.
+  // FP8 keys stay unmapped, as do those with strides that the copy engine refuses.
   static KeyRuns of(const AttentionParams& params) {
     const auto map = [&](CUtensorMap& target, const Vectors<const std::uint16_t>& keys, cuuint64_t values) {
       const bool is_flat = params.page_size == 1;
@@ -43,7 +43,8 @@ struct KeyRuns {
       return encode_tensor_map(target, tensor, {128, kKeys, 1}, CU_TENSOR_MAP_SWIZZLE_128B) == CUDA_SUCCESS;
     };
     KeyRuns runs{};
-    runs.are_mapped = map(runs.latent, params.keys.latent, kLatentDim) && map(runs.rope, params.keys.rope, kRopeDim);
+    runs.are_mapped = params.format == TokenFormat::kHalves && map(runs.latent, params.keys.latent, kLatentDim) &&
+                      map(runs.rope, params.keys.rope, kRopeDim);
     return runs;
   }
 

@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
 
 template <int kQueries>
 void attend_with(const AttentionParams& params, const Context& context) {
-  gpu::with_half(params, [&]<class Half>(Half) {
-    using Shared = Storage<Half, TokenFormat::kHalves, kQueries, gpu::AttentionLaunch>;
+  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    using Shared = Storage<Half, Format::value, kQueries, gpu::AttentionLaunch>;
     gpu::run_dense<narrow_kernel<Shared>, Shared>(params, context, KeyRuns::of(params));
   });
 }

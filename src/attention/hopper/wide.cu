@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(Storage::kThreads, 1)
 }  // namespace
 
 void attend(const AttentionParams& params, const Context& context) {
-  gpu::with_half(params, [&]<class Half>(Half) {
-    gpu::run_dense<wide_kernel<Half, TokenFormat::kHalves, gpu::AttentionLaunch>, Storage>(params, context,
-                                                                                           KeyRuns::of(params));
+  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    gpu::run_dense<wide_kernel<Half, Format::value, gpu::AttentionLaunch>, Storage>(params, context,
+                                                                                    KeyRuns::of(params));
   });
 }
 

@@ -68,6 +68,7 @@ class ItemAttention {
 
       add_other_quarters(logits, turn % 2);
       if (is_ragged || seen != (1U << kStageKeys) - 1) mask(logits, seen, position);
+      if (gpu::kIsDense<Launch> && is_ragged) quarter_.make_scales_finite();
       const float2 factors = softmax_.weigh(logits, params_.scale_log2);
       quarter_.add(logits, factors, keys, earlier, progress);
     }
@@ -111,7 +112,7 @@ class ItemAttention {
   __device__ static void sync_logits(const Square& logits, Tile<kFormat>& keys, bool is_ragged) {
     if (is_ragged) {
       if (__syncthreads_and(gpu::are_finite(logits)) != 0) return;
-      gpu::make_finite<Half, Shared::kThreads>(&keys, sizeof(keys), threadIdx.x);
+      keys.template make_finite<Half, Shared::kThreads>(threadIdx.x);
     }
     __syncthreads();
   }
@@ -187,8 +188,8 @@ __global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
 }  // namespace
 
 void attend(const AttentionParams& params, const Context& context) {
-  gpu::with_half(params, [&]<class Half>(Half) {
-    constexpr TokenFormat kFormat = TokenFormat::kHalves;
+  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    constexpr TokenFormat kFormat = Format::value;
     gpu::run_dense<attention_kernel<Half, kFormat, gpu::AttentionLaunch>, Storage<kFormat, gpu::AttentionLaunch>>(
         params, context);
   });

@@ -112,6 +112,13 @@ class Quarter {
     }
   }
 
+  // Those of the tile last multiplied.
+  __device__ void make_scales_finite() {
+#pragma unroll
+    for (int i = 0; i < 4 * kScaleGroups && Keys::kIsFp8; ++i)
+      key_scales_[i / 4][i % 4] = gpu::finite_or_zero(key_scales_[i / 4][i % 4]);
+  }
+
   // At the start of each tile.
   __device__ void advance(Earlier& earlier, gpu::Progress progress) {
 #pragma unroll

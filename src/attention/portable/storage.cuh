@@ -44,7 +44,9 @@ struct Storage {
   static constexpr int kThreads = kWarps * Warp::kThreads;
   static constexpr int kTileQueries = kGroups * kGroupQueries;
   static constexpr int kTileKeys = 2 * kStageKeys;  // what the schedules count in
-  static constexpr int kStages = kFormat == TokenFormat::kHalves ? 3 : 5;
+  // The dense schedule borrows the ring, for which five stages of V4's tokens are too small.
+  static constexpr int kFp8Stages = kFormat == TokenFormat::kV4 && gpu::kIsDense<Launch> ? 6 : 5;
+  static constexpr int kStages = kFormat == TokenFormat::kHalves ? 3 : kFp8Stages;
 
   Tile<kFormat> keys[kStages];
   union {

@@ -1,59 +1,21 @@
 #include "prepare/fused/arguments.h"
 
-#include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstdlib>
-#include <limits>
 
 #include "common/cache_checks.h"
 #include "common/checks.h"
 #include "common/overlap.h"
+#include "common/token_checks.h"
 
 namespace kvsieve {
 namespace {
 
-constexpr int kCudaAlignment = 16;
 constexpr int kMaxStateTokens = 1 << 16;
-
-int line_count(std::int64_t lines) { return static_cast<int>(std::min<std::int64_t>(lines, kMaxRows)); }
-
-float check_finite(const char* call, const char* name, double value) {
-  if (!std::isfinite(static_cast<float>(value))) fail(call, name, " is ", value, ", expected a finite float32");
-  return static_cast<float>(value);
-}
 
 const float* check_parameter(Argument parameter, std::initializer_list<Size> shape) {
   parameter.dtype({DType::kFloat32}).shape(shape).contiguous_from(0);
   return static_cast<const float*>(parameter.tensor().data);
-}
-
-HeadValues head_values(const Argument& values) {
-  const int bytes = values.element_bytes();
-  return {static_cast<const char*>(values.tensor().data), values.tensor().dtype, values.stride(0) * bytes,
-          values.stride(1) * bytes};
-}
-
-int step_bytes(const Argument& argument, int dim) {
-  constexpr int kMost = std::numeric_limits<int>::max();
-  if (std::abs(argument.stride(dim)) > kMost / argument.element_bytes()) {
-    fail(argument.call(), argument.name(), " has a stride of ", argument.stride(dim), " in dimension ", dim,
-         ", expected less than 2 GiB");
-  }
-  return static_cast<int>(argument.stride(dim) * argument.element_bytes());
-}
-
-// Of an argument that has passed indices().
-NearIndices near_indices(const Argument& indices, int dim = 0) {
-  const Tensor& tensor = indices.tensor();
-  return {static_cast<const char*>(tensor.data), step_bytes(indices, dim), tensor.dtype == DType::kInt64 ? 1 : 0};
-}
-
-// The number of rows times heads.
-int count_heads(const Argument& values) {
-  if (values.size(1) < 1 || values.size(1) > kMaxHeads) values.fail_shape("1 to ", kMaxHeads, " heads");
-  if (values.size(0) > kMaxQueries / values.size(1)) values.fail_shape("at most ", kMaxQueries, " rows times heads");
-  return static_cast<int>(values.size(0) * values.size(1));
 }
 
 template <class T>
@@ -65,23 +27,9 @@ T* check_head_output(const Argument& source, const char* name, const Tensor& ten
   return static_cast<T*>(tensor.data);
 }
 
-RotationParams check_rotation(const Argument& rows, const Tensor& positions, const Rotation& rotation) {
-  Argument table = rows.sibling("rotation.table", rotation.table);
-  const float* const angles = check_parameter(table, {"positions", kRopeValues / 2, 2});
-  if (table.empty()) table.fail_shape("at least one position");
-  if (table.on_cuda()) table.aligned(kCudaAlignment, 0);
-  return {
-      .positions = near_indices(rows.sibling("positions", positions).indices().shape_or_column({rows.size(0)}, &rows)),
-      .table = angles,
-      .num_positions = static_cast<int>(std::min<std::int64_t>(table.size(0), kMaxPositions)),
-      .interleaved = rotation.interleaved,
-      .last = rotation.last,
-      .hadamard = rotation.hadamard};
-}
-
 PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const PreparedQueries& out) {
   q.floats().shape({"rows", "heads", kHeadDim}).contiguous_from(2);
-  if (q.on_cuda()) q.aligned(kCudaAlignment, 2);
+  if (q.on_cuda()) q.aligned(kCudaVectorAlignment, 2);
   if (inputs.tokens_per_key != 1 && inputs.tokens_per_key != kCompressionRatio) {
     fail(q.call(), "tokens_per_key is ", inputs.tokens_per_key, ", expected 1 or ", kCompressionRatio);
   }
@@ -98,7 +46,7 @@ PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const Pr
   const KeyFormat format = out.q_scales.given() ? KeyFormat::kFp4 : KeyFormat::kFp8;
   Argument values = q.sibling("out.q", out.q);
   check_value_dtype(values, format).shape({q.size(0), q.size(1), value_bytes(format)}, &q).contiguous_from(0);
-  if (q.on_cuda()) values.aligned(kCudaAlignment, 0);
+  if (q.on_cuda()) values.aligned(kCudaVectorAlignment, 0);
   params.out_q = static_cast<std::uint8_t*>(out.q.data);
   if (format == KeyFormat::kFp4) {
     params.out_scales = check_head_output<std::uint32_t>(q, "out.q_scales", out.q_scales, DType::kInt32);
@@ -141,41 +89,22 @@ CompressorParams check_compressor(const Argument& keys, const Compressor& compre
           .prefix_lens = prefix_lens};
 }
 
-KeyPaging check_batch(const Argument& keys, const KeyInputs& inputs, const PagedCache& cache) {
-  const IndexerParams paged = check_key_paging(keys, inputs, cache);
-  if (paged.num_requests > kMaxQueries) {
-    keys.sibling("q_indptr", inputs.q_indptr).fail_shape("at most ", kMaxQueries, " requests");
-  }
-  const auto optional = [&](const char* name, const Tensor& tensor) {
-    return tensor.given() ? near_indices(keys.sibling(name, tensor)) : NearIndices{};
-  };
-  const Argument table = keys.sibling("block_table", inputs.block_table);
-  return {.num_rows = paged.num_rows,
-          .num_requests = paged.num_requests,
-          .num_table_lines = line_count(paged.num_table_lines),
-          .table_line_bytes = step_bytes(table, 0),
-          .max_length = paged.max_length,
-          .q_indptr = optional("q_indptr", inputs.q_indptr),
-          .table_rows = optional("table_rows", inputs.table_rows),
-          .table = near_indices(table, 1)};
-}
-
 PrepareKeyParams check_keys(Argument keys, const KeyInputs& inputs) {
   keys.floats().shape({"rows", inputs.compressor ? kTokenValues : kHeadDim}).contiguous_from(1);
   if (keys.size(0) > kMaxQueries) keys.fail_shape("at most ", kMaxQueries, " rows");
   const PagedCache cache = check_cache(keys.sibling("cache", inputs.cache), inputs.layout);
   PrepareKeyParams params{.cache = cache,
-                          .batch = check_batch(keys, inputs, cache),
+                          .batch = check_placement(keys, placement_of(inputs), cache.page_size()),
                           .keys = static_cast<const char*>(inputs.keys.data),
                           .row_bytes = step_bytes(keys, 0),
                           .norm_weight = check_parameter(keys.sibling("norm.weight", inputs.norm.weight), {kHeadDim}),
-                          .eps = check_finite(keys.call(), "norm.eps", inputs.norm.eps),
+                          .eps = check_eps(keys.call(), inputs.norm.eps),
                           .rounding = inputs.rounding,
                           .compressor = {}};
-  if (params.eps <= 0) fail(keys.call(), "norm.eps is ", inputs.norm.eps, ", expected a positive float32");
   if (inputs.norm.bias.given()) {
     params.norm_bias = check_parameter(keys.sibling("norm.bias", inputs.norm.bias), {kHeadDim});
   }
+  if (inputs.compressor && inputs.slots.given()) fail(keys.call(), "got slots and a compressor, expected block_table");
   if (inputs.compressor) params.compressor = check_compressor(keys, *inputs.compressor, params.batch);
   return params;
 }
@@ -216,6 +145,7 @@ void check_tensors_apart(const PrepareCall& call) {
                {"q_indptr", call.keys != nullptr ? keys.q_indptr : queries.q_indptr},
                {"block_table", keys.block_table},
                {"table_rows", keys.table_rows},
+               {"slots", keys.slots},
                {"norm.weight", keys.norm.weight},
                {"norm.bias", keys.norm.bias},
                {"position_bias", compressor.position_bias},
@@ -224,14 +154,6 @@ void check_tensors_apart(const PrepareCall& call) {
 }
 
 }  // namespace
-
-IndexerParams check_key_paging(const Argument& keys, const KeyInputs& inputs, const PagedCache& cache) {
-  IndexerParams paged;
-  paged.num_rows = static_cast<int>(keys.size(0));
-  paged.cache = cache;
-  check_paging(keys, paging_of(inputs), paged);
-  return paged;
-}
 
 PrepareParams check_arguments(const PrepareCall& call) {
   const bool has_queries = call.queries != nullptr;
@@ -246,7 +168,7 @@ PrepareParams check_arguments(const PrepareCall& call) {
   } else {
     params.keys.batch = check_rows(first, call.queries->q_indptr);
   }
-  params.rotation = check_rotation(first, call.positions, call.rotation);
+  params.rotation = check_rotation(first, call.positions, "rotation.table", call.rotation);
   check_tensors_apart(call);
   return params;
 }

@@ -1,10 +1,11 @@
-// KVSIEVE_CHECK=1 for the preparation calls.
+#include "prepare/fused/check_values.h"
+
 #include <unordered_map>
 
 #include "common/checks.h"
 #include "common/value_checks.h"
 #include "indexer/paging_checks.h"
-#include "prepare/fused/arguments.h"
+#include "prepare/slot_checks.h"
 
 namespace kvsieve {
 namespace {
@@ -43,46 +44,56 @@ class StateLines {
   std::unordered_map<std::int64_t, int> owners_;
 };
 
-void check_key_values(const char* call, const KeyInputs& inputs, const PrepareKeyParams& keys,
-                      const IndexArray& positions, HostMirror& host) {
-  IndexerParams batch = check_key_paging(Argument(call, "keys", inputs.keys), inputs, keys.cache);
-  mirror_paging(call, paging_of(inputs), host, batch);
-  IndexArray lines = keys.compressor.state_rows.array();
-  const bool has_state_rows = inputs.compressor && inputs.compressor->state_rows.given();
-  lines.data = has_state_rows ? host.data(inputs.compressor->state_rows) : batch.table_rows.data;
-  StateLines state_lines(call, lines, keys.compressor.num_state_lines);
+void check_table_values(const char* call, const StoredRows& stored, const IndexArray& positions, HostMirror& host) {
+  IndexerParams batch = check_page_table(stored.rows, stored.placement.paging);
+  batch.cache.num_pages = stored.num_pages;
+  mirror_paging(call, stored.placement.paging, host, batch);
+  const Compressor* const compressor = stored.compressor;
+  const bool compresses = compressor != nullptr;
+  IndexArray lines = batch.table_rows;
+  if (compresses && compressor->state_rows.given()) {
+    lines = Argument(call, "state_rows", compressor->state_rows).index_array();
+    lines.data = host.data(compressor->state_rows);
+  }
+  StateLines state_lines(call, lines, compresses ? line_count(compressor->state.shape[0]) : 0);
 
   for (int request = 0; request < batch.num_requests; ++request) {
     const RowRange rows{batch.q_indptr.raw_or(true, request, request).low,
                         batch.q_indptr.raw_or(true, request + 1, request + 1).low};
     if (rows.begin == rows.end) continue;
-    if (keys.compresses()) check_consecutive(call, positions, rows);
+    if (compresses) check_consecutive(call, positions, rows);
     int furthest = rows.begin;
     for (int row = rows.begin; row < rows.end; ++row) furthest = positions[row] > positions[furthest] ? row : furthest;
     if (positions[furthest] < 0) continue;
-    if (keys.compresses()) state_lines.claim(request, rows.begin);
+    if (compresses) state_lines.claim(request, rows.begin);
 
-    const int length = static_cast<int>(positions[furthest] + 1) / (keys.compresses() ? kCompressionRatio : 1);
-    if (length > batch.max_length) {
+    const int length = static_cast<int>(positions[furthest] + 1) / (compresses ? kCompressionRatio : 1);
+    if (length > stored.batch.max_length) {
       fail(call, "row ", furthest, ": positions[", furthest, "] is ", positions[furthest], ", which needs ", length,
-           " keys, expected at most the ", batch.max_length, " that a line of block_table holds");
+           " keys, expected at most the ", stored.batch.max_length, " that a line of block_table holds");
     }
-    check_pages(call, batch, request, length, "row", furthest);
+    check_pages(call, batch, request, static_cast<int>(ceil_div<std::int64_t>(length, stored.page_size)), "row",
+                furthest);
   }
 }
 
 }  // namespace
 
-void check_values(const PrepareCall& call, const PrepareParams& params, const Context& context) {
+void check_values(const char* call, const Tensor& positions, const RotationParams& rotation, const StoredRows* stored,
+                  const Context& context) {
   HostMirror host(context);
-  IndexArray positions = params.rotation.positions.array();
-  positions.data = host.data(call.positions);
-  for (std::int64_t row = 0; row < call.positions.shape[0]; ++row) {
-    if (positions[row] >= -1 && positions[row] < params.rotation.num_positions) continue;
-    fail(call.name, "row ", row, ": positions[", row, "] is ", positions[row],
-         ", expected -1 or one of the RoPE table's ", params.rotation.num_positions, " positions");
+  IndexArray values = rotation.positions.array();
+  values.data = host.data(positions);
+  for (std::int64_t row = 0; row < positions.shape[0]; ++row) {
+    if (values[row] >= -1 && values[row] < rotation.num_positions) continue;
+    fail(call, "row ", row, ": positions[", row, "] is ", values[row], ", expected -1 or one of the RoPE table's ",
+         rotation.num_positions, " positions");
   }
-  if (call.keys != nullptr) check_key_values(call.name, *call.keys, params.keys, positions, host);
+  if (stored == nullptr) return;
+  if (!stored->batch.holds_slots) return check_table_values(call, *stored, values, host);
+  const Tensor& slots = stored->placement.slots;
+  check_slots(call, slots, Argument(call, "slots", slots).index_array(), stored->num_pages * stored->page_size,
+              context);
 }
 
 }  // namespace kvsieve

@@ -30,20 +30,21 @@ KVSIEVE_HOST_DEVICE int request_of(const KeyPaging& batch, int row) {
   return low;
 }
 
-KVSIEVE_HOST_DEVICE Fault row_fault(const PrepareParams& params, int row) {
-  const KeyPaging& batch = params.keys.batch;
+// `tokens_per_key` is 0 for a call that stores no keys.
+KVSIEVE_HOST_DEVICE Fault row_fault(const RotationParams& rotation, const KeyPaging& batch, int tokens_per_key,
+                                    int row) {
   if (batch.num_requests == 0) return {};
-  const RawIndex raw_position = params.rotation.positions[row].load();
-  const RawIndex raw_before = params.rotation.positions[greater(row - 1, 0)].load();
+  const RawIndex raw_position = rotation.positions[row].load();
+  const RawIndex raw_before = rotation.positions[greater(row - 1, 0)].load();
   const int request = request_of(batch, row);
   const RawIndex table_line = batch.table_rows[request].load_or(request);
   const RowRange rows = rows_of(batch, request);
   if (row < rows.begin || row >= rows.end) return {};
 
   const int position = saturated(raw_position);
-  if (position >= params.rotation.num_positions) return {FaultKind::kPositionPastRope, row, position};
-  if (!params.has_keys() || saturated(table_line) < 0) return {};
-  const bool compresses = params.keys.compresses();
+  if (position >= rotation.num_positions) return {FaultKind::kPositionPastRope, row, position};
+  if (tokens_per_key == 0 || saturated(table_line) < 0) return {};
+  const bool compresses = tokens_per_key > 1;
   if ((position + 1) / (compresses ? kCompressionRatio : 1) > batch.max_length) {
     return {FaultKind::kPositionPastTable, row, position};
   }
@@ -51,6 +52,11 @@ KVSIEVE_HOST_DEVICE Fault row_fault(const PrepareParams& params, int row) {
   const bool follows = position < 0 ? before < 0 : before >= 0 && before == position - 1;
   return compresses && row > rows.begin && !follows ? Fault(FaultKind::kPositionsNotConsecutive, row, position)
                                                     : Fault();
+}
+
+KVSIEVE_HOST_DEVICE Fault row_fault(const PrepareParams& params, int row) {
+  const int tokens_per_key = params.keys.compresses() ? kCompressionRatio : 1;
+  return row_fault(params.rotation, params.keys.batch, params.has_keys() ? tokens_per_key : 0, row);
 }
 
 // Which tokens a line of the compressor's state holds. It lies in the line, so that a copy of the line has it too.

@@ -1,5 +1,5 @@
-// The preparation calls on sm_80 and later. One kernel serves all three: its first blocks look for faults, the next
-// take the keys, whose path is the longest, and the others the queries.
+// The indexer's preparation on sm_80 and later. One kernel serves all three calls: its first blocks look for faults,
+// the next take the keys, whose path is the longest, and the others the queries.
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "prepare/fused/compressor.h"
@@ -7,78 +7,19 @@
 #include "prepare/fused/keys.h"
 #include "prepare/fused/params.h"
 #include "prepare/fused/queries.h"
+#include "prepare/fused/warp_lanes.cuh"
 
 namespace kvsieve::gpu {
 namespace {
-
-constexpr int kWarpLanes = 32;
-constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 
 // In a compressor's block a thread pools each channel, and one more warp stores the key.
 constexpr int kThreads = kHeadDim + kWarpLanes;
 constexpr int kWarps = kThreads / kWarpLanes;
 
-// Stops the compiler from putting off the arithmetic behind these addresses. A prefetch that hardly ever runs does no
-// harm, and unlike a branch it leaves the warp provably whole.
-template <class First, class... Others>
-__device__ __forceinline__ void compute_now(const First* first, const Others*... others) {
-  const auto bits = (reinterpret_cast<std::uintptr_t>(first) ^ ... ^ reinterpret_cast<std::uintptr_t>(others));
-  asm volatile("{ .reg .pred p; setp.eq.b32 p, %1, 0x9e3779b9; @p prefetch.global.L2 [%0]; }" ::"l"(first),
-               "r"(static_cast<std::uint32_t>(bits ^ bits >> 32)));
-}
-
-// Neighbouring lanes of a warp. The whole warp makes each call.
-template <int kLanes>
-struct WarpLanes {
-  static constexpr int kCount = kLanes;
-  const unsigned index = threadIdx.x % kLanes;
-
-  __device__ __forceinline__ static std::uint32_t exchange(std::uint32_t word, int distance) {
-    return __shfl_xor_sync(kWholeWarp, word, distance);
-  }
-
-  __device__ __forceinline__ static std::uint32_t largest(std::uint32_t word) {
-    if constexpr (kLanes == kWarpLanes) {
-      word = __reduce_max_sync(kWholeWarp, word);
-    } else {
-#pragma unroll
-      for (int distance = 1; distance < kLanes; distance *= 2) word = greater(word, exchange(word, distance));
-    }
-    return word;
-  }
-
-  // With few lanes the grid is large, and only its first blocks wait.
-  template <class... Pointees>
-  __device__ __forceinline__ static void await(const Pointees*... addresses) {
-    if constexpr (kLanes >= kWarpLanes / 2) compute_now(addresses...);
-    ptx::wait_for_earlier_kernels();
-  }
-};
-
-using Warp = WarpLanes<kWarpLanes>;
-
-// The shuffle tells the compiler that a warp's lanes agree.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpLanes, 0); }
-
-// PagedParams::request by a whole warp, which narrows the search 32 times with each load.
-__device__ __forceinline__ int find_request(const KeyPaging& batch, int row) {
-  const int lane = static_cast<int>(Warp().index);
-  int first = 0;
-  for (int count = batch.num_requests; count > 1;) {
-    const int step = static_cast<int>(ceil_div<unsigned>(count, kWarpLanes));
-    const bool looks = lane > 0 && lane * step < count;
-    const RawIndex first_row = batch.q_indptr[first + (looks ? lane * step : 0)].load();
-    const int skipped = __popc(__ballot_sync(kWholeWarp, looks & first_row.below(row + 1))) * step;
-    first += skipped;
-    count = lesser(step, count - skipped);
-  }
-  return first;
-}
-
 // Starts a row on its way from memory, while an inner task finds out which tokens it pools.
 template <DType kType>
 __device__ __forceinline__ void prefetch_row(const PrepareKeyParams& keys, int row) {
-  const unsigned byte = Warp().index * ptx::kLineBytes;
+  const unsigned byte = WholeWarp().index * ptx::kLineBytes;
   if (row < keys.batch.num_rows && byte < kTokenValues * sizeof(Element<kType>)) {
     ptx::prefetch_to_l2(keys.row(row) + byte);
   }
@@ -89,7 +30,7 @@ __device__ __forceinline__ void compress(const PrepareParams& params, int index,
   static_assert(kWarps - 1 == kCompressionRatio);
   const PrepareKeyParams& keys = params.keys;
   const auto find = [&](int row) { return find_request(keys.batch, row); };
-  const Warp lanes;
+  const WholeWarp lanes;
   const int warp = warp_index();
   CompressorTask<kType, kKind> task(params, index);
 
@@ -106,9 +47,9 @@ __device__ __forceinline__ void compress(const PrepareParams& params, int index,
     return;
   }
 
-  Rotator<Warp> rotator(lanes, params.rotation);
+  Rotator<WholeWarp> rotator(lanes, params.rotation);
   lanes.await(task.address(), rotator.address());
-  const Normaliser<Warp> normaliser(lanes, keys);
+  const Normaliser<WholeWarp> normaliser(lanes, keys);
   task.locate(find);
   rotator.load(task.rope_position());
   const CachePlace place = task.place();
@@ -118,7 +59,7 @@ __device__ __forceinline__ void compress(const PrepareParams& params, int index,
   ptx::named_barrier<1, kThreads>();
 
   if (!place.exists()) return;
-  LaneVector<Warp> vector = load_floats(lanes, pooled).widened();
+  LaneVector<WholeWarp> vector = load_floats(lanes, pooled).widened();
   normaliser.normalise(vector);
   const float factor = rotator.rotate(vector);
   write_key(lanes, keys, vector, factor, values, scale);
@@ -136,7 +77,7 @@ template <DType kType>
 __device__ __forceinline__ void key_block(const PrepareParams& params, int block) {
   const int row = block * kWarps + warp_index();
   if (row >= params.keys.batch.num_rows) return;
-  prepare_key<kType>(Warp(), params, row, [&](int own) { return find_request(params.keys.batch, own); });
+  prepare_key<kType>(WholeWarp(), params, row, [&](int own) { return find_request(params.keys.batch, own); });
 }
 
 // Lanes past the last query repeat it, and write the same bytes, so that every warp stays whole.
@@ -160,8 +101,8 @@ __device__ __forceinline__ void checking_block(const PrepareParams& params, int 
   if (request >= batch.num_requests) return;
   const StateUse use(params, request);
   __syncwarp();  // every lane has read the note
-  if (Warp().index == 0) use.write_note();
-  use.fault(Warp()).report(params.fault_address);
+  if (WholeWarp().index == 0) use.write_note();
+  use.fault(WholeWarp()).report(params.fault_address);
 }
 
 // Where each kind of block ends.

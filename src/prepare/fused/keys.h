@@ -22,6 +22,22 @@ struct RawRows {
   }
 };
 
+// What says where a row's key goes. The loads start when it is made. With q_indptr, find_request(row) gives the only
+// request that may own the row.
+struct RowOwner {
+  RawIndex table_line;
+  bool exists;
+
+  template <class FindRequest>
+  KVSIEVE_HOST_DEVICE RowOwner(const KeyPaging& batch, int row, const FindRequest& find_request) {
+    const bool is_ragged = batch.q_indptr.is_given();
+    const int request = is_ragged ? find_request(row) : row;
+    table_line = batch.table_rows[request].load_or(request);
+    const RowRange rows = is_ragged ? RawRows(batch, request).clamped(batch) : RowRange{row, row + 1};
+    exists = (row >= rows.begin) & (row < rows.end);
+  }
+};
+
 // The norm's parameters, which are loaded when it is made.
 template <class Lanes>
 class Normaliser {
@@ -59,30 +75,30 @@ class CachePlace {
  public:
   // `key` counts a request's keys. Without `is_live` there is no place.
   KVSIEVE_HOST_DEVICE CachePlace(const PrepareKeyParams& params, bool is_live, RawIndex table_line, int key)
-      : cache_(params.cache), offset_(cache_.offset_of(key)) {
-    const KeyPaging& batch = params.batch;
-    const bool is_held = is_live & table_line.below(batch.num_table_lines) & (key < batch.max_length);
-    NearIndices::Place entry = batch.table[is_held ? cache_.page_of(key) : 0];
-    entry.address += std::int64_t{is_held ? table_line.low : 0} * batch.table_line_bytes;
-    page_ = entry.load_or(cache_.num_pages, is_held);
-  }
+      : cache_(params.cache),
+        holds_slots_(params.batch.holds_slots),
+        key_(key),
+        entry_(params.batch.entry(is_live, table_line, key, cache_.page_of(key))) {}
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool exists() const { return page_.below(cache_.num_pages); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool exists() const { return entry_.below(cache_.num_pages << entry_shift()); }
 
   // These two are for a place that exists.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* values() const { return cache_.values(offset_) + page_start(); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* values() const { return cache_.values(offset()) + page_start(); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* scale() const {
-    return cache_.scales + page_start() + static_cast<unsigned>(offset_ * kScaleBytes);
+    return cache_.scales + page_start() + static_cast<unsigned>(offset() * kScaleBytes);
   }
 
  private:
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int entry_shift() const { return holds_slots_ ? cache_.page_shift : 0; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int offset() const { return cache_.offset_of(holds_slots_ ? entry_.low : key_); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::int64_t page_start() const {
-    return static_cast<unsigned>(page_.low) * cache_.page_stride_bytes;
+    return (static_cast<unsigned>(entry_.low) >> entry_shift()) * cache_.page_stride_bytes;
   }
 
   const PagedCache& cache_;
-  int offset_;
-  RawIndex page_;
+  bool holds_slots_;
+  int key_;
+  RawIndex entry_;
 };
 
 // Quantises factor * vector to the addresses of a CachePlace.
@@ -99,7 +115,7 @@ KVSIEVE_HOST_DEVICE void write_key(const Lanes& lanes, const PrepareKeyParams& p
   if (lanes.index == 0) store_as(scale, bits);
 }
 
-// Stores a row's own key. With q_indptr, find_request(row) gives the only request that may own the row.
+// Stores a row's own key.
 template <DType kType, class Lanes, class FindRequest>
 KVSIEVE_HOST_DEVICE void prepare_key(const Lanes& lanes, const PrepareParams& params, int row,
                                      const FindRequest& find_request) {
@@ -112,14 +128,11 @@ KVSIEVE_HOST_DEVICE void prepare_key(const Lanes& lanes, const PrepareParams& pa
   const RawIndex position = position_at.load();
   const RawVector<kType, Lanes> raw(values_at);
   const Normaliser<Lanes> normaliser(lanes, keys);
-  const bool is_ragged = keys.batch.q_indptr.is_given();
-  const int request = is_ragged ? find_request(row) : row;
-  const RawIndex table_line = keys.batch.table_rows[request].load_or(request);
-  const RowRange rows = is_ragged ? RawRows(keys.batch, request).clamped(keys.batch) : RowRange{row, row + 1};
+  const RowOwner owner(keys.batch, row, find_request);
 
-  const bool is_live = (row >= rows.begin) & (row < rows.end) & position.below(params.rotation.num_positions);
+  const bool is_live = owner.exists & position.below(params.rotation.num_positions);
   rotator.load(is_live ? position.low : 0);
-  const CachePlace place(keys, is_live, table_line, position.low);
+  const CachePlace place(keys, is_live, owner.table_line, position.low);
 
   LaneVector<Lanes> vector = raw.widened();
   normaliser.normalise(vector);

@@ -46,8 +46,9 @@ struct NearIndices {
 
 struct RotationParams {
   NearIndices positions;
-  const float* table = nullptr;  // contiguous, and on CUDA aligned to 16 bytes
+  const float* table = nullptr;  // lines of kRopeValues floats, on CUDA aligned to 16 bytes
   int num_positions = 0;         // at least 1
+  bool is_planar = false;        // a line has its cosines and then its sines, and not pairs of them
   bool interleaved = false;
   bool last = false;
   bool hadamard = false;
@@ -93,7 +94,8 @@ struct CompressorParams {
   NearIndices prefix_lens;     // optional
 };
 
-// What leads from a row to its pages. The members are those of PagedParams.
+// What leads from a row to its pages. The members are those of PagedParams. Slots are read as a table with a line for
+// each row, whose entries are all one.
 struct KeyPaging {
   int num_rows = 0;
   int num_requests = 0;  // without any there is nothing to store
@@ -103,6 +105,15 @@ struct KeyPaging {
   NearIndices q_indptr;
   NearIndices table_rows;
   NearIndices table;
+  bool holds_slots = false;
+
+  // The entry for a request's key, which is on its page number `page`. Without one it is outside every cache.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex entry(bool is_live, RawIndex line, int key, int page) const {
+    const bool is_held = is_live & line.below(num_table_lines) & (key < max_length);
+    NearIndices::Place place = table[is_held ? page : 0];
+    place.address += std::int64_t{is_held ? line.low : 0} * table_line_bytes;
+    return place.load_or(INT32_MAX, is_held);
+  }
 };
 
 struct PrepareKeyParams {

@@ -5,9 +5,22 @@
 #include "common/overlap.h"
 #include "common/value_checks.h"
 #include "prepare/fused/arguments.h"
+#include "prepare/fused/check_values.h"
 
 namespace kvsieve {
 namespace {
+
+void check_values(const PrepareCall& call, const PrepareParams& params, const Context& context) {
+  if (call.keys == nullptr) return check_values(call.name, call.positions, params.rotation, nullptr, context);
+  const KeyInputs& keys = *call.keys;
+  const StoredRows stored{.rows = Argument(call.name, "keys", keys.keys),
+                          .placement = placement_of(keys),
+                          .batch = params.keys.batch,
+                          .num_pages = params.keys.cache.num_pages,
+                          .page_size = params.keys.cache.page_size(),
+                          .compressor = keys.compressor ? &*keys.compressor : nullptr};
+  check_values(call.name, call.positions, params.rotation, &stored, context);
+}
 
 void run(const PrepareCall& call, const Context& context) {
   const PrepareParams params = check_arguments(call);

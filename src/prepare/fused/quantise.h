@@ -44,19 +44,19 @@ KVSIEVE_HOST_DEVICE std::uint16_t e4m3_pair(float low, float high) {
 #endif
 }
 
-// Returns the scale. `chunk_stride` is that of PagedCache.
-template <class Lanes>
+// Stores kCount groups from kFirst on, and returns the scale that they share. `chunk_stride` is that of PagedCache.
+template <int kFirst = 0, int kCount = kGroups, class Lanes>
 KVSIEVE_HOST_DEVICE float store_fp8(const Lanes& lanes, const LaneVector<Lanes>& vector, float factor,
                                     ScaleRounding rounding, std::uint8_t* bytes, int chunk_stride = kChunkBytes) {
   constexpr int kRun = kRunOf<Lanes>;
   constexpr int kPiece = lesser(kRun, 8);
-  const float scale = key_scale(amax_of<kGroups>(lanes, vector, 0, factor), rounding);
+  const float scale = key_scale(amax_of<kCount>(lanes, vector, kFirst, factor), rounding);
   const float multiplier = factor / scale;
 
   const auto offset_of = [&](unsigned value) { return value / kChunkBytes * chunk_stride + value % kChunkBytes; };
   std::uint8_t* const first = bytes + offset_of(kRun * lanes.index);
   LaneVector<Lanes>::for_each([&](int g, int i) {
-    if (i % kPiece != 0) return;
+    if (g < kFirst || g >= kFirst + kCount || i % kPiece != 0) return;
     const float* const values = &vector.at[g][i];
     std::uint8_t* const piece = first + offset_of(g * kFp4GroupValues + i);
     if constexpr (kPiece == 1) {

@@ -39,18 +39,20 @@ KVSIEVE_HOST_DEVICE void hadamard(const Lanes& lanes, LaneVector<Lanes>& vector)
 // Finds a lane's part of the table when it is made, loads it for a position, and then rotates a vector.
 template <class Lanes>
 class Rotator {
+  static constexpr int kRun = kRunOf<Lanes>;
+
  public:
   KVSIEVE_HOST_DEVICE Rotator(const Lanes& lanes, const RotationParams& params)
       : lanes_(lanes),
         params_(params),
-        first_(params.table + (params.interleaved ? kRun * lanes.index & ~1 : 2 * kRun * lanes.index)),
-        second_(first_ + (params.interleaved ? kFp4GroupValues : kRun & ~1)) {}
+        first_(params.table + floats_before(params.interleaved ? kRun * lanes.index / 2 : kRun * lanes.index)),
+        second_(first_ + floats_before(params.interleaved ? kFp4GroupValues / 2 : kRun / 2)) {}
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const float* address() const { return second_; }
 
   KVSIEVE_HOST_DEVICE void load(unsigned position) {
-    angles_[0] = load_as<Angles>(first_ + std::size_t{position} * kRopeValues);
-    angles_[1] = load_as<Angles>(second_ + std::size_t{position} * kRopeValues);
+    angles_[0] = load_angles(first_ + std::size_t{position} * kRopeValues);
+    angles_[1] = load_angles(second_ + std::size_t{position} * kRopeValues);
   }
 
   // Returns a factor that the values still lack, which costs nothing once it is folded into their scale.
@@ -66,10 +68,36 @@ class Rotator {
     return kHadamardFactor;
   }
 
+  // RoPE alone, on the lane's runs in the two groups that it turns.
+  KVSIEVE_HOST_DEVICE void rope(float (&low)[kRun], float (&high)[kRun]) const {
+    if (params_.interleaved) {
+      turn_neighbours(low, angles_[0]);
+      turn_neighbours(high, angles_[1]);
+      return;
+    }
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kRun; ++i) turn(low[i], high[i], &angles_[2 * i / kLoaded].at[2 * i % kLoaded]);
+  }
+
  private:
-  static constexpr int kRun = kRunOf<Lanes>;
   static constexpr int kLoaded = greater(kRun, 2);
   using Angles = Words<float, kLoaded>;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE unsigned floats_before(unsigned pair) const {
+    return params_.is_planar ? pair : 2 * pair;
+  }
+
+  // One angle takes two loads and no branch, after which nothing would wait for them.
+  KVSIEVE_HOST_DEVICE Angles load_angles(const float* first) const {
+    if (kLoaded > 2 && !params_.is_planar) return load_as<Angles>(first);
+    using Plane = Words<float, kLoaded / 2>;
+    const auto cosines = load_as<Plane>(first);
+    const auto sines = load_as<Plane>(first + (params_.is_planar ? kRopeValues / 2 : 1));
+    Angles angles{};
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kLoaded; ++i) angles.at[i] = (i % 2 == 0 ? cosines : sines).at[i / 2];
+    return angles;
+  }
 
   // `angle` points to a cosine and a sine.
   KVSIEVE_HOST_DEVICE static void turn(float& x, float& y, const float* angle) {
@@ -86,16 +114,6 @@ class Rotator {
       KVSIEVE_UNROLL
       for (int i = 0; i < kRun; i += 2) turn(run[i], run[i + 1], &angles.at[i]);
     }
-  }
-
-  KVSIEVE_HOST_DEVICE void rope(float (&low)[kRun], float (&high)[kRun]) const {
-    if (params_.interleaved) {
-      turn_neighbours(low, angles_[0]);
-      turn_neighbours(high, angles_[1]);
-      return;
-    }
-    KVSIEVE_UNROLL
-    for (int i = 0; i < kRun; ++i) turn(low[i], high[i], &angles_[2 * i / kLoaded].at[2 * i % kLoaded]);
   }
 
   const Lanes& lanes_;

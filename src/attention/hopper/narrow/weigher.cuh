@@ -77,7 +77,7 @@ class Weigher {
   __device__ void weigh(const gpu::WorkItem& item, int position) {
     float units[2] = {1.0F, 1.0F};
     bool is_too_high = own_shift_ != 0.0F;
-    if constexpr (Shared::kIsFp8) is_too_high |= write_ratios(units);
+    if constexpr (Shared::kIsFp8) is_too_high |= write_ratios(units, is_ragged(item, position));
     const std::uint64_t seen = Warp::from_lane(stage().seen.bits(), 0);
 
     stage().multiplied.wait(cursor_.parity);
@@ -135,7 +135,7 @@ class Weigher {
   __device__ static int own_group(int i) { return Warp::lane() % 4 * kOwnGroups + i; }
 
   // Sets the units of the lane's keys. Returns whether some group's has changed.
-  __device__ bool write_ratios(float (&units)[2]) {
+  __device__ bool write_ratios(float (&units)[2], bool is_ragged) {
     float ratios[2][kOwnGroups];
     Columns tops = {};
     bool is_too_large = false;
@@ -146,6 +146,7 @@ class Weigher {
       for (int i = 0; i < kOwnGroups; ++i) {
         const bool exists = own_group(i) * Shared::kGroupSegments < Shared::kFp8Segments;
         ratios[row][i] = exists ? storage_.tiles[cursor_.stage].keys.scale(rows_.held() + 8 * row, own_group(i)) : 0.0F;
+        if (is_ragged) ratios[row][i] = gpu::finite_or_zero(ratios[row][i]);  // for the reason that mask gives
         top = fmaxf(top, fabsf(ratios[row][i]));
       }
       units[row] = gpu::row_max(top) / kMaxRatio;
@@ -185,8 +186,13 @@ class Weigher {
   __device__ void mask(Values& logits, const gpu::WorkItem& item, int position, std::uint64_t seen) const {
     if (is_ragged(item, position)) {
       if (ptx::named_barrier_or<kWarpgroupThreads>(kWeigherBarrier, !gpu::are_finite(logits))) {
-        gpu::make_finite<Half, kWarpgroupThreads>(&storage_.tiles[cursor_.stage].keys,
-                                                  kLatentPanels * Tile::kPanelBytes, threadIdx.x % kWarpgroupThreads);
+        auto& keys = storage_.tiles[cursor_.stage].keys;
+        const int thread = threadIdx.x % kWarpgroupThreads;
+        if constexpr (Shared::kIsFp8) {
+          keys.template make_finite<Half, kWarpgroupThreads>(thread);
+        } else {
+          gpu::make_finite<Half, kWarpgroupThreads>(&keys, kLatentPanels * Tile::kPanelBytes, thread);
+        }
       }
       const int own_end = gpu::visible_end(params_, item, own_query()) - position;
 #pragma unroll

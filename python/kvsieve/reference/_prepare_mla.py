@@ -1,0 +1,70 @@
+"""From attention's projections to its cache and its queries: float64 up to the quantiser of `store_mla_tokens`."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from kvsieve.reference._cache import _owners
+from kvsieve.reference._mla_cache import store_mla_tokens
+from kvsieve.reference._prepare import _valid, normalise, rope
+
+if TYPE_CHECKING:
+    from kvsieve import Norm
+
+
+def prepare_mla(
+    q_pe: Tensor,
+    cache: Tensor | tuple[Tensor, Tensor],
+    ckv: Tensor,
+    kpe: Tensor | None,
+    positions: Tensor,
+    block_table: Tensor | None,
+    norm: "Norm | None",
+    table: Tensor,
+    *,
+    interleaved: bool,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    power_of_two_scales: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Stores the tokens, and returns the float64 rotated queries. Padding is rotated as at position 0."""
+    positions = _valid(positions, table)
+    caches = cache if isinstance(cache, tuple) else (cache,)
+    num_pages, page_size = caches[0].shape[:2]
+    if block_table is not None:
+        slots = _slots(positions, block_table, q_indptr, table_rows, num_pages, page_size)
+    assert slots is not None
+    slots = slots.flatten().long().masked_fill(positions < 0, -1)
+
+    latent = ckv.flatten(1).double() if norm is None else normalise(ckv.flatten(1), norm)
+    tokens = torch.cat([latent] if kpe is None else [latent, kpe.flatten(1)], dim=1)
+    tokens[:, -64:] = rope(tokens[:, -64:], positions.clamp(min=0), table, interleaved)
+    if caches[0].element_size() == 1:
+        parts = tokens[:, :512], None if kpe is None else tokens[:, 512:]
+        store_mla_tokens(caches[0], *parts, slots, power_of_two_scales=power_of_two_scales)
+    else:
+        inside = (slots >= 0) & (slots < num_pages * page_size)
+        for part, values in zip(caches, tokens[inside].split([part.shape[-1] for part in caches], 1), strict=True):
+            part.flatten(2)[slots[inside] // page_size, slots[inside] % page_size] = values.to(part.dtype)
+
+    rotated = rope(q_pe, positions.clamp(min=0), table, interleaved)
+    return rotated if out is None else out.copy_(rotated)
+
+
+def _slots(
+    positions: Tensor,
+    block_table: Tensor,
+    q_indptr: Tensor | None,
+    table_rows: Tensor | None,
+    num_pages: int,
+    page_size: int,
+) -> Tensor:
+    """Each row's slot, or -1."""
+    requests, lines = _owners(len(positions), q_indptr, table_rows, block_table)
+    held = (requests >= 0) & (lines >= 0) & (positions >= 0) & (positions < block_table.shape[1] * page_size)
+    pages = block_table[lines[held], positions[held] // page_size].long()
+    slots = (pages * page_size + positions[held] % page_size).masked_fill((pages < 0) | (pages >= num_pages), -1)
+    return torch.full_like(positions, -1).index_put_((held,), slots)

@@ -1,0 +1,194 @@
+// The work of prepare_mla on one token, and on one query.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/token_formats.h"
+#include "prepare/fused/keys.h"
+#include "prepare/mla/params.h"
+
+namespace kvsieve {
+
+inline constexpr int kLatentVectors = kLatentDim / kHeadDim;
+
+// A lane's part of the 64 values that RoPE turns, as two groups of a LaneVector.
+template <class Lanes>
+struct RopeValues {
+  static constexpr int kRun = kRunOf<Lanes>;
+  float at[2][kRun];
+
+  template <DType kType>
+  KVSIEVE_HOST_DEVICE void load(const Lanes& lanes, const void* values) {
+    const Element<kType>* const first = RawVector<kType, Lanes>::first_of(lanes, values);
+    const RawRun<kType, kRun> runs[] = {load_as<RawRun<kType, kRun>>(first),
+                                        load_as<RawRun<kType, kRun>>(first + kFp4GroupValues)};
+    KVSIEVE_UNROLL
+    for (int i = 0; i < 2 * kRun; ++i) at[i / kRun][i % kRun] = runs[i / kRun][i % kRun];
+  }
+};
+
+// Writes a lane's runs of kCount groups.
+template <DType kType, int kCount, class Lanes>
+KVSIEVE_HOST_DEVICE void store_groups(const Lanes& lanes, const float (&groups)[kCount][kRunOf<Lanes>], void* values,
+                                      int count = kCount) {
+  constexpr int kRun = kRunOf<Lanes>;
+  KVSIEVE_UNROLL
+  for (int g = 0; g < kCount; ++g) {
+    Words<Element<kType>, kRun> run{};
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kRun; ++i) run.at[i] = narrow<kType>(groups[g][i]);
+    if (g < count) store_as(static_cast<Element<kType>*>(values) + (g * kFp4GroupValues + kRun * lanes.index), run);
+  }
+}
+
+// `index` counts the heads of all rows.
+template <DType kType, class Lanes>
+KVSIEVE_HOST_DEVICE void rotate_query(const Lanes& lanes, const MlaParams& params, int index) {
+  static_assert(kRunOf<Lanes> > 1, "no lane waits for another, so a warp need not be whole");
+  const int row = params.num_heads.quotient(index);
+  const int head = index - row * params.num_heads;
+  Rotator<Lanes> rotator(lanes, params.rotation);
+  lanes.await(params.q_pe.at(row, head));
+
+  const RawIndex position = params.rotation.positions[row].load();
+  RopeValues<Lanes> values{};
+  values.template load<kType>(lanes, params.q_pe.at(row, head));
+  rotator.load(position.below(params.rotation.num_positions) ? position.low : 0);
+  rotator.rope(values.at[0], values.at[1]);
+  store_groups<kType>(lanes, values.at, const_cast<char*>(params.out.at(row, head)));  // NOLINT(*-const-cast)
+}
+
+// A lane's part of a token.
+template <class Lanes>
+class LaneToken {
+ public:
+  using Vector = LaneVector<Lanes>;
+
+  KVSIEVE_HOST_DEVICE LaneToken(const Lanes& lanes, const MlaParams& params) : lanes_(lanes), params_(params) {}
+
+  template <DType kType>
+  KVSIEVE_HOST_DEVICE void load(int row) {
+    using Raw = RawVector<kType, Lanes>;
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v) {
+      latent_[v] = Raw(Raw::first_of(lanes_, params_.latent.at(row)) + std::ptrdiff_t{v} * kHeadDim).widened();
+    }
+    rope_.template load<kType>(lanes_, params_.rope.at(row));
+  }
+
+  KVSIEVE_HOST_DEVICE void normalise() {
+    if (params_.norm_weight == nullptr) return;
+    if (params_.norm_dtype == DType::kFloat32) return normalise<DType::kFloat32>();
+    params_.norm_dtype == DType::kFloat16 ? normalise<DType::kFloat16>() : normalise<DType::kBFloat16>();
+  }
+
+  KVSIEVE_HOST_DEVICE void rotate(const Rotator<Lanes>& rotator) { rotator.rope(rope_.at[0], rope_.at[1]); }
+
+  // The addresses are those of the token's two parts.
+  KVSIEVE_HOST_DEVICE void store(std::uint8_t* values, std::uint8_t* rest) const {
+    const TokenFormat format = params_.target.parts.format;
+    if (format == TokenFormat::kV32) return store_v32(values, rest);
+    if (format == TokenFormat::kV4) return store_v4(values, rest);
+    params_.target.dtype == DType::kFloat16 ? store_halves<DType::kFloat16>(values, rest)
+                                            : store_halves<DType::kBFloat16>(values, rest);
+  }
+
+ private:
+  static constexpr int kRun = kRunOf<Lanes>;
+  static constexpr int kLast = kLatentVectors - 1;
+
+  template <DType kWeightType>
+  KVSIEVE_HOST_DEVICE void normalise() {
+    using Raw = RawVector<kWeightType, Lanes>;
+    Raw weights[kLatentVectors];
+    float means[kLatentVectors];
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v) {
+      weights[v] = Raw(Raw::first_of(lanes_, params_.norm_weight) + std::ptrdiff_t{v} * kHeadDim);
+      means[v] = mean_of(lanes_, latent_[v], [](float value) { return product(value, value); });
+    }
+    const float variance = product((means[0] + means[1]) + (means[2] + means[3]), 1.0F / kLatentVectors);
+    const float gain = 1.0F / std::sqrt(variance + params_.eps);
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v) {
+      Vector::for_each([&](int g, int i) {
+        latent_[v].at[g][i] = product(product(latent_[v].at[g][i], gain), weights[v].at[g][i]);
+      });
+    }
+    if (params_.has_kpe) return;
+    KVSIEVE_UNROLL
+    for (int i = 0; i < 2 * kRun; ++i) rope_.at[i / kRun][i % kRun] = latent_[kLast].at[2 + i / kRun][i % kRun];
+  }
+
+  KVSIEVE_HOST_DEVICE void store_v32(std::uint8_t* values, std::uint8_t* rest) const {
+    static_assert(V32Token::kGroupValues == kHeadDim);
+    Words<float, kLatentVectors> scales{};
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v) {
+      scales.at[v] = store_fp8(lanes_, latent_[v], 1.0F, params_.rounding, values + std::ptrdiff_t{v} * kHeadDim);
+    }
+    if (lanes_.index == 0) store_as(rest, scales);
+    store_groups<DType::kBFloat16>(lanes_, rope_.at, values + V32Token::kRopeOffset);
+  }
+
+  KVSIEVE_HOST_DEVICE void store_v4(std::uint8_t* values, std::uint8_t* rest) const {
+    static_assert(V4Token::kGroupValues == kHeadDim / 2);
+    constexpr ScaleRounding kRounding = ScaleRounding::kUpToPowerOfTwo;
+    std::uint64_t scales = 0;
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v) {
+      std::uint8_t* const codes = values + std::ptrdiff_t{v} * kHeadDim;
+      std::uint64_t pair = scale_byte(store_fp8<0, 2>(lanes_, latent_[v], 1.0F, kRounding, codes));
+      if (v < kLast)
+        pair |= std::uint64_t{scale_byte(store_fp8<2, 2>(lanes_, latent_[v], 1.0F, kRounding, codes))} << 8;
+      scales |= pair << 16 * v;
+    }
+    if (lanes_.index == 0) store_as(rest, scales);
+    store_groups<DType::kBFloat16>(lanes_, rope_.at, values + V4Token::kFp8Values);
+  }
+
+  template <DType kType>
+  KVSIEVE_HOST_DEVICE void store_halves(std::uint8_t* values, std::uint8_t* rest) const {
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v) {
+      const int groups = v < kLast || params_.has_kpe ? kGroups : kGroups - 2;
+      store_groups<kType>(lanes_, latent_[v].at, values + v * sizeof(Element<kType>[kHeadDim]), groups);
+    }
+    store_groups<kType>(lanes_, rope_.at, rest);
+  }
+
+  const Lanes& lanes_;
+  const MlaParams& params_;
+  Vector latent_[kLatentVectors]{};
+  RopeValues<Lanes> rope_{};
+};
+
+// There is at least one request. `find_request` is as for RowOwner.
+template <DType kType, class Lanes, class FindRequest>
+KVSIEVE_HOST_DEVICE void prepare_token(const Lanes& lanes, const MlaParams& params, int row,
+                                       const FindRequest& find_request) {
+  const KeyPaging& batch = params.batch;
+  const PackedCache& cache = params.target.parts;
+  Rotator<Lanes> rotator(lanes, params.rotation);
+  lanes.await(params.latent.at(row), rotator.address());
+
+  const RawIndex position = params.rotation.positions[row].load();
+  LaneToken<Lanes> token(lanes, params);
+  token.template load<kType>(row);
+  const RowOwner owner(batch, row, find_request);
+  const bool is_live = owner.exists & position.below(params.rotation.num_positions);
+  const int key = is_live ? position.low : 0;
+  rotator.load(key);
+  const RawIndex entry = batch.entry(is_live, owner.table_line, key, cache.page_size.quotient(key));
+
+  token.normalise();
+  token.rotate(rotator);
+  if (!entry.below(batch.holds_slots ? cache.num_slots : params.target.num_pages)) return;
+  const int page = batch.holds_slots ? cache.page_size.quotient(entry.low) : entry.low;
+  const int offset = cache.page_size.remainder(batch.holds_slots ? entry.low : key);
+  token.store(cache.values + page * cache.page_stride + offset * cache.values_stride,
+              cache.rest + page * params.target.rest_page_stride + offset * cache.rest_stride);
+}
+
+}  // namespace kvsieve
