@@ -2,9 +2,11 @@
 
 import argparse
 import fnmatch
+import importlib.metadata
 import importlib.util
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.demo import demo
 from kvsieve.bench.report import Report, is_ours
+from kvsieve.bench.sglang import launcher, models, results, setups
 from kvsieve.bench.suites import GROUPS, SUITES
 from kvsieve.bench.suites.shapes import mooncake
 from kvsieve.integrations import flashinfer_bench
@@ -26,6 +29,7 @@ from kvsieve.soak.runner import MAX_STREAMS, Settings, soak
 from kvsieve.soak.summary import print_summary
 from kvsieve.soak.workers import HangError
 
+_BENCH_SGLANG = "bench sglang"
 _PIPE_COLUMNS = 200  # tables are never folded in a log
 _SOAK_CALLS = {"cpu": 50_000, "cuda": 1_000_000}
 
@@ -138,6 +142,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--from", type=_saved_report, dest="saved", metavar="FILE", help="show results saved by --json; run nothing")
     add("--compare", type=_saved_report, metavar="FILE", help="list kvsieve's figures over 5%% worse than the file's")
 
+    engine = commands.add_parser(_BENCH_SGLANG, help="time and check the installed SGLang with and without the plug-in")
+    engine.set_defaults(action=_bench_sglang, parser=engine)
+    add, words, seconds = engine.add_argument, ", ".join(setups.SIDES + setups.PARTS), _whole_number(1, 86_400)
+    add("setups", nargs="*", metavar="SETUP[:WORDS]", help="like glm5-h64-fp8-mtp-http (default: the published four)")
+    add("--only", metavar="WORDS", help=f"for setups without words: some of {words}, with commas between")
+    add("--set", action="append", default=[], metavar="[GLOB:]NAME=VALUE", help="an argument for the engines")
+    add("--json", type=_results_file, metavar="FILE", help="save the results, after every engine")
+    add("--timeline", type=_writable, metavar="FILE", help="save each kernel's stream, start and time in a decode step")
+    add("--logs", type=Path, metavar="FOLDER", help="for the engines' logs (default: a new temporary one)")
+    add("--timeout", type=seconds, default=3600, metavar="SECONDS", help="of the whole run (default: %(default)s)")
+    add("--patience", type=seconds, default=900, metavar="SECONDS", help="with an engine's start (default: %(default)s)")
+
     docs = commands.add_parser("pages", help=f"in a checkout, write the docs' figures from {pages.RESULTS}")
     docs.add_argument("runs", nargs="*", type=_saved_report, metavar="FILE", help="results to merge into it first")
     docs.set_defaults(action=_pages, parser=docs)
@@ -145,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     add = soak.add_argument
     add("--calls", type=_whole_number(1), metavar="N", help="at least so many (default: 1000000, or 50000 on a CPU)")
     add("--seed", type=_whole_number(0), default=Settings.seed, metavar="N", help="of all cases (default: %(default)s)")
-    streams, seconds = _whole_number(1, MAX_STREAMS), _whole_number(1, 86_400)
+    streams = _whole_number(1, MAX_STREAMS)
     add("--streams", type=streams, default=Settings.streams, metavar="N", help="or CPU threads (default: %(default)s)")
     add("--timeout", type=seconds, default=Settings.timeout, metavar="SECONDS", help="of a step (default: %(default)s)")
     add("--only", action="append", default=[], choices=RECIPES, metavar="CALL", help="only this call; may be repeated")
@@ -229,6 +245,39 @@ def _bench(options: argparse.Namespace, console: Console) -> int:
     return 1 if has_losses or (failed and not options.saved) else 0
 
 
+def _bench_sglang(options: argparse.Namespace, console: Console) -> int:
+    try:
+        jobs = setups.plan(options.setups, options.only, options.set)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if options.json and options.timeline and options.json.resolve() == options.timeline.resolve():
+        raise UsageError("--json and --timeline must name different files")
+    if importlib.util.find_spec("sglang") is None:
+        raise UsageError("SGLang is not installed")
+    if problem := machine.cuda_problem():
+        raise UsageError(f"the engines need a GPU: {problem}")
+    device = machine.best_device()
+    facts = machine.describe(device) | {"sglang": importlib.metadata.version("sglang")}
+    limits = launcher.Limits(torch.cuda.mem_get_info(device)[0] / 2**30, options.timeout, options.patience)
+    logs = options.logs or Path(tempfile.mkdtemp(prefix="kvsieve-logs-"))
+    logs.mkdir(parents=True, exist_ok=True)
+    console.print(f"The engines' logs are in {logs}", soft_wrap=True)
+
+    runs, report = {}, Report({})
+    try:
+        for job, record in launcher.run(jobs, limits, logs, lambda setup, path: models.write(setup, path, device)):
+            console.print(f"{job.name}: seconds {record.seconds}", *record.errors.values(), soft_wrap=True)
+            runs[job.name] = job, record
+            report = results.report_of([*runs.values()], facts)
+            if options.json:
+                report.save(options.json)
+            if options.timeline:
+                options.timeline.write_text(results.timelines([*runs.values()]))
+    finally:
+        results.print_report(console, report)
+    return 1 if report.failures() else 0
+
+
 def _save(report: Report, options: argparse.Namespace) -> None:
     if options.json:
         report.save(options.json)
@@ -299,7 +348,10 @@ def _measured(options: argparse.Namespace, console: Console) -> Report:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if kvsieve failed, lost to --compare or a run was cut short. Bad usage exits with 2."""
-    options = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:2] == _BENCH_SGLANG.split():
+        words[:2] = [_BENCH_SGLANG]
+    options = _parser().parse_args(words)
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
     try:
         return int(options.action(options, console))
