@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import secrets
 import socket
 import time
 import urllib.error
@@ -83,14 +84,15 @@ class _Direct(Client):
 
 
 class _Http(Client):
-    def __init__(self, order_file: Path, port: int) -> None:
+    def __init__(self, order_file: Path, port: int, admin_key: str) -> None:
         super().__init__(order_file)
         self._address = f"http://{LOOPBACK}:{port}"
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {admin_key}"}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def _call(self, name: str, **arguments: Any) -> Any:
         path, body = ("server_info", None) if name == "get_server_info" else (name, json.dumps(arguments).encode())
-        request = urllib.request.Request(f"{self._address}/{path}", body, {"Content-Type": "application/json"})
+        request = urllib.request.Request(f"{self._address}/{path}", body, self._headers)
         with self._opener.open(request) as response:
             return json.load(response) if response.headers.get_content_type() == "application/json" else None
 
@@ -120,8 +122,9 @@ def serve(arguments: dict[str, Any], order_file: Path, over_http: bool, use: Cal
     load_plugins()
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
+    admin_key = secrets.token_hex()  # a server without one lets nobody profile it
     launch_server(
-        ServerArgs(**arguments, host=LOOPBACK, port=port),
+        ServerArgs(**arguments, host=LOOPBACK, port=port, admin_api_key=admin_key),
         run_scheduler_process_func=scheduler,
-        launch_callback=lambda: use(_Http(order_file, port)),
+        launch_callback=lambda: use(_Http(order_file, port, admin_key)),
     )

@@ -16,7 +16,7 @@ CHUNK = 8192  # of a prefill, in tokens
 BATCH, KEYS, LONG_KEYS = 32, 32768, 131072
 
 _NAME = re.compile(r"(v32|glm5|v4)-h(8|16|32|64|128)-(fp8|bf16)(-mtp)?(-http)?")
-_FIXED_ARGUMENTS = ("model_path", "host", "port")
+_FIXED_ARGUMENTS = ("model_path", "host", "port", "admin_api_key")
 
 
 @dataclass(frozen=True)
