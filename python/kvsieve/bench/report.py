@@ -38,6 +38,7 @@ class Row:
     growth: float | None = None  # its work as a multiple of that row's
     flop: int | None = None  # of attention or of a case with prefill rows, where arithmetic may be the bound
     deviations: dict[str, float] = field(default_factory=dict)  # from float64, as a share of the output's norm
+    findings: dict[str, str] = field(default_factory=dict)  # of a check, in words. One that failed is also an error.
 
     def record(self, contender: str, algorithm: str, value: float, deviation: float | None = None) -> None:
         """Keeps the contender's best figure."""

@@ -9,6 +9,8 @@ from .clients import Client, Prompt
 from .judge import Finding, relative_error
 from .setups import CHUNK
 
+FINDINGS = REPEATS, PREFIX_CACHE, GRAPHS = ("repeats", "prefix cache", "graphs")
+
 _RUNS, _TOKENS = 3, 16
 _WATCHED = list(range(256))  # tokens whose log-probabilities stand for all
 # Another way to a token may round differently, which moves picks in later layers. Attending elsewhere moves far more.
@@ -47,15 +49,15 @@ def compare_runs(client: Client) -> Iterator[tuple[str, Finding]]:
     first, *others = (_fresh_answer(client, prompt) for _ in range(_RUNS))
     same = sum(other == first for other in others) + 1
     words = f"{same} of {_RUNS} runs give the first one's {_TOKENS} tokens and log-probabilities, bit for bit"
-    yield "repeats", Finding(words, same == _RUNS)
+    yield REPEATS, Finding(words, same == _RUNS)
 
     hit = _answer(client, prompt)
     finding = _drift(f"with {hit.cached_tokens:,} of {len(prompt):,} tokens cached", hit, others[-1], 0)
-    yield "prefix cache", finding._replace(passed=finding.passed and hit.cached_tokens > 0)
+    yield PREFIX_CACHE, finding._replace(passed=finding.passed and hit.cached_tokens > 0)
 
     client.ask("eager")
     try:
         eager = _fresh_answer(client, prompt)
     finally:
         client.ask()
-    yield "graphs", _drift("against decode without graphs", first, eager, 1)
+    yield GRAPHS, _drift("against decode without graphs", first, eager, 1)
