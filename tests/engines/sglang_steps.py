@@ -71,29 +71,41 @@ def build_model(model):
         return loader._initialize_model(SimpleNamespace(hf_config=None), SimpleNamespace(draft_model_idx=None))
 
 
+def make_runner(model, config, *, heads=128, fp8_attention=False, fp4_indexer=False):
+    dtype = torch.float8_e4m3fn if fp8_attention else torch.bfloat16
+    pool = DSATokenToKVPool(
+        PAGES * 64, 64, 512, dtype, 64, LAYER + 1, "cpu", 128, False, 656 if fp8_attention else 576,
+        use_fp4_indexer=fp4_indexer,
+    )  # fmt: skip
+    sizes = SimpleNamespace(
+        hf_config=config, context_len=TABLE_KEYS, num_attention_heads=heads, qk_nope_head_dim=128, kv_lora_rank=512,
+        qk_rope_head_dim=64, dtype=torch.bfloat16,
+    )  # fmt: skip
+    return SimpleNamespace(
+        device="cpu", page_size=64, model=model, model_config=sizes, token_to_kv_pool=pool, kv_cache_dtype=dtype,
+        req_to_token_pool=ReqToTokenPool(16, TABLE_KEYS, "cpu", False), is_draft_worker=False, runner_ids=None,
+        hisparse_coordinator=None, max_running_requests=16, lora_manager=None,
+    )  # fmt: skip
+
+
+def make_backend(runner):
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+        return DeepseekSparseAttnBackend(runner)
+
+
+def make_config(architecture="DeepseekV32ForCausalLM", **others):
+    return PretrainedConfig(
+        architectures=[architecture], index_topk=K, index_head_dim=128, index_n_heads=HEADS, **others
+    )
+
+
 class Dsa:
-    """DeepSeek-V3.2 or GLM-5, under `server`."""
+    """The selection of DeepSeek-V3.2 or GLM-5, under `server`."""
 
     def __init__(self, indexer_class=Indexer, *, architecture="DeepseekV32ForCausalLM", fp8_attention=False):
-        self.indexer = make_indexer(indexer_class)
-        dtype = torch.float8_e4m3fn if fp8_attention else torch.bfloat16
-        self.pool = DSATokenToKVPool(
-            PAGES * 64, 64, 512, dtype, 64, LAYER + 1, "cpu", 128, False, 656 if fp8_attention else 576,
-            use_fp4_indexer=indexer_class is not Indexer,
-        )  # fmt: skip
-        self.requests = ReqToTokenPool(16, TABLE_KEYS, "cpu", False)
-        config = PretrainedConfig(architectures=[architecture], index_topk=K, index_head_dim=128, index_n_heads=HEADS)
-        model = SimpleNamespace(
-            hf_config=config, context_len=TABLE_KEYS, num_attention_heads=128, qk_nope_head_dim=128, kv_lora_rank=512,
-            qk_rope_head_dim=64,
-        )  # fmt: skip
-        runner = SimpleNamespace(
-            device="cpu", page_size=64, model_config=model, token_to_kv_pool=self.pool, kv_cache_dtype=dtype,
-            req_to_token_pool=self.requests, is_draft_worker=False, hisparse_coordinator=None, runner_ids=None,
-            max_running_requests=16,
-        )  # fmt: skip
-        with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
-            self.backend = DeepseekSparseAttnBackend(runner)
+        self.indexer, is_fp4 = make_indexer(indexer_class), indexer_class is not Indexer
+        runner = make_runner(self.indexer, make_config(architecture), fp8_attention=fp8_attention, fp4_indexer=is_fp4)
+        self.pool, self.requests, self.backend = runner.token_to_kv_pool, runner.req_to_token_pool, make_backend(runner)
 
     def load(self, step):
         cache, table = step.batch.cache, step.batch.block_table

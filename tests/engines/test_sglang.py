@@ -18,6 +18,7 @@ DECODE = ((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257))
 DRAFTS = ((3, 1000), (3, K + 1), (3, 257))
 PREFILL = ((70, 70), (1, 20), (33, 900), (90, 400))
 FRESH_PROMPTS = ((70, 70), (130, 130))
+OWN_ATTENTION = {"dsa_prefill_backend": "flashmla_sparse", "dsa_decode_backend": "tilelang"}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_speculative_rows_share_their_reads(sglang, calls, mode):
 @pytest.mark.parametrize("mode", ["EXTEND", "MIXED"])
 def test_attention_over_gathered_keys_gets_indices_into_them(sglang, mode):
     step = make_step(*PREFILL)
-    with sglang.server(dsa_prefill_backend="flashmla_sparse"):
+    with sglang.server(**OWN_ATTENTION):
         engine = sglang.Dsa(fp8_attention=True)
         picks = engine.run(step, mode, extra_rows=3)
     gathered_slots = engine.backend.forward_metadata.page_table_1_flattened
@@ -91,8 +92,25 @@ def test_a_piecewise_graphs_padded_buffer_is_filled_in_place(sglang):
     assert_picks(buffer, step.slots)
 
 
+@pytest.mark.parametrize("is_fp4", [False, True])
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", ((1, 3), (1, K))), ("EXTEND", ((K, K), (5, 20)))])
+def test_short_rows_get_all_their_keys_without_queries(sglang, mode, requests, is_fp4):
+    from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
+
+    from kvsieve.integrations.sglang._dsa_selection import pick_all
+
+    step = make_step(*requests, format="fp4" if is_fp4 else "fp8")
+    with sglang.server():
+        engine = sglang.Dsa(Fp4Indexer if is_fp4 else sglang.Indexer)
+        batch = engine.prepare(step, mode)
+        with sglang.forward_context(sglang.ForwardContext(engine.backend)):
+            metadata = engine.backend.get_indexer_metadata(sglang.LAYER, batch)
+            picks = pick_all(engine.indexer, batch, sglang.LAYER, torch.empty(step.num_rows + 2, 1), metadata, None)
+    assert_picks(picks, step.slots)
+
+
 def with_prepared_queries(engine, step):
-    """Preparing queries and storing keys takes CUDA, so the indexer is handed the step's."""
+    """This indexer has no RoPE, so SGLang prepares for it. That takes CUDA, so it is handed the step's queries."""
     engine.indexer.use_dsa_indexer_fusion = True
     engine.indexer._fused_q_prepare_and_store = lambda *_, **__: (step.batch.q, step.batch.weights[:, :, None])
     return engine.indexer
@@ -161,16 +179,18 @@ def test_an_idle_rank_gets_empty_rows(sglang):
         assert (engine.pick(step, batch, extra_rows=2) == -1).all()
 
 
-@pytest.mark.parametrize("prefill_backend", ["fa3", "flashmla_sparse"])
-def test_a_rank_scores_only_its_share_of_the_rows(sglang, prefill_backend):
+@pytest.mark.parametrize("arguments", [{}, OWN_ATTENTION])
+def test_a_rank_scores_only_its_share_of_the_rows(sglang, arguments):
     step = make_step(*PREFILL)
-    with sglang.server(dsa_prefill_backend=prefill_backend):
+    with sglang.server(**arguments):
         engine = sglang.Dsa(fp8_attention=True)
         batch = engine.prepare(step, "EXTEND")
         expected = engine.pick(step, batch)
         bounds = [0, 80, 150, step.num_rows]
         engine.backend.forward_metadata = dataclasses.replace(engine.backend.forward_metadata, shard_q_bounds=bounds)
-        with mock.patch("kvsieve.integrations.sglang._dsa.get_parallel", return_value=mock.Mock(attn_tp_rank=1)):
+        with mock.patch(
+            "kvsieve.integrations.sglang._dsa_selection.get_parallel", return_value=mock.Mock(attn_tp_rank=1)
+        ):
             picks = engine.pick(step, batch)
     assert_picks(picks[80:], expected[80:150])
     assert (picks[:80] == -1).all()

@@ -1,11 +1,9 @@
-"""Makes SGLang's sparse-attention indexers pick their keys with `index_topk`."""
+"""Runs SGLang's sparse layers, between their matrix products, on kvsieve."""
 
 import functools
 import pkgutil
 
 from kvsieve.integrations._versions import require_host
-
-_DSA = "sglang.srt.layers.attention.dsa.dsa_indexer"
 
 
 @functools.cache
@@ -15,17 +13,12 @@ def enable() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     from . import _dsa, _refusals, _v4
-    from ._hooks import after, instead
+    from ._hooks import after
 
-    hooks = {
-        "sglang.srt.model_loader.loader._initialize_model": after(_refusals.report_model),
-        f"{_DSA}.Indexer.__init__": after(_refusals.check_dsa),
-        f"{_DSA}.Indexer._get_topk_paged": instead(_dsa.pick_for_decode),
-        f"{_DSA}.Indexer._get_topk_ragged": instead(_dsa.pick_for_prefill),
-        **_v4.HOOKS,
-    }
+    report = ("sglang.srt.model_loader.loader._initialize_model", after(_refusals.report_model))
+    hooks = [report, *_dsa.HOOKS.items(), *_v4.HOOKS.items()]
     # The registry only logs a target that it cannot find, and applies the others.
-    for target in hooks:
+    for target, _ in hooks:
         pkgutil.resolve_name(target)
-    for target, (hook, kind) in hooks.items():
+    for target, (hook, kind) in hooks:
         HookRegistry.register(target, hook, kind)

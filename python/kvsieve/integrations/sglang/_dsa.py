@@ -1,94 +1,114 @@
-"""DeepSeek-V3.2 and GLM-5: the two methods of SGLang's `Indexer` that score and select. The arguments are theirs."""
+"""DeepSeek-V3.2 and GLM-5: decides which parts of their sparse layers kvsieve takes, and has the hooks."""
 
-from functools import partial
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from sglang.srt.environ import envs
-from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
-from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
-from sglang.srt.runtime_context import get_parallel
-from torch import Tensor
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+from sglang.srt.runtime_context import get_exec
+from sglang.srt.utils import print_info_once
 
 import kvsieve
-from kvsieve.integrations._engines import Requests, even_requests
+from kvsieve.integrations._engines import report_parts, shared_workspace, why_leave_attention
+
+from . import _dsa_attention, _dsa_indexer, _dsa_layer, _dsa_selection, _refusals
+from ._hooks import Hook, after, around, instead, override
+
+_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
+_BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 
 
-def pick_for_decode(
-    indexer: Any, forward_batch: Any, layer_id: int, q_fp8: Tensor, weights: Tensor, metadata: Any
-) -> Tensor:
-    """Decode, the verification of drafts and their extension. The table has a line a row."""
-    # Data-parallel attention pads the queries, and not the metadata.
-    num_rows = sum(metadata.get_dsa_extend_len_cpu())
-    picks = q_fp8.new_empty(q_fp8.shape[0], indexer.index_topk, dtype=torch.int32)
-    if num_rows < picks.shape[0]:
-        picks[num_rows:] = -1
-    table = metadata.get_page_table_64()[:num_rows]
-    num_requests = max(metadata.get_seqlens_int32().shape[0], 1)
-    requests = {} if num_rows % num_requests else even_requests(table, num_rows // num_requests)
-    _pick(indexer, layer_id, q_fp8, weights, metadata, slice(0, num_rows), table, requests, picks)
-    return picks
+def _indexers(runner: Any) -> list[Any]:
+    return [module for module in runner.model.modules() if isinstance(module, Indexer)]
 
 
-def pick_for_prefill(
-    indexer: Any,
-    forward_batch: Any,
-    layer_id: int,
-    q_fp8: Tensor,
-    weights: Tensor,
-    metadata: Any,
-    topk_result: Tensor | None = None,
-    x: Tensor | None = None,
-) -> Tensor:
-    """The table has a line a request. Piecewise graphs pass `topk_result`, padded and already filled with -1."""
-    attention = metadata.attn_metadata
-    first, end = 0, metadata.get_seqlens_expanded().shape[0]
-    q_indptr = attention.cu_seqlens_q
-    if attention.shard_q_bounds is not None:
-        # This rank attends for its own rows only.
-        rank = get_parallel().attn_tp_rank
-        first, end = attention.shard_q_bounds[rank : rank + 2]
-        q_indptr = q_indptr.clamp(first, end) - first
-    if topk_result is None:
-        topk_result = q_fp8.new_empty(q_fp8.shape[0], indexer.index_topk, dtype=torch.int32)
-        topk_result[:first] = -1
-        topk_result[end:] = -1
-    table = metadata.get_page_table_64()
-    _pick(indexer, layer_id, q_fp8, weights, metadata, slice(first, end), table, {"q_indptr": q_indptr}, topk_result)
-    return topk_result
+def _reserve_workspace(_result: None, runner: Any) -> None:
+    for indexer in _indexers(runner):
+        indexer.kvsieve_workspace = shared_workspace(torch.device(runner.device))
 
 
-def _pick(
-    indexer: Any,
-    layer_id: int,
-    q: Tensor,
-    weights: Tensor,
-    metadata: Any,
-    rows: slice,
-    table: Tensor,
-    requests: Requests,
-    result: Tensor,
-) -> None:
-    """Fills result[rows] with what this batch's attention expects: slots, positions, or indices into gathered keys."""
-    if rows.start == rows.stop:
+def _first(reasons: Iterable[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
+
+
+def _why_leave_pool(backend: Any) -> str | None:
+    """kvsieve reads and stores by slot, straight in a pool's buffers."""
+    if type(pool := backend.token_to_kv_pool) is not DSATokenToKVPool:
+        return f"the cache is a {type(pool).__name__}"
+    return "the cache translates its slots" if backend.runner_ids and backend.runner_ids.is_translating else None
+
+
+def _take_over(_result: None, backend: Any, model_runner: Any, *_arguments: object, **_keywords: object) -> None:
+    """Runs for each attention back end. A draft model has several."""
+    if not (indexers := _indexers(model_runner)):
         return
-    pool = get_token_to_kv_pool()
-    cache = indexer._get_index_k_read_buffer(pool, layer_id).unflatten(1, (pool.index_page_size, -1))
-    # The FP4 indexer keeps its queries in bfloat16 until they are scored.
-    queries = indexer._quantize_fp4(q[rows]) if indexer._INDEX_K_DTYPE == "mxfp4" else q[rows]
-    pick = partial(
-        kvsieve.index_topk, queries, cache, weights[rows], metadata.get_seqlens_expanded()[rows], table,
-        indexer.index_topk, **requests,
-    )  # fmt: skip
+    layers = [module for module in model_runner.model.modules() if getattr(module, "use_dsa", False)]
+    layers = [layer for layer in layers if hasattr(layer, "forward_absorb_prepare")]
+    pool = _why_leave_pool(backend)
+    adapters = "LoRA is enabled" if model_runner.lora_manager is not None else None
+    shared_rows = "ranks share a prompt's rows" if is_dsa_enable_prefill_cp() else None
 
-    picks = result[rows]
-    if metadata.force_unfused_topk or not envs.SGLANG_DSA_FUSE_TOPK.get():
-        pick(out_positions=picks)
-    elif metadata.topk_transform_method == TopkTransformMethod.PAGED:
-        pick(out=picks)
-    else:
-        pick(out_positions=picks)
-        # Context parallelism may add empty rows, which have no offset.
-        offsets = metadata.attn_metadata.topk_indices_offset[rows]
-        picks = picks[: offsets.shape[0]]
-        picks.addcmul_(picks >= 0, offsets[:, None])
+    indexing = pool or adapters or shared_rows or _first(map(_dsa_indexer.why_leave, indexers))
+    decode = pool or _dsa_attention.why_leave(backend, model_runner.model_config.dtype)
+    preparing = decode or adapters or _first(map(_dsa_layer.why_leave, layers))
+    prefill = decode or _why_leave_prefill(backend)
+    parts = {
+        "the indexer's preparation": indexing,
+        "selection": None,
+        "the attention's preparation": preparing,
+        "decode attention": decode,
+        "prefill attention": prefill,
+    }
+    report_parts("SGLang", parts, print_info_once)
+
+    backend.kvsieve_selects = True
+    for indexer in indexers:
+        indexer.kvsieve_prepares = not indexing
+    if not decode:
+        workspace = shared_workspace(torch.device(backend.device))
+        backend.kvsieve_share = _dsa_attention.Share(workspace, _is_deterministic(), prefill is not None)
+        # For FA3 the back end has picks come as slots, and plans nothing.
+        override(backend, dsa_prefill_impl="fa3", dsa_decode_impl="fa3", enable_auto_select_prefill_impl=False)
+    for layer in () if preparing else layers:
+        # Their class cannot be hooked as the plug-in loads, since its module reads settings as it is imported.
+        if "forward_absorb_prepare" not in vars(layer):
+            layer.forward_absorb_prepare = functools.partial(_PREPARE, layer.forward_absorb_prepare)
+
+
+def _is_deterministic() -> bool:
+    return bool(get_exec().deterministic.enable_deterministic_inference)
+
+
+def _why_leave_prefill(backend: Any) -> str | None:
+    """Choosing a kernel by the size of a step would make a row's bits depend on its batch."""
+    if _is_deterministic() or backend.num_q_heads % backend.flashmla_sparse_head_padding:
+        return None
+    return why_leave_attention(torch.device(backend.device), heads=backend.num_q_heads, is_prefill=True)
+
+
+def _plan(stock: Callable[..., Any], backend: Any, *arguments: Any) -> Any:
+    """Leaves out a kernel that plans SGLang's own selection."""
+    return None if hasattr(backend, "kvsieve_selects") else stock(backend, *arguments)
+
+
+_PREPARE, _ = around(_dsa_layer.prepare)
+
+HOOKS: dict[str, Hook] = {
+    "sglang.srt.model_executor.model_runner.ModelRunner._prepare_loaded_model": after(_reserve_workspace),
+    f"{_INDEXER}.__init__": after(_refusals.check_dsa),
+    f"{_INDEXER}._aiter_fused_fp8_active": instead(_dsa_indexer.prepares),
+    f"{_INDEXER}._aiter_fused_fp8_prepare_and_store": instead(_dsa_indexer.prepare_and_store),
+    f"{_INDEXER}._forward_cuda_k_only": around(_dsa_indexer.store_and_pick_all),
+    f"{_INDEXER}._get_topk_paged": instead(_dsa_selection.pick_for_decode),
+    f"{_INDEXER}._get_topk_ragged": instead(_dsa_selection.pick_for_prefill),
+    f"{_BACKEND}.__init__": after(_take_over),
+    f"{_BACKEND}._build_topk_v2_plan": around(_plan),
+    f"{_BACKEND}._refresh_paged_mqa_schedule_metadata": around(_plan),
+    f"{_BACKEND}.forward_decode": around(_dsa_attention.attend),
+    f"{_BACKEND}.forward_extend": around(_dsa_attention.attend),
+    # A graph's replay makes no call that could raise an earlier kernel's error.
+    f"{_BACKEND}.init_forward_metadata_out_graph": after(lambda *_, **__: kvsieve.check_errors()),
+}
