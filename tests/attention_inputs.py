@@ -50,9 +50,9 @@ class Batch(AttentionBatch):
     CALL = "mla_attention"
 
     q_nope: Tensor
-    q_pe: Tensor
+    q_pe: Tensor | None
     ckv: Tensor
-    kpe: Tensor
+    kpe: Tensor | None
     q_indptr: Tensor | None
     kv_indptr: Tensor | None
     kv_indices: Tensor

@@ -33,6 +33,17 @@ def indices(device, values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=device)
 
 
+def planar(table):
+    """The same RoPE table, with each line's cosines before its sines."""
+    return table.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def slots_of(positions, block_table, q_indptr, page_size):
+    """Where the table puts each row, as int64."""
+    requests = torch.repeat_interleave(q_indptr.diff().long())
+    return block_table[requests, positions // page_size].long() * page_size + positions % page_size
+
+
 @dataclasses.dataclass
 class Step:
     """The arguments of `prepare_step`."""
@@ -42,12 +53,13 @@ class Step:
     cache: torch.Tensor
     keys: torch.Tensor
     positions: torch.Tensor
-    block_table: torch.Tensor
+    block_table: torch.Tensor | None
     norm: kvsieve.Norm
     rotation: kvsieve.Rotation
     compressor: kvsieve.Compressor | None = None
     q_indptr: torch.Tensor | None = None
     table_rows: torch.Tensor | None = None
+    slots: torch.Tensor | None = None
 
     replace = dataclasses.replace
 
@@ -57,6 +69,10 @@ class Step:
 
     def with_compressor(self, **fields):
         return self.replace(compressor=self.compressor._replace(**fields))
+
+    def by_slots(self):
+        slots = slots_of(self.positions, self.block_table, self.q_indptr, self.cache.shape[1])
+        return self.replace(block_table=None, q_indptr=None, slots=slots)
 
     def copy(self, device=None):
         """With its own copy of every tensor but the RoPE table."""
@@ -84,7 +100,7 @@ class Step:
         return self.cache, self.keys, self.positions, self.block_table, self.norm, self.rotation
 
     def _key_options(self):
-        return {"compressor": self.compressor, "q_indptr": self.q_indptr, "table_rows": self.table_rows}
+        return {name: getattr(self, name) for name in ("compressor", "q_indptr", "table_rows", "slots")}
 
 
 def make_step(

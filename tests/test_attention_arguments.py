@@ -95,7 +95,7 @@ def test_bad_arguments(backend):
     wrong_types = [
         ({"q_nope": [1.0]}, "q_nope has type list, expected a torch.Tensor"),
         ({"q_nope": None} | no_outputs, "q_nope has type NoneType"),
-        ({"kpe": None}, "kpe has type NoneType"),
+        *(({name: None}, f"{name} is missing, expected a tensor") for name in ("q_pe", "kpe")),
         ({"kv_lens": [40, 5, 20]}, "kv_lens has type list"),
         ({"q_nope": q.float()}, "q_nope has dtype float32, expected bfloat16 or float16"),
         *(

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow  # none of it depends on the SIMD level
 
 CALLS = pytest.mark.parametrize("call", RECIPES)
 SEEDS = range(4)
-STORES = {"store_keys", "store_mla_tokens", "prepare_keys", "prepare_step", "swap_in", "copy_mla_tokens"}
+STORES = {"store_keys", "store_mla_tokens", "prepare_keys", "prepare_step", "prepare_mla", "swap_in", "copy_mla_tokens"}
 
 
 class Drawn:

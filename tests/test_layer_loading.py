@@ -142,8 +142,10 @@ def test_subpackages_are_imported_when_they_are_first_used():
     program = """
 import sys, kvsieve
 assert not {"kvsieve.nn", "kvsieve.compat", "kvsieve.integrations"} & set(sys.modules)
-assert not hasattr(kvsieve, "nnn")
-print(kvsieve.nn.DeepseekV4Indexer.__name__, kvsieve.compat.__name__, kvsieve.integrations.__name__)
+assert not any(hasattr(package, "nnn") for package in (kvsieve, kvsieve.compat, kvsieve.integrations))
+assert not {"kvsieve.compat.deep_gemm", "kvsieve.integrations.transformers"} & set(sys.modules)
+print(kvsieve.nn.DeepseekV4Indexer.__name__, kvsieve.compat.deep_gemm.set_pdl.__name__)
+print(kvsieve.integrations.transformers.enable.__name__)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stdout == "DeepseekV4Indexer kvsieve.compat kvsieve.integrations\n", result.stderr
+    assert result.stdout == "DeepseekV4Indexer set_pdl\nenable\n", result.stderr

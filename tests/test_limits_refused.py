@@ -120,6 +120,16 @@ class Calls:
         tokens = [self.vectors(torch.float32, rows, dim) for dim in (LATENT, ROPE)]
         kvsieve.store_mla_tokens(self.memory(torch.uint8, pages, 1, 1, 656), *tokens, self.zeros(rows))
 
+    def gather_mla_tokens(self, rows=1, pages=1):
+        cache = self.vectors(torch.uint8, pages, 1, 656)
+        kvsieve.gather_mla_tokens(cache, self.zeros(rows), out=self.out(torch.bfloat16, LATENT + ROPE))
+
+    def prepare_mla(self, rows=1, heads=1, pages=1):
+        q_pe, ckv = self.vectors(torch.float32, rows, heads, ROPE), self.vectors(torch.float32, rows, LATENT)
+        cache, indices = self.memory(torch.bfloat16, pages, 1, LATENT), self.zeros(rows)
+        keywords = {"interleaved": True, "slots": indices, "out": self.out(torch.float32, 1, ROPE)}
+        kvsieve.prepare_mla(q_pe, cache, ckv, None, indices, None, None, self.rotation().table, **keywords)
+
     def rope_table(self, positions):
         kvsieve.rope_table(positions, device=self.device)
 
@@ -205,6 +215,10 @@ PAST_THE_LIMITS = [
     *past("mla_attention", f"at most {MAX_REQUESTS} rows", rows=MAX_REQUESTS + 1, requests=None),
     *past("sparse_mla_attention", f"at most {MAX_ROW_KEYS} slots in a row", extra_k=MAX_ROW_KEYS + 1),
     *past("merge_states", "4 to 65536", dim=MAX_16_BITS + 4),
+    *past("prepare_mla", "1 to 128 heads", heads=0),
+    *past("prepare_mla", f"at most {MAX_QUERIES}", rows=(1 << 21) + 1, heads=128),
+    *past("prepare_mla gather_mla_tokens", f"at most {MAX_INT} slots", pages=MAX_INT + 1),
+    *past("gather_mla_tokens", f"at most {MAX_INT} slots", rows=MAX_INT + 1),
     *past("rope_table", f"1 to {1 << 26}", positions=(1 << 26) + 1),
     *past("prepare_keys", "a power of two from 8 to 65536", tokens=4),
     *past("prepare_keys", "a power of two from 8 to 65536", tokens=2 * MAX_16_BITS),

@@ -20,6 +20,7 @@ from prepare_inputs import (
     dequantised_queries,
     indices,
     make_step,
+    planar,
 )
 
 REQUESTS = [(0, 9), (700, 1), (0, 0), (29, 23)]
@@ -79,6 +80,32 @@ def test_one_launch_writes_the_bytes_of_two(backend, compressed):
 @pytest.mark.parametrize(("page_size", "layout"), [(1, "plain"), (64, "plain"), (256, "plain"), (32, "preshuffled")])
 def test_page_sizes_and_layouts(backend, page_size, layout):
     assert check_step(make_step(backend.device, REQUESTS, page_size=page_size), layout) == 33
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("format", "page_size", "layout"), [("fp8", 1, "plain"), ("fp4", 64, "plain"), ("fp8", 32, "preshuffled")]
+)
+def test_slots_give_the_bytes_that_a_table_does(backend, format, page_size, layout):
+    step = make_step(backend.device, REQUESTS, format=format, page_size=page_size)
+    listed, keys_only = (step.copy().by_slots() for _ in range(2))
+    assert check_step(listed, layout) == 33
+    assert_same_queries(listed.run(layout=layout), step.run(layout=layout))
+    keys_only.replace(slots=torch.stack([listed.slots.int()] * 2, dim=1)[:, 1:]).run_keys(layout=layout)
+    assert_same_memory(listed, step)
+    assert_same_memory(keys_only, step)
+
+
+@pytest.mark.slow
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("compressed", [False, True], ids=["plain", "compressed"])
+@pytest.mark.parametrize("rope", ROPES)
+def test_a_planar_table_gives_the_same_bytes(backend, rope, compressed):
+    for rows in ROWS_FOR_EACH_KERNEL if backend.is_gpu else ROWS_FOR_EACH_KERNEL[:1]:
+        step = make_step(backend.device, [(5, rows)], heads=61, compressed=compressed, **ROPES[rope])
+        other = step.copy().replace(rotation=step.rotation._replace(table=planar(step.rotation.table)))
+        assert_same_queries(other.run(), step.run())
+        assert_same_memory(other, step)
 
 
 def test_scales_can_be_powers_of_two(backend):

@@ -58,6 +58,7 @@ BAD_ARGUMENTS = [
     ("cache", lambda cache: cache[..., :100], ValueError, "cache has shape"),
     ("cache", lambda cache: "cache", TypeError, "cache has type str"),
     ("block_table", lambda table: table[:2], ValueError, "block_table has shape [2, 1], expected [3, 1]"),
+    ("block_table", lambda table: None, TypeError, "got neither block_table nor slots"),
     ("q_indptr", lambda indptr: indptr.short(), TypeError, "q_indptr has dtype int16"),
     ("rotation", lambda rotation: rotation.table, TypeError, "rotation has type Tensor, expected a kvsieve.Rotation"),
     ("rotation.table", lambda table: table.flatten(1), ValueError, "expected [positions, 32, 2]"),
@@ -107,6 +108,38 @@ def test_bad_options_and_outputs_are_named(backend):
             step.run_queries(**keywords)
     with pytest.raises(ValueError, match=r"^prepare_keys: layout is 'tiled'"):
         step.run_keys(layout="tiled")
+
+
+def test_slots_stand_alone(backend):
+    step = make_step(backend.device, REQUESTS)
+    listed, untouched = step.by_slots(), step.copy()
+    for bad, error, message in [
+        (step.replace(slots=listed.slots), ValueError, "got slots beside block_table, q_indptr or table_rows"),
+        (listed.replace(table_rows=listed.slots), ValueError, "got slots beside block_table, q_indptr or table_rows"),
+        (listed.replace(slots=listed.slots[1:]), ValueError, "slots has shape [29], expected [30]"),
+        (listed.replace(slots=listed.slots.short()), TypeError, "slots has dtype int16"),
+        (
+            make_step(backend.device, REQUESTS, compressed=True, page_size=64).by_slots(),
+            ValueError,
+            "got slots and a compressor",
+        ),
+    ]:
+        with pytest.raises(error, match=f"^prepare_keys: {re.escape(message)}"):
+            bad.run_keys()
+    assert_same_memory(step, untouched)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("slot", [-2, 256, 2**31 - 1, 2**32])
+def test_a_bad_slot_skips_its_key_or_raises_when_checked(backend, monkeypatch, slot):
+    step = make_step(backend.device, REQUESTS, page_size=64).by_slots()
+    step.slots[3], step.positions[4], step.slots[9] = -1, -1, slot
+    untouched = step.copy()
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=rf"row 9: slots\[9\] is {slot}, "):
+        patch.setenv("KVSIEVE_CHECK", "1")
+        step.run()
+    assert_same_memory(step, untouched)
+    assert check_step(step) == 27
 
 
 @pytest.mark.gpu

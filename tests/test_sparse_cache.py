@@ -1,4 +1,4 @@
-"""new_mla_cache and store_mla_tokens: the bytes of attention's packed caches."""
+"""new_mla_cache, store_mla_tokens and gather_mla_tokens: the bytes of attention's packed caches."""
 
 import math
 import re
@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import kvsieve
-from attention_checks import DELAY_CYCLES, exact
+from attention_checks import DELAY_CYCLES, MARKER, check_refusals, exact, marked
 from attention_inputs import spread, transposed
+from checks import assert_same
 from kvsieve import reference
-from sparse_inputs import FORMATS, SparseBatch, normal, split
+from sparse_inputs import FORMATS, SparseBatch, make_cache, normal, split
 
 EITHER_PACKING = pytest.mark.parametrize("format", ["v32", "v4"])
 FILLER = 0xAB
@@ -90,6 +91,7 @@ def test_a_tokens_bytes_are_where_the_format_says(backend, format):
     query = torch.ones(1, 1, len(token), dtype=torch.bfloat16, device=backend.device)
     out, lse = exact(SparseBatch(format, *split(query), cache, None, slots[None], 1.0), natural_lse=True)
     assert (out.flatten().tolist(), float(lse)) == (token[:512], sum(token))
+    assert kvsieve.gather_mla_tokens(cache, slots).tolist() == [token]
 
 
 @pytest.mark.sanitizer
@@ -196,3 +198,67 @@ def test_a_captured_store_reads_what_the_kernels_before_it_wrote(backend, format
         memory.fill_(FILLER)
         graph.replay()
         assert torch.equal(memory.cpu(), check_store(format, *split(late_tokens), late_slots))
+
+
+def check_gather(cache, slots, **keywords):
+    """The product of a code and its scale is rounded to float32, and then to bfloat16."""
+    got = kvsieve.gather_mla_tokens(cache, slots, **keywords)
+    assert_same(got.cpu(), reference.gather_mla_tokens(cache.cpu(), slots.cpu()).float().bfloat16(), "tokens")
+    return got
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4"])
+@pytest.mark.parametrize("page_size", [1, 9, 64])
+def test_gathered_tokens_are_those_of_the_reference(backend, page_size, format):
+    """Every fifth slot is NaN."""
+    cache, _ = make_cache(backend.device, format, 200, page_size)
+    num_slots = len(cache) * page_size
+    outside = torch.tensor([-1, num_slots, 2**32 + 1, -(2**32), 2**31 - 1], device=backend.device)
+    slots = torch.cat([normal(backend.device, num_slots).argsort(), outside, outside.new_full((2,), 7)])
+    assert (check_gather(cache, slots)[num_slots:-2] == 0).all()
+
+
+@EITHER_PACKING
+def test_every_code_is_gathered(backend, format):
+    cache = kvsieve.new_mla_cache(1, 1, format=format, device=backend.device)
+    slots = torch.tensor([0], device=backend.device)
+    kvsieve.store_mla_tokens(cache, *split(normal(backend.device, 1, FORMATS[format].dim)), slots)
+    cache[0, 0, 0, :256] = torch.arange(256, device=backend.device)
+    assert check_gather(cache, slots)[0].isnan().nonzero().flatten().tolist() == [0x7F, 0xFF]
+
+
+@EITHER_PACKING
+def test_spellings_of_a_gather(backend, format):
+    cache, _ = make_cache(backend.device, format, 36, 9)
+    slots = torch.tensor([34, 1, 9, -1, 21], device=backend.device)
+    expected = check_gather(cache, slots)
+    whole = marked(expected, 7, FORMATS[format].dim + 16)
+    out = whole[1:-1, 8:-8]
+    assert kvsieve.gather_mla_tokens(cache[:, :, 0].view(torch.int8), spread(slots.int())[:, None], out=out) is out
+    assert torch.equal(out, expected)
+    out.fill_(MARKER)
+    assert (whole == MARKER).all()
+    assert check_gather(cache, slots[:0]).shape == (0, FORMATS[format].dim)
+    assert (kvsieve.gather_mla_tokens(cache[:0], slots) == 0).all()
+
+
+def test_bad_arguments_of_a_gather(backend, monkeypatch):
+    monkeypatch.setenv("KVSIEVE_CHECK", "1")
+    (cache, _), slots = make_cache(backend.device, "v32", 36, 9), torch.arange(-1, 2, device=backend.device)
+    out = marked(cache, 3, 576, dtype=torch.bfloat16)
+    cases = [
+        ({"cache": None, "out": None}, TypeError, "cache has type NoneType"),
+        ({"cache": out}, TypeError, "cache has dtype bfloat16, expected uint8, int8 or float8_e4m3fn"),
+        ({"cache": cache[..., :132]}, ValueError, "cache has shape [4, 9, 1, 132]"),
+        ({"slots": slots.float()}, TypeError, "slots has dtype float32, expected int32 or int64"),
+        ({"slots": slots.expand(2, 3), "out": None}, ValueError, "slots has shape [2, 3], expected [n]"),
+        ({"slots": slots[:1].expand(2**31), "out": None}, ValueError, "slots has shape [2147483648], expected at most"),
+        ({"slots": slots * 36}, ValueError, "row 0: slots[0] is -36, expected -1 or one of the cache's 36 slots"),
+        ({"out": out.half()}, TypeError, "out has dtype float16, expected bfloat16"),
+        ({"out": out[:, :512]}, ValueError, "out has shape [3, 512], expected [3, 576]"),
+        ({"out": out[:1].expand(3, -1)}, ValueError, "out has strides [0, 1], expected a first stride of at least 576"),
+    ]
+    if backend.is_gpu:
+        cases.append(({"out": out.new_empty(3, 584)[:, 4:-4]}, ValueError, "out starts 8 bytes past a multiple of 16"))
+    check_refusals(kvsieve.gather_mla_tokens, {"cache": cache, "slots": slots, "out": out}, cases)

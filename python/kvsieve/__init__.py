@@ -1,7 +1,5 @@
 """kvsieve picks the keys that a sparse-attention model will read, exactly and in one call, and attends."""
 
-import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from kvsieve import distributed, reference
@@ -9,6 +7,7 @@ from kvsieve._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve._cache import gather_keys, new_cache, store_keys
 from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
 from kvsieve._info import BuildInfo, backend, build_info, check_errors
+from kvsieve._lazy import lazy_submodules
 from kvsieve._library import VERSION
 from kvsieve._mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
 from kvsieve._prefix import find_prefix_groups
@@ -75,9 +74,4 @@ if TYPE_CHECKING:
     from kvsieve import integrations as integrations
     from kvsieve import nn as nn
 else:
-
-    def __getattr__(name: str) -> ModuleType:
-        """These are imported when they are first used, so that `import kvsieve` does not pay for them."""
-        if name in ("compat", "integrations", "nn"):
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy_submodules(__name__)

@@ -58,9 +58,9 @@ def count_rows(tensor: Tensor, rank: int, limit: int) -> int:
     return shape[0] if len(shape) == rank and not exceeds(shape[0], limit) else 0
 
 
-def as_pair(call: str, name: str, value: tuple[Any, ...]) -> tuple[Any, Any]:
+def as_pair(call: str, name: str, value: tuple[Any, ...], parts: str = "values, scales") -> tuple[Any, Any]:
     if len(value) != 2:
-        raise TypeError(f"{call}: {name} is a tuple of {len(value)}, expected the pair (values, scales)")
+        raise TypeError(f"{call}: {name} is a tuple of {len(value)}, expected the pair ({parts})")
     return value
 
 

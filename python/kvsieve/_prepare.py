@@ -193,7 +193,7 @@ def prepare_mla(
         out: receives the result, and may be q_pe itself.
     """
     call = "prepare_mla"
-    caches = as_pair(call, "cache", cache) if isinstance(cache, tuple) else (cache, None)
+    caches = as_pair(call, "cache", cache, "ckv_cache, kpe_cache") if isinstance(cache, tuple) else (cache, None)
     if isinstance(cache, tuple) and caches[1] is None:
         check_tensors(call, ("kpe_cache",), caches[1:])
     weight, bias, eps = (None, None, 0.0) if norm is None else _group(call, "norm", norm, Norm)

@@ -258,6 +258,19 @@ TEST_F(EngineTest, ReleasesTheNextKernelOnlyAfterItsOwnWait) {
       store_mla_tokens(out(0, DType::kUInt8, {1, 1, 656}), in(DType::kFloat32, {1, 512}), in(DType::kFloat32, {1, 64}),
                        in(DType::kInt32, {1}), ScaleRounding::kNone, context);
     });
+    check_release("gather_mla_tokens", [&] {
+      gather_mla_tokens(in(DType::kUInt8, {1, 1, 656}), in(DType::kInt32, {1}), out(0, DType::kBFloat16, {1, 576}),
+                        context);
+    });
+    check_release("prepare_mla", [&] {
+      prepare_mla(in(DType::kInt32, {1}),
+                  {.q_pe = in(DType::kFloat32, {1, 1, 64}),
+                   .ckv = in(DType::kFloat32, {1, 512}),
+                   .cache = out(0, DType::kUInt8, {1, 1, 584}),
+                   .slots = in(DType::kInt32, {1}),
+                   .table = in(DType::kFloat32, {1, 32, 2})},
+                  out(1, DType::kFloat32, {1, 1, 64}), context);
+    });
   });
 }
 

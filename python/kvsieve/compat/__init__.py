@@ -3,3 +3,7 @@
 A program moves over by changing its import, as in `from kvsieve.compat import deep_gemm`. There is a module for each
 project: `deep_gemm`, `aiter`, `flashinfer`, `flash_mla` and `sglang`.
 """
+
+from kvsieve._lazy import lazy_submodules
+
+__getattr__ = lazy_submodules(__name__)

@@ -47,7 +47,7 @@ def store_mla_tokens(
 
 
 def gather_mla_tokens(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Returns the tokens in slots [N] as float64 [N, 576], or for V4 [N, 512], with zeros for slots outside the cache."""
+    """Returns the tokens in slots [N] as float64 [N, 576], or for V4 [N, 512]. Slots outside the cache give zeros."""
     num_pages, page_size = cache.shape[:2]
     slots = slots.flatten().long()
     inside = (slots >= 0) & (slots < num_pages * page_size)

@@ -101,6 +101,11 @@ class Dice:
         is_spoilt = self.uniform(*indices.shape) < self.values.choice((0.0, 0.0, 0.02, 0.2))
         return torch.where(is_spoilt, self.outside(end, *indices.shape), indices)
 
+    def padded(self, indices: Tensor, end: int) -> Tensor:
+        """The same, but only to below 0, for indices of which one from `end` on would be an error."""
+        spoilt = self.spoilt(indices, end)
+        return spoilt.masked_fill(spoilt >= end, -1)
+
     def index(self, indices: Tensor | Sequence[int]) -> Tensor:
         """The indices as an argument: int32 or int64, and at times strided."""
         tensor = indices if isinstance(indices, Tensor) else self.ints(indices)

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
-
 #include <utility>
+
 #include "common/token_checks.h"
 
 namespace kvsieve {

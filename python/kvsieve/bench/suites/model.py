@@ -19,7 +19,7 @@ def prompt(tokens: int, **conditions: Any) -> Case:
 
 
 def _prompts() -> Iterator[Case]:
-    # A quick run's prompt is short, since at 8K the untouched layer needs a card of 40 GiB.
+    # A quick run's prompt is short, since at 8K the untouched layer holds 48 GiB of scores.
     yield prompt(3 * K, device_type="cuda", quick=True)
     yield prompt(8 * K, device_type="cuda")
     yield prompt(128 * K, device_type="cuda", runs_untouched=False)  # its scores alone would take 4 TiB

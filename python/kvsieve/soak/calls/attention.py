@@ -11,10 +11,11 @@ from kvsieve import reference
 from kvsieve.bench.attention.inputs import SM_SCALE
 from kvsieve.bench.case import LATENT_DIM, ROPE_DIM, pages_of
 
-from ..dice import FLOATS, NAN_BYTE, Dice
+from ..dice import FLOATS, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed
 from .paging import draw_paging
 from .registry import recipe
+from .tokens import cache_tokens, split_tokens
 
 _TOLERANCE = 0.02  # of the norm of a head's output, and of its log-sum-exp
 _UNDERFLOW = 1e-5  # a sink can scale an output down to float16's subnormals
@@ -35,19 +36,11 @@ def _near_to(call: Callable[..., object]) -> Callable[[Arguments, Arguments], No
     return expect
 
 
-def _split(dice: Dice, vectors: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The latent and any positional values: views of one tensor, or at times two tensors."""
-    if vectors.shape[-1] == LATENT_DIM:
-        return vectors, None
-    latent, rope = vectors[..., :LATENT_DIM], vectors[..., LATENT_DIM:]
-    return (latent.clone(), rope.clone()) if dice.maybe(0.3) else (latent, rope)
-
-
 def _draw_queries(dice: Dice, dtype: torch.dtype, dim: int) -> Arguments:
     """With the outputs, and the options that dense and sparse attention share."""
     heads = dice.pick(16, 16, 64, 128, dice.size(128))
     rows = dice.size(min(96 * dice.scale // heads, 8 * dice.scale))
-    q_nope, q_pe = _split(dice, dice.normal(rows, heads, dim, dtype=dtype))
+    q_nope, q_pe = split_tokens(dice, dice.normal(rows, heads, dim, dtype=dtype))
     return {
         "q_nope": q_nope,
         "q_pe": q_pe,
@@ -59,19 +52,20 @@ def _draw_queries(dice: Dice, dtype: torch.dtype, dim: int) -> Arguments:
     }
 
 
-@recipe("mla_attention", cases=2, takes_workspace=True)
+@recipe("mla_attention", cases=4, takes_workspace=True)
 def mla_attention(dice: Dice) -> Trial:
-    dtype, page_size, is_list = dice.pick(*_HALVES), dice.pick(1, 3, 16, 64, 64, 100), dice.maybe()
-    arguments = _draw_queries(dice, dtype, LATENT_DIM + ROPE_DIM)
-    rows = len(arguments["out"])
+    format, page_size, is_list = dice.pick(None, None, "v32", "v4"), dice.pick(1, 3, 16, 64, 64, 100), dice.maybe()
+    dtype, dim = torch.bfloat16 if format else dice.pick(*_HALVES), LATENT_DIM + ROPE_DIM * (format != "v4")
+    arguments = _draw_queries(dice, dtype, dim)
+    rows, heads = arguments["lse"].shape
     has_requests = rows > 16 or dice.maybe()  # the reference takes one request at a time
     requests = dice.size(min(rows + 1, 12)) if has_requests else rows
     width = pages_of(dice.size(_MOST_KEYS * dice.scale // dice.pick(1, 4)), page_size)
     lengths = dice.lengths(requests, width * page_size, page_size, 64)
     paging = draw_paging(dice, dice.ints(lengths), width, page_size, _MOST_KEYS * dice.scale, has_lines=not is_list)
-    keys = dice.normal(len(paging.order), LATENT_DIM + ROPE_DIM, dtype=dtype)
-    keys.masked_fill_(~paging.is_seen[:, None], dice.values.choice((math.nan, math.inf)))
-    arguments["ckv"], arguments["kpe"] = _split(dice, keys.unflatten(0, (-1, page_size)))
+    keys = dice.normal(len(paging.order), dim, dtype=dtype)
+    may_round = arguments["batch_invariant"] or rows * heads > 32
+    arguments["ckv"], arguments["kpe"] = cache_tokens(dice, keys, paging.is_seen, page_size, format, may_round)
 
     kv_indptr, kv_indices = None, paging.table
     if is_list:
@@ -103,15 +97,7 @@ def _draw_listed_keys(dice: Dice, queries: Tensor, dim: int, format: str | None,
     is_seen = torch.zeros(num_slots, dtype=torch.bool, device=dice.device).index_fill_(0, listed, True)
 
     tokens = dice.normal(num_slots, dim, dtype=queries.dtype)
-    if format is None:
-        ckv, kpe = _split(dice, tokens.masked_fill_(~is_seen[:, None], math.nan).unflatten(0, (pages, page_size)))
-    else:
-        ckv, kpe = reference.new_mla_cache(pages, page_size, format=format, device=dice.device).fill_(NAN_BYTE), None
-        # With more heads, `hopper` may round keys whose scales are no powers of two.
-        reference.store_mla_tokens(
-            ckv, *_split(dice, tokens), dice.arange(num_slots).masked_fill(~is_seen, -1),
-            power_of_two_scales=heads > 32 or dice.maybe(),
-        )  # fmt: skip
+    ckv, kpe = cache_tokens(dice, tokens, is_seen, page_size, format, may_round=heads > 32)
     return {
         "ckv": ckv,
         "kpe": kpe,

@@ -1,4 +1,4 @@
-"""`store_keys`, `gather_keys` and `store_mla_tokens`."""
+"""`store_keys`, `gather_keys`, `store_mla_tokens` and `gather_mla_tokens`."""
 
 import math
 from itertools import accumulate
@@ -10,10 +10,11 @@ from kvsieve import reference
 from kvsieve.bench.case import HEAD_DIM, KEY_BYTES, LATENT_DIM, ROPE_DIM, pages_of
 
 from ..dice import FLOATS, POISON_BYTE, Dice
-from ..trial import Trial
+from ..trial import Arguments, Trial
 from .keys import draw_cache_kind
 from .paging import draw_paging
 from .registry import recipe
+from .tokens import split_tokens
 
 
 def _draw_stores(dice: Dice, num_slots: int, dim: int) -> tuple[Tensor, Tensor]:
@@ -66,3 +67,18 @@ def store_mla_tokens(dice: Dice) -> Trial:
         "power_of_two_scales": dice.maybe(),
     }
     return Trial(arguments)
+
+
+@recipe("gather_mla_tokens")
+def gather_mla_tokens(dice: Dice) -> Trial:
+    def expect(got: Arguments, wanted: Arguments) -> None:
+        wanted["out"].copy_(reference.gather_mla_tokens(wanted["cache"], wanted["slots"]).float())
+
+    format, page_size = dice.pick("v32", "v4"), dice.pick(1, 6, 64, 64)
+    pages, count = pages_of(dice.size(64 * dice.scale), page_size), dice.size(64 * dice.scale)
+    num_slots, dim = pages * page_size, LATENT_DIM + ROPE_DIM * (format == "v32")
+    cache = reference.new_mla_cache(pages, page_size, format=format, device=dice.device)
+    tokens = dice.vectors(num_slots, dim, dtype=torch.float32)
+    reference.store_mla_tokens(cache, *split_tokens(dice, tokens), dice.arange(num_slots))
+    slots = dice.index(dice.spoilt(dice.integers(num_slots, count), num_slots))
+    return Trial({"cache": cache, "slots": slots, "out": dice.output(count, dim, dtype=torch.bfloat16)}, expect)

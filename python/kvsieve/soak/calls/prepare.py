@@ -1,6 +1,5 @@
 """`prepare_queries`, `prepare_keys` and `prepare_step`."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,16 +7,15 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve import reference
-from kvsieve.bench.case import HEAD_DIM, pages_of
+from kvsieve.bench.case import HEAD_DIM
 from kvsieve.bench.prepare.history import fill_state
 
 from ..dice import FLOATS, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed
 from .keys import CacheKind, Vectors, draw_cache_kind
-from .paging import draw_paging
 from .registry import recipe
+from .rows import NUM_POSITIONS, draw_rope_table, draw_rows
 
-_NUM_POSITIONS = 1024
 _TOKENS_PER_KEY = 4  # with a compressor
 _BLANK_BYTE = 0x25  # as a value and as a scale, a tiny finite number
 # Rounding in float32 may move a value to the next code: at most from 256 to 288 in FP8, and from 4 to 6 in FP4.
@@ -57,15 +55,10 @@ def _expect_keys(got: Tensor, wanted: Tensor, kind: CacheKind) -> None:
     kind.write(wanted, Vectors(*(torch.where(is_right[:, None], *pair) for pair in zip(found, exact, strict=True))))
 
 
-def _padded(dice: Dice, indices: Tensor, end: int) -> Tensor:
-    """Some become negative. One from `end` on would be an error."""
-    spoilt = dice.spoilt(indices, end)
-    return spoilt.masked_fill(spoilt >= end, -1)
-
-
 def _draw_common(dice: Dice, positions: Tensor) -> Arguments:
-    table = kvsieve.rope_table(_NUM_POSITIONS, device=dice.device)
-    rotation = kvsieve.Rotation(table, interleaved=dice.maybe(), last=dice.maybe(), hadamard=dice.maybe(0.7))
+    rotation = kvsieve.Rotation(
+        draw_rope_table(dice), interleaved=dice.maybe(), last=dice.maybe(), hadamard=dice.maybe(0.7)
+    )
     return {"positions": dice.index(positions), "rotation": rotation, "power_of_two_scales": dice.maybe()}
 
 
@@ -83,41 +76,33 @@ def _draw_queries(dice: Dice, rows: int, dtype: torch.dtype, format: str) -> Arg
 
 
 def _draw_keys(dice: Dice, rows: int, dtype: torch.dtype, kind: CacheKind) -> Arguments:
-    """Each request has consecutive positions, or is padding."""
-    has_requests, ratio = rows > 8 or dice.maybe(), dice.pick(1, _TOKENS_PER_KEY)
-    requests, width = dice.size(8) if has_requests else rows, pages_of(dice.size(200), kind.page_size)
-    width += pages_of(rows, kind.page_size)
-    capacity = width * kind.page_size
-    bounds = dice.bounds(requests, rows) if has_requests else list(range(rows + 1))
-    positions, starts = [-1] * rows, []
-    for first, end in pairwise(bounds):
-        starts.append(dice.values.randint(0, min(capacity * ratio, _NUM_POSITIONS) - rows))
-        if dice.values.random() < 0.9:
-            positions[first:end] = range(starts[-1], starts[-1] + end - first)
-    paging = draw_paging(dice, dice.ints([capacity] * requests), width, kind.page_size, requests * capacity)
-    common = _draw_common(dice, dice.ints(positions))
+    ratio = dice.pick(1, _TOKENS_PER_KEY)
+    placed = draw_rows(dice, rows, kind.page_size, ratio)
+    requests, starts = len(placed.starts), placed.starts
+    common = _draw_common(dice, placed.positions)
 
     compressor = None
     if ratio > 1:
         state = dice.normal(requests, dice.pick(8, 16), ratio * HEAD_DIM, dtype=dtype)
         fill_state(state, starts, common["rotation"])
         state_rows = None
-        if paging.table_rows is not None or dice.maybe():
+        if placed.placement["table_rows"] is not None or dice.maybe():
             lines = dice.shuffled(requests)
             state = state[lines.argsort()]
-            state_rows = dice.index(_padded(dice, lines, requests))
+            state_rows = dice.index(dice.padded(lines, requests))
         cached = dice.index(dice.ints(starts) + dice.integers(rows, requests)) if dice.maybe(0.3) else None
         compressor = kvsieve.Compressor(dice.normal(ratio, 2 * HEAD_DIM), state, state_rows, cached)
-    return common | {
-        "cache": kind.new_cache(len(paging.order), _BLANK_BYTE, dice.device),
-        "keys": dice.normal(rows, ratio * HEAD_DIM, dtype=dtype),
-        "block_table": paging.table,
-        "norm": kvsieve.Norm(1 + dice.normal(HEAD_DIM) / 4, dice.normal(HEAD_DIM) / 4 if dice.maybe() else None),
-        "compressor": compressor,
-        "q_indptr": dice.index(bounds) if has_requests else None,
-        "table_rows": paging.table_rows,
-        "layout": kind.layout,
-    }
+    return (
+        common
+        | placed.placement
+        | {
+            "cache": kind.new_cache(placed.num_slots, _BLANK_BYTE, dice.device),
+            "keys": dice.normal(rows, ratio * HEAD_DIM, dtype=dtype),
+            "norm": kvsieve.Norm(1 + dice.normal(HEAD_DIM) / 4, dice.normal(HEAD_DIM) / 4 if dice.maybe() else None),
+            "compressor": compressor,
+            "layout": kind.layout,
+        }
+    )
 
 
 @recipe("prepare_queries")
@@ -126,7 +111,7 @@ def prepare_queries(dice: Dice) -> Trial:
         _expect_queries(got["out"], wanted["out"], reference.prepare_queries(**passed(wanted, "out")))
 
     rows, format = dice.size(8 * dice.scale), dice.pick("fp8", "fp4")
-    arguments = _draw_common(dice, _padded(dice, dice.integers(_NUM_POSITIONS, rows), _NUM_POSITIONS))
+    arguments = _draw_common(dice, dice.padded(dice.integers(NUM_POSITIONS, rows), NUM_POSITIONS))
     arguments |= _draw_queries(dice, rows, dice.pick(*FLOATS), format)
     return Trial(arguments | {"format": format, "tokens_per_key": dice.pick(1, _TOKENS_PER_KEY)}, expect)
 
