@@ -39,8 +39,12 @@ class WeightUnit {
     unit_ = {fmaxf(unit_.x * factors.x, FLT_MIN), fmaxf(unit_.y * factors.y, FLT_MIN)};
     if (__any_sync(Warp::kAll, tops.x > kMost * unit_.x || tops.y > kMost * unit_.y)) {
       const float2 old = unit_;
-      unit_ = {fmaxf(old.x, gpu::row_max(tops.x) / kRoomy), fmaxf(old.y, gpu::row_max(tops.y) / kRoomy)};
-      rescale(float2{old.x * ptx::reciprocal(unit_.x), old.y * ptx::reciprocal(unit_.y)});
+      // A row that still fits keeps its unit and its sums, so that its bits do not depend on the warp's other rows.
+      const float2 largest{gpu::row_max(tops.x), gpu::row_max(tops.y)};
+      unit_ = {largest.x > kMost * old.x ? largest.x / kRoomy : old.x,
+               largest.y > kMost * old.y ? largest.y / kRoomy : old.y};
+      rescale(float2{unit_.x == old.x ? 1.0F : old.x * ptx::reciprocal(unit_.x),
+                     unit_.y == old.y ? 1.0F : old.y * ptx::reciprocal(unit_.y)});
     }
     return {ptx::reciprocal(unit_.x), ptx::reciprocal(unit_.y)};
   }
