@@ -17,7 +17,7 @@ __all__ = ["server"]
 class V4Backend(C4IndexerBackendMixin):
     """The indexer's part of DeepSeek-V4's back end. Preparing queries and keys takes CUDA, so the step has them."""
 
-    hisparse_coordinator = None
+    hisparse_coordinator = model_runner = None
 
     def __init__(self, step, *, with_positions=False, k=K):
         super().__init__()

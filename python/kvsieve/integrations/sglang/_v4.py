@@ -1,5 +1,6 @@
-"""DeepSeek-V4: the attention back end's `forward_c4_indexer`. SGLang still prepares the queries and stores the keys."""
+"""DeepSeek-V4: selection, and the hooks. SGLang still prepares the queries, and compresses and stores the keys."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 import kvsieve
 from kvsieve.integrations._engines import Requests, even_requests, query_rows, uneven_requests
 
-from ._hooks import Hook, after, instead
+from ._hooks import Hook, after, around, instead
 from ._refusals import check_indexer
+from ._v4_attention import share_of, take_over
 
 _INDEXER = "sglang.srt.layers.attention.dsv4.indexer"
 
@@ -64,6 +66,7 @@ def forward(
         **_requests(backend, forward_batch, table),
         out=slots,
         out_positions=None if positions is None else positions[rows],
+        workspace=share_of(backend).workspace,
     )
     if capturer is not None:
         capturer.capture(pool.layer_mapping[c4_indexer.layer_id].compress_layer_id, positions)
@@ -80,7 +83,16 @@ def _requests(backend: Any, forward_batch: Any, table: Tensor) -> Requests:
     return uneven_requests(table)
 
 
+def _plan(stock: Callable[..., None], paging: Any) -> None:
+    """Leaves out the kernels that plan SGLang's scoring and top-k. DeepSeek-V4.1's indexers have other ratios."""
+    if paging.compress_ratio != 4:
+        return stock(paging)
+    paging.deep_gemm_metadata = paging.topk_metadata = None
+
+
 HOOKS: dict[str, Hook] = {
     f"{_INDEXER}.C4Indexer.__init__": after(_check),
     f"{_INDEXER}.C4IndexerBackendMixin.forward_c4_indexer": instead(forward),
+    "sglang.srt.layers.attention.dsv4.metadata.PagedIndexerMetadata.__post_init__": around(_plan),
+    "sglang.srt.model_executor.model_runner.ModelRunner._prepare_loaded_model": after(take_over),
 }

@@ -1,0 +1,201 @@
+"""With the plug-in, DeepSeek-V4's attention in SGLang gives the model's formula, on each kind of layer."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+import workers
+from steps import logged, make_model
+
+import kvsieve
+
+DECODE = ((1, 2500), (1, 3), (1, 128), (1, 2052))
+DRAFTS = ((3, 2500), (3, 129), (3, 257))
+# Chunks of prompts after cached prefixes, and a fresh prompt.
+PREFILL = ((9, 2500), (20, 266), (6, 6))
+COMPRESSORS = (
+    "kvsieve leaves the compressors, and the preparation of queries and keys to SGLang: "
+    "kvsieve does not replace DeepSeek-V4's."
+)
+
+
+@pytest.fixture(scope="module")
+def v4(entry_points):
+    """The module `sglang_v4_model`, after SGLang's loader has run."""
+    workers.load("sglang.srt.plugins.load_plugins")
+    return importlib.import_module("sglang_v4_model")
+
+
+@pytest.fixture
+def attended():
+    with mock.patch.object(kvsieve, "sparse_mla_attention", wraps=kvsieve.sparse_mla_attention) as spy:
+        yield spy.call_args_list
+
+
+def stock_attention(v4, model, batch):
+    """The queries that SGLang's own kernels get from the first layer."""
+    kernel = mock.Mock(side_effect=lambda q, **_: q.squeeze(1))
+    model.backend._forward_prefill_sparse = model.backend._forward_prefill_sparse_q8kv8 = kernel
+    model.backend._flash_mla_with_kvcache = lambda q, **_: [kernel(q=q)[:, None]]
+    model.forward(model.layers[0], batch)
+    return kernel.call_args.kwargs["q"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "requests", "layers"),
+    [("DECODE", DECODE, 3), ("TARGET_VERIFY", DRAFTS, 3), ("DRAFT_EXTEND_V2", DRAFTS, 1), ("EXTEND", PREFILL, 3)],
+)
+def test_a_step_attends_with_the_ranks_own_heads(v4, attended, mode, requests, layers):
+    with v4.server(speculative_num_draft_tokens=3):
+        model = v4.Model()
+        batch = model.batch(requests, mode)
+        model.backend.init_forward_metadata(batch)
+        model.check(batch, layers)
+    assert len(attended) == layers
+    for call in attended:
+        assert call.args[0].is_contiguous() and call.kwargs["out"].is_contiguous()
+        assert call.kwargs["workspace"] is not None
+
+
+def test_a_step_plans_nothing_for_sglangs_kernels(v4):
+    with v4.server():
+        model = v4.Model()
+        batch = model.batch(PREFILL, "EXTEND")
+        model.backend.init_forward_metadata(batch)
+        model.backend._snapshot_prefill_shared_reads(batch)
+    metadata = model.backend.forward_metadata
+    assert metadata.sparse_prefill_cache is None
+    assert metadata.indexer_metadata.deep_gemm_metadata is metadata.indexer_metadata.topk_metadata is None
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE[:3]), ("TARGET_VERIFY", DRAFTS)])
+def test_a_graphs_metadata_serves_a_later_step_which_checks_for_faults(v4, mode, requests):
+    rows = requests[0][0]
+    with v4.server(speculative_num_draft_tokens=3):
+        model = v4.Model()
+        backend = model.backend
+        backend.init_cuda_graph_state(3, 3 * rows)
+        backend.init_forward_metadata_out_graph(model.batch([(rows, 4)] * 3, mode), in_capture=True)
+        captured, batch = backend.forward_metadata, model.batch(requests, mode)
+        with mock.patch.object(kvsieve, "check_errors") as check_errors:
+            backend.init_forward_metadata_out_graph(batch)
+        assert backend.forward_metadata is captured
+        backend.init_forward_metadata_in_graph(batch)
+        model.check(batch)
+    check_errors.assert_called_once_with()
+
+
+def test_a_breakable_prefill_graph_serves_a_later_padded_step(v4):
+    from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph import set_tc_piecewise_forward_context
+
+    op = torch.ops.sglang.deepseek_v4_attention_with_output.default
+    with (
+        v4.server(),
+        mock.patch.object(v4.deepseek_v4, "is_in_breakable_cuda_graph", return_value=True),
+        # The op has a kernel for CUDA tensors only.
+        mock.patch.object(
+            v4.deepseek_v4,
+            "bcg_deepseek_v4_attention_with_output",
+            lambda *arguments: op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *arguments),
+        ),
+    ):
+        model = v4.Model()
+        backend = model.backend
+        captured = backend.init_forward_metadata_for_breakable_cuda_graph_capture(model.batch([(40, 40)], "EXTEND"))
+        batch = model.batch(PREFILL, "EXTEND", padded_rows=5)
+        batch.global_num_token_non_padded_cpu = 35
+        backend.prepare_forward_metadata_for_breakable_cuda_graph_replay(captured, batch)
+        with set_tc_piecewise_forward_context(batch, [layer.attn_mqa for layer in model.layers], None, [], []):
+            model.check(batch)
+
+
+def test_rows_past_the_metadata_get_zeros(v4):
+    with v4.server():
+        model = v4.Model()
+        model.backend.init_forward_metadata(model.batch(DECODE, "DECODE"))
+        batch = model.batch(DECODE, "DECODE", padded_rows=2)
+        model.check(batch)
+        assert all((model.forward(layer, batch)[-2:] == 0).all() for layer in model.layers)
+
+
+def test_with_64_heads_only_prefill_is_left_to_sglang(v4, attended, sglang_log):
+    with v4.server(ranks=1, rank=0):
+        model = v4.Model()
+        batch = model.batch(PREFILL, "EXTEND")
+        model.backend.init_forward_metadata(batch)
+        assert stock_attention(v4, model, batch).shape[-2] == 64
+        assert not attended
+        batch = model.batch(DECODE, "DECODE")
+        model.backend.init_forward_metadata(batch)
+        model.check(batch)
+    assert [text for _, text in logged(sglang_log) if text.startswith("kvsieve")] == [
+        "kvsieve runs selection and decode attention.",
+        "kvsieve leaves prefill attention to SGLang: with 64 or more heads on a rank, FlashMLA's prefill is faster.",
+        COMPRESSORS,
+    ]
+
+
+def test_a_prefill_kernel_that_is_asked_for_gets_its_padded_heads_and_decode_skips_them(v4, attended):
+    with v4.server(dsv4_prefill_backend="flashmla_sparse"):
+        model = v4.Model()
+        batch = model.batch(PREFILL, "EXTEND")
+        model.backend.init_forward_metadata(batch)
+        assert stock_attention(v4, model, batch).shape[-2] == 64
+        batch = model.batch(DECODE, "DECODE")
+        model.backend.init_forward_metadata(batch)
+        model.check(batch)
+    assert [call.args[0].shape[1] for call in attended] == [16] * 3
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("EXTEND", PREFILL)])
+def test_another_card_keeps_sglangs_attention_and_is_told_so(v4, attended, sglang_log, mode, requests):
+    with v4.server(), mock.patch.object(kvsieve, "backend", return_value="portable"):
+        model = v4.Model()
+        batch = model.batch(requests, mode)
+        model.backend.init_forward_metadata(batch)
+        assert stock_attention(v4, model, batch).shape[-2] == 64
+    assert not attended
+    texts = [text for _, text in logged(sglang_log)]
+    assert "kvsieve runs selection." in texts
+    assert any("and prefill attention to SGLang" in text and "not for this card" in text for text in texts)
+
+
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("EXTEND", PREFILL)])
+def test_sglangs_own_code_runs_whole_for_a_comparison(v4, attended, monkeypatch, mode, requests):
+    from kvsieve.integrations.sglang._hooks import stock_kernels
+
+    monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
+    monkeypatch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")
+    with v4.server():
+        model = v4.Model()
+        batch = model.batch(requests, mode)
+        with stock_kernels():
+            model.backend.init_forward_metadata(batch)
+            assert stock_attention(v4, model, batch).shape[-2] == 64
+    assert model.backend.forward_metadata.indexer_metadata.topk_metadata is not None
+    assert not attended
+
+
+def test_deterministic_inference_gets_rows_that_do_not_depend_on_their_batch(v4, attended):
+    with v4.server(enable_deterministic_inference=True):
+        model = v4.Model()
+        batch = model.batch(DECODE, "DECODE")
+        model.backend.init_forward_metadata(batch)
+        model.check(batch, 1)
+    assert attended[0].kwargs["batch_invariant"]
+
+
+def test_v41_keeps_sglangs_attention(v4, sglang_log):
+    with v4.server():
+        _, layers = v4.make_layers(ratios=[0], model_type="deepseek_v41")
+        v4.load(layers)
+        assert layers[0]._kernel_num_heads(1) == 64
+    line = "kvsieve leaves decode attention and prefill attention to SGLang: kvsieve does not serve DeepSeek-V4.1."
+    assert ("INFO", line) in logged(sglang_log)
+
+
+def test_another_model_is_left_alone(v4, sglang_log):
+    with v4.server():
+        assert not hasattr(v4.load(make_model("Dense", torch.nn.Linear(1, 1))), "kvsieve_v4")
+    assert logged(sglang_log) == []
