@@ -49,7 +49,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "q_lora_rank": 1024, "o_lora_rank": 1024, "head_dim": 512, "num_key_value_heads": 1, "index_topk": 512,
         "compress_ratios": [4, 128] * (LAYERS // 2), "compress_rope_theta": 160000, "rope_scaling": _YARN,
         "sliding_window": 128, "hc_mult": 4, "first_k_dense_replace": 0, "num_hash_layers": 0, "n_hash_layers": 0,
-        "scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0,
+        "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0,
     },
 }
 # SGLang builds an MTP layer and V4's layers with experts only. A few small ones will do.
@@ -145,6 +145,8 @@ class _Weights:
         self.norm(f"{name}.kv_norm", 512)
         self.normal(f"{name}.attn_sink", (self.heads,), 2.0)
         self.fp8(f"{name}.wo_a", groups * self.config["o_lora_rank"], self.heads * 512 // groups)
+        # Where SGLang unpacks this matrix as it loads, it knows its scales only by this name.
+        self.tensors[f"{name}.wo_a.scale"] = self.tensors.pop(f"{name}.wo_a.weight_scale_inv")
         self.fp8(f"{name}.wo_b", self.hidden, groups * self.config["o_lora_rank"], gain=2.0)
         self.compressor(f"{name}.compressor", ratio, 512)
         if ratio == 4:
