@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from bench_inputs import CPU
+from engine_runs import report_of, runs_of
 from kvsieve.bench import pages, runner
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.pages import layout
+from kvsieve.bench.pages import engine, layout
 from kvsieve.bench.report import Report, Row, is_ours
+from kvsieve.bench.sglang.judge import Finding
 from kvsieve.bench.suites import GROUPS, SUITES
 
 ROOT = Path(__file__).parents[1]
@@ -64,12 +66,13 @@ def test_no_time_or_speed_up_is_typed_by_hand():
         assert "<!-- results" in text and not re.findall(r"\b\d+\.\d+x?|\d+(?:x\b|%| us\b| ms\b| TFLOP)", prose)
 
 
-def test_one_group_of_suites_fills_every_place_and_every_line(command, checkout):
+def test_one_group_of_suites_and_the_engines_fill_every_place_and_every_line(command, checkout):
     assert sorted(GROUPS["published"]) == sorted(layout.suites())
     assert "left out" not in publish(command, run_of(*GROUPS["published"]))
+    publish(command, report_of(runs_of()))
     page = PAGE.read_text()
     assert "Not measured" not in page + Path("README.md").read_text() and "It loses no case." in page
-    assert all(f"<!-- results: {name} -->" in page for name in layout.TABLES)
+    assert all(f"<!-- results: {name} -->" in page for name in {*layout.TABLES, *engine.BLOCKS} - {"engine_headlines"})
     assert all(f"| {line.work} | {line.against} |" in page for line in layout.COMPARISONS)
     assert pages.PLOT.read_bytes().startswith(b"\x89PNG") and not pages.stale(checkout)
     assert pages.RESULTS.stat().st_size < 150_000
@@ -153,3 +156,61 @@ def test_a_broken_marker_is_an_error_and_nothing_is_written(command, checkout, o
     done = command("pages", "run.json")
     assert done.code == 1 and complaint in done.err
     assert [path.read_text() for path in (pages.RESULTS, *pages.PAGES)] == before
+
+
+def test_the_readme_leads_with_the_engine_and_shows_its_losses(command, checkout):
+    runs = runs_of(settings=["*-bf16:dsa_decode_backend=flashmla_sparse"])
+    _, slower = runs["v32-h128-bf16.kvsieve"]
+    slower.cases["decode-32"]["us"], slower.memory["reserved"] = 2500.0, 5064.0
+    publish(command, report_of(runs))
+    readme, page = Path("README.md").read_text(), PAGE.read_text()
+    assert readme.index("SGLang 1.0.1 on card A") < readme.index("results: headlines")
+    assert "| FP8 | 16 | 2.00x | 2.00x | 2.00x | 2.00x |" in readme
+    assert "| bfloat16 | 128 | 2.00x | 0.80x | 2.00x | 2.00x |" in readme and "slower in 1 of these 16" in readme
+    assert all(re.search("FA3.* was not timed.*`flashmla_sparse`", text) for text in (readme, page))
+    assert "| `v32-h128-bf16` | 1,000 / 2,000 (2.00x) | 2,500 / 2,000 (0.80x) | 1.00 / 2.00 (2.00x) |" in page
+    assert "| `v32-h128-bf16` | 4,000 / 4,100 | 5,064 / 5,000 |" in page
+    assert re.findall("- SGLang as .*", page) == [
+        "- SGLang as `v32-h128-bf16`, against stock: `decode-32` 0.80x.",
+        "- SGLang as `v32-h128-bf16`, peak memory against stock's: 64 MiB more reserved.",
+    ]
+    assert not pages.stale(checkout)
+
+    publish(command, report_of(runs_of()))
+    assert "FA3" not in Path("README.md").read_text()
+
+
+def test_a_profile_adds_up_the_instances_of_a_kernel_and_loses_no_time(command, checkout):
+    runs = runs_of("v32-h16-fp8:time")
+    runs["v32-h16-fp8.stock"][1].cases["decode-1"]["kernels"] |= {f"small{n}": 0.5 for n in range(31)}
+    publish(command, report_of(runs))
+    page = PAGE.read_text()
+    assert "| `gemm` | 48.0 / 50.0 |" in page and "| `indexer_kernel` | 5.00 / - |" in page
+    assert page.count("| `small") == 11 and "| all others | - / 10.0 |  |  |" in page
+
+
+def test_the_engines_parts_merge_from_separate_runs_and_failed_checks_are_shown(command, checkout):
+    publish(command, report_of(runs_of("v32-h128-fp8:time", "glm5-h16-fp8-mtp-http:repeat")))
+    publish(command, run_of("topk"))
+    runs = runs_of("v32-h16-fp8:time", "v32-h128-fp8:check")
+    runs["v32-h128-fp8.kvsieve"][1].findings["draft extend control"] = Finding("caught 3 of 4", False)
+    publish(command, report_of(runs, device="card B"))
+    readme, page = Path("README.md").read_text(), PAGE.read_text()
+    assert re.findall(r"\| FP8 \| (\d+) \| 2.00x", readme) == ["16", "128"] and "v2 | 2.00x" in readme
+    assert "on card B and SGLang 1.0.1 on card A" in readme
+    assert "| `glm5-h16-fp8-mtp-http` | repeats | 3 of 3 runs | 1 of 3 runs |" in page
+    assert "| `v32-h128-fp8` | draft extend | 99.9% are stock's; margin 0.01 | **failed:** caught 3 of 4 |  |" in page
+    assert "- kvsieve failed in `sglang/v32-h128-fp8/check`: `draft extend control`." in page
+
+
+def test_an_engine_that_is_alone_or_did_not_finish_changes_nothing(command, checkout):
+    publish(command, report_of(runs_of("v32-h16-fp8")))
+    before = [path.read_text() for path in (pages.RESULTS, *pages.PAGES)]
+    failed, cut_short, raised = (runs_of(f"v32-h16-fp8:{part}") for part in ("time", "repeat", "check"))
+    failed["v32-h16-fp8.stock"][1].errors["time"] = "RuntimeError: /some/file"
+    del cut_short["v32-h16-fp8.kvsieve"][1].seconds["check"]
+    raised["v32-h16-fp8.kvsieve"][1].findings["decode comparison"] = Finding("OSError: /some/file", False)
+    for runs in (runs_of("v32-h16-fp8:kvsieve,time"), failed, cut_short, raised):
+        out = publish(command, report_of(runs, device="card B"))
+        assert "did not get to its end" in out and "merged" not in out
+        assert [path.read_text() for path in (pages.RESULTS, *pages.PAGES)] == before

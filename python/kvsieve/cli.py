@@ -2,7 +2,6 @@
 
 import argparse
 import fnmatch
-import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -152,7 +151,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeline", type=_writable, metavar="FILE", help="save each kernel's stream, start and time in a decode step")
     add("--logs", type=Path, metavar="FOLDER", help="for the engines' logs (default: a new temporary one)")
     add("--timeout", type=seconds, default=3600, metavar="SECONDS", help="of the whole run (default: %(default)s)")
-    add("--patience", type=seconds, default=900, metavar="SECONDS", help="with an engine's start (default: %(default)s)")
+    add(
+        "--patience", type=seconds, default=900, metavar="SECONDS", help="with an engine's start (default: %(default)s)"
+    )
 
     docs = commands.add_parser("pages", help=f"in a checkout, write the docs' figures from {pages.RESULTS}")
     docs.add_argument("runs", nargs="*", type=_saved_report, metavar="FILE", help="results to merge into it first")
@@ -257,7 +258,7 @@ def _bench_sglang(options: argparse.Namespace, console: Console) -> int:
     if problem := machine.cuda_problem():
         raise UsageError(f"the engines need a GPU: {problem}")
     device = machine.best_device()
-    facts = machine.describe(device) | {"sglang": importlib.metadata.version("sglang")}
+    facts = machine.describe(device) | peers.installed_versions()
     limits = launcher.Limits(torch.cuda.mem_get_info(device)[0] / 2**30, options.timeout, options.patience)
     logs = options.logs or Path(tempfile.mkdtemp(prefix="kvsieve-logs-"))
     logs.mkdir(parents=True, exist_ok=True)

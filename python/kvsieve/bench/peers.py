@@ -1,6 +1,7 @@
 """Finds the peers' packages. Each is imported only if a contender of the run needs it."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 from functools import cache
@@ -40,6 +41,12 @@ def import_problem(name: str) -> str | None:
 def describe(name: str) -> str:
     """A peer's version, or why it cannot run."""
     return import_problem(name) or str(getattr(importlib.import_module(name), "__version__", "unknown version"))
+
+
+def installed_versions() -> dict[str, str]:
+    """Of the peers that are there. None is imported."""
+    found = ((name, importlib.metadata.distributions(name=package.distribution)) for name, package in PACKAGES.items())
+    return {name: first.version for name, copies in found if (first := next(iter(copies), None))}
 
 
 def deep_gemm() -> Any:

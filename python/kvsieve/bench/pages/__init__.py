@@ -1,7 +1,8 @@
 """Writes the figures of the README and of docs/performance.md from the committed results.
 
-`layout` says which figures the pages show, `blocks` words them, and `results` merges a run into the file. A page marks
-each place with `<!-- results: NAME -->` and `<!-- end of results -->`, and the text between the two is replaced.
+`layout` says which figures the pages show, `blocks` words them, and `engine` does both for SGLang's. `results` merges a
+run into the file. A page marks each place with `<!-- results: NAME -->` and `<!-- end of results -->`, and the text
+between the two is replaced.
 """
 
 import hashlib

@@ -6,22 +6,13 @@ from statistics import geometric_mean
 
 from ..peers import PACKAGES
 from ..report import Goal, Report, Row, Section, is_ours
+from ..sglang.results import place_of
 from ..tables import cell, figure, markdown_table, times
-from . import layout
+from . import engine, layout
 from .layout import Comparison, Matrix, Table
+from .words import LEVEL, NOTHING, code, text
 
-_NOTHING = "Not measured."
-_LEVEL = 0.995  # a speed-up from here on is shown as 1.00x or more
 _MOST_NAMED_LOSSES = 6
-
-
-def _text(words: str) -> str:
-    """What a results file says can start no markup, and end no cell."""
-    return re.sub(r"[^\w .,:+~/()@-]", "?", words)
-
-
-def _case(name: str) -> str:
-    return f"`{_text(name)}`"
 
 
 def _section(results: Report, suite: str, cases: str = ".*") -> Section | None:
@@ -39,7 +30,7 @@ def _speedups(results: Report, line: Comparison) -> dict[str, float]:
 
 
 def _lost(speedups: dict[str, float]) -> list[str]:
-    return [name for name, speedup in speedups.items() if speedup < _LEVEL]
+    return [name for name, speedup in speedups.items() if speedup < LEVEL]
 
 
 def _summary(results: Report, *, for_readme: bool) -> str:
@@ -47,51 +38,52 @@ def _summary(results: Report, *, for_readme: bool) -> str:
     for line in layout.COMPARISONS:
         if (line.in_readme or not for_readme) and (speedups := _speedups(results, line)):
             worst, *_ = speedups
-            extremes = [times(speedups[worst])] if for_readme else [f"{times(speedups[worst])}, {_case(worst)}"]
+            extremes = [times(speedups[worst])] if for_readme else [f"{times(speedups[worst])}, {code(worst)}"]
             losses = f"{len(_lost(speedups))} of {len(speedups)}"
             lines.append([line.work, line.against, times(geometric_mean(speedups.values())), *extremes, losses])
     if not lines:
-        return _NOTHING
+        return NOTHING
     table = markdown_table(["work", "against", "speed-up", "at worst", "cases slower"], lines, text_columns=2)
     if not for_readme:
         return table
     suites = {line.suite for line in layout.COMPARISONS if line.in_readme}
-    devices = dict.fromkeys(_text(section.machine["device"]) for section in results.sections if section.name in suites)
+    devices = dict.fromkeys(text(section.machine["device"]) for section in results.sections if section.name in suites)
     return f"Measured on {' and '.join(devices)}:\n\n{table}"
 
 
 def _losses(results: Report) -> str:
-    lines = []
+    lines = list(engine.losses(results))
     for line in layout.COMPARISONS:
         speedups = _speedups(results, line)
         if line.can_lose and (lost := _lost(speedups)):
-            named = [f"{_case(name)} {times(speedups[name])}" for name in lost[:_MOST_NAMED_LOSSES]]
+            named = [f"{code(name)} {times(speedups[name])}" for name in lost[:_MOST_NAMED_LOSSES]]
             rest = f", and {len(lost) - len(named)} more" if len(lost) > len(named) else ""
             lines.append(f"- {line.work}, against {line.against}: {', '.join(named)}{rest}.")
     for section in results.sections:
         failed = [row for row in section.rows if any(map(is_ours, row.errors))]
         if failed:
-            lines.append(f"- kvsieve failed in {_case(section.name)}: {', '.join(_case(row.name) for row in failed)}.")
-    return "\n".join(lines) or ("It loses no case." if results.sections else _NOTHING)
+            lines.append(f"- kvsieve failed in {code(section.name)}: {', '.join(code(row.name) for row in failed)}.")
+    return "\n".join(lines) or ("It loses no case." if results.sections else NOTHING)
 
 
 def _machines(results: Report) -> str:
-    suites: dict[str, list[str]] = {}
+    suites: dict[str, dict[str, None]] = {}
     for section in results.sections:
         facts = section.machine
         versions = [f"{package.distribution} {facts[name]}" for name, package in PACKAGES.items() if name in facts]
         ours = f"kvsieve {facts['kvsieve'].partition(',')[0]}"
         words = ", ".join([ours, f"PyTorch {facts['torch']}", *versions])
-        suites.setdefault(_text(f"{facts['device']}. CPU: {facts['cpu']}. Versions: {words}"), []).append(section.name)
-    lines = [f"- {machine}. Suites: {', '.join(map(_case, names))}." for machine, names in suites.items()]
-    return "\n".join(lines) or _NOTHING
+        suite = f"sglang {place[0]}" if (place := place_of(section)) else section.name
+        suites.setdefault(text(f"{facts['device']}. CPU: {facts['cpu']}. Versions: {words}"), {})[suite] = None
+    lines = [f"- {machine}. Suites: {', '.join(map(code, names))}." for machine, names in suites.items()]
+    return "\n".join(lines) or NOTHING
 
 
 def _table(section: Section, table: Table) -> str:
     def shown(row: Row, column: str | tuple[str, str]) -> str:
         return cell(row, column) if isinstance(column, str) else times(row.ratio(column[1], column[0]))
 
-    columns = {"case": [_case(row.name) for row in section.rows]}
+    columns = {"case": [code(row.name) for row in section.rows]}
     columns |= {header: [shown(row, column) for row in section.rows] for header, column in table.columns.items()}
     if table.rate_of:
         columns["TFLOP/s"] = [figure(rate) if (rate := row.teraflops(table.rate_of)) else "" for row in section.rows]
@@ -103,7 +95,7 @@ def _matrix(section: Section, matrix: Matrix) -> str:
     cells = {}
     for row in section.rows:
         if place := re.fullmatch(matrix.cases, row.name):
-            cells[_text(place[1]), _text(place[2])] = f"{cell(row, matrix.ours)} / {cell(row, matrix.peer) or '-'}"
+            cells[text(place[1]), text(place[2])] = f"{cell(row, matrix.ours)} / {cell(row, matrix.peer) or '-'}"
     lines, columns = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     header = [matrix.corner, *map(matrix.header.format, columns)]
     return markdown_table(header, [[line, *(cells.get((line, column), "") for column in columns)] for line in lines])
@@ -116,12 +108,14 @@ def block(name: str, results: Report) -> str:
         return _losses(results)
     if name == "machines":
         return _machines(results)
+    if name in engine.BLOCKS:
+        return engine.BLOCKS[name](results)
     if name not in layout.TABLES:
         raise ValueError(f"a page asks for the results {name!r}, which the layout does not have")
     table = layout.TABLES[name]
     section = _section(results, table.suite, table.cases)
     if section is None or not section.rows:
-        return _NOTHING
+        return NOTHING
     return _table(section, table) if isinstance(table, Table) else _matrix(section, table)
 
 

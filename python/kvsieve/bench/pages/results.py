@@ -5,7 +5,8 @@ from dataclasses import replace
 from ..contenders import CONTENDERS
 from ..peers import PACKAGES
 from ..report import Report, Section
-from . import layout
+from ..sglang.results import place_of
+from . import engine, layout
 
 
 def _measured(section: Section) -> set[str]:
@@ -13,8 +14,10 @@ def _measured(section: Section) -> set[str]:
 
 
 def _reason_to_leave_out(section: Section, committed: Section | None) -> str | None:
-    if section.name not in layout.suites():
+    if section.name not in layout.suites() and not engine.is_shown(section):
         return "no page shows it"
+    if place_of(section) and section.num_cases is None:
+        return "an engine that it needs is not in the run, or did not get to its end"
     if len(section.rows) != section.num_cases:
         return "the run does not hold all of its cases, so its means would mislead"
     compared = {name for line in layout.COMPARISONS if line.suite == section.name for name in (line.ours, line.peer)}
@@ -43,9 +46,13 @@ def merge(results: Report, run: Report) -> list[str]:
         if reason := _reason_to_leave_out(section, sections.get(section.name)):
             lines.append(f"left out {section.name}: {reason}")
             continue
-        sections[section.name] = _for_readers(section, set(PACKAGES) - used)
+        if place_of(section):
+            sections[section.name] = _for_readers(engine.in_short(section), set())
+        else:
+            sections[section.name] = _for_readers(section, set(PACKAGES) - used)
         results.titles |= {name: title for name, title in run.titles.items() if name in section.contenders}
         failures = sum(len(row.errors) for row in section.rows)
         lines.append(f"merged {section.name}" + (f", in which {failures} figures failed" if failures else ""))
     results.sections = [sections[name] for name in layout.suites() if name in sections]
+    results.sections += sorted(filter(engine.is_shown, sections.values()), key=engine.order)
     return lines
