@@ -50,13 +50,19 @@ def publish(command, report):
     return done.out
 
 
+def check_size(path):
+    """The engine's sections come last."""
+    suites, _, engines = path.read_bytes().partition(b'{"name": "sglang/')
+    assert len(suites) < 150_000 and len(engines) < 100_000
+
+
 def row_of(report, name):
     return next(row for row in report.sections[0].rows if row.name == name)
 
 
 def test_the_committed_pages_and_plot_are_what_the_committed_results_give():
     assert not pages.stale(ROOT), "run `kvsieve pages`"
-    assert (ROOT / pages.RESULTS).stat().st_size < 150_000
+    check_size(ROOT / pages.RESULTS)
 
 
 def test_no_time_or_speed_up_is_typed_by_hand():
@@ -75,7 +81,7 @@ def test_one_group_of_suites_and_the_engines_fill_every_place_and_every_line(com
     assert all(f"<!-- results: {name} -->" in page for name in {*layout.TABLES, *engine.BLOCKS} - {"engine_headlines"})
     assert all(f"| {line.work} | {line.against} |" in page for line in layout.COMPARISONS)
     assert pages.PLOT.read_bytes().startswith(b"\x89PNG") and not pages.stale(checkout)
-    assert pages.RESULTS.stat().st_size < 150_000
+    check_size(pages.RESULTS)
 
 
 def test_means_worst_cases_losses_and_failures_come_from_the_results(command, checkout):

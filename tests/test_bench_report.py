@@ -157,7 +157,8 @@ def test_results_of_release_0_1_open_whole_and_their_chain_goes_by_its_own_name(
     assert "| decode step: mean speed against DeepGEMM + FlashInfer + FlashMLA |" in tables
     sections = json.loads(stored.read_text())["sections"]
     for old, new in zip(sections, Report.load(tmp_path / "again.json").sections, strict=True):
-        assert old["contenders"] == new.contenders and old["rows"] == [vars(row) for row in new.rows]
+        assert old["contenders"] == new.contenders
+        assert [row | {"findings": {}} for row in old["rows"]] == [vars(row) for row in new.rows]
         assert all(f"| {figure(value)} |" in tables for value in old["rows"][0]["values"].values())
     narrowed = command("bench", "topk", "--from", stored, "--contenders", "sglang-jit").out
     assert "2.89" in narrowed and "3.93" not in narrowed

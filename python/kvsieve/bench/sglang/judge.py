@@ -30,15 +30,15 @@ class Finding(NamedTuple):
 def relative_error(values: Tensor, expected: Tensor) -> float:
     """Of the worst vector, and infinite with any NaN."""
     errors = (values.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-30)
-    return errors.nan_to_num(math.inf, math.inf).max().item()
+    return float(errors.nan_to_num(math.inf, math.inf).max())
 
 
 def read_index_keys(cache: Tensor, slots: Tensor) -> Tensor:
     """From uint8 pages [pages, 64 * 132], in float32."""
     values, scales = cache.tensor_split([64 * 128], dim=1)
     place = (slots // 64, slots % 64)
-    keys = values.unflatten(1, (64, 128))[place].view(torch.float8_e4m3fn).float()
-    return keys * scales.unflatten(1, (64, 4))[place].view(torch.float32)
+    keys: Tensor = values.unflatten(1, (64, 128))[place].view(torch.float8_e4m3fn).float()
+    return keys.mul_(scales.unflatten(1, (64, 4))[place].view(torch.float32))
 
 
 def read_latents(cache: Tensor, slots: Tensor) -> Tensor:
@@ -131,7 +131,9 @@ class Tally:
     def findings(self) -> Iterator[tuple[str, Finding]]:
         if self.picks:
             overlap = self.shared_picks / self.picks
-            words = f"{overlap:.3%} of {self.picks:,} are stock's; margin {self.margin:.3f} (stock {self.stock_margin:.3f})"
+            words = (
+                f"{overlap:.3%} of {self.picks:,} are stock's; margin {self.margin:.3f} (stock {self.stock_margin:.3f})"
+            )
             yield "picks", Finding(words, overlap >= LEAST_OVERLAP and self.margin <= MOST_MARGIN)
             caught, planted = sum(margin > MOST_MARGIN for margin in self.planted_margins), len(self.planted_margins)
             yield "control", Finding(f"caught {caught} of {planted} planted picks", 0 < caught == planted)

@@ -85,7 +85,7 @@ def _compare_dsa(tally: Tally, layer: Any, forward: Forward, batch: Any) -> Any:
     projected, shares_picks = inputs.fetch_qkv_latent(), layer.next_skip_topk
     indexer = getattr(layer, "indexer", None)
 
-    def run(**attributes: object) -> tuple[Tensor, Tensor, Tensor | None]:
+    def run(**attributes: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         inputs.qkv_latent_ = projected.clone()  # RoPE turns it in place
         # A layer returns its picks if the next one will reuse them.
         with mock.patch.multiple(layer, next_skip_topk=True, **attributes), _spying(layer.o_proj, "forward") as calls:
@@ -137,7 +137,9 @@ def _compare_v4(tally: Tally, layer: Any, forward: Forward, batch: Any) -> Any:
     """The compressors are SGLang's on both sides. They have a state, so they run only once."""
     with _spying(layer, "_project_wo_a") as calls:
         output = forward()
-    idle = dict.fromkeys(("forward_core_compressor", "forward_indexer_compressor"), lambda *_, **__: None)
+    idle: dict[str, Any] = dict.fromkeys(
+        ("forward_core_compressor", "forward_indexer_compressor"), lambda *_, **__: None
+    )
     with contextlib.ExitStack() as stock:
         if (indexer := layer.indexer) is not None:
             picks, select = get_attn_backend().forward_metadata.core_metadata.c4_sparse_page_indices, indexer.forward

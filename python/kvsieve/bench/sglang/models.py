@@ -167,7 +167,9 @@ class _Weights:
             for part in ("attn", "ffn"):
                 self.hyper_connection(f"{name}.hc_{part}", (2 + config["hc_mult"]) * config["hc_mult"], 3)
         else:
-            self.latent_attention(f"{name}.self_attn", "shared" not in config.get("indexer_types", [])[index : index + 1])
+            self.latent_attention(
+                f"{name}.self_attn", "shared" not in config.get("indexer_types", [])[index : index + 1]
+            )
         if index < config["first_k_dense_replace"]:
             self.mlp(f"{name}.mlp", config["intermediate_size"])
         else:

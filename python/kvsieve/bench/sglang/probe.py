@@ -55,5 +55,7 @@ def run_scheduler(order_file: Path, *arguments: Any, **keywords: Any) -> None:
     """The scheduler's process. Its first step applies all hooks that are registered."""
     from sglang.srt.managers import scheduler
 
-    HookRegistry.register(f"{scheduler.__name__}.Scheduler.get_internal_state", Probe(order_file).answer, HookType.AFTER)
+    HookRegistry.register(
+        f"{scheduler.__name__}.Scheduler.get_internal_state", Probe(order_file).answer, HookType.AFTER
+    )
     scheduler.run_scheduler_process(*arguments, **keywords)
