@@ -40,6 +40,12 @@ def calls():
 
 
 @pytest.fixture
+def attended():
+    with mock.patch.object(kvsieve, "sparse_mla_attention", wraps=kvsieve.sparse_mla_attention) as spy:
+        yield spy.call_args_list
+
+
+@pytest.fixture
 def sglang_log(caplog):
     """SGLang's log at its default level, in which nothing has been said yet."""
     from sglang.srt.utils import print_info_once, print_warning_once
@@ -47,4 +53,17 @@ def sglang_log(caplog):
     print_info_once.cache_clear()
     print_warning_once.cache_clear()
     caplog.set_level(logging.INFO)
+    return caplog
+
+
+@pytest.fixture
+def vllm_log(caplog, monkeypatch):
+    """vLLM's log at its default level, in which nothing has been said yet."""
+    from vllm import logger
+    from vllm.config.logging import LoggingConfig
+
+    logger.configure_logging(LoggingConfig())
+    logger._print_info_once.cache_clear()
+    logger._print_warning_once.cache_clear()
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
     return caplog

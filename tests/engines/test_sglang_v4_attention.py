@@ -27,12 +27,6 @@ def v4(entry_points):
     return importlib.import_module("sglang_v4_model")
 
 
-@pytest.fixture
-def attended():
-    with mock.patch.object(kvsieve, "sparse_mla_attention", wraps=kvsieve.sparse_mla_attention) as spy:
-        yield spy.call_args_list
-
-
 def stock_attention(v4, model, batch):
     """The queries that SGLang's own kernels get from the first layer."""
     kernel = mock.Mock(side_effect=lambda q, **_: q.squeeze(1))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import logging
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +10,6 @@ import torch
 import workers
 from steps import POISON, K, assert_picks, logged, make_model, make_step, requests_of
 
-import kvsieve
 from kvsieve.integrations._versions import UnsupportedError, changed_names, read_record
 
 LOADER = "vllm.plugins.load_general_plugins"
@@ -166,14 +164,13 @@ def test_a_prefill_that_attends_densely_is_not_scored(engine, monkeypatch):
     assert (vllm.run(make_step((30, 30)), attention=dense) == POISON).all()
 
 
-def test_the_profiling_run_shows_the_scratch_memory_and_picks_nothing(engine):
+def test_the_profiling_run_picks_nothing(engine):
     from vllm.v1.worker.workspace import init_workspace_manager
 
     init_workspace_manager(torch.device("cpu"))
     step, vllm = make_step((4, 100)), engine()
-    with vllm.running(step, None), mock.patch.object(kvsieve, "new_workspace") as new_workspace:
+    with vllm.running(step, None):
         vllm.layer.forward_cuda(torch.empty(4, 1), step.batch.q, None, step.batch.weights)
-    assert new_workspace.call_count == 1
     assert (vllm.picks == POISON).all()
 
 
@@ -274,27 +271,14 @@ def test_full_graphs_for_prefills_are_refused_only_where_they_would_hold_our_ind
     vllm.start(make_model("Dense"), "FULL")
 
 
-@pytest.fixture
-def log(caplog, monkeypatch):
-    """vLLM's log at its default level, in which nothing has been said yet."""
-    from vllm import logger
-    from vllm.config.logging import LoggingConfig
-
-    logger.configure_logging(LoggingConfig())
-    logger._print_info_once.cache_clear()
-    logger._print_warning_once.cache_clear()
-    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
-    return caplog
-
-
 @pytest.mark.parametrize("path", ["deepseek_v32.attention:DeepseekV32Indexer", "kimi_k3.nvidia.dsa:KimiK3DSAIndexer"])
-def test_a_served_model_is_logged_once(engine, log, path):
+def test_a_served_model_is_logged_once(engine, vllm_log, path):
     vllm, model = engine(), make_model("Served", f"vllm.models.{path}")
     if "v32" in path:
         model[0].indexer_op = vllm.layer
     vllm.start(model)
     vllm.start(model)
-    assert logged(log) == [("INFO", "The sparse-attention indexer picks its keys with kvsieve.")]
+    assert logged(vllm_log) == [("INFO", "The sparse-attention indexer picks its keys with kvsieve.")]
 
 
 @pytest.mark.parametrize(
@@ -305,25 +289,25 @@ def test_a_served_model_is_logged_once(engine, log, path):
         "qwen4_exp.nvidia.qsa_indexer:QSAIndexer",
     ],
 )
-def test_an_indexer_that_is_left_to_vllm_is_named_once(engine, log, path):
+def test_an_indexer_that_is_left_to_vllm_is_named_once(engine, vllm_log, path):
     vllm, model = engine(), make_model("Other", *[f"vllm.models.{path}"] * 2)
     vllm.start(model)
     vllm.start(model)
     name = path.partition(":")[2]
-    assert logged(log) == [("WARNING", f"kvsieve does not serve {name} in Other: vLLM's own kernels pick there.")]
+    assert logged(vllm_log) == [("WARNING", f"kvsieve does not serve {name} in Other: vLLM's own kernels pick there.")]
 
 
-def test_a_model_without_an_indexer_gets_a_warning(engine, log):
+def test_a_model_without_an_indexer_gets_a_warning(engine, vllm_log):
     engine().start(make_model("Dense", torch.nn.Linear(1, 1)))
     warning = "kvsieve finds no indexer that it serves in Dense, which runs on vLLM's own kernels."
-    assert logged(log) == [("WARNING", warning)]
+    assert logged(vllm_log) == [("WARNING", warning)]
 
 
-def test_vllms_fused_decode_gets_a_warning(engine, log):
+def test_vllms_fused_decode_gets_a_warning(engine, vllm_log):
     vllm = engine()
     vllm.config.kernel_config.monokernel = True
     vllm.start(make_model("Served", vllm.layer))
-    level, text = logged(log)[-1]
+    level, text = logged(vllm_log)[-1]
     assert level == "WARNING" and "--monokernel" in text
 
 
@@ -343,8 +327,8 @@ def test_installing_alone_does_not_even_import_kvsieve(entry_points):
 
 
 def test_an_earlier_version_stops_the_engine_before_anything_is_changed(entry_points):
-    refusal = workers.in_worker(workers.load_under_version, LOADER, "vllm", "0.34.0", plugin="1")
-    assert refusal == ("UnsupportedError", "kvsieve supports vllm>=0.35.0, but 0.34.0 is installed", [])
+    refusal = workers.in_worker(workers.load_under_version, LOADER, "vllm", "0.35.0", plugin="1")
+    assert refusal == ("UnsupportedError", "kvsieve supports vllm>=0.36.0, but 0.35.0 is installed", [])
 
 
 def test_the_record_of_what_we_rely_on_is_up_to_date():

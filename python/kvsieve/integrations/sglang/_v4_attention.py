@@ -145,4 +145,4 @@ def _attend(
 
 def _pages(buffer: Tensor, page_size: int) -> Tensor:
     """A pool's buffer has a padded line of bytes for each page."""
-    return buffer[:, : page_size * _TOKEN_BYTES].unflatten(1, (page_size, _TOKEN_BYTES))
+    return buffer[:, : page_size * _TOKEN_BYTES].view(buffer.shape[0], page_size, _TOKEN_BYTES)

@@ -1,4 +1,4 @@
-"""Makes vLLM's sparse-attention indexer pick its keys with `index_topk`."""
+"""Makes vLLM's sparse layers prepare, pick and attend with kvsieve."""
 
 import functools
 

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.sparse_attn_indexer import kv_cache_as_quant_vie
 from vllm.utils.torch_utils import _resolve_layer_name
 
 import kvsieve
-from kvsieve.integrations._engines import Requests, query_rows
+from kvsieve.integrations._engines import Requests, query_rows, shared_workspace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class _Layer:
         kvsieve.index_topk(
             query_rows(self.q, rows), self.cache, self.weights[rows], seq_lens, table, self.picks.shape[1],
             **requests, max_seq_len=max_seq_len, out_positions=self.picks[rows],
+            workspace=shared_workspace(self.cache.device),
         )  # fmt: skip
 
 
@@ -64,10 +65,8 @@ def run_indexer(original: Callable[[], object], call: SimpleNamespace) -> None:
 
 
 def _show_peak_memory(call: SimpleNamespace) -> None:
-    """vLLM gives its cache whatever a run without metadata leaves free. A real call holds scratch memory and slots."""
-    scratch = kvsieve.new_workspace(call.q_quant.device)
-    slots = call.topk_indices_buffer.new_empty(call.q_quant.shape[0], call.topk_tokens)
-    del scratch, slots
+    """vLLM gives its cache whatever a run without metadata leaves free. A real call also holds its picks' slots."""
+    call.topk_indices_buffer.new_empty(call.q_quant.shape[0], call.topk_tokens)
 
 
 def _prefill(layer: _Layer, prefill: Any) -> None:

@@ -1,4 +1,4 @@
-"""Puts kvsieve's indexer where vLLM's was, and its checks where vLLM builds and starts a model."""
+"""Puts kvsieve's indexer and back ends where vLLM's were, and its checks where vLLM builds and starts a model."""
 
 import functools
 import inspect
@@ -13,13 +13,20 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import sparse_attn_indexer as layer
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ._indexer import run_indexer
+from ._parts import take_over
 from ._refusals import check_call, check_worker
 
 # The kernel stays registered for as long as this object lives.
 _KERNELS = torch.library.Library("vllm", "IMPL")
+# A module each, since either of vLLM's may fail to import.
+_BACKENDS = {
+    AttentionBackendEnum.FLASH_ATTN_MLA_SPARSE: "_flashattn",
+    AttentionBackendEnum.FLASHMLA_SPARSE: "_flashmla",
+}
 
 
 def install() -> None:
@@ -35,6 +42,10 @@ def install() -> None:
         if module is not None:
             vars(module)["sparse_attn_indexer"] = replacement
     layer.SparseAttnIndexer.__init__ = _checked_layer(layer.SparseAttnIndexer.__init__)
+    for backend, module in _BACKENDS.items():
+        if not backend.is_overridden():
+            register_backend(backend, f"{__package__}.{module}.Backend")
+    WorkerWrapperBase.init_device = _taking_over(WorkerWrapperBase.init_device)
     WorkerWrapperBase.initialize_from_config = _checked_worker(WorkerWrapperBase.initialize_from_config)
 
 
@@ -63,6 +74,23 @@ def _checked_layer(construct: Callable[..., None]) -> Callable[..., None]:
         construct(*arguments, **keywords)
 
     return checked
+
+
+def _taking_over(init_device: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A worker's class is known only here, and not every caller loads the model through the wrapper."""
+
+    @functools.wraps(init_device)
+    def init_and_hook(wrapper: Any) -> None:
+        init_device(wrapper)
+        worker, load = wrapper.worker, wrapper.worker.load_model
+
+        def load_and_take_over(*arguments: Any, **keywords: Any) -> None:
+            load(*arguments, **keywords)
+            take_over(worker)
+
+        worker.load_model = load_and_take_over
+
+    return init_and_hook
 
 
 def _checked_worker(initialize: Callable[..., None]) -> Callable[..., None]:

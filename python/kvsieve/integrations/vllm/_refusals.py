@@ -15,14 +15,14 @@ from kvsieve.integrations._engines import refuse, report
 from kvsieve.integrations._versions import UnsupportedError
 
 # vLLM shows only the loggers under its own name.
-_LOGGER = init_logger("vllm.plugins.kvsieve")
+LOGGER = init_logger("vllm.plugins.kvsieve")
 
 
 def check_worker(model: nn.Module, config: Any) -> None:
-    if not report("vLLM", model, _is_served, _LOGGER.info_once, _LOGGER.warning_once):
+    if not report("vLLM", model, is_served, LOGGER.info_once, LOGGER.warning_once):
         return
     if config.kernel_config.monokernel:
-        _LOGGER.warning_once("With --monokernel, vLLM's own kernels may pick the keys in decode, in place of kvsieve.")
+        LOGGER.warning_once("With --monokernel, vLLM's own kernels may pick the keys in decode, in place of kvsieve.")
     # Such a graph is replayed for any batch of its size. But vLLM puts a prefill's lengths into new tensors, and
     # which rows are decoded is decided on the host.
     if config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
@@ -32,7 +32,7 @@ def check_worker(model: nn.Module, config: Any) -> None:
         )
 
 
-def _is_served(module: nn.Module) -> bool:
+def is_served(module: nn.Module) -> bool:
     # Kimi-K3.1 calls the op without building its layer.
     return isinstance(module, layer.SparseAttnIndexer) or type(module).__name__ == "KimiK3DSAIndexer"
 

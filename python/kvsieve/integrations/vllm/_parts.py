@@ -1,0 +1,121 @@
+"""Decides which parts of a loaded model's sparse layers kvsieve takes, puts them in place, and logs them."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from kvsieve.integrations._engines import report_parts, shared_workspace, why_leave_attention
+
+from ._attention import SparseAttention
+from ._refusals import LOGGER, is_served
+
+_Parts = dict[str, str | None]  # None for a part that kvsieve takes, or else why it does not
+
+_PREPARATION = ("the indexer's preparation", "the attention's preparation")
+
+
+def take_over(worker: Any) -> None:
+    """Runs when the weights have loaded, and before vLLM measures the memory that is left for its caches."""
+    config, device = worker.vllm_config, worker.device
+    selects = any(map(is_served, worker.get_model().modules()))
+    parts: _Parts = {"selection": None} if selects else {}
+    if layers := _layers(config, "vllm.models.deepseek_v32.attention", "DeepseekV32Attention"):
+        parts |= _take_v32(layers, config, device)
+    elif layers := _layers(config, "vllm.models.deepseek_v4.attention", "DeepseekV4Attention"):
+        parts |= _take_v4(layers, config, device)
+    elif selects:
+        reason = "kvsieve replaces those of DeepSeek-V3.2, GLM-5 and DeepSeek-V4 only"
+        parts |= dict.fromkeys(("preparation", "attention"), reason)
+    if None in parts.values():
+        shared_workspace(device)
+    report_parts("vLLM", parts, LOGGER.info_once)
+
+
+def _layers(config: Any, module: str, name: str) -> list[Any]:
+    """Those of a drafter too. A model's module has needs of its own, so it is not imported for another model."""
+    kinds = (getattr(sys.modules[module], name),) if module in sys.modules else ()
+    return [layer for layer in config.compilation_config.static_forward_context.values() if isinstance(layer, kinds)]
+
+
+def _why_leave_any(config: Any, device: torch.device, heads: int) -> str | None:
+    if reason := why_leave_attention(device, heads=heads, is_prefill=False):
+        return reason
+    if config.parallel_config.prefill_context_parallel_size > 1:
+        return "kvsieve is not tested with prefill context parallelism"
+    if config.attention_config.hisparse_config is not None:
+        return "kvsieve does not read HiSparse's caches"
+    return None
+
+
+def _why_leave_v32(layers: list[Any]) -> str | None:
+    """All layers or none: in vLLM's attention, those that share picks also share their conversion to slots."""
+    from vllm.models.deepseek_v32.attention import DeepseekV32Attention
+
+    for layer in layers:
+        if type(layer) is not DeepseekV32Attention:
+            return f"kvsieve does not know {type(layer).__name__}"
+        if not isinstance(layer.impl, SparseAttention):
+            return "kvsieve stands in only for vLLM's own FLASH_ATTN_MLA_SPARSE and FLASHMLA_SPARSE"
+        if type(layer.impl) is not type(layers[0].impl):
+            return "the layers have different attention back ends"
+        if (layer.kv_lora_rank, layer.qk_rope_head_dim) != (512, 64):
+            return "kvsieve's tokens have 512 latent and 64 positional values"
+    return None
+
+
+def _why_leave_preparation(layers: list[Any], max_len: int) -> str | None:
+    if layers[0].use_sp_shardq:
+        return "kvsieve is not tested with sparse_mla_shard_q_mode=fuse_sp"
+    if any(layer.rotary_emb.cos_sin_cache.shape[0] < max_len for layer in layers):
+        return "--max-model-len is past the model's RoPE table"
+    return None
+
+
+def _take_v32(layers: list[Any], config: Any, device: torch.device) -> _Parts:
+    from . import _preparation
+
+    heads, max_len = layers[0].num_local_heads, config.model_config.max_model_len
+    decode = _why_leave_any(config, device, heads) or _why_leave_v32(layers)
+    preparation = decode or _why_leave_preparation(layers, max_len)
+    parts: _Parts = dict.fromkeys(_PREPARATION, preparation)
+    parts["decode attention"] = decode
+    parts["prefill attention"] = decode or why_leave_attention(device, heads=heads, is_prefill=True)
+    if layers[0].use_shardq:
+        all_heads = heads * config.parallel_config.tensor_parallel_size
+        sharded = decode or why_leave_attention(device, heads=all_heads, is_prefill=True)
+        parts["the attention of long prefills, in which a rank has all heads (sparse_mla_shard_q)"] = sharded
+
+    for layer in layers:
+        if not decode:
+            layer.impl.uses_kvsieve = True
+        if not preparation:
+            # The indexer's RoPE has the same table.
+            table = _preparation.rope_table(layer.rotary_emb, max_len, config.scheduler_config.max_num_batched_tokens)
+            layer.forward = functools.partial(_preparation.forward, layer, table)
+    return parts
+
+
+def _take_v4(layers: list[Any], config: Any, device: torch.device) -> _Parts:
+    from vllm.models.deepseek_v4.nvidia.flashmla import DeepseekV4FlashMLAAttention
+
+    from . import _v4_attention
+
+    heads = layers[0].n_local_heads
+    decode = _why_leave_any(config, device, heads)
+    if not decode and any(type(layer) is not DeepseekV4FlashMLAAttention for layer in layers):
+        decode = "kvsieve stands in only for FLASHMLA_SPARSE_DSV4"
+    prefill = decode or why_leave_attention(device, heads=heads, is_prefill=True)
+    if not prefill and layers[0].max_image_tokens:
+        prefill = "kvsieve is not tested with images in the window"
+    for layer in layers:
+        if not decode:
+            layer._forward_decode = functools.partial(_v4_attention.decode, layer)
+        if not prefill:
+            layer._forward_prefill = functools.partial(_v4_attention.prefill, layer)
+    return {
+        "decode attention": decode,
+        "prefill attention": prefill,
+        "the compressors, and the preparation of queries and keys": "kvsieve does not replace DeepSeek-V4's",
+    }
