@@ -49,7 +49,7 @@ def test_a_graph_follows_its_indices(backend, compressed):
         prepared = step.run()
     for q_indptr, positions in [
         ([0, 9, 10, 30], [*range(9), 31, *range(13, 33)]),
-        ([0, 0, 17, 20], [*range(3, 20), *range(1, 4), *[-1] * 10]),
+        ([0, 0, 17, 20], [*range(17), *range(33, 36), *[-1] * 10]),
         ([0, 0, 0, 0], [0] * 30),
     ]:
         for target in (step, eager):

@@ -88,6 +88,8 @@ def test_graphs_follow_picks_lengths_lines_padding_and_the_host_cache(backend, f
         twins.step(picks, lengths, f"replay {step}", graphs[rows], table_rows=lines, num_rows=num_rows)
         for tiers in (twins.got, twins.expected):
             tiers.host_cache.add_(1)
+        twins.expected.fill_held_entries()
+        twins.got.cache.copy_(twins.expected.cache)
         twins.reset([step % 6])
 
 

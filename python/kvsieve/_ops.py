@@ -157,7 +157,7 @@ class _Call:
             "is_tracing": torch._C._is_tracing,
             "forward_ad": forward_ad,
             "is_grad_enabled": torch.is_grad_enabled,
-            "any_requires_grad": torch._C._any_requires_grad,
+            "is_neg": Tensor.is_neg,
             "increment_version": torch._C._increment_version,
             "get_num_threads": torch.get_num_threads,
             "UntypedStorage": torch.UntypedStorage,
@@ -169,13 +169,17 @@ class _Call:
         }
         signature = ", ".join(p.name + p.default for p in self.parameters)
         names = ", ".join(p.name for p in self.parameters)
-        tensors = ", ".join(p.name for p in self.parameters if p.kind == "tensor")
+        gradients = " or ".join(
+            f"{p.name} is not None and " * p.is_optional + f"{p.name}.requires_grad"
+            for p in self.parameters
+            if p.kind == "tensor"
+        )
         allocations = [f"if {o} is None: {o} = new_{o}({', '.join(rule.names)})" for o, rule in self.results.items()]
         lines = [
             f"def call({signature}):",
             f"    if is_dynamo_compiling() or not ({' and '.join(self._plain_conditions())}) or has_dispatch_mode() \\",
             "        or is_tracing() or forward_ad._current_level >= 0 \\",
-            f"        or is_grad_enabled() and any_requires_grad({tensors}):",
+            f"        or is_grad_enabled() and ({gradients}):",
             f"        return dispatch({names})",
             "    try:",
             *(f"        {line}" for line in (*allocations, *self._run_lines())),
@@ -194,7 +198,7 @@ class _Call:
 
     def _plain_conditions(self) -> list[str]:
         forms = {
-            "tensor": "type({0}) in plain_types and not {0}.is_neg()",
+            "tensor": "type({0}) in plain_types and not is_neg({0})",
             "int": "type({0}) is int",
             "float": "type({0}) is float",
         }

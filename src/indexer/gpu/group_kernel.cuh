@@ -57,6 +57,10 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
   ptx::wait_for_earlier_kernels();
 
   const Share share(storage.share, params.indexer, params.rows, params.costs, params.share);
+  if (share.declines_at_once()) {
+    sink.start(params.rows, {.is_declined = true});
+    return;
+  }
   const GroupPlan plan = share.plan(dynamic_shared<typename Share::PlanStorage>());
   const bool writes_unscored = sink.start(params.rows, plan);
   if (plan.is_declined) return;

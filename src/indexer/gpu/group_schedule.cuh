@@ -154,9 +154,11 @@ class GroupShare {
                         const Params& own)
       : storage_(storage), params_(params), rows_(rows), costs_(costs), own_(own) {}
 
+  // By the team. As a way out of plan(), this would cost the scorer its uniform registers and a fifth of its speed.
+  __device__ bool declines_at_once() const { return own_.declines_decode && !has_request_of_several_rows(params_); }
+
   // By the team, which must sync before it goes on.
   __device__ GroupPlan plan(GroupPlanStorage& plan) const {
-    if (own_.declines_decode && !has_request_of_several_rows(params_)) return {.is_declined = true};
     const RowFacts facts = describe_rows(plan);
     const bool has_unscored_rows = Team::sync_any(facts.has_unscored);
     bool is_streamed = false;

@@ -71,6 +71,8 @@ class PrefixShare {
                          const Params& prefixes)
       : storage_(storage), params_(params), rows_(rows), costs_(costs), prefixes_(prefixes) {}
 
+  __device__ static bool declines_at_once() { return false; }
+
   // By the team, which must sync before it goes on. All blocks decide alike.
   __device__ GroupPlan plan(PlanStorage& plan) const {
     if (Team::thread() == 0) {
