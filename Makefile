@@ -92,10 +92,11 @@ sanitize-threads: build-tsan
 	TSAN_OPTIONS=halt_on_error=1 build/tsan/kvsieve_tests --gtest_brief=1
 
 # Quick files, and from the last four the tests of bad values and of the ends of tensors.
-SANITIZED_FILES := bad_values *_arguments minimax store_keys gather_keys prepare compressor attention_merge \
-  sparse_cache sparse_attention swap swap_properties distributed_merge prefix_groups topk flat formats attention_paging
-SANITIZED_TESTS := $(SANITIZED_FILES:%=tests/test_%.py) -k 'not (hopper or portable) and (sanitizer or clamped \
-  or outside or falling or unaligned or not (topk.py or flat.py or formats.py or attention_paging.py))'
+SANITIZED_FILES := */test_*arguments cache/test_* indexer/test_bad_values indexer/test_prefix_groups topk/test_minimax \
+  prepare/test_indexer prepare/test_compressor attention/test_merge sparse/test_formula swap/test_steps \
+  swap/test_properties distributed/test_merge topk/test_picks indexer/test_flat indexer/test_formats attention/test_paging
+SANITIZED_TESTS := $(SANITIZED_FILES:%=tests/%.py) -k 'not (hopper or portable) and (sanitizer or clamped \
+  or outside or falling or unaligned or not (picks.py or flat.py or formats.py or paging.py))'
 
 # The package is copied beside its sanitised library. ASan's runtime must be loaded first, and needs the C++ runtime
 # with it to follow exceptions. Python never frees all that it allocates. A report must get past pytest's capture.

@@ -7,8 +7,8 @@ import pkgutil
 
 import torch
 
-from inputs import Batch, make_prefill
 from kvsieve import reference
+from support.inputs import Batch, make_prefill
 
 K = 48
 HEADS = 32

@@ -1,0 +1,1 @@
+"""`mla_attention` and `merge_states`."""

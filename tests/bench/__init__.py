@@ -1,0 +1,1 @@
+"""The benchmark and the `kvsieve` command."""

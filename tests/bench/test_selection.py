@@ -1,0 +1,77 @@
+"""The benchmark of selection from given scores: its inputs, contenders and checks."""
+
+import sys
+
+import pytest
+
+from bench.inputs import CPU, WHAT_MAKES_IT_HARD, install_chain, result_of
+from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.patterns import PATTERNS
+from kvsieve.bench.report import Report
+from kvsieve.bench.selection.check import SelectionChecker
+from kvsieve.bench.selection.inputs import ScoreBatch
+from kvsieve.bench.suites.selection import given, minimax_blocks
+from kvsieve.compat import sglang
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_given_scores_follow_their_pattern(pattern):
+    batch = ScoreBatch(given(2, 8192, k=256, pattern=pattern), CPU)
+    assert all(WHAT_MAKES_IT_HARD[pattern](row) for row in batch.scores)
+    SelectionChecker(batch).exact_slots(result_of("kvsieve-topk", batch))
+
+
+def test_the_selection_suites_run_and_plot_on_a_cpu(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    suites = ("topk", "minimax", "topk_hard", "topk_half", "topk_limits")
+    cases = (f"--filter={name}" for name in ("8x4K*", "1x128K/equal", "1x128K-*16", "4096x1K-k32"))
+    outputs = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
+    done = command("bench", *suites, *cases, "--device", "cpu", *outputs)
+    report = Report.load(tmp_path / "run.json")
+    assert done.code == 0 and not report.failures() and len(report.sections) == len(suites)
+    assert all(
+        section.rows and all(section.subject in row.values for row in section.rows) for section in report.sections
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("torch-topk", given(3, 4096)),
+        ("sglang-v2", given(3, 4096)),
+        ("sglang-v2", given(600, 1024, k=512)),
+        ("sglang-minimax", minimax_blocks(3, 20)),
+    ],
+)
+def test_the_selection_peers_get_what_they_take_and_plan_nothing_while_timed(monkeypatch, name, case):
+    calls = install_chain(monkeypatch)
+    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.attention.minimax_decode_topk", sglang)
+    batch = ScoreBatch(case, CPU)
+    (call,) = CONTENDERS[name].prepare(batch).values()
+    calls.clear()
+    CONTENDERS[name].check(SelectionChecker(batch), call(batch.scores))
+    assert calls == ([("paged top-k", batch.width)] if name == "sglang-v2" else [])
+
+
+def test_the_selection_checks_catch_one_wrong_pick():
+    batch = ScoreBatch(given(4, 1024, k=64), CPU)
+    checker, slots = SelectionChecker(batch), result_of("kvsieve-topk", batch)
+    checker.best_slots(slots.flip(1))
+    worst = batch.slot_table()[3, batch.scores[3].argmin()]
+    for wrong in (worst, slots[3, 1], slots[0, 0], -1, -2, 2**30):
+        spoilt = slots.clone()
+        spoilt[3, 0] = wrong
+        for judge in (checker.exact_slots, checker.best_slots):
+            with pytest.raises(WrongResultError, match="row 3"):
+                judge(spoilt)
+
+
+@pytest.mark.parametrize("output", [0, 1], ids=["page table", "key counts"])
+def test_the_minimax_check_covers_both_outputs(output):
+    batch = ScoreBatch(minimax_blocks(2, 20), CPU)
+    result = result_of("kvsieve-minimax", batch)
+    SelectionChecker(batch).block_pages(result)
+    result[output][5] += 1
+    with pytest.raises(WrongResultError, match="row 5"):
+        SelectionChecker(batch).block_pages(result)

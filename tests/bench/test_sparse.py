@@ -1,0 +1,300 @@
+"""Sparse attention and the whole step in `kvsieve bench` and `kvsieve demo`."""
+
+import dataclasses
+import json
+import math
+import sys
+from importlib import resources
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kvsieve
+from bench.inputs import CPU, L2_BYTES, assume_h100_l2, install_chain, result_of
+from kvsieve import cli, reference
+from kvsieve.bench import demo, floor, inputs, measure, planning, runner
+from kvsieve.bench.attention import peers as attention_peers
+from kvsieve.bench.case import KEY_BYTES, Case
+from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.report import Report, Row, Section
+from kvsieve.bench.sparse import inputs as sparse
+from kvsieve.bench.sparse import tokens
+from kvsieve.bench.sparse.check import SparseChecker, StepChecker
+from kvsieve.bench.suites import SUITES
+from kvsieve.bench.suites.shapes import causal, uniform, with_rows_alike
+from kvsieve.bench.suites.sparse import picking, stepping
+
+GPU = torch.device("cuda")
+RAGGED = Case("ragged", (700, 1, 70, 1001), k=128)
+DECODE = picking(RAGGED)
+V4 = picking(RAGGED, 32, "v4", window=128)
+PREFILL = picking(causal(12, 300, k=128), 128)
+STEP = stepping(RAGGED)
+CASES = [DECODE, picking(RAGGED, cache="bf16"), V4, PREFILL, picking(causal(12, 130, k=128), cache="bf16"), STEP]
+
+
+@pytest.fixture(autouse=True)
+def two_layers_and_short_timings(monkeypatch):
+    on_a_gpu = inputs.num_layers
+    monkeypatch.setattr(inputs, "num_layers", lambda case, device: 2 if device == CPU else on_a_gpu(case, device))
+    monkeypatch.setattr(measure, "_CPU_SECONDS", 0)
+
+
+def batch_of(case):
+    bench = runner.Bench([case], CPU)
+    return bench.step_batch(case) if case.job == "step" else bench.sparse_batch(case)
+
+
+def measured(names, *cases):
+    report = Report({}, sections=[Section("sparse", "", "time", names)])
+    list(runner.run(report, [runner.Job(report.sections[0], case, CPU, names) for case in cases], CPU))
+    return report.sections[0].rows
+
+
+def test_every_contender_passes_its_check_and_reports_its_error(monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    everyone = dataclasses.replace(SUITES["sparse_cpu"], contenders=tuple(CONTENDERS), cases=lambda: iter(CASES))
+    monkeypatch.setitem(SUITES, "sparse_cpu", everyone)
+    outputs = ("--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png"))
+    assert cli.main(["bench", "sparse_cpu", "--device", "cpu", "--no-peers", *outputs]) == 0
+    report = Report.load(tmp_path / "run.json")
+    assert not report.failures()
+    for case, row in zip(CASES, report.sections[0].rows, strict=True):
+        assert ("floor" in row.values) != case.has_prefill
+        assert ("torch-sparse" in row.values) != (case in (V4, STEP))
+        assert 1e-4 < row.deviations[f"kvsieve-{case.job}"] < 5e-3
+
+
+@pytest.mark.parametrize("case", [DECODE, PREFILL], ids=lambda case: case.name)
+def test_each_row_picks_its_own_ascending_positions_among_the_keys_that_it_sees(monkeypatch, case):
+    def recorded(*arguments):
+        tables.append(inputs.shuffled_table(*arguments))
+        return tables[-1]
+
+    tables = []
+    monkeypatch.setattr(sparse, "shuffled_table", recorded)
+    monkeypatch.setattr(sparse, "_DRAWS_AT_ONCE", 2500)
+    slots = batch_of(case).slots.tolist()
+    assert len(set(map(tuple, slots))) == len(slots)
+    for row, length, request in zip(slots, case.seq_lens, case.request_of_row, strict=True):
+        pages, count = tables[0][request].tolist(), min(length, case.k)
+        positions = [pages.index(slot // 64) * 64 + slot % 64 for slot in row[:count]]
+        assert positions == sorted(set(positions)) and positions[-1] < length and set(row[count:]) <= {-1}
+        assert length < 2 * case.k or (positions[-1] > 0.9 * length and row != sorted(row))
+
+
+def test_four_neighbouring_rows_that_are_alike_pick_mostly_the_same_tokens():
+    def union_of_four(case):
+        return sum(len(rows.unique()) for rows in batch_of(case).slots.view(32, -1)) / 32 / case.k
+
+    prompt = picking(causal(128, 4096, k=256))
+    assert 1.5 < union_of_four(with_rows_alike(prompt)) < 1.8 and union_of_four(prompt) > 3
+
+
+def test_decode_rows_share_no_token_in_either_cache():
+    batch = batch_of(V4)
+    for slots, cache in zip((batch.slots, batch.window_slots), batch.caches(batch.layers[0]), strict=True):
+        assert (slots >= 0).sum(dim=1).tolist() == [128, 1, 70, 128]
+        assert len(slots[slots >= 0].unique()) == 327 and slots.max() < 64 * len(cache)
+
+
+def test_a_pool_has_normal_values_on_every_page(monkeypatch):
+    monkeypatch.setitem(tokens._DISTINCT_PAGES, "cpu", 3)
+    values = tokens.widened(tokens.new_pool(8, CPU, "v32"))
+    assert ((values.flatten(1).std(dim=1) - 1).abs() < 0.05).all()
+    assert torch.equal(values, values.bfloat16().float()) and not torch.equal(values[0], values[1])
+
+
+def test_the_recorded_batches_have_as_many_picks_as_their_file_says():
+    text = (resources.files("kvsieve.bench") / "workloads" / "dsa_sparse_attention.jsonl").read_text()
+    counts = [json.loads(line)["valid_counts"] for line in text.splitlines()]
+    assert [[min(length, case.k) for length in case.seq_lens] for case in SUITES["sparse_dsa"].cases()] == 2 * counts
+
+
+@pytest.mark.parametrize(
+    ("case", "num_bytes"),
+    [(DECODE, 327 * 656), (V4, 2 * 327 * 584), (STEP, 327 * 656 + 27 * 8448)],
+    ids=["fp8", "v4", "step"],
+)
+def test_the_floor_reads_as_many_bytes_of_the_layer_that_it_is_given(monkeypatch, case, num_bytes):
+    reads, batch = [], batch_of(case)
+    monkeypatch.setattr(floor._cache_ops, "read_pages", lambda pieces, ids: reads.append((pieces, ids)))
+    result_of("floor", batch)
+    ((pieces, ids),) = reads
+    assert len(ids.unique()) == num_bytes // 8448
+    assert pieces.data_ptr() == (batch.attention if case is STEP else batch).layers[-1].data_ptr()
+
+
+def test_a_gpu_finds_its_tokens_cold_within_a_bounded_pool(monkeypatch):
+    assume_h100_l2(monkeypatch)
+    for name in (name for name in SUITES if name.startswith("sparse")):
+        for case in SUITES[name].cases():
+            assert planning._input_bytes(case, GPU) < 6e9
+            if case.job == "step":
+                picked = sparse.attention_of(case).num_read_tokens * 656
+                assert case.num_scored_pages * case.page_bytes + picked < case.num_keys * 656  # the floor's bytes fit
+                continue
+            count = sparse.num_layers(case, GPU)
+            order = measure.launch_order(SimpleNamespace(case=case, layers=tuple(range(count))), slow=False)
+            passes_l2 = count * case.num_read_tokens * KEY_BYTES[case.format] > 4 * L2_BYTES
+            assert passes_l2 or (len(order) == count and name != "sparse_decode")
+
+
+def test_the_check_catches_wrong_picks_and_a_missing_window_or_sink(monkeypatch):
+    batch = batch_of(V4)
+    checker = SparseChecker(batch, batch.slots)
+    assert checker.near(result_of("kvsieve-sparse", batch)) < 5e-3
+    for name, wrong in [("slots", batch.slots.roll(1, 0)), ("window_slots", batch.slots * 0 - 1), ("sink", None)]:
+        with monkeypatch.context() as patch, pytest.raises(WrongResultError, match="differs from the reference"):
+            patch.setattr(batch, name, wrong)
+            checker.near(result_of("kvsieve-sparse", batch))
+
+
+@pytest.mark.parametrize("output", [0, 1, 2], ids=["picks", "out", "lse"])
+def test_the_check_of_a_step_covers_all_three_results(output):
+    batch = batch_of(STEP)
+    checker, result = StepChecker(batch), result_of("kvsieve-step", batch)
+    judges = (checker.exact_picks, lambda parts: checker.near_picks_padded((*parts[:2], parts[2] * math.log(2))))
+    assert judges[0](result) == judges[1](result) < 5e-3
+    result[output][3] = result[output][0]
+    for judge in judges:
+        with pytest.raises(WrongResultError, match="row 3"):
+            judge(result)
+
+
+def require_flash_mla_inputs(q, indices, sink, use_legacy):
+    assert use_legacy and q.dtype == torch.bfloat16 and q.shape[-2] in (64, 128) and q.is_contiguous()
+    assert indices.dtype == torch.int32 and indices.shape[:2] == (len(q), 1) and indices.shape[2] % 128 == 0
+    assert sink is None or (sink.dtype == torch.float32 and sink.shape == (q.shape[-2],))
+
+
+def flash_mla_with_kvcache(
+    q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None, softmax_scale=None,
+    causal=False, is_fp8_kvcache=False, indices=None, attn_sink=None, extra_k_cache=None,
+    extra_indices_in_kvcache=None, use_legacy=False,
+):  # fmt: skip
+    """Takes only what FlashMLA's Hopper kernel does."""
+    require_flash_mla_inputs(q, indices, attn_sink, use_legacy)
+    assert is_fp8_kvcache and not causal and num_splits is None and head_dim_v == 512 and q.shape[1] == 1
+    assert tile_scheduler_metadata == "schedule" and k_cache.shape[2:] == (1, {576: 656, 512: 584}[q.shape[3]])
+    extra_slots = None if extra_k_cache is None else extra_indices_in_kvcache[:, 0]
+    out, lse = reference.sparse_mla_attention(
+        q[:, 0, :, :512], q[:, 0, :, 512:] if q.shape[3] == 576 else None, k_cache, None, indices[:, 0], softmax_scale,
+        sink=attn_sink, extra_ckv=extra_k_cache, extra_slots=extra_slots, natural_lse=True,
+    )  # fmt: skip
+    return out[:, None].bfloat16(), lse[:, :, None].float()
+
+
+def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, use_legacy=False):
+    """The same for its prefill kernel, which returns a list."""
+    require_flash_mla_inputs(q, indices, None, use_legacy)
+    assert kv.dtype == torch.bfloat16 and kv.shape[1:] == (1, 576) and d_v == 512
+    parts = (q[..., :512], q[..., 512:], kv[..., :512], kv[..., 512:])
+    out, lse = reference.sparse_mla_attention(*parts, indices[:, 0], sm_scale, natural_lse=True)
+    return [out.bfloat16(), torch.full_like(lse, math.nan).float(), lse.float()]
+
+
+@pytest.fixture
+def flash_mla(monkeypatch):
+    module = SimpleNamespace(
+        get_mla_metadata=lambda: ("schedule", None),
+        flash_mla_with_kvcache=flash_mla_with_kvcache,
+        flash_mla_sparse_fwd=flash_mla_sparse_fwd,
+    )
+    monkeypatch.setitem(sys.modules, "flash_mla", module)
+    install_chain(monkeypatch)
+    monkeypatch.setattr(attention_peers, "is_hopper", lambda device: True)
+    return module
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_flash_mla_gets_inputs_that_it_accepts_and_passes_its_check(flash_mla, case):
+    name = "chain-step" if case is STEP else "flashmla-sparse"
+    (row,) = measured([name], case)
+    assert not row.errors and row.deviations[name] < 5e-3
+
+
+def test_a_peer_that_raises_fails_its_own_cell_only(flash_mla):
+    flash_mla.flash_mla_with_kvcache = lambda *arguments, **keywords: 1 / 0
+    decode, prefill = measured(["flashmla-sparse", "kvsieve-sparse"], DECODE, PREFILL)
+    assert "ZeroDivisionError" in decode.errors["flashmla-sparse"] and list(decode.values) == ["kvsieve-sparse"]
+    assert not prefill.errors and len(prefill.values) == 2
+
+
+@pytest.mark.parametrize(
+    ("suite", "times", "verdicts"),
+    [
+        (
+            "sparse_dsa",
+            {"dsa-00-b1-h16-fp8": (2, 18), "dsa-06-b8-h16-fp8": (10, 18), "dsa-00-b1-h16-bf16": (11, 50)},
+            [
+                "2 of 12 | dsa-06-b8-h16-fp8 | 6.00 | 10.0 | 5.00 | met",
+                "1 of 12 | dsa-00-b1-h16-bf16 | 11.0 | 10.0 | 5.00 | MISSED",
+            ],
+        ),
+        (
+            "sparse_decode",
+            {"1x32K-h16-fp8": (5, 15), "1x32K-h64-fp8": (10, 20), "256x32K-h128-fp8": (500, 360)},
+            [
+                "1 of 6 | 1x32K-h16-fp8 | 3.00x | 1.50x | 2.50x | aim",
+                "2 of 12 | 256x32K-h128-fp8 | 1.20x | 1.00x | 1.40x | met",
+            ],
+        ),
+        (
+            "sparse_prefill",
+            {f"4096on32K-{name}": (100, 120) for name in ("h128-bf16", "h16-bf16", "h16-fp8")},
+            [
+                "1 of 1 | 4096on32K-h128-bf16 | 1.20x | 0.90x | 1.10x | aim",
+                "1 of 1 | 4096on32K-h16-bf16 | 1.20x | 1.00x | 1.30x | met",
+                "1 of 1 | 4096on32K-h16-fp8 | 1.20x | 1.30x | 2.00x | MISSED",
+            ],
+        ),
+        ("sparse_step", {"mooncake-b8": (40, 72)}, ["1 of 12 | mooncake-b8 | 1.80x | 1.50x | 2.20x | met"]),
+    ],
+)
+def test_goals_are_judged_against_the_peer_or_by_the_arithmetic_mean(tmp_path, suite, times, verdicts):
+    report, _ = runner.plan([(SUITES[suite], [])], CONTENDERS, CPU)
+    (section,) = report.sections
+    for name, pair in times.items():
+        values = dict(zip((section.subject, section.rivals[0]), pair, strict=True))
+        section.rows.append(Row(name, name, "normal", 1, 1, values=values))
+    report.save(tmp_path / "run.json")
+    assert cli.main(["bench", "--from", str(tmp_path / "run.json"), "--markdown", str(tmp_path / "run.md")]) == 0
+    lines = (tmp_path / "run.md").read_text().partition("**Goals")[2].splitlines()[4:]
+    assert [line.split(" | ", 2)[2].removesuffix(" |") for line in lines if " | " in line] == verdicts
+
+
+def test_arithmetic_counts_the_picks_and_not_the_context():
+    assert next(SUITES["sparse_prefill"].cases()).flop == 2 * 4096 * 2048 * 128 * 1088
+    assert V4.flop == 2 * (327 + 327) * 32 * 1024
+
+
+@pytest.fixture
+def small_demo(monkeypatch, capsys):
+    monkeypatch.setitem(demo._GROWING, "cpu", [uniform(1, 1024), uniform(2, 4096)])
+    return lambda: (cli.main(["demo", "--rows", "1", "--device", "cpu"]), *capsys.readouterr())
+
+
+def test_demo_checks_the_whole_step_and_shows_it_beside_dense_attention(small_demo):
+    code, out, _ = small_demo()
+    assert code == 0 and out.count("passed") == 2
+    lines = [line.replace(",", "").split() for line in out.strip().splitlines()[-2:]]
+    assert [line[0] for line in lines] == ["1x1K", "2x4K"]
+    for _, step, dense, ratio in lines:
+        assert float(ratio.removesuffix("x")) == pytest.approx(float(dense) / float(step), rel=0.02, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [("store_keys", "new key"), ("store_mla_tokens", "new token"), ("sparse_mla_attention", "not all written")],
+)
+def test_demo_fails_if_a_part_of_the_step_does_nothing(monkeypatch, small_demo, call, complaint):
+    def idle_on_one_row(*arguments, **keywords):
+        return (keywords.get("out"), keywords.get("lse")) if len(arguments[1]) == 1 else real(*arguments, **keywords)
+
+    real = getattr(kvsieve, call)
+    monkeypatch.setattr(kvsieve, call, idle_on_one_row)
+    code, out, err = small_demo()
+    assert code == 1 and complaint in err and "passed" not in out

@@ -1,0 +1,1 @@
+"""The calls that make, fill and read caches."""

@@ -1,0 +1,1 @@
+"""`index_topk`, `index_scores` and `find_prefix_groups`."""

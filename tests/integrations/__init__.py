@@ -1,0 +1,1 @@
+"""The integrations, as far as they run without an engine."""

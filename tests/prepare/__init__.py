@@ -1,0 +1,1 @@
+"""The calls that prepare queries and keys."""

@@ -1,0 +1,204 @@
+"""Contract points 6 and 7 for hierarchical caches: what is refused, and what KVSIEVE_CHECK=1 reports."""
+
+import re
+
+import pytest
+import torch
+
+import kvsieve
+from support.checks import assert_unwritten, poisoned
+from support.swap_inputs import assert_same_memory, make_tiers, placed, random_cache
+
+# No argument check depends on the CPU's SIMD level.
+pytestmark = pytest.mark.slow
+
+
+def swap_arguments(device, format="v32"):
+    """Two rows on three lines, with buffers of 4 entries."""
+    tiers = make_tiers(3, format=format).to(device)
+    return vars(tiers) | {
+        "positions": torch.tensor([[3, 9, 20], [0, 1, -1]], dtype=torch.int32, device=device),
+        "seq_lens": torch.tensor([30, 3], device=device),
+        "table_rows": torch.tensor([2, 0], device=device),
+        "num_rows": torch.tensor([2], device=device),
+        "out": poisoned(device, 2, 3, dtype=torch.int32),
+        "out_sources": poisoned(device, 2, 3, dtype=torch.int32),
+    }
+
+
+def swap(held, order, **arguments):
+    return kvsieve.swap_in(**{"state": (held, order)} | arguments)
+
+
+def assert_refused(arguments, changes, error, message):
+    __tracebackhide__ = True
+    before = {name: snapshot(arguments[name]) for name in ("cache", "held", "order")}
+    with pytest.raises(error, match=f"^swap_in: {re.escape(message)}"):
+        swap(**arguments | changes)
+    for name in ("out", "out_sources"):
+        assert_unwritten(arguments[name], name)
+    for name, copy in before.items():
+        assert_same_memory(arguments[name], copy, name)
+
+
+def snapshot(tensor):
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage().clone())
+
+
+BAD_ARGUMENTS = [
+    ("cache", lambda t: t.float(), TypeError, "cache has dtype float32, expected bfloat16, float16, uint8"),
+    ("cache", lambda t: t[..., :640], ValueError, "cache has shape [4, 4, 1, 640], expected [pages, page_size, 1, n]"),
+    ("cache", lambda t: t[:1].expand_as(t), ValueError, "cache has strides [0, 656, 656, 1], expected strides under"),
+    ("host_cache", lambda t: None, TypeError, "host_cache has type NoneType, expected a torch.Tensor"),
+    ("host_cache", lambda t: t.bfloat16(), TypeError, "host_cache has dtype bfloat16, expected uint8"),
+    ("host_cache", lambda t: t[..., :584], ValueError, "host_cache has shape [24, 8, 1, 584], expected [pages, page_"),
+    ("positions", lambda t: t.tolist(), TypeError, "positions has type list, expected a torch.Tensor"),
+    ("positions", lambda t: t.float(), TypeError, "positions has dtype float32, expected int32 or int64"),
+    ("positions", lambda t: t[0], ValueError, "positions has shape [3], expected [rows, k]"),
+    ("positions", lambda t: t[:, :0], ValueError, "positions has shape [2, 0], expected 1 to 8192 picks"),
+    ("positions", lambda t: t.repeat(1, 2), ValueError, "positions has shape [2, 6], expected no more picks in a row"),
+    ("positions", lambda t: t[:1].expand(65537, 3), ValueError, "positions has shape [65537, 3], expected at most"),
+    ("seq_lens", lambda t: t[:1], ValueError, "seq_lens has shape [1], expected [2] to match positions [2, 3]"),
+    ("seq_lens", lambda t: t.to("meta"), ValueError, "seq_lens is on device meta, expected cpu or cuda"),
+    ("table_rows", lambda t: t.short(), TypeError, "table_rows has dtype int16, expected int32 or int64"),
+    ("num_rows", lambda t: 2, TypeError, "num_rows has type int, expected a torch.Tensor"),
+    ("num_rows", lambda t: t.repeat(2), ValueError, "num_rows has shape [2], expected [1]"),
+    ("host_table", lambda t: t[:2], ValueError, "host_table has shape [2, 8], expected [3, pages] to match state.or"),
+    ("page_size", lambda t: 0, ValueError, "page_size is 0, expected 1 to"),
+    ("page_size", lambda t: 1.0, TypeError, "page_size has type float, expected an int"),
+    ("buffer_slots", lambda t: t.long(), TypeError, "buffer_slots has dtype int64, expected int32"),
+    ("buffer_slots", lambda t: t[:, :4], ValueError, "buffer_slots has shape [3, 4], expected at least 5 slots"),
+    ("buffer_slots", lambda t: t.T.contiguous().T, ValueError, "buffer_slots has strides [1, 3], expected a stride"),
+    ("state", lambda t: None, TypeError, "state has type NoneType, expected a SwapState"),
+    ("held", lambda t: t[:, :3], ValueError, "state.held has shape [3, 3], expected at least the 4 entries"),
+    ("held", lambda t: t[:1].expand_as(t), ValueError, "state.held has strides [0, 1], expected a first stride"),
+    ("order", lambda t: t.int(), TypeError, "state.order has dtype int32, expected int16"),
+    ("order", lambda t: t[None], ValueError, "state.order has shape [1, 3, 4], expected [lines, buffer_size]"),
+    ("order", lambda t: t.new_zeros(3, 16385), ValueError, "state.order has shape [3, 16385], expected a buffer size"),
+    ("out", lambda t: t.long(), TypeError, "out has dtype int64, expected int32"),
+    ("out", lambda t: t[:1].expand_as(t), ValueError, "out has strides [0, 1], expected a first stride of at least 3"),
+    ("out_sources", lambda t: t[:, :2], ValueError, "out_sources has shape [2, 2], expected [2, 3] to match positions"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "message"), BAD_ARGUMENTS, ids=[f"{i}-{bad[0]}" for i, bad in enumerate(BAD_ARGUMENTS)]
+)
+def test_a_bad_argument_is_named_and_nothing_is_written(backend, name, spoil, error, message):
+    arguments = swap_arguments(backend.device)
+    assert_refused(arguments, {name: spoil(arguments.get(name))}, error, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("out", "positions"), ("out_sources", "positions"), ("out", "out_sources")]
+)
+def test_outputs_must_not_overlap(backend, name, other):
+    arguments = swap_arguments(backend.device)
+    assert_refused(arguments, {name: arguments[other]}, ValueError, f"{name} and {other} overlap")
+
+
+def test_arguments_that_disagree(backend):
+    arguments = swap_arguments(backend.device, "bf16")
+    assert_refused(arguments, {"host_cache": arguments["cache"]}, ValueError, "cache and host_cache overlap")
+    halves = arguments["host_cache"].view(torch.float16)
+    assert_refused(arguments, {"host_cache": halves}, TypeError, "host_cache has dtype float16, expected bfloat16")
+    more = {name: arguments[name].repeat_interleave(2, dim=0) for name in ("positions", "seq_lens")}
+    message = "state.order has shape [3, 4], expected a line for each of the 4 rows"
+    assert_refused(arguments, more | {"table_rows": None}, ValueError, message)
+    first_row = {"positions": arguments["positions"][:1].expand(2, 3)}
+    assert_refused(arguments, first_row | {"out": arguments["positions"]}, ValueError, "out and positions overlap")
+
+
+@pytest.mark.gpu
+def test_a_gpu_refuses_memory_that_it_cannot_read(backend):
+    arguments = swap_arguments(backend.device, "bf16")
+    cache, host = arguments["cache"], arguments["host_cache"]
+    pageable = random_cache("bf16", 192, 8)
+    assert_refused(arguments, {"host_cache": pageable}, ValueError, "host_cache is in pageable host memory")
+    shifted = {"cache": cache[..., :568], "host_cache": host[..., 1:569]}
+    assert_refused(arguments, shifted, ValueError, "host_cache starts 2 bytes past a multiple of 16")
+    odd = {"cache": cache[..., :7], "host_cache": host[..., :7]}
+    assert_refused(arguments, odd, ValueError, "cache has shape [4, 4, 1, 7], expected a multiple of 8 values")
+    assert_refused(arguments, {"seq_lens": torch.tensor([30, 3])}, ValueError, "seq_lens is on device cpu")
+    with pytest.raises(ValueError, match="copy_mla_tokens: cache is on device cuda:0, expected cpu"):
+        kvsieve.copy_mla_tokens(cache, host, torch.tensor([0]), torch.tensor([0]))
+    assert (swap(**arguments | {"host_cache": placed(pageable, backend.device)})[0] >= 0).all()
+
+
+BAD_VALUES = [
+    ("seq_lens", 1, -4, "row 1: seq_lens[1] is -4, expected 0 to 16777216"),
+    ("table_rows", 1, 3, "row 1: table_rows[1] is 3, expected -1 or one of the state's 3 lines"),
+    ("table_rows", 1, 2, "row 1: table_rows[1] is 2, expected a line of its own, but that is the line of row 0"),
+    ("num_rows", 0, 3, "num_rows is 3, expected 0 to 2"),
+    ("positions", (1, 2), 3, "row 1: positions[1, 2] is 3, expected -1 to 2"),
+    ("positions", (0, 0), -2, "row 0: positions[0, 0] is -2, expected -1 to 29"),
+    ("host_table", (2, 1), 24, "row 0: host_table[2, 1] is 24, expected a page within host_cache's 192 slots"),
+    ("buffer_slots", (2, 4), -1, "row 0: buffer_slots[2, 4] is -1, expected one of the cache's 16 slots"),
+    ("buffer_slots", (0, slice(2)), 15, "row 1: buffer_slots[0, 1] is 15, expected a slot that no other entry has"),
+    ("order", (2, 3), 0, "row 0: state.order[2, 3] is 0, expected each of 0 to 3 once"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "value", "message"), BAD_VALUES, ids=[f"{i}-{bad[0]}" for i, bad in enumerate(BAD_VALUES)]
+)
+def test_checking_names_the_row_of_a_bad_value(backend, monkeypatch, name, index, value, message):
+    monkeypatch.setenv("KVSIEVE_CHECK", "1")
+    arguments = swap_arguments(backend.device)
+    arguments[name][index] = value
+    assert_refused(arguments, {}, ValueError, message)
+
+
+def test_checking_passes_padding_and_whatever_is_not_read(backend, monkeypatch):
+    monkeypatch.setenv("KVSIEVE_CHECK", "1")
+    arguments = swap_arguments(backend.device)
+    message = "row 0: positions[0, 2] is 20, expected the newest token or one within host_table's 2 pages"
+    assert_refused(arguments, {"host_table": arguments["host_table"][:, :2]}, ValueError, message)
+    arguments["host_table"][:, 3:] = -1
+    arguments["buffer_slots"][0, 3:] = -1
+    assert (swap(**arguments) >= 0).sum() == 5
+    arguments["positions"][1], arguments["table_rows"][1], arguments["num_rows"][0] = 99, 2, 1
+    assert (swap(**arguments) >= 0).sum() == 3
+
+
+def test_the_other_calls_name_bad_arguments_and_values(backend, monkeypatch):
+    monkeypatch.setenv("KVSIEVE_CHECK", "1")
+    tiers = make_tiers(3).to(backend.device)
+    caches, state = (tiers.cache, tiers.host_cache), tiers.state
+    slots = torch.tensor([[0, 1], [-1, 16]], dtype=torch.int32, device=backend.device)
+    mapping, flat = torch.arange(17, device=backend.device) - 3, slots.flatten()
+    new, reset = kvsieve.new_swap_state, kvsieve.reset_swap_state
+    copy, remap = kvsieve.copy_mla_tokens, kvsieve.remap_slots
+    for call, error, message in [
+        (lambda: new(-1, 4), ValueError, "new_swap_state: num_lines is -1, expected 0 to"),
+        (lambda: new(1, 16385), ValueError, "new_swap_state: buffer_size is 16385, expected 1 to 16384"),
+        (lambda: new(1, 4, num_layers=0), ValueError, "new_swap_state: num_layers is 0, expected 1 to"),
+        (lambda: new(1, "4"), TypeError, "new_swap_state: buffer_size has type str"),
+        (lambda: reset(state, [0]), TypeError, "reset_swap_state: table_rows has type list"),
+        (lambda: reset(state, resident=5), ValueError, "reset_swap_state: resident is 5, expected 0 to 4"),
+        (lambda: reset(state, flat, resident=4), ValueError, "reset_swap_state: row 3: table_rows[3] is 16"),
+        (
+            lambda: copy(*caches, slots, flat),
+            ValueError,
+            "copy_mla_tokens: source_slots has shape [4], expected [2, 2]",
+        ),
+        (lambda: copy(*caches, None, flat), TypeError, "copy_mla_tokens: slots has type NoneType"),
+        (
+            lambda: copy(*caches, slots, slots),
+            ValueError,
+            "copy_mla_tokens: row 1: slots[1, 1] is 16, expected -1 to 15",
+        ),
+        (
+            lambda: remap(slots.view(1, 2, 2), mapping),
+            ValueError,
+            "remap_slots: slots has shape [1, 2, 2], expected [n]",
+        ),
+        (lambda: remap(slots, mapping.float()), TypeError, "remap_slots: mapping has dtype float32"),
+        (lambda: remap(flat[:3], mapping, out=flat[1:]), ValueError, "remap_slots: out and slots overlap"),
+        (lambda: remap(flat, mapping[3:]), ValueError, "remap_slots: row 3: slots[3] is 16, expected -1 to 13"),
+        (lambda: remap(slots, mapping), ValueError, "remap_slots: row 0: mapping[0] is -3, expected -1 to"),
+    ]:
+        with pytest.raises(error, match=f"^{re.escape(message)}"):
+            call()
+    assert (state.held == -1).all() and flat.tolist() == [0, 1, -1, 16]
+    assert_same_memory(tiers.cache, make_tiers(3).cache, "cache")

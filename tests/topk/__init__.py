@@ -1,0 +1,1 @@
+"""The calls that select from given scores."""

@@ -1,0 +1,168 @@
+"""Contract points 6 and 7 for the calls that select from given scores: what they refuse, and in which words."""
+
+import re
+
+import pytest
+import torch
+
+import kvsieve
+from support.checks import assert_unwritten, poisoned
+from support.given_scores import ints
+
+
+def topk_arguments(device):
+    return {
+        "scores": torch.zeros(3, 40, device=device),
+        "k": 4,
+        "lengths": ints(device, [30, 0, 9]),
+        "starts": ints(device, [10, 40, 0]),
+        "block_table": ints(device, [[1] * 5] * 3),
+        "page_size": 8,
+        "table_rows": ints(device, [2, 0, 1]),
+        "table_starts": ints(device, [1, 5, 0]),
+        "out": poisoned(device, 3, 4, dtype=torch.int32),
+    }
+
+
+def minimax_arguments(device):
+    return {
+        "score": torch.zeros(2, 3, 5, device=device),
+        "seq_lens": ints(device, [40, 0, 9]),
+        "block_size": 8,
+        "topk": 2,
+    }
+
+
+def page_table_arguments(device):
+    paging = {"req_to_token": ints(device, [[0] * 40] * 2), "slot_ids": ints(device, [1, 0, 0]), "page_size": 4}
+    return minimax_arguments(device) | paging
+
+
+def check_refusals(function, arguments, cases):
+    """Each case is (changed arguments, error, the start of its message after the call's name)."""
+    __tracebackhide__ = True
+    for changes, error, message in cases:
+        with pytest.raises(error, match="^" + re.escape(f"{function.__name__}: {message}")):
+            function(**arguments | changes)
+    if "out" in arguments:
+        assert_unwritten(arguments["out"], "out")
+    function(**arguments)
+
+
+def test_bad_arguments_of_topk(backend):
+    good = topk_arguments(backend.device)
+    scores, lengths, table, out = (good[name] for name in ("scores", "lengths", "block_table", "out"))
+    cases = [
+        ({"scores": [1.0]}, TypeError, "scores has type list, expected a torch.Tensor"),
+        ({"scores": None}, TypeError, "scores has type NoneType"),
+        ({"scores": scores.double()}, TypeError, "scores has dtype float64, expected float32, float16 or bfloat16"),
+        ({"scores": scores[0], "out": None}, ValueError, "scores has shape [40], expected [rows, width]"),
+        ({"scores": scores[0, 0], "out": None}, ValueError, "scores has shape [], expected [rows, width]"),
+        ({"scores": scores[:, ::2]}, ValueError, "scores has strides [40, 2], expected a stride of 1 in dimension 1"),
+        ({"scores": scores.to("meta")}, ValueError, "scores is on device meta"),
+        ({"scores": scores[:1].expand(2**31, 40)}, ValueError, "scores has shape [2147483648, 40], expected at most"),
+        (
+            {"scores": scores[:, :1].expand(3, 2**24 + 1), "lengths": None},
+            ValueError,
+            "scores has shape [3, 16777217], expected at most 16777216 columns unless lengths are given",
+        ),
+        ({"k": 0}, ValueError, "k is 0, expected 1 to 8192"),
+        ({"k": 8193, "out": None}, ValueError, "k is 8193, expected 1 to 8192"),
+        ({"k": 2**70}, ValueError, f"k is {2**70}, expected an int that fits 64 bits"),
+        ({"k": 4.0}, TypeError, "k has type float, expected an int"),
+        ({"k": lengths[0]}, TypeError, "k has type Tensor, expected an int"),
+        ({"page_size": 0}, ValueError, "page_size is 0, expected 1 to 2147483647"),
+        ({"page_size": None}, TypeError, "page_size has type NoneType, expected an int"),
+        ({"max_seq_len": "long"}, TypeError, "max_seq_len has type str, expected an int"),
+        ({"block_table": table[0]}, ValueError, "block_table has shape [5], expected [rows, pages]"),
+        ({"block_table": table.float()}, TypeError, "block_table has dtype float32, expected int32 or int64"),
+        ({"block_table": table[:2], "table_rows": None}, ValueError, "block_table has shape [2, 5], expected [3, 5]"),
+        ({"block_table": None}, ValueError, "got table_rows, expected it only together with a block_table"),
+        ({"block_table": None, "table_rows": None}, ValueError, "got table_starts, expected it only together with"),
+        ({"offsets": lengths}, ValueError, "got offsets and a block_table, expected at most one of them"),
+        ({"out": out.long()}, TypeError, "out has dtype int64, expected int32"),
+        ({"out": out[:, :3]}, ValueError, "out has shape [3, 3], expected [3, 4] to match the rows of scores and k"),
+        ({"out": out[:1].expand(3, 4)}, ValueError, "out has strides [0, 1], expected a first stride of at least 4"),
+        ({"out_positions": out[:2]}, ValueError, "out_positions has shape [2, 4], expected [3, 4]"),
+        ({"out_positions": out}, ValueError, "out and out_positions overlap"),
+        ({"workspace": lengths}, TypeError, "workspace has dtype int32, expected uint8"),
+    ]
+    for name in ("lengths", "starts", "table_rows", "table_starts"):
+        cases += [
+            ({name: [1, 2, 3]}, TypeError, f"{name} has type list"),
+            ({name: lengths.float()}, TypeError, f"{name} has dtype float32, expected int32 or int64"),
+            ({name: lengths[:2]}, ValueError, f"{name} has shape [2], expected [3] to match scores [3, 40]"),
+        ]
+        if backend.is_gpu:
+            cases += [({name: lengths.cpu()}, ValueError, f"{name} is on device cpu, expected cuda:0 to match scores")]
+    check_refusals(kvsieve.topk, good, cases)
+
+
+def test_bad_arguments_of_the_minimax_calls(backend):
+    good = page_table_arguments(backend.device)
+    score, seq_lens, tokens = good["score"], good["seq_lens"], good["req_to_token"]
+    shared = [
+        ({"score": None}, TypeError, "score has type NoneType"),
+        ({"score": score[0]}, ValueError, "score has shape [3, 5], expected [heads, batch, blocks]"),
+        ({"score": score.int()}, TypeError, "score has dtype int32, expected float32, float16 or bfloat16"),
+        ({"seq_lens": seq_lens[:2]}, ValueError, "seq_lens has shape [2], expected [3] to match score [2, 3, 5]"),
+        ({"seq_lens": None}, TypeError, "seq_lens has type NoneType"),
+        ({"block_size": 0}, ValueError, "block_size is 0, expected 1 to 65536"),
+        ({"block_size": 2**40}, ValueError, f"block_size is {2**40}, expected 1 to 65536"),
+        ({"topk": -1}, ValueError, "topk is -1, expected 1 to 8192"),
+        ({"topk": 2.0}, TypeError, "topk has type float, expected an int"),
+    ]
+    out = poisoned(backend.device, 2, 3, 2, dtype=torch.int32)
+    blocks_only = [
+        ({"out": out[:1]}, ValueError, "out has shape [1, 3, 2], expected [2, 3, 2] to match score and topk"),
+        ({"out": out.float()}, TypeError, "out has dtype float32, expected int32"),
+        (
+            {"out": out[:1].expand(2, 3, 2)},
+            ValueError,
+            "out has strides [0, 2, 1], expected a first stride of at least",
+        ),
+    ]
+    check_refusals(kvsieve.minimax_decode_topk, minimax_arguments(backend.device) | {"out": out}, shared + blocks_only)
+    pages_only = [
+        ({"page_size": 3}, ValueError, "page_size is 3, expected a divisor of block_size, which is 8"),
+        ({"page_size": 0}, ValueError, "page_size is 0, expected a divisor of block_size"),
+        ({"page_size": 16}, ValueError, "page_size is 16, expected a divisor of block_size"),
+        ({"req_to_token": tokens[0]}, ValueError, "req_to_token has shape [40], expected [lines, keys]"),
+        ({"req_to_token": tokens.float()}, TypeError, "req_to_token has dtype float32, expected int32 or int64"),
+        ({"slot_ids": seq_lens[:1]}, ValueError, "slot_ids has shape [1], expected [3] to match score"),
+    ]
+    check_refusals(kvsieve.minimax_decode_topk_page_table, good, shared + pages_only)
+
+
+def test_kvsieve_check_names_the_row_of_a_bad_value(backend, monkeypatch):
+    monkeypatch.setenv("KVSIEVE_CHECK", "1")
+    good = topk_arguments(backend.device)
+    good["block_table"][0] = good["block_table"][1, 2:] = good["block_table"][2, 0] = -1  # no row reaches these
+
+    def case(name, index, value, message):
+        tensor = good[name].long()
+        tensor[index] = value
+        return {name: tensor}, ValueError, message
+
+    cases = [
+        case("lengths", 2, -1, "row 2: lengths[2] is -1, expected 0 to 40"),
+        case("lengths", 0, 31, "row 0: lengths[0] is 31, expected 0 to 30"),
+        case("lengths", 2, 2**32, "row 2: lengths[2] is 4294967296"),
+        case("starts", 1, 41, "row 1: starts[1] is 41, expected 0 to 40"),
+        case("table_starts", 0, 2, "row 0: lengths[0] is 30, expected 0 to 24"),
+        case("table_starts", 1, 6, "row 1: table_starts[1] is 6, expected 0 to 5"),
+        case("table_rows", 2, 3, "row 2: table_rows[2] is 3, expected 0 to 2"),
+        case("block_table", (2, 4), -1, "row 0: block_table[2, 4] is -1, expected a page whose slots lie in 0 to"),
+        case("block_table", (1, 1), 2**28, "row 2: block_table[1, 1] is 268435456"),
+    ]
+    check_refusals(kvsieve.topk, good, cases)
+    kvsieve.topk(good["scores"], 4, block_table=good["block_table"][2:, 1:].expand(3, 4))
+
+    good = page_table_arguments(backend.device)
+    lengths = [case("seq_lens", 1, value, f"request 1: seq_lens[1] is {value}, expected 0 to 40") for value in (-1, 41)]
+    check_refusals(kvsieve.minimax_decode_topk, minimax_arguments(backend.device), lengths)
+    paging = [
+        case("slot_ids", 2, 2, "request 2: slot_ids[2] is 2, expected 0 to 1"),
+        ({"req_to_token": good["req_to_token"][:, :39]}, ValueError, "request 0: seq_lens[0] is 40, expected 0 to 39"),
+    ]
+    check_refusals(kvsieve.minimax_decode_topk_page_table, good, lengths + paging)
