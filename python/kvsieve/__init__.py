@@ -3,15 +3,13 @@
 from typing import TYPE_CHECKING
 
 from kvsieve import distributed, reference
-from kvsieve._attention import merge_states, mla_attention, sparse_mla_attention
-from kvsieve._cache import gather_keys, new_cache, store_keys
-from kvsieve._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
-from kvsieve._info import BuildInfo, backend, build_info, check_errors
-from kvsieve._lazy import lazy_submodules
-from kvsieve._library import VERSION
-from kvsieve._mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
-from kvsieve._prefix import find_prefix_groups
-from kvsieve._prepare import (
+from kvsieve._calls.attention import merge_states, mla_attention, sparse_mla_attention
+from kvsieve._calls.cache import gather_keys, new_cache, store_keys
+from kvsieve._calls.indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
+from kvsieve._calls.info import BuildInfo, backend, build_info, check_errors
+from kvsieve._calls.mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
+from kvsieve._calls.prefix import find_prefix_groups
+from kvsieve._calls.prepare import (
     Compressor,
     Norm,
     PreparedQueries,
@@ -21,9 +19,11 @@ from kvsieve._prepare import (
     prepare_queries,
     prepare_step,
 )
-from kvsieve._rope import rope_table
-from kvsieve._swap import SwapState, copy_mla_tokens, new_swap_state, remap_slots, reset_swap_state, swap_in
-from kvsieve._topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
+from kvsieve._calls.rope import rope_table
+from kvsieve._calls.swap import SwapState, copy_mla_tokens, new_swap_state, remap_slots, reset_swap_state, swap_in
+from kvsieve._calls.topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
+from kvsieve._core.lazy import lazy_submodules
+from kvsieve._core.library import VERSION
 
 __version__ = VERSION
 

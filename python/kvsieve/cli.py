@@ -13,14 +13,15 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvsieve.bench import compare, machine, pages, peers, runner, tables
-from kvsieve.bench.check import WrongResultError
+from kvsieve.bench import pages
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.demo import demo
-from kvsieve.bench.report import Report, is_ours
+from kvsieve.bench.harness import compare, machine, peers, runner, tables
+from kvsieve.bench.harness.report import Report, is_ours
+from kvsieve.bench.harness.shapes import mooncake
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.sglang import launcher, models, results, setups
 from kvsieve.bench.suites import GROUPS, SUITES
-from kvsieve.bench.suites.shapes import mooncake
 from kvsieve.integrations import flashinfer_bench
 from kvsieve.integrations._versions import UnsupportedError
 from kvsieve.soak.calls import RECIPES
@@ -285,7 +286,7 @@ def _save(report: Report, options: argparse.Namespace) -> None:
     if options.markdown:
         options.markdown.write_text(tables.markdown(report))
     if options.plot:
-        from kvsieve.bench.plot import save_plot  # matplotlib is optional
+        from kvsieve.bench.harness.plot import save_plot  # matplotlib is optional
 
         save_plot(report, options.plot)
 

@@ -77,7 +77,7 @@ def test_a_workspace_is_shared_with_index_topk(backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("byte", [0x01, 0xFF])
 def test_scratch_from_the_allocator_may_hold_anything(backend, byte):
-    size = kvsieve._library.LIBRARY.attention_workspace_bytes(0)
+    size = kvsieve._core.library.LIBRARY.attention_workspace_bytes(0)
     for batch in varied_batches(backend):
         expected, outputs = run(batch, workspace=backend.workspace), marked_outputs(batch)
         # Freed at once, so the allocator hands it to the call.

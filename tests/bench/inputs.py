@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 
 import kvsieve
-from kvsieve.bench import peers
 from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.harness import peers
 
 CPU = torch.device("cpu")
 L2_BYTES = 50 << 20  # of an H100

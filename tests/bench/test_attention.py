@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from bench.inputs import CPU, L2_BYTES, assume_h100_l2, result_of
-from kvsieve.bench import measure, runner
 from kvsieve.bench.attention import inputs as attention
 from kvsieve.bench.attention import peers as attention_peers
 from kvsieve.bench.attention.check import AttentionChecker
-from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.attention.suites import attending
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.report import Report, Section
+from kvsieve.bench.harness import measure, runner
+from kvsieve.bench.harness.report import Report, Section
+from kvsieve.bench.harness.shapes import causal, drafted, joined, uniform
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.suites.attention import attending
-from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform
 from kvsieve.compat import flash_mla, flashinfer
 
 ATTENTION_CASES = [

@@ -11,11 +11,11 @@ import torch
 
 import kvsieve
 from bench.inputs import CPU
-from kvsieve.bench import machine, peers, runner, workbench
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.report import Report, Section
+from kvsieve.bench.harness import machine, peers, runner, workbench
+from kvsieve.bench.harness.report import Report, Section
+from kvsieve.bench.harness.shapes import uniform
 from kvsieve.bench.suites import GROUPS, SUITES
-from kvsieve.bench.suites.shapes import uniform
 
 SMALL_RUN = ("bench", "decode", "--device", "cpu", "--filter", "1x4K", "--filter", "mooncake-b1")
 

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 import torch
 
-from kvsieve.bench import runner
-from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.distributed.check import MergeChecker
 from kvsieve.bench.distributed.inputs import MergeBatch
+from kvsieve.bench.harness import runner
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.suites import SUITES
 
 pytestmark = pytest.mark.slow

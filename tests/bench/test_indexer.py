@@ -12,14 +12,15 @@ import torch
 
 import kvsieve
 from bench.inputs import CPU, L2_BYTES, WHAT_MAKES_IT_HARD, assume_h100_l2, install_chain, result_of
-from kvsieve.bench import chain, check, inputs, measure, peers
-from kvsieve.bench.case import Case
-from kvsieve.bench.check import Checker, WrongResultError, check_scorer
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.patterns import PATTERNS
-from kvsieve.bench.report import Report
+from kvsieve.bench.harness import measure, peers
+from kvsieve.bench.harness.case import Case
+from kvsieve.bench.harness.report import Report
+from kvsieve.bench.harness.shapes import causal, drafted, joined, uniform, with_prefix, with_rows_alike
+from kvsieve.bench.indexer import chain, check, inputs
+from kvsieve.bench.indexer.check import Checker, WrongResultError, check_scorer
+from kvsieve.bench.indexer.patterns import PATTERNS
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.suites.shapes import causal, drafted, joined, uniform, with_prefix, with_rows_alike
 
 RAGGED = Case("ragged", (1000, 70, 256, 3001), k=256)
 PROMPT = causal(40, 1000, k=64)

@@ -8,13 +8,13 @@ import torch
 
 pytest.importorskip("transformers", minversion="5.27")
 
-from kvsieve.bench import runner, tables
-from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.harness import runner, tables
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.model.check import ModelChecker
 from kvsieve.bench.model.inputs import ModelBatch
+from kvsieve.bench.model.suites import prompt
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.suites.model import prompt
 
 pytestmark = pytest.mark.slow
 

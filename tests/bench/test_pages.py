@@ -8,10 +8,11 @@ import pytest
 
 from bench.engine_runs import report_of, runs_of
 from bench.inputs import CPU
-from kvsieve.bench import pages, runner
+from kvsieve.bench import pages
 from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.harness import runner
+from kvsieve.bench.harness.report import Report, Row, is_ours
 from kvsieve.bench.pages import engine, layout
-from kvsieve.bench.report import Report, Row, is_ours
 from kvsieve.bench.sglang.judge import Finding
 from kvsieve.bench.suites import GROUPS, SUITES
 

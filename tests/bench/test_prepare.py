@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from kvsieve import cli
-from kvsieve.bench.check import WrongResultError
-from kvsieve.bench.contender import POISON
 from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.harness.contender import POISON
+from kvsieve.bench.harness.shapes import causal, uniform
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.prepare.check import PrepareChecker
 from kvsieve.bench.prepare.inputs import PrepareBatch
+from kvsieve.bench.prepare.suites import tokens
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.suites.prepare import tokens
-from kvsieve.bench.suites.shapes import causal, uniform
 
 
 @pytest.mark.slow

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from bench.inputs import CPU
-from kvsieve.bench import runner
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.report import Report, Row, Section
+from kvsieve.bench.harness import runner
+from kvsieve.bench.harness.report import Report, Row, Section
+from kvsieve.bench.harness.tables import figure
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.tables import figure
 
 
 @pytest.mark.parametrize(

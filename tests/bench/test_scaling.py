@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from bench.inputs import CPU, assume_h100_l2
-from kvsieve.bench import measure, planning, runner, tables
+from kvsieve.bench import scaling
+from kvsieve.bench.attention.suites import attending
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.report import Row
-from kvsieve.bench.suites import SUITES, scaling
-from kvsieve.bench.suites.attention import attending
-from kvsieve.bench.suites.selection import given
-from kvsieve.bench.suites.shapes import uniform
-from kvsieve.bench.suites.sparse import picking
+from kvsieve.bench.harness import measure, planning, runner, tables
+from kvsieve.bench.harness.report import Row
+from kvsieve.bench.harness.shapes import uniform
+from kvsieve.bench.selection.suites import given
+from kvsieve.bench.sparse.suites import picking
+from kvsieve.bench.suites import SUITES
 
 SUITE = SUITES["scaling"]
 CASES = {case.name: case for case in SUITE.cases()}

@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from bench.inputs import CPU, WHAT_MAKES_IT_HARD, install_chain, result_of
-from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.patterns import PATTERNS
-from kvsieve.bench.report import Report
+from kvsieve.bench.harness.report import Report
+from kvsieve.bench.indexer.check import WrongResultError
+from kvsieve.bench.indexer.patterns import PATTERNS
 from kvsieve.bench.selection.check import SelectionChecker
 from kvsieve.bench.selection.inputs import ScoreBatch
-from kvsieve.bench.suites.selection import given, minimax_blocks
+from kvsieve.bench.selection.suites import given, minimax_blocks
 from kvsieve.compat import sglang
 
 

@@ -15,7 +15,7 @@ from rich.console import Console
 
 import kvsieve
 from bench.engine_runs import report_of, runs_of
-from kvsieve.bench.report import Report
+from kvsieve.bench.harness.report import Report
 from kvsieve.bench.sglang import judge, launcher, repeats, results, setups, timing
 from kvsieve.bench.sglang.clients import Client
 from kvsieve.bench.sglang.judge import Finding, Request, Tally

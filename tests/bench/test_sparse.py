@@ -13,18 +13,20 @@ import torch
 import kvsieve
 from bench.inputs import CPU, L2_BYTES, assume_h100_l2, install_chain, result_of
 from kvsieve import cli, reference
-from kvsieve.bench import demo, floor, inputs, measure, planning, runner
+from kvsieve.bench import demo
 from kvsieve.bench.attention import peers as attention_peers
-from kvsieve.bench.case import KEY_BYTES, Case
-from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.report import Report, Row, Section
+from kvsieve.bench.harness import floor, measure, planning, runner
+from kvsieve.bench.harness.case import KEY_BYTES, Case
+from kvsieve.bench.harness.report import Report, Row, Section
+from kvsieve.bench.harness.shapes import causal, uniform, with_rows_alike
+from kvsieve.bench.indexer import inputs
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.sparse import inputs as sparse
 from kvsieve.bench.sparse import tokens
 from kvsieve.bench.sparse.check import SparseChecker, StepChecker
+from kvsieve.bench.sparse.suites import picking, stepping
 from kvsieve.bench.suites import SUITES
-from kvsieve.bench.suites.shapes import causal, uniform, with_rows_alike
-from kvsieve.bench.suites.sparse import picking, stepping
 
 GPU = torch.device("cuda")
 RAGGED = Case("ragged", (700, 1, 70, 1001), k=128)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from kvsieve.bench import runner
-from kvsieve.bench.check import WrongResultError
 from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.harness import runner
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.suites import SUITES
 from kvsieve.bench.swap.check import SwapChecker
 from kvsieve.bench.swap.inputs import SwapBatch

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from bench.inputs import CPU
-from kvsieve.bench.contender import POISON
-from kvsieve.bench.measure import GraphTimer
+from kvsieve.bench.harness.contender import POISON
+from kvsieve.bench.harness.measure import GraphTimer
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import torch
 
 from bench.inputs import CPU, assume_h100_l2, install_chain
 from kvsieve import reference
-from kvsieve.bench import inputs, measure, runner
-from kvsieve.bench.case import Case
 from kvsieve.bench.contenders import CONTENDERS
+from kvsieve.bench.harness import measure, runner
+from kvsieve.bench.harness.case import Case
+from kvsieve.bench.indexer import inputs
 from kvsieve.bench.suites import SUITES
 from kvsieve.compat import flashinfer
 

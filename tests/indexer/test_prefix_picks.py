@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvsieve
-from kvsieve._library import LIBRARY
+from kvsieve._core.library import LIBRARY
 from support.checks import assert_same_picks, assert_unwritten, check_picks, expected_picks, poisoned_picks, run_topk
 from support.inputs import FORMATS, MAX_K, PAGE_SIZES, UE8M0_NAN, group_scales, make_batch, seeds
 from support.patterns import pattern_scores

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
 import kvsieve
-from kvsieve.bench.measure import count_launches
+from kvsieve.bench.harness.measure import count_launches
 from kvsieve.bench.prepare.inputs import fix_projections
 from support.layer_inputs import LAYERS, SIZES, Engine, make_engine, randomise
 from support.prepare_inputs import assert_same_bytes

@@ -13,7 +13,7 @@ import torch
 
 import kvsieve
 from kvsieve import cli
-from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.soak import runner
 from kvsieve.soak.calls import RECIPES
 from kvsieve.soak.case import Case

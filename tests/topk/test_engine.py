@@ -60,9 +60,9 @@ def test_scratch_memory_may_hold_anything_and_is_bounded(backend):
     scores = mixed_rows(backend.device, 3, SPLIT_WIDTH)
     expected = reference.topk(scores, MAX_K)
     for rows in (1, 3, 66):
-        size = kvsieve._library.LIBRARY.topk_workspace_bytes(0, rows, 1 << 24, MAX_K)
+        size = kvsieve._core.library.LIBRARY.topk_workspace_bytes(0, rows, 1 << 24, MAX_K)
         assert size <= min(64 << 20, len(backend.workspace))
-    size = kvsieve._library.LIBRARY.topk_workspace_bytes(0, 3, SPLIT_WIDTH, MAX_K)
+    size = kvsieve._core.library.LIBRARY.topk_workspace_bytes(0, 3, SPLIT_WIDTH, MAX_K)
     out = torch.empty_like(expected)
     for byte in (0xFF, 0x01):
         # Freed at once, so the allocator hands it to the call.

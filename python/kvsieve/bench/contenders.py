@@ -10,14 +10,14 @@ from torch import Tensor
 
 import kvsieve
 
-from . import chain
 from .attention.contenders import ATTENTION_CONTENDERS
-from .case import MAX_DECODE_ROWS, JobKind
-from .check import Checker
-from .contender import Call, Contender, shared_workspace
 from .distributed.contenders import MERGE_CONTENDERS
-from .floor import floor
-from .inputs import Batch, split_pages
+from .harness.case import MAX_DECODE_ROWS, JobKind
+from .harness.contender import Call, Contender, shared_workspace
+from .harness.floor import floor
+from .indexer import chain
+from .indexer.check import Checker
+from .indexer.inputs import Batch, split_pages
 from .model.contenders import MODEL_CONTENDERS
 from .prepare.contenders import PREPARE_CONTENDERS
 from .selection.contenders import SELECTION_CONTENDERS

@@ -8,21 +8,21 @@ from torch import Tensor
 import kvsieve
 from kvsieve import reference
 
-from . import machine
 from .attention.check import AttentionChecker
 from .attention.inputs import DTYPE, KEY_DIM
-from .case import HEAD_DIM, LATENT_DIM, PAGE_SIZE, Case
-from .check import TOLERANCE, Checker, require
-from .contender import Result
+from .attention.suites import attending
 from .contenders import CONTENDERS
-from .inputs import Batch
+from .harness import machine
+from .harness.case import HEAD_DIM, LATENT_DIM, PAGE_SIZE, Case
+from .harness.contender import Result
+from .harness.shapes import K, uniform
+from .harness.tables import Grid, figure
+from .harness.workbench import Bench, side_stream
+from .indexer.check import TOLERANCE, Checker, require
+from .indexer.inputs import Batch
 from .sparse.check import StepChecker
 from .sparse.inputs import STEP_HEADS, StepBatch
-from .suites.attention import attending
-from .suites.shapes import K, uniform
-from .suites.sparse import stepping
-from .tables import Grid, figure
-from .workbench import Bench, side_stream
+from .sparse.suites import stepping
 
 _GROWING = {
     "cuda": [uniform(8, length) for length in (4 * K, 16 * K, 64 * K, 128 * K)],

@@ -4,6 +4,6 @@ A program moves over by changing its import, as in `from kvsieve.compat import d
 project: `deep_gemm`, `aiter`, `flashinfer`, `flash_mla` and `sglang`.
 """
 
-from kvsieve._lazy import lazy_submodules
+from kvsieve._core.lazy import lazy_submodules
 
 __getattr__ = lazy_submodules(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvsieve._arguments import as_int
+from kvsieve._core.arguments import as_int
 
 _ROW_ALIGNMENT_BYTES = 1024  # as in DeepGEMM; the top-k kernels that come next load whole vectors
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from kvsieve._arguments import check_tensors
+from kvsieve._core.arguments import check_tensors
 
 from ._logits import as_size
 from ._paged import check_page_size, paged_logits

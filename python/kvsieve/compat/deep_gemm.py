@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._arguments import as_int, check_tensors
+from kvsieve._core.arguments import as_int, check_tensors
 
 from ._logits import as_size, check_dtype, new_logits
 from ._orders import in_orders, is_dtype, is_flag, is_size, is_tensor

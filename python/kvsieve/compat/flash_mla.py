@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._arguments import check_tensors
+from kvsieve._core.arguments import check_tensors
 
 from ._latent import KEY_DIM, LATENT_DIM, ROPE_DIM, refuse
 from ._orders import Order, in_orders, is_flag, is_floats, is_indices, is_name, is_tensor

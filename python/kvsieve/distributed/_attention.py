@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvsieve import _attention
-from kvsieve._arguments import as_float, check_tensors
-from kvsieve._attention_ops import rows_and_heads
-from kvsieve._autograd import forbid_gradients
-from kvsieve._library import LATENT_DIM
+from kvsieve._calls import attention as _attention
+from kvsieve._calls.attention_ops import rows_and_heads
+from kvsieve._core.arguments import as_float, check_tensors
+from kvsieve._core.autograd import forbid_gradients
+from kvsieve._core.library import LATENT_DIM
 from kvsieve.distributed._ranks import Ranks
 
 # A query's state is its output and then its lse, in 16-bit elements. Padding keeps the next one aligned to 16 bytes.

@@ -4,11 +4,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvsieve import _indexer
-from kvsieve._arguments import as_int, check_tensors, count_rows
-from kvsieve._autograd import forbid_gradients
-from kvsieve._indexer_ops import table_capacity
-from kvsieve._library import MAX_K, MAX_ROWS
+from kvsieve._calls import indexer as _indexer
+from kvsieve._calls.indexer_ops import table_capacity
+from kvsieve._core.arguments import as_int, check_tensors, count_rows
+from kvsieve._core.autograd import forbid_gradients
+from kvsieve._core.library import MAX_K, MAX_ROWS
 from kvsieve.distributed._merge import Picks, plan_merge
 from kvsieve.distributed._ranks import Ranks
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsieve._arguments import as_int, check_tensors, exceeds
-from kvsieve._library import LIBRARY, MAX_K, MAX_ROWS
+from kvsieve._core.arguments import as_int, check_tensors, exceeds
+from kvsieve._core.library import LIBRARY, MAX_K, MAX_ROWS
 from kvsieve.distributed import _ops
 
 _NAMES = ("positions", "scores", "lengths", "slots", "out", "out_counts", "out_positions", "out_scores")

@@ -1,6 +1,6 @@
 """The declaration of the merge."""
 
-from kvsieve._ops import declare
+from kvsieve._core.ops import declare
 
 merge_candidates = declare(
     "merge_candidates",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import kvsieve
-from kvsieve._library import MAX_K
+from kvsieve._core.library import MAX_K
 
 from ._versions import UnsupportedError
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvsieve._arguments import as_int
+from kvsieve._core.arguments import as_int
 
 _MAX_SIZE = 2**31 - 1
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kvsieve._prepare import COMPRESSION_RATIO, HEAD_DIM
-from kvsieve._rope import ROPE_VALUES
+from kvsieve._calls.prepare import COMPRESSION_RATIO, HEAD_DIM
+from kvsieve._calls.rope import ROPE_VALUES
 from kvsieve.nn._config import Config
 
 LAYER_NORM_EPS = 1e-6

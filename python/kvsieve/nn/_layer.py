@@ -9,10 +9,10 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.cuda import Event, Stream
 
 import kvsieve
-from kvsieve import _indexer_ops
-from kvsieve._arguments import DeviceLike, as_int, check_tensors
-from kvsieve._library import MAX_K
-from kvsieve._prepare import HEAD_DIM, PreparedQueries, empty_queries, holds_fp4
+from kvsieve._calls import indexer_ops as _indexer_ops
+from kvsieve._calls.prepare import HEAD_DIM, PreparedQueries, empty_queries, holds_fp4
+from kvsieve._core.arguments import DeviceLike, as_int, check_tensors
+from kvsieve._core.library import MAX_K
 from kvsieve.nn._config import Config
 from kvsieve.nn._loading import Loader, Sources
 from kvsieve.nn._rotation import RopeSettings

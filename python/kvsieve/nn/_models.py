@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 import kvsieve
-from kvsieve._arguments import DeviceLike, as_int
-from kvsieve._prepare import COMPRESSION_RATIO, HEAD_DIM
+from kvsieve._calls.prepare import COMPRESSION_RATIO, HEAD_DIM
+from kvsieve._core.arguments import DeviceLike, as_int
 from kvsieve.nn._config import Config
 from kvsieve.nn._families import LAYER_NORM_EPS, V4, V32
 from kvsieve.nn._layer import Indexer

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import kvsieve
-from kvsieve._arguments import DeviceLike
-from kvsieve._prepare import COMPRESSION_RATIO, HEAD_DIM
+from kvsieve._calls.prepare import COMPRESSION_RATIO, HEAD_DIM
+from kvsieve._core.arguments import DeviceLike
 
 TOKEN_VALUES = 4 * HEAD_DIM  # two halves of values, then two of gates
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 import kvsieve
-from kvsieve._arguments import as_int
-from kvsieve._rope import DEFAULT_THETA, ROPE_VALUES, scaling_type
+from kvsieve._calls.rope import DEFAULT_THETA, ROPE_VALUES, scaling_type
+from kvsieve._core.arguments import as_int
 from kvsieve.nn._config import Config
 
 _ORIGINAL = "original_max_position_embeddings"

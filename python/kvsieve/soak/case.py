@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve import reference
-from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.indexer.check import WrongResultError
 
 from .calls import RECIPES
 from .dice import Dice

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kvsieve.bench.patterns import PATTERNS, Draw
+from kvsieve.bench.indexer.patterns import PATTERNS, Draw
 
 _Option = TypeVar("_Option")
 

@@ -11,7 +11,7 @@ import time
 import torch
 
 from kvsieve import mla_attention
-from kvsieve.bench.case import LATENT_DIM, PAGE_SIZE, ROPE_DIM
+from kvsieve.bench.harness.case import LATENT_DIM, PAGE_SIZE, ROPE_DIM
 
 from .workers import wait_for_stream
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.indexer.check import WrongResultError
 
 from .case import VARIANTS, Case
 from .workers import wait_for_stream

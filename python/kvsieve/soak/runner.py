@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve.bench.check import WrongResultError
+from kvsieve.bench.indexer.check import WrongResultError
 
 from .calls import RECIPES
 from .case import Case, case_name

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rich.console import Console
 
-from kvsieve.bench.tables import Grid, print_facts, print_grid
+from kvsieve.bench.harness.tables import Grid, print_facts, print_grid
 
 from .case import Case
 from .memory import FEWEST_READINGS, MIB, quarters

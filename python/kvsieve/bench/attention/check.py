@@ -11,9 +11,9 @@ from torch import Tensor
 
 from kvsieve import reference
 
-from ..case import Case
-from ..check import require
-from ..contender import POISON, Result
+from ..harness.case import Case
+from ..harness.contender import POISON, Result
+from ..indexer.check import require
 from .inputs import SM_SCALE, AttentionBatch
 
 _TOLERANCE = 0.02  # of the norm of a head's output, and of its log-sum-exp; rounding to bfloat16 takes a tenth of it

@@ -10,8 +10,8 @@ from torch import Tensor
 import kvsieve
 from kvsieve.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
 
-from ..case import LATENT_DIM, pages_of
-from ..contender import Call, Contender, Result, shared_workspace
+from ..harness.case import LATENT_DIM, pages_of
+from ..harness.contender import Call, Contender, Result, shared_workspace
 from . import peers
 from .check import AttentionChecker
 from .inputs import SM_SCALE, AttentionBatch

@@ -5,8 +5,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..case import LATENT_DIM, PAGE_SIZE, ROPE_DIM, Case, pages_of
-from ..inputs import ENOUGH_LAUNCHES, num_layers
+from ..harness.case import LATENT_DIM, PAGE_SIZE, ROPE_DIM, Case, pages_of
+from ..indexer.inputs import ENOUGH_LAUNCHES, num_layers
 
 DTYPE = torch.bfloat16
 KEY_DIM = LATENT_DIM + ROPE_DIM

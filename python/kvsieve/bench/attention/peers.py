@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case import LATENT_DIM, ROPE_DIM
-from ..contender import Call, Result
+from ..harness.case import LATENT_DIM, ROPE_DIM
+from ..harness.contender import Call, Result
 from .inputs import DTYPE, SM_SCALE, AttentionBatch
 
 _FLASHINFER_WORKSPACE_BYTES = 128 << 20

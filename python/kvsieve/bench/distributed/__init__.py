@@ -1,4 +1,1 @@
-"""The part of the benchmark for keys that are spread over ranks. One device plays them all, with no process group.
-
-Its modules have the jobs of those of the same names one level up.
-"""
+"""The part of the benchmark for keys that are spread over ranks. One device plays them all, with no process group."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..check import require
+from ..indexer.check import require
 from .inputs import MergeBatch
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvsieve.distributed import Picks, merge_candidates
 
-from ..contender import Call, Contender
+from ..harness.contender import Call, Contender
 from .check import MergeChecker
 from .inputs import MergeBatch
 

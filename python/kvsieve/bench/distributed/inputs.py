@@ -6,7 +6,7 @@ import torch
 
 import kvsieve
 
-from ..case import Case
+from ..harness.case import Case
 
 _LAUNCHES = 64
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..check import require
+from ..indexer.check import require
 from .inputs import ModelBatch
 
 _LEAST_OVERLAP = 0.9  # rounding to FP8 changes the picks whose scores are near the threshold

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvsieve.integrations.transformers import enable
 
-from ..contender import Call, Contender, Result
+from ..harness.contender import Call, Contender, Result
 from .check import ModelChecker
 from .inputs import ModelBatch
 

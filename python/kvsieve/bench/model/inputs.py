@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case import Case, JobKind
+from ..harness.case import Case, JobKind
 
 _CHECKED_ROWS = 16
 

@@ -8,8 +8,8 @@ import torch
 
 from kvsieve.integrations.transformers import UnsupportedError, check_version
 
-from ..contender import Call
-from ..measure import Measurement
+from ..harness.contender import Call
+from ..harness.measure import Measurement
 from .inputs import ModelBatch
 
 _REPEATS = 3

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..report import Report
+from ..harness.report import Report
 from . import blocks, layout
 from .results import merge
 
@@ -66,7 +66,7 @@ def update(root: Path, runs: Sequence[Report]) -> list[str]:
     lines = [line for run in runs for line in merge(results, run)]
     texts, plotted = _new_texts(root, results), blocks.plotted(results)
     if not _plot_is_current(root / PLOT, plotted):
-        from ..plot import save_plot  # matplotlib is optional
+        from ..harness.plot import save_plot  # matplotlib is optional
 
         if plotted is None:
             (root / PLOT).unlink()

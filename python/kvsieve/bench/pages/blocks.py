@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from statistics import geometric_mean
 
-from ..peers import PACKAGES
-from ..report import Goal, Report, Row, Section, is_ours
+from ..harness.peers import PACKAGES
+from ..harness.report import Goal, Report, Row, Section, is_ours
+from ..harness.tables import cell, figure, markdown_table, times
 from ..sglang.results import place_of
-from ..tables import cell, figure, markdown_table, times
 from . import engine, layout
 from .layout import Comparison, Matrix, Table
 from .words import LEVEL, NOTHING, code, text

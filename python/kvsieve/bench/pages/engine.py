@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ..case import NORMAL
-from ..report import Report, Row, Section
+from ..harness.case import NORMAL
+from ..harness.report import Report, Row, Section
+from ..harness.tables import cell, figure, markdown_table, times
 from ..sglang.results import ARGUMENTS, CHECK, CONTENDERS, MEMORY, REPEAT, STEPS, place_of
 from ..sglang.setups import OURS, PUBLISHED, STOCK, Setup
 from ..sglang.timing import CASES, DECODE_BATCH, DECODE_ONE, PREFILL
-from ..tables import cell, figure, markdown_table, times
 from .words import LEVEL, NOTHING, code, text
 
 _OURS, _STOCK = CONTENDERS[OURS], CONTENDERS[STOCK]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..report import BASELINE
+from ..harness.report import BASELINE
 
 
 class Comparison(NamedTuple):

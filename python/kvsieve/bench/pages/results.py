@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ..contenders import CONTENDERS
-from ..peers import PACKAGES
-from ..report import Report, Section
+from ..harness.peers import PACKAGES
+from ..harness.report import Report, Section
 from ..sglang.results import place_of
 from . import engine, layout
 

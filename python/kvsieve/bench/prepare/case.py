@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from ..case import HEAD_DIM, KEY_BYTES, Case, JobKind
+from ..harness.case import HEAD_DIM, KEY_BYTES, Case, JobKind
 
 Model = Literal["v32", "v4"]
 Part = Literal["queries", "keys", "both", "layer"]

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from kvsieve import reference
 
-from ..check import WrongResultError, require, sample_rows
-from ..contender import POISON
+from ..harness.contender import POISON
+from ..indexer.check import WrongResultError, require, sample_rows
 from .inputs import PrepareBatch
 
 _MOST_MOVED = 0.02  # the share of bytes that float32's rounding may change, most of them the last of a scale

@@ -8,7 +8,7 @@ from torch import Tensor
 import kvsieve
 from kvsieve.nn import DeepseekV4Indexer, DeepseekV32Indexer
 
-from ..contender import Call, Contender, shared_workspace
+from ..harness.contender import Call, Contender, shared_workspace
 from .check import PrepareChecker
 from .history import fill_state
 from .inputs import PrepareBatch, fix_projections

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._prepare import COMPRESSION_RATIO, HEAD_DIM, prepare_keys
+from kvsieve._calls.prepare import COMPRESSION_RATIO, HEAD_DIM, prepare_keys
 
 
 def fill_state(state: Tensor, starts: Sequence[int], rotation: kvsieve.Rotation) -> None:

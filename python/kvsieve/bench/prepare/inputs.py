@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 import kvsieve
-from kvsieve._prepare import empty_queries
+from kvsieve._calls.prepare import empty_queries
 from kvsieve.nn import Indexer
 
-from ..case import HEAD_DIM, PAGE_SIZE, pages_of
+from ..harness.case import HEAD_DIM, PAGE_SIZE, pages_of
 from .case import PrepareCase
 from .history import fill_state
 

@@ -5,8 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..case import PAGE_SIZE
-from ..check import best_positions, require, sample_rows
+from ..harness.case import PAGE_SIZE
+from ..indexer.check import best_positions, require, sample_rows
 from .inputs import BLOCK_SIZE, ScoreBatch
 
 

@@ -6,8 +6,8 @@ import torch
 
 import kvsieve
 
-from ..case import PAGE_SIZE
-from ..contender import Call, Contender, shared_workspace
+from ..harness.case import PAGE_SIZE
+from ..harness.contender import Call, Contender, shared_workspace
 from . import peers
 from .check import SelectionChecker
 from .inputs import ScoreBatch

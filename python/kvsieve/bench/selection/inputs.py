@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..case import KEY_BYTES, NORMAL, PAGE_SIZE, Case, pages_of
-from ..patterns import PATTERNS, Draw
+from ..harness.case import KEY_BYTES, NORMAL, PAGE_SIZE, Case, pages_of
+from ..indexer.patterns import PATTERNS, Draw
 
 BLOCK_SIZE = 128  # the keys that one of MiniMax-M3's scores stands for
 _KEYS_SHORT_OF_A_BLOCK = 37

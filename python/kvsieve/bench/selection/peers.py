@@ -5,9 +5,9 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from ..case import PAGE_SIZE
-from ..contender import Call
-from ..peers import sglang_topk
+from ..harness.case import PAGE_SIZE
+from ..harness.contender import Call
+from ..harness.peers import sglang_topk
 from .inputs import BLOCK_SIZE, ScoreBatch
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 
-from ..case import NORMAL
-from ..report import Report, Row, Section
-from ..tables import Grid, cell, print_facts, print_grid, times
+from ..harness.case import NORMAL
+from ..harness.report import Report, Row, Section
+from ..harness.tables import Grid, cell, print_facts, print_grid, times
 from . import repeats
 from .setups import OURS, SIDES, STOCK, Job
 from .timing import CASES

@@ -9,8 +9,8 @@ from kvsieve import reference
 
 from ..attention.check import OutputChecker
 from ..attention.inputs import SM_SCALE
-from ..case import LATENT_DIM
-from ..check import Checker
+from ..harness.case import LATENT_DIM
+from ..indexer.check import Checker
 from .inputs import SparseBatch, StepBatch
 
 

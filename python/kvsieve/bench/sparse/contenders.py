@@ -9,8 +9,8 @@ from torch import Tensor
 import kvsieve
 
 from ..attention.inputs import SM_SCALE
-from ..case import LATENT_DIM
-from ..contender import Call, Contender, shared_workspace
+from ..harness.case import LATENT_DIM
+from ..harness.contender import Call, Contender, shared_workspace
 from . import peers
 from .check import SparseChecker, StepChecker
 from .inputs import SparseBatch, StepBatch

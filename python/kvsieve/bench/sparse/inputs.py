@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import inputs as indexer
 from ..attention.inputs import DTYPE
-from ..case import LATENT_DIM, PAGE_SIZE, Case, pages_of
-from ..check import best_positions
-from ..inputs import ALL_ROWS, ENOUGH_LAUNCHES, Batch, Rows, made_alike, shuffled_table
+from ..harness.case import LATENT_DIM, PAGE_SIZE, Case, pages_of
+from ..indexer import inputs as indexer
+from ..indexer.check import best_positions
+from ..indexer.inputs import ALL_ROWS, ENOUGH_LAUNCHES, Batch, Rows, made_alike, shuffled_table
 
 STEP_HEADS = 16
 STEP_FORMAT = "v32"

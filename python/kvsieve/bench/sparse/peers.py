@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from ..attention import peers as dense
 from ..attention.inputs import DTYPE, SM_SCALE
-from ..case import LATENT_DIM
+from ..harness.case import LATENT_DIM
 from .inputs import SparseBatch
 from .tokens import widened
 

@@ -6,7 +6,7 @@ from torch import Tensor
 import kvsieve
 
 from ..attention import inputs as dense
-from ..case import LATENT_DIM, PAGE_SIZE, ROPE_DIM
+from ..harness.case import LATENT_DIM, PAGE_SIZE, ROPE_DIM
 
 # A pool repeats this many pages, which saves quantising gigabytes. As it is prime, a wrong stride finds other values.
 _DISTINCT_PAGES = {"cuda": 4099, "cpu": 251}

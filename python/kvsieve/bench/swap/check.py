@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..case import PAGE_SIZE
-from ..check import require
+from ..harness.case import PAGE_SIZE
+from ..indexer.check import require
 from .inputs import SwapBatch
 
 

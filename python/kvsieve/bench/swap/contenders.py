@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kvsieve
 
-from ..contender import Call, Contender
+from ..harness.contender import Call, Contender
 from .check import SwapChecker
 from .inputs import STEPS, SwapBatch
 

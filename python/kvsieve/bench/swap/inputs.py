@@ -7,7 +7,7 @@ from torch import Tensor
 
 import kvsieve
 
-from ..case import KEY_BYTES, PAGE_SIZE, Case, pages_of
+from ..harness.case import KEY_BYTES, PAGE_SIZE, Case, pages_of
 
 STEPS = 24  # of a rotation
 

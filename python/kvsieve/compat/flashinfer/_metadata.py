@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsieve._arguments import check_tensors
+from kvsieve._core.arguments import check_tensors
 
 
 @dataclass(frozen=True)

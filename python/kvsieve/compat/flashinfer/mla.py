@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._arguments import as_int, check_tensors
+from kvsieve._core.arguments import as_int, check_tensors
 
 from .._latent import KEY_DIM, LATENT_DIM, ROPE_DIM, refuse
 from ._metadata import Batch, MLAPlanMetadata, checked_list, in_buffers, in_place, read_batch, snapshot, trimmed

@@ -8,7 +8,7 @@ import math
 
 from torch import Tensor
 
-from kvsieve._arguments import as_int
+from kvsieve._core.arguments import as_int
 
 from ._ties import TopKTieBreak, check_matrix, select
 

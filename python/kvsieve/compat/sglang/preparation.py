@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve import _prepare_ops
-from kvsieve._arguments import as_float, check_tensors
-from kvsieve._rope import ROPE_VALUES
+from kvsieve._calls import prepare_ops as _prepare_ops
+from kvsieve._calls.rope import ROPE_VALUES
+from kvsieve._core.arguments import as_float, check_tensors
 
 
 def fused_q_indexer_rope_hadamard_quant(

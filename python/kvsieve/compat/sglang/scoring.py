@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvsieve._arguments import as_int, check_tensors
+from kvsieve._core.arguments import as_int, check_tensors
 
 from .._logits import as_size, check_dtype
 from .._paged import check_page_size, paged_logits

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._arguments import check_tensors
+from kvsieve._core.arguments import check_tensors
 
 from .._logits import check_dtype
 

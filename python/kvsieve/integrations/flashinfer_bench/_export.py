@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvsieve._library import VERSION
+from kvsieve._core.library import VERSION
 from kvsieve.integrations._versions import require_version
 from kvsieve.integrations.flashinfer_bench._definitions import (
     Definition,

@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
 
 import kvsieve
-from kvsieve._library import LATENT_DIM, ROPE_DIM
+from kvsieve._core.library import LATENT_DIM, ROPE_DIM
 from kvsieve.integrations._engines import why_leave_attention
 
 _DEFAULT_KERNELS = {"flashmla_auto", "flashmla_kv", "flashmla_sparse", "fa3"}

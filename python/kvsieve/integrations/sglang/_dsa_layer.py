@@ -11,7 +11,7 @@ from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 import kvsieve
-from kvsieve._library import LATENT_DIM, ROPE_DIM
+from kvsieve._core.library import LATENT_DIM, ROPE_DIM
 
 from . import _rope
 from ._dsa_attention import attends, token_cache

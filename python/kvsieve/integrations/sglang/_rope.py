@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsieve._library import ROPE_DIM
+from kvsieve._core.library import ROPE_DIM
 
 # These differ only in how they fill their table.
 _PLAIN = ("RotaryEmbedding", "DeepseekScalingRotaryEmbedding", "YaRNScalingRotaryEmbedding")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import kvsieve
-from kvsieve._rope import ROPE_VALUES
+from kvsieve._calls.rope import ROPE_VALUES
 from kvsieve.integrations._versions import UnsupportedError
 from kvsieve.integrations.transformers._attending import (
     as_pages,

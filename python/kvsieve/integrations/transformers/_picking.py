@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._prepare import HEAD_DIM
-from kvsieve._rope import ROPE_VALUES
+from kvsieve._calls.prepare import HEAD_DIM
+from kvsieve._calls.rope import ROPE_VALUES
 from kvsieve.integrations._versions import UnsupportedError
 from kvsieve.integrations.transformers._chunks import in_chunks, line_offsets
 

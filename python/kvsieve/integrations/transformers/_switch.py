@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from kvsieve._library import MAX_K
-from kvsieve._prepare import HEAD_DIM
-from kvsieve._rope import ROPE_VALUES
+from kvsieve._calls.prepare import HEAD_DIM
+from kvsieve._calls.rope import ROPE_VALUES
+from kvsieve._core.library import MAX_K
 from kvsieve.integrations._versions import UnsupportedError, require_host
 from kvsieve.integrations.transformers import _compressed, _decoder, _latent
 from kvsieve.integrations.transformers._attending import MAX_HEADS

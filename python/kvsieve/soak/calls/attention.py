@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvsieve import reference
 from kvsieve.bench.attention.inputs import SM_SCALE
-from kvsieve.bench.case import LATENT_DIM, ROPE_DIM, pages_of
+from kvsieve.bench.harness.case import LATENT_DIM, ROPE_DIM, pages_of
 
 from ..dice import FLOATS, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvsieve import reference
-from kvsieve.bench.case import HEAD_DIM, KEY_BYTES, LATENT_DIM, ROPE_DIM, pages_of
+from kvsieve.bench.harness.case import HEAD_DIM, KEY_BYTES, LATENT_DIM, ROPE_DIM, pages_of
 
 from ..dice import FLOATS, POISON_BYTE, Dice
 from ..trial import Arguments, Trial

@@ -11,8 +11,8 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve import reference
-from kvsieve.bench.case import HEAD_DIM, pages_of
-from kvsieve.bench.check import TOLERANCE, require
+from kvsieve.bench.harness.case import HEAD_DIM, pages_of
+from kvsieve.bench.indexer.check import TOLERANCE, require
 
 from ..dice import FLOATS, NAN_BYTE, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvsieve import reference
-from kvsieve.bench.case import HEAD_DIM
+from kvsieve.bench.harness.case import HEAD_DIM
 from kvsieve.reference._cache import _from_fp4, _Pages, _to_fp4, _to_fp8
 
 from ..dice import NAN_BYTE, Dice

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsieve.bench.case import pages_of
+from kvsieve.bench.harness.case import pages_of
 
 from ..dice import Dice
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve import reference
-from kvsieve.bench.case import HEAD_DIM
+from kvsieve.bench.harness.case import HEAD_DIM
 from kvsieve.bench.prepare.history import fill_state
 
 from ..dice import FLOATS, Dice

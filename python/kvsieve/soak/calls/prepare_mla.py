@@ -5,7 +5,7 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve import reference
-from kvsieve.bench.case import LATENT_DIM, ROPE_DIM
+from kvsieve.bench.harness.case import LATENT_DIM, ROPE_DIM
 from kvsieve.reference._mla_cache import _parts
 
 from ..dice import FLOATS, NAN_BYTE, Dice

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 import kvsieve
-from kvsieve.bench.case import pages_of
+from kvsieve.bench.harness.case import pages_of
 
 from ..dice import Dice
 from ..trial import Arguments

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvsieve import reference
-from kvsieve.bench.case import pages_of
+from kvsieve.bench.harness.case import pages_of
 
 from ..dice import FLOATS, Dice
 from ..trial import Arguments, Trial, passed

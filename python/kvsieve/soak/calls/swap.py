@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve import reference
-from kvsieve.bench.case import KEY_BYTES, pages_of
+from kvsieve.bench.harness.case import KEY_BYTES, pages_of
 
 from ..dice import POISON_BYTE, Dice
 from ..trial import Arguments, Fixed, Trial

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from kvsieve import reference
-from kvsieve.bench.case import LATENT_DIM
+from kvsieve.bench.harness.case import LATENT_DIM
 
 from ..dice import NAN_BYTE, Dice
 

@@ -1,0 +1,257 @@
+"""The public calls that turn a layer's projections into what `index_topk` and attention take."""
+
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvsieve._calls import prepare_ops as _prepare_ops
+from kvsieve._calls.cache_ops import key_bytes_of
+from kvsieve._core.arguments import as_pair, check_tensors, exceeds, is_preshuffled
+from kvsieve._core.library import FP4_KEY_BYTES, MAX_QUERIES
+
+HEAD_DIM = 128
+COMPRESSION_RATIO = 4
+
+_Group = TypeVar("_Group")
+
+
+class Rotation(NamedTuple):
+    """What queries and keys both go through: RoPE on 64 of their 128 values, then the Hadamard transform."""
+
+    table: Tensor  # float32 [positions, 32, 2]: each pair's cosine and sine, as `rope_table` makes them
+    interleaved: bool = False  # pairs are neighbours, and not 32 apart
+    last: bool = False  # RoPE turns the last 64 values, and not the first
+    hadamard: bool = True
+
+
+class Norm(NamedTuple):
+    """LayerNorm, or without a bias RMSNorm."""
+
+    weight: Tensor  # float32 [128]; for `prepare_mla`, [512] in any float dtype
+    bias: Tensor | None = None
+    eps: float = 1e-6
+
+
+class Compressor(NamedTuple):
+    """DeepSeek-V4's compressor, which makes a key of every four tokens."""
+
+    position_bias: Tensor  # float32 [4, 256]
+    state: Tensor  # [lines, n, 512] in the keys' dtype, n a power of two from 8: each request's last n tokens
+    state_rows: Tensor | None = None  # [B]: each request's line; by default, its line of the block table
+    prefix_lens: Tensor | None = None  # [B]: each request's leading tokens whose keys are cached, and so not stored
+
+
+class PreparedQueries(NamedTuple):
+    """The arguments of `index_topk` that have these names."""
+
+    q: Tensor | tuple[Tensor, Tensor]  # float8_e4m3fn [T, H, 128]; for FP4, (int8 [T, H, 64], int32 [T, H])
+    weights: Tensor  # float32 [T, H]
+    seq_lens: Tensor  # int32 [T]
+
+
+def prepare_queries(
+    q: Tensor,
+    weights: Tensor,
+    positions: Tensor,
+    rotation: Rotation,
+    *,
+    format: str = "fp8",
+    tokens_per_key: int = 1,
+    weight_scale: float | None = None,
+    power_of_two_scales: bool = False,
+    q_indptr: Tensor | None = None,
+    out: PreparedQueries | None = None,
+) -> PreparedQueries:
+    """Rotates and quantises queries and scales their weights, in one launch.
+
+        q = quantise(hadamard(rope(q)));  weights = weights * weight_scale * an FP8 query's scale
+        seq_lens = (positions + 1) // tokens_per_key
+
+    Args:
+        q: float32, float16 or bfloat16 [T, H, 128].
+        weights: float32, float16 or bfloat16 [T, H].
+        positions: int32 or int64 [T]. A row whose position is -1 is padding, and gets a length of 0.
+        format: "fp8" or "fp4", with the scales of `store_keys`.
+        tokens_per_key: 1, or 4 for keys from a compressor.
+        weight_scale: (128 * H)^-0.5 by default.
+        power_of_two_scales: rounds each FP8 scale up to a power of two.
+        q_indptr: as in `index_topk`. Rows of no request are padding too, whatever their positions.
+        out: contiguous tensors, to receive the result.
+    """
+    call = "prepare_queries"
+    if format not in ("fp8", "fp4"):
+        raise ValueError(f"{call}: format is {format!r}, expected 'fp8' or 'fp4'")
+    out, outputs = _outputs(call, q, format == "fp4", out)
+    _prepare_ops.prepare_queries(
+        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
+        q, weights, weight_scale, tokens_per_key, *outputs, q_indptr,
+    )  # fmt: skip
+    return out
+
+
+def prepare_keys(
+    cache: Tensor,
+    keys: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    norm: Norm,
+    rotation: Rotation,
+    *,
+    compressor: Compressor | None = None,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    power_of_two_scales: bool = False,
+    layout: str = "plain",
+) -> None:
+    """Stores quantise(hadamard(rope(norm(key)))) at each row's position in its request, in one launch.
+
+    With a compressor, key i is stored by the row at position 4i + 3, and has RoPE at position 4i. It pools the first
+    halves of tokens 4i - 4 .. 4i - 1 and the second halves of tokens 4i .. 4i + 3, by a softmax of their gates plus
+    position_bias, for each channel. A request's rows must then have consecutive positions, which go on from those of
+    its last call or start again up to n - 7 tokens before the furthest that it has reached. A request whose first
+    keys are cached starts four tokens before their end, and names that end in `prefix_lens`. Anything else is an error.
+
+    Args:
+        cache, block_table, q_indptr, table_rows, layout: as in `index_topk`.
+        keys: float32, float16 or bfloat16 [T, 128]; with a compressor [T, 512], 256 values and then their gates.
+        positions: int32 or int64 [T]. A row whose position is -1 is padding, and stores nothing.
+        slots: int32 or int64 [T], in place of the table and without a compressor. A slot of -1 stores nothing.
+        power_of_two_scales: rounds each FP8 scale up to a power of two.
+    """
+    call = "prepare_keys"
+    _prepare_ops.prepare_keys(
+        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
+        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout), slots,
+    )  # fmt: skip
+
+
+def prepare_step(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    keys: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    norm: Norm,
+    rotation: Rotation,
+    *,
+    compressor: Compressor | None = None,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    weight_scale: float | None = None,
+    power_of_two_scales: bool = False,
+    layout: str = "plain",
+    out: PreparedQueries | None = None,
+) -> PreparedQueries:
+    """`prepare_keys` and `prepare_queries` in one launch, with the same bytes. `q` and `keys` have one dtype.
+
+    The queries get the format of the cache, and lengths that count its keys.
+    """
+    call = "prepare_step"
+    out, outputs = _outputs(call, q, holds_fp4(call, cache), out)
+    _prepare_ops.prepare_step(
+        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
+        q, weights, weight_scale, 1 if compressor is None else COMPRESSION_RATIO, *outputs,
+        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout), slots,
+    )  # fmt: skip
+    return out
+
+
+def prepare_mla(
+    q_pe: Tensor,
+    cache: Tensor | tuple[Tensor, Tensor],
+    ckv: Tensor,
+    kpe: Tensor | None,
+    positions: Tensor,
+    block_table: Tensor | None,
+    norm: Norm | None,
+    table: Tensor,
+    *,
+    interleaved: bool,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    power_of_two_scales: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Stores each row's token, norm(ckv) and rope(kpe), and returns rope(q_pe), in one launch.
+
+    Args:
+        q_pe: float32, float16 or bfloat16 [T, H, 64].
+        cache: packed as `new_mla_cache` makes it; or float16 or bfloat16 [pages, page_size, 576 or 512]; or a pair of
+            those with 512 and 64 values.
+        ckv, kpe: [T, 512] and [T, 64], in the dtype of q_pe. For tokens of 512 values, such as DeepSeek-V4's, kpe is
+            None and RoPE turns the last 64 values of norm(ckv).
+        positions, block_table, q_indptr, table_rows, slots: as in `prepare_keys`.
+        norm: an RMSNorm, or None for tokens that are normalised already.
+        table: as in `Rotation`.
+        interleaved: whether RoPE's pairs are neighbours, and not 32 apart.
+        power_of_two_scales: as in `store_mla_tokens`.
+        out: receives the result, and may be q_pe itself.
+    """
+    call = "prepare_mla"
+    caches = as_pair(call, "cache", cache, "ckv_cache, kpe_cache") if isinstance(cache, tuple) else (cache, None)
+    if isinstance(cache, tuple) and caches[1] is None:
+        check_tensors(call, ("kpe_cache",), caches[1:])
+    weight, bias, eps = (None, None, 0.0) if norm is None else _group(call, "norm", norm, Norm)
+    if norm is not None and weight is None:  # the op would take it for no norm
+        check_tensors(call, ("norm.weight",), (weight,))
+    if bias is not None:
+        raise ValueError(f"{call}: norm.bias is given, expected none since the norm is an RMSNorm")
+    rotated: Tensor = _prepare_ops.prepare_mla(
+        positions, q_pe, ckv, kpe, *caches, block_table, q_indptr, table_rows, slots, weight, eps,
+        table, interleaved, power_of_two_scales, out,
+    )  # fmt: skip
+    return rotated
+
+
+def holds_fp4(call: str, cache: Tensor) -> bool:
+    if not isinstance(cache, Tensor):
+        check_tensors(call, ("cache",), (cache,))
+    return key_bytes_of(cache) == FP4_KEY_BYTES
+
+
+def empty_queries(like: Tensor, rows: int, heads: int, is_fp4: bool) -> PreparedQueries:
+    q: Tensor | tuple[Tensor, Tensor]
+    if is_fp4:
+        q = like.new_empty(rows, heads, HEAD_DIM // 2, dtype=torch.int8), like.new_empty(rows, heads, dtype=torch.int32)
+    else:
+        q = like.new_empty(rows, heads, HEAD_DIM, dtype=torch.float8_e4m3fn)
+    return PreparedQueries(q, like.new_empty(rows, heads, dtype=torch.float32), like.new_empty(rows, dtype=torch.int32))
+
+
+def _outputs(
+    call: str, q: Tensor, is_fp4: bool, out: PreparedQueries | None
+) -> tuple[PreparedQueries, tuple[Tensor | None, ...]]:
+    """Returns `out`, and its tensors as the ops take them."""
+    if out is None:
+        check_tensors(call, ("q",), (q,))
+        fits = q.ndim == 3 and not exceeds(q.shape[0] * q.shape[1], MAX_QUERIES)
+        rows, heads = q.shape[:2] if fits else (0, 0)  # the library names a bad shape
+        out = empty_queries(q, rows, heads, is_fp4)
+    out_q, out_weights, out_seq_lens = _group(call, "out", out, PreparedQueries)
+    if isinstance(out_q, tuple) != is_fp4:
+        expected = "the pair (values, scales) for FP4" if is_fp4 else "a torch.Tensor for FP8"
+        raise TypeError(f"{call}: out.q has type {type(out_q).__name__}, expected {expected}")
+    values, scales = as_pair(call, "out.q", out_q) if isinstance(out_q, tuple) else (out_q, None)
+    if is_fp4 and scales is None:
+        check_tensors(call, ("out.q_scales",), (scales,))
+    return out, (values, scales, out_weights, out_seq_lens)
+
+
+def _key_settings(call: str, norm: Norm, compressor: Compressor | None, layout: str) -> tuple[object, ...]:
+    pooling: tuple[Tensor | None, ...] = (None,) * len(Compressor._fields)
+    if compressor is not None:
+        pooling = _group(call, "compressor", compressor, Compressor)
+        if compressor.position_bias is None or compressor.state is None:  # the ops would take it for no compressor
+            check_tensors(call, Compressor._fields, pooling[:2])
+    return (*_group(call, "norm", norm, Norm), *pooling, is_preshuffled(call, layout))
+
+
+def _group(call: str, name: str, value: _Group, kind: type[_Group]) -> _Group:
+    if not isinstance(value, kind):
+        raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected a kvsieve.{kind.__name__}")
+    return value

@@ -1,0 +1,1 @@
+"""The benchmark of the indexer: scoring keys and picking the best."""
