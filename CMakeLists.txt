@@ -13,12 +13,10 @@ include(cmake/compiler.cmake)
 include(cmake/cuda.cmake)
 find_package(Threads REQUIRED)
 
-file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER host_sources EXCLUDE REGEX "/src/binding/[^/]*$")
-if(NOT KVSIEVE_WITH_CUDA)
-  # Host files that need the CUDA runtime are named cuda_*.cpp or sit in a GPU back end's folder.
-  list(FILTER host_sources EXCLUDE REGEX "/(cuda_|gpu/|hopper/|portable/)[^/]*$")
-endif()
+include(cmake/gpu_sources.cmake)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "^src/binding/")
+list(REMOVE_ITEM host_sources ${runtime_sources})
 
 add_library(kvsieve STATIC ${host_sources})
 add_library(kvsieve::kvsieve ALIAS kvsieve)
@@ -26,7 +24,7 @@ target_compile_features(kvsieve PUBLIC cxx_std_20)
 target_include_directories(kvsieve PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(kvsieve PRIVATE Threads::Threads $<BUILD_LOCAL_INTERFACE:kvsieve_internal>)
-set_source_files_properties(src/common/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(src/info/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "KVSIEVE_VERSION=\"${PROJECT_VERSION}\";KVSIEVE_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\"")
 
 # What the library, the binding and the tests share, and users never see.
@@ -37,8 +35,9 @@ target_compile_options(kvsieve_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${K
                                                   "$<$<COMPILE_LANGUAGE:CUDA>:${KVSIEVE_CUDA_OPTIONS}>")
 
 if(KVSIEVE_WITH_CUDA)
-  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu)
-  kvsieve_add_cuda_sources(kvsieve ${cuda_sources})
+  target_sources(kvsieve PRIVATE ${runtime_sources})
+  kvsieve_add_cuda_sources(kvsieve PORTABLE ${portable_sources})
+  kvsieve_add_cuda_sources(kvsieve HOPPER ${hopper_sources})
   target_link_libraries(kvsieve PRIVATE CUDA::cudart_static)
 endif()
 

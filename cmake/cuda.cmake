@@ -1,4 +1,4 @@
-# Turns KVSIEVE_CUDA into KVSIEVE_WITH_CUDA, and says which architectures each .cu file is built for.
+# Turns KVSIEVE_CUDA into KVSIEVE_WITH_CUDA, and names the sets of architectures that a .cu file can be built for.
 
 set(KVSIEVE_WITH_CUDA OFF)
 if(KVSIEVE_CUDA)
@@ -33,16 +33,12 @@ else()
   message(STATUS "kvsieve: building the CPU back end alone")
 endif()
 
-# Files in a hopper/ folder or named hopper_* use sm_90a instructions. The rest run on sm_80 and later.
-function(kvsieve_add_cuda_sources target)
-  foreach(source IN LISTS ARGN)
-    if(source MATCHES "/hopper[/_][^/]*$")
-      set(architectures -gencode=arch=compute_90a,code=sm_90a)
-    else()
-      set(architectures -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
-                        -gencode=arch=compute_90,code=compute_90)
-    endif()
-    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${architectures}")
-  endforeach()
+set(KVSIEVE_HOPPER_CODE -gencode=arch=compute_90a,code=sm_90a)
+set(KVSIEVE_PORTABLE_CODE -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
+                          -gencode=arch=compute_90,code=compute_90)
+
+# `architectures` is HOPPER or PORTABLE, and the sources follow it.
+function(kvsieve_add_cuda_sources target architectures)
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${KVSIEVE_${architectures}_CODE}")
   target_sources(${target} PRIVATE ${ARGN})
 endfunction()

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "attention/vector_checks.h"
-#include "common/call_checks.h"
-#include "common/checks.h"
-#include "common/token_checks.h"
-#include "common/value_checks.h"
+#include "base/call_checks.h"
+#include "base/checks.h"
+#include "cuda/value_checks.h"
+#include "formats/token_checks.h"
 
 namespace kvsieve {
 namespace {

@@ -4,11 +4,11 @@
 #include "attention/arguments.h"
 #include "attention/backends.h"
 #include "attention/sparse_arguments.h"
-#include "common/call_checks.h"
-#include "common/cuda_calls.h"
-#include "common/device.h"
-#include "common/overlap.h"
-#include "common/value_checks.h"
+#include "base/call_checks.h"
+#include "base/overlap.h"
+#include "cuda/context.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
 
 namespace kvsieve {
 namespace {

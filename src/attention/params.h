@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <limits>
 
-#include "common/divisor.h"
-#include "common/index_array.h"
-#include "common/portability.h"
-#include "common/token_formats.h"
+#include "base/divisor.h"
+#include "base/index_array.h"
+#include "base/portability.h"
+#include "formats/token_formats.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/tensor.h"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "common/token_checks.h"
+#include "formats/token_checks.h"
 
 namespace kvsieve {
 namespace {

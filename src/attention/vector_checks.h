@@ -5,7 +5,7 @@
 
 #include "attention/params.h"
 #include "attention/sparse_params.h"
-#include "common/checks.h"
+#include "base/checks.h"
 #include "kvsieve/attention.h"
 
 namespace kvsieve {

@@ -7,7 +7,7 @@
 #include <new>
 #include <stdexcept>
 
-#include "common/checks.h"
+#include "base/checks.h"
 
 namespace kvsieve::ffi {
 namespace {

@@ -2,10 +2,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/call_checks.h"
+#include "base/checks.h"
 #include "binding/ffi.h"
 #include "binding/workspace.h"
-#include "common/call_checks.h"
-#include "common/checks.h"
 #include "indexer/arguments.h"
 #include "kvsieve/indexer.h"
 #include "kvsieve/limits.h"

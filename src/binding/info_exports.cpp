@@ -1,7 +1,7 @@
 // The facts about this build, and the limits, that python/kvsieve/_info.py and _library.py read.
 #include "binding/ffi.h"
-#include "common/paged_cache.h"
-#include "common/token_formats.h"
+#include "formats/paged_cache.h"
+#include "formats/token_formats.h"
 #include "kvsieve/errors.h"
 #include "kvsieve/info.h"
 #include "kvsieve/limits.h"

@@ -3,8 +3,8 @@
 // the CPU, and DLPack has a device type of its own for pinned memory.
 #include <cstdint>
 
+#include "base/checks.h"
 #include "binding/ffi.h"
-#include "common/checks.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/swap.h"
 

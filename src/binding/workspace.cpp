@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "common/checks.h"
+#include "base/checks.h"
 
 namespace kvsieve::ffi {
 

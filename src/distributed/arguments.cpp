@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "common/checks.h"
-#include "common/overlap.h"
-#include "common/value_checks.h"
+#include "base/checks.h"
+#include "base/overlap.h"
+#include "cuda/value_checks.h"
 
 namespace kvsieve {
 namespace {

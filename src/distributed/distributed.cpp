@@ -1,8 +1,8 @@
 // merge_candidates: checks the arguments, then hands them to a back end.
 #include "kvsieve/distributed.h"
 
-#include "common/device.h"
-#include "common/value_checks.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
 #include "distributed/arguments.h"
 #include "distributed/backends.h"
 

@@ -4,11 +4,11 @@
 #include <optional>
 #include <type_traits>
 
-#include "common/cache_checks.h"
-#include "common/call_checks.h"
-#include "common/checks.h"
-#include "common/value_checks.h"
-#include "indexer/paging_checks.h"
+#include "base/call_checks.h"
+#include "base/checks.h"
+#include "cuda/value_checks.h"
+#include "formats/cache_checks.h"
+#include "paging/checks.h"
 
 namespace kvsieve {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/overlap.h"
+#include "base/overlap.h"
 #include "indexer/params.h"
 #include "kvsieve/context.h"
 #include "kvsieve/indexer.h"

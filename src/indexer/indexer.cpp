@@ -3,11 +3,11 @@
 
 #include <type_traits>
 
-#include "common/call_checks.h"
-#include "common/checks.h"
-#include "common/cuda_calls.h"
-#include "common/device.h"
-#include "common/value_checks.h"
+#include "base/call_checks.h"
+#include "base/checks.h"
+#include "cuda/context.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
 #include "indexer/arguments.h"
 #include "indexer/backends.h"
 

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "select/team_select.cuh"
 
 namespace kvsieve::gpu {

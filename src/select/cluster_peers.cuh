@@ -4,10 +4,10 @@
 // that is sent to it, so none is written after it has ended.
 #pragma once
 
-#include "common/cluster.cuh"
-#include "common/memory_barrier.cuh"
-#include "common/portability.h"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/memory_barrier.cuh"
+#include "cuda/team.cuh"
 #include "select/team_select.cuh"
 
 namespace kvsieve::gpu {

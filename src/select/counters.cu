@@ -1,7 +1,7 @@
 #include "select/counters.cuh"
 
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
 
 namespace kvsieve::gpu {
 namespace {

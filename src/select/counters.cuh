@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/cuda_device.h"
+#include "cuda/runtime.h"
 #include "kvsieve/context.h"
 #include "select/row_pieces.cuh"
 

@@ -56,8 +56,8 @@ Cut find_cut(std::span<std::uint32_t> ranks, std::size_t k) {
 
 }  // namespace
 
-Selector::Selector(int k, float floor)
-    : k_(static_cast<std::size_t>(k)), capacity_(k_ + std::max(k_, kMinSpareCandidates)), threshold_(floor) {
+Selector::Selector(int k, float cutoff)
+    : k_(static_cast<std::size_t>(k)), capacity_(k_ + std::max(k_, kMinSpareCandidates)), threshold_(cutoff) {
   buffer_.scores.resize(capacity_);
   buffer_.positions.resize(capacity_);
 }

@@ -24,8 +24,8 @@ struct Picks {
 // To select on several threads, give each a selector and a stretch of the row, then offer their picks to one more.
 class Selector {
  public:
-  // Only scores above `floor` can be picked.
-  explicit Selector(int k, float floor = -std::numeric_limits<float>::infinity());
+  // Only scores above `cutoff` can be picked.
+  explicit Selector(int k, float cutoff = -std::numeric_limits<float>::infinity());
 
   void offer(std::span<const float> scores, int first_position);
   void offer(std::span<const float> scores, std::span<const std::int32_t> positions);

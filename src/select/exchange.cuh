@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/portability.h"
+#include "base/portability.h"
 #include "select/candidate_list.cuh"
 #include "select/counters.cuh"
 #include "select/row_pieces.cuh"

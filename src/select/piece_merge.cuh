@@ -10,9 +10,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "select/candidate_list.cuh"
 #include "select/exchange.cuh"
 #include "select/row_pieces.cuh"
@@ -103,7 +103,7 @@ class PieceMerge {
       rank_open_pieces();
       // The picks wait in global memory while the list is built anew.
       list_.store_picks(exchange_.saved_picks(row_), best.count, best.count);
-      const int staged = stage(num_open, just_below(best.floor(k_)));
+      const int staged = stage(num_open, just_below(best.cutoff(k_)));
 
       const int rank = is_open ? storage_.ranks[piece] : 0;
       const bool reopen = is_open && storage_.staged_through[rank] <= room();
@@ -201,8 +201,8 @@ class PieceMerge {
 
   __device__ int* staged_names() const { return reinterpret_cast<int*>(list_.entries().scores); }
 
-  // Names the open pieces' candidates that beat the floor, until there is no more room. Returns their number.
-  __device__ int stage(int num_open, float floor) const {
+  // Names the open pieces' candidates that beat the cutoff, until there is no more room. Returns their number.
+  __device__ int stage(int num_open, float cutoff) const {
     // Each piece has a power of two of runs, some of them empty.
     const int shift = 32 - __clz((row_.largest_size() - 1) / Filter::kRunScores);
     const auto skipped = [&](int run) { return (run & ((1 << shift) - 1)) * Filter::kRunScores; };
@@ -218,7 +218,7 @@ class PieceMerge {
 #pragma unroll 1
     for (int first = 0; first < (num_open << shift) + Filter::kTeamRuns && total <= room();
          first += Filter::kTeamRuns) {
-      const std::uint32_t mask = filter.passing(floor);
+      const std::uint32_t mask = filter.passing(cutoff);
       const int first_name = name;
       const int run = first + Filter::run();
       const bool has_run = run >> shift < num_open;

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "common/portability.h"
+#include "base/portability.h"
 
 namespace kvsieve::gpu {
 

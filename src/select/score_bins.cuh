@@ -8,9 +8,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 
 namespace kvsieve::gpu {
 
@@ -66,7 +66,7 @@ class LinearBins {
   float scale_;
 };
 
-// Bins of equally many floats between two scores. Each use narrows the range by kBinBits bits, whatever the scores.
+// Bins of equally many floats between two scores. Each use shrinks the range by kBinBits bits, whatever the scores.
 class OrderBins {
  public:
   __device__ OrderBins(int low_order, int high_order) : low_(low_order), high_(high_order) {

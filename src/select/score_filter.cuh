@@ -1,10 +1,10 @@
-// Finds the scores in global memory that beat a floor, in order, at two instructions a score.
+// Finds the scores in global memory that beat a cutoff, in order, at two instructions a score.
 #pragma once
 
 #include <cstdint>
 
-#include "common/portability.h"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/team.cuh"
 #include "select/score_types.cuh"
 
 namespace kvsieve::gpu {
@@ -35,16 +35,16 @@ class ScoreFilter {
     size_ = size;
   }
 
-  // By whole warps. NaN beats no floor.
-  __device__ std::uint32_t passing(float floor) const {
-    // A difference's sign needs no predicate. A zero or NaN that comes of it is positive, unless the floor is -0.0.
-    floor = __fadd_rn(floor, 0.0F);
+  // By whole warps. NaN beats no cutoff.
+  __device__ std::uint32_t passing(float cutoff) const {
+    // A difference's sign needs no predicate. A zero or NaN that comes of it is positive, unless the cutoff is -0.0.
+    cutoff = __fadd_rn(cutoff, 0.0F);
     std::uint32_t nibbles = 0;
 #pragma unroll
     for (int i = kLanes - 1; i >= 0; --i) {
       const float4 four = fours_[i].widened();
       for (const float score : {four.w, four.z, four.y, four.x}) {
-        nibbles = __funnelshift_l(__float_as_uint(__fsub_rn(floor, score)), nibbles, 1);
+        nibbles = __funnelshift_l(__float_as_uint(__fsub_rn(cutoff, score)), nibbles, 1);
       }
     }
     return transpose(nibbles) & __funnelshift_lc(~0U, 0U, greater(size_ - kOwnScores * lane(), 0));

@@ -11,10 +11,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/cuda_device.h"
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/runtime.h"
+#include "cuda/team.cuh"
 #include "kvsieve/limits.h"
 #include "select/row_pieces.cuh"
 #include "select/stream_select.cuh"

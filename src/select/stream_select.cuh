@@ -1,15 +1,15 @@
 // Exact top-k of any number of scores in global memory, by one team.
 //
-// Only scores that beat a floor enter the list. The floor is guessed from a sample, so that little more than k do and
+// Only scores that beat a cutoff enter the list. The cutoff is guessed from a sample, so that little more than k do and
 // one selection is enough. The result shows whether the guess held; if not, the scores are read again without it.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "select/candidate_list.cuh"
 #include "select/score_filter.cuh"
 #include "select/score_types.cuh"
@@ -28,7 +28,7 @@ struct ScoreStream {
   // Candidates that come before the stream: a multiple of four, at most k rounded up to one, and none of them NaN.
   Candidates earlier{};
   int num_earlier = 0;
-  float floor = -INFINITY;  // a score of the stream must beat this to be a pick
+  float cutoff = -INFINITY;  // a score of the stream must beat this to be a pick
 };
 
 struct StreamStorage {
@@ -63,7 +63,7 @@ class StreamSelect {
   using Filter = ScoreFilter<Score>;
   using Four = FourScores<Score>;
 
-  enum class Attempt { kKnownFloor, kGuess, kSure };
+  enum class Attempt { kKnownCutoff, kGuess, kSure };
   static constexpr int kGaveUp = -1;
 
   // The stream is read in aligned fours. The few scores before and after those always enter the list, as a four each.
@@ -78,19 +78,19 @@ class StreamSelect {
 
   __device__ Selection run() const {
     Team::sync();  // the list is free
-    const bool has_floor = stream_.floor > -INFINITY;
-    if (!has_floor && front_size() + stream_.size <= room()) return pick_from(load_all());
+    const bool has_cutoff = stream_.cutoff > -INFINITY;
+    if (!has_cutoff && front_size() + stream_.size <= room()) return pick_from(load_all());
 
-    // A floor from earlier scores is tried first. It serves unless the scores rise.
-    Attempt attempt = has_floor ? Attempt::kKnownFloor : Attempt::kGuess;
+    // A cutoff from earlier scores is tried first. It serves unless the scores rise.
+    Attempt attempt = has_cutoff ? Attempt::kKnownCutoff : Attempt::kGuess;
     while (true) {
-      const float guess = attempt == Attempt::kGuess ? guess_floor() : -INFINITY;
-      const int size = load_passing(fmaxf(guess, stream_.floor), attempt == Attempt::kKnownFloor);
+      const float guess = attempt == Attempt::kGuess ? guess_cutoff() : -INFINITY;
+      const int size = load_passing(fmaxf(guess, stream_.cutoff), attempt == Attempt::kKnownCutoff);
       if (size != kGaveUp) {
         const Selection best = pick_from(size);
-        if (guess <= stream_.floor || best.floor(k_) > guess) return best;
+        if (guess <= stream_.cutoff || best.cutoff(k_) > guess) return best;
       }
-      attempt = attempt == Attempt::kKnownFloor ? Attempt::kGuess : Attempt::kSure;
+      attempt = attempt == Attempt::kKnownCutoff ? Attempt::kGuess : Attempt::kSure;
     }
   }
 
@@ -159,8 +159,8 @@ class StreamSelect {
     return finish_loading(front_size() + stream_.size);
   }
 
-  // A floor that more than k of the stream very likely beat: four standard deviations more.
-  __device__ float guess_floor() const {
+  // A cutoff that more than k of the stream very likely beat: four standard deviations more.
+  __device__ float guess_cutoff() const {
     const float expected = __fdividef(static_cast<float>(k_ * kStreamSampleSize), static_cast<float>(stream_.size));
     const int rank = lesser(static_cast<int>(expected + 4.0F * expected * rsqrtf(expected) + 4.0F), k_);
     const unsigned spacing = static_cast<unsigned>(stream_.size) / kStreamSampleSize;
@@ -188,7 +188,7 @@ class StreamSelect {
       for (int j = 0; j < kBatch; ++j) {
         indices[j] = first + j * kThreads < end ? entries.tags[first + j * kThreads] : stream_.first_tag;
       }
-      Score narrow[kBatch] = {};
+      Score loaded[kBatch] = {};
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         const int i = first + j * kThreads;
@@ -196,25 +196,25 @@ class StreamSelect {
           if (i < end) ptx::copy_async<4>(entries.scores + i, scores + indices[j]);
           if (i < end && stream_.tags != nullptr) ptx::copy_async<4>(entries.tags + i, stream_.tags + indices[j]);
         } else {
-          narrow[j] = scores[indices[j]];
+          loaded[j] = scores[indices[j]];
         }
       }
 #pragma unroll
       for (int j = 0; j < kBatch && sizeof(Score) < sizeof(float); ++j) {
-        if (first + j * kThreads < end) entries.scores[first + j * kThreads] = static_cast<float>(narrow[j]);
+        if (first + j * kThreads < end) entries.scores[first + j * kThreads] = static_cast<float>(loaded[j]);
       }
     }
   }
 
-  // Fills the list with the scores that beat the floor, and returns its size. When it overflows, this gives up or else
-  // cuts it down to k and raises the floor.
-  __device__ int load_passing(float floor, bool gives_up) const {
+  // Fills the list with the scores that beat the cutoff, and returns its size. When it overflows, this gives up or else
+  // cuts it down to k and raises the cutoff.
+  __device__ int load_passing(float cutoff, bool gives_up) const {
     start_loading_front();
     int size = front_size();
 #pragma unroll 1
     for (int next = 0;;) {
       const int fetched = size;
-      mark_passing(floor, next, size);
+      mark_passing(cutoff, next, size);
       if (next < stream_.size && gives_up) {
         wait_for_copies();
         Team::sync();  // nothing more lands in the list
@@ -230,12 +230,12 @@ class StreamSelect {
       const Selection best = list_.pick_best(size, k_);
       size = round_up(best.count, 4);
       list_.keep_picks(best.count, size);
-      floor = fmaxf(floor, best.floor(k_));
+      cutoff = fmaxf(cutoff, best.cutoff(k_));
     }
   }
 
-  // Appends the tags of the scores from `next` on that beat the floor, until the stream ends or the list is full.
-  __device__ void mark_passing(float floor, int& next, int& size) const {
+  // Appends the tags of the scores from `next` on that beat the cutoff, until the stream ends or the list is full.
+  __device__ void mark_passing(float cutoff, int& next, int& size) const {
     Filter filter;
     const auto load = [&](int first) {
       const int run = first + Filter::run() * Filter::kRunScores;
@@ -244,7 +244,7 @@ class StreamSelect {
     load(next);
 #pragma unroll 1
     for (int turn = 0; next < stream_.size; turn ^= 1) {
-      const std::uint32_t mask = filter.passing(floor);
+      const std::uint32_t mask = filter.passing(cutoff);
       const bool has_more = next + Filter::kTeamScores < stream_.size;
       if (!kFetchesEarly && has_more) load(next + Filter::kTeamScores);
       const Team::Scan scan = Team::exclusive_sum(storage_.scans[turn], __popc(mask));

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "common/portability.h"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/team.cuh"
 #include "select/score_bins.cuh"
 
 namespace kvsieve::gpu {
@@ -16,7 +16,7 @@ struct Selection {
   float threshold;  // no pick scores lower and nothing else scores higher; -inf if everything above -inf is picked
 
   // What a later score must beat to be among the k best.
-  __device__ float floor(int k) const { return count == k ? threshold : -INFINITY; }
+  __device__ float cutoff(int k) const { return count == k ? threshold : -INFINITY; }
 };
 
 // A thread's two bins of a histogram.
@@ -59,9 +59,9 @@ struct SelectStorage {
 // those that are surely picked, those in the boundary bin and the rest. The boundary bin is split again until it is
 // small enough to rank directly, or all its scores are equal. One prefix sum then puts the picks in list order.
 //
-// kOwnGroups fixes the groups of four scores that each thread has, for a size that gives every thread as many.
+// kOwnQuads fixes the quads, of four scores each, that each thread has, for a size that gives every thread as many.
 // With Peers, which is ClusterPeers, the list is one part of more than k scores, and the picks are this part's.
-template <class Mask, int kOwnGroups = 0, class Peers = void>
+template <class Mask, int kOwnQuads = 0, class Peers = void>
 class TeamSelect {
   static constexpr bool kHasPeers = !std::is_void_v<Peers>;
 
@@ -79,10 +79,10 @@ class TeamSelect {
   // kMaxSize, and 0 only with peers.
   __device__ TeamSelect(SelectStorage& storage, const float* scores, int size, Peers* peers = nullptr)
       : storage_(storage), scores_(scores), size_(size), peers_(peers) {
-    // An odd number of 16-byte groups for each thread keeps their loads in different banks.
-    const int groups_each = static_cast<int>(ceil_div<unsigned>(num_groups(), Team::kThreads)) | 1;
-    first_group_ = Team::thread() * (kOwnGroups > 0 ? kOwnGroups : groups_each);
-    own_groups_ = kOwnGroups > 0 ? kOwnGroups : lesser(num_groups() - first_group_, groups_each);
+    // An odd number of 16-byte quads for each thread keeps their loads in different banks.
+    const int quads_each = static_cast<int>(ceil_div<unsigned>(num_quads(), Team::kThreads)) | 1;
+    first_quad_ = Team::thread() * (kOwnQuads > 0 ? kOwnQuads : quads_each);
+    own_quads_ = kOwnQuads > 0 ? kOwnQuads : lesser(num_quads() - first_quad_, quads_each);
   }
 
   // Writes the indices of the k best scores to `picks`, ascending, and syncs. Equal scores go to the lower index.
@@ -95,7 +95,7 @@ class TeamSelect {
   // The first part of that, which returns the threshold. It reads no other thread's scores. All warps pass one sample.
   __device__ float decide(int k, float2 sample, bool is_exact) {
     wanted_ = kHasPeers ? k : lesser(k, size_);
-    int undecided = narrow(LinearBins(sample));
+    int undecided = refine(LinearBins(sample));
     float threshold;
     while (true) {
       const bool are_few = undecided <= SelectStorage::kMaxFinalists;
@@ -108,7 +108,7 @@ class TeamSelect {
         threshold = score_of_order(range.x);
         break;
       }
-      undecided = narrow(OrderBins(range.x, range.y));
+      undecided = refine(OrderBins(range.x, range.y));
     }
     if (threshold == -INFINITY) wanted_ = 0;
     return threshold;
@@ -130,7 +130,7 @@ class TeamSelect {
   __device__ int write_picks(std::uint16_t* picks) const {
     const Places placed = places();
     std::uint16_t* next = picks + placed.first;
-    int index = 4 * first_group_;
+    int index = 4 * first_quad_;
     // A cluster's threads have few picks each. Either loop alone costs 0.2 to 0.4 us, in decode or on long rows.
     if constexpr (kHasPeers) {
       next += count_bits(placed.own);
@@ -152,15 +152,15 @@ class TeamSelect {
   __device__ static int count_bits(Mask mask) { return sizeof(Mask) == 8 ? __popcll(mask) : __popc(mask); }
   __device__ static int top_bit(Mask mask) { return sizeof(Mask) == 8 ? 63 - __clzll(mask) : 31 - __clz(mask); }
 
-  __device__ int num_groups() const { return (size_ + 3) >> 2; }
+  __device__ int num_quads() const { return (size_ + 3) >> 2; }
 
   // Calls visit(bit, score) for this thread's scores, from the last to the first.
   template <class Visit>
   __device__ void for_each_score(Visit visit) const {
-    constexpr int kUnroll = greater(kOwnGroups, 1);
+    constexpr int kUnroll = greater(kOwnQuads, 1);
 #pragma unroll kUnroll
-    for (int i = own_groups_ - 1; i >= 0; --i) {
-      const float4 four = reinterpret_cast<const float4*>(scores_)[first_group_ + i];
+    for (int i = own_quads_ - 1; i >= 0; --i) {
+      const float4 four = reinterpret_cast<const float4*>(scores_)[first_quad_ + i];
       visit(4 * i + 3, four.w);
       visit(4 * i + 2, four.z);
       visit(4 * i + 1, four.y);
@@ -186,7 +186,7 @@ class TeamSelect {
 
   // `bins` holds the undecided scores and no others. Leaves only the boundary bin undecided and returns its size.
   template <class Bins>
-  __device__ int narrow(const Bins& bins) {
+  __device__ int refine(const Bins& bins) {
     for_each_score([&](int, float score) { bins.count(storage_.histogram, score); });
     const SelectStorage::Boundary boundary = find_boundary();
     wanted_ = boundary.wanted;
@@ -245,7 +245,7 @@ class TeamSelect {
 
   // Ranks the few undecided scores against each other. Returns the threshold and leaves only its ties undecided.
   __device__ float rank_finalists(int count) {
-    const float* own_scores = scores_ + 4 * first_group_;
+    const float* own_scores = scores_ + 4 * first_quad_;
     for_each_bit(undecided_,
                  [&](int bit) { storage_.finalists[atomicAdd(&storage_.next_finalist, 1)] = own_scores[bit]; });
     if (Team::thread() < 4) storage_.finalists[count + Team::thread()] = NAN;  // compares false
@@ -286,8 +286,8 @@ class TeamSelect {
   const float* scores_;
   int size_;
   Peers* peers_;
-  int first_group_;
-  int own_groups_;
+  int first_quad_;
+  int own_quads_;
   Mask picked_ = 0;
   Mask undecided_ = 0;
   int wanted_ = 0;  // picks still to come from the undecided scores, over the whole team

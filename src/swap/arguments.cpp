@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/checks.h"
-#include "common/overlap.h"
+#include "base/checks.h"
+#include "base/overlap.h"
 #include "swap/cache_pair.h"
 
 namespace kvsieve {

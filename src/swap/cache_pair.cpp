@@ -1,7 +1,7 @@
 #include "swap/cache_pair.h"
 
-#include "common/device.h"
-#include "common/token_checks.h"
+#include "cuda/device.h"
+#include "formats/token_checks.h"
 #include "swap/backends.h"
 
 namespace kvsieve {

@@ -1,7 +1,7 @@
 // The one reading of two caches between which tokens are copied.
 #pragma once
 
-#include "common/checks.h"
+#include "base/checks.h"
 #include "swap/params.h"
 
 namespace kvsieve {

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "common/divisor.h"
-#include "common/index_array.h"
-#include "common/packed_cache.h"
-#include "common/portability.h"
+#include "base/divisor.h"
+#include "base/index_array.h"
+#include "base/portability.h"
+#include "formats/packed_cache.h"
 #include "kvsieve/limits.h"
 
 namespace kvsieve {

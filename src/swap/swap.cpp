@@ -1,8 +1,8 @@
 // The swap calls: each checks its arguments, then hands them to a back end.
 #include "kvsieve/swap.h"
 
-#include "common/device.h"
-#include "common/value_checks.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
 #include "swap/arguments.h"
 #include "swap/backends.h"
 #include "swap/value_checks.h"

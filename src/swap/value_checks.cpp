@@ -4,11 +4,11 @@
 #include <unordered_map>
 #include <vector>
 
-#include "common/call_checks.h"
-#include "common/checks.h"
-#include "common/cuda_calls.h"
-#include "common/device.h"
-#include "common/value_checks.h"
+#include "base/call_checks.h"
+#include "base/checks.h"
+#include "cuda/context.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
 #include "swap/arguments.h"
 
 namespace kvsieve {

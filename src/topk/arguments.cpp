@@ -4,9 +4,9 @@
 #include <limits>
 #include <span>
 
-#include "common/call_checks.h"
-#include "common/checks.h"
-#include "common/value_checks.h"
+#include "base/call_checks.h"
+#include "base/checks.h"
+#include "cuda/value_checks.h"
 
 namespace kvsieve {
 namespace {

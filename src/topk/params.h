@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "common/divisor.h"
-#include "common/index_array.h"
-#include "common/portability.h"
+#include "base/divisor.h"
+#include "base/index_array.h"
+#include "base/portability.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/tensor.h"
 

@@ -1,12 +1,12 @@
 // The calls that select from given scores: check the arguments, then hand them to a back end.
 #include "kvsieve/topk.h"
 
-#include "common/call_checks.h"
-#include "common/checks.h"
-#include "common/cuda_calls.h"
-#include "common/device.h"
-#include "common/overlap.h"
-#include "common/value_checks.h"
+#include "base/call_checks.h"
+#include "base/checks.h"
+#include "base/overlap.h"
+#include "cuda/context.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
 #include "topk/arguments.h"
 #include "topk/backends.h"
 

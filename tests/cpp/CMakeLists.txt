@@ -9,11 +9,12 @@ endfunction()
 
 file(GLOB host_tests CONFIGURE_DEPENDS *.cpp)
 kvsieve_add_test(kvsieve_tests ${host_tests})
+set_source_files_properties(layout_test.cpp PROPERTIES COMPILE_DEFINITIONS KVSIEVE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # These skip themselves on a machine without a GPU.
 file(GLOB cuda_tests CONFIGURE_DEPENDS *.cu)
 if(KVSIEVE_WITH_CUDA AND cuda_tests)
   kvsieve_add_test(kvsieve_cuda_tests)
-  kvsieve_add_cuda_sources(kvsieve_cuda_tests ${cuda_tests})
+  kvsieve_add_cuda_sources(kvsieve_cuda_tests PORTABLE ${cuda_tests})
   target_link_libraries(kvsieve_cuda_tests PRIVATE CUDA::cudart_static)
 endif()

@@ -13,8 +13,8 @@
 #include "attention/arguments.h"
 #include "attention/cpu/paged_keys.h"
 #include "attention/sparse_arguments.h"
-#include "common/fp8.h"
-#include "common/simd.h"
+#include "cpu/simd.h"
+#include "formats/fp8.h"
 #include "host_support.h"
 #include "kvsieve/mla_cache.h"
 

@@ -13,8 +13,8 @@
 #include <thread>
 #include <vector>
 
-#include "common/fp8.h"
-#include "common/simd.h"
+#include "cpu/simd.h"
+#include "formats/fp8.h"
 #include "host_support.h"
 #include "kvsieve/kvsieve.h"
 

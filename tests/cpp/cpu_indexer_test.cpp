@@ -8,8 +8,8 @@
 #include <random>
 #include <vector>
 
-#include "common/fp8.h"
-#include "common/simd.h"
+#include "cpu/simd.h"
+#include "formats/fp8.h"
 #include "indexer/backends.h"
 #include "select/cpu_selector.h"
 

@@ -10,7 +10,7 @@
 #include <numeric>
 #include <vector>
 
-#include "common/cuda_device.h"
+#include "cuda/runtime.h"
 
 namespace kvsieve::gpu {
 

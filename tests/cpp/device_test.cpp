@@ -1,4 +1,4 @@
-#include "common/device.h"
+#include "cuda/device.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "common/divisor.h"
+#include "base/divisor.h"
 
 #include <gtest/gtest.h>
 

@@ -3,10 +3,10 @@
 #include <cstring>
 #include <random>
 
-#include "common/launch.cuh"
-#include "common/paged_cache.h"
-#include "common/ptx.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
 #include "cuda_support.cuh"
+#include "formats/paged_cache.h"
 #include "host_support.h"
 #include "kvsieve/kvsieve.h"
 

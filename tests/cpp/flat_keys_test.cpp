@@ -6,7 +6,7 @@
 #include <limits>
 #include <vector>
 
-#include "common/paged_cache.h"
+#include "formats/paged_cache.h"
 #include "host_support.h"
 #include "kvsieve/kvsieve.h"
 

@@ -1,11 +1,11 @@
-#include "common/fp4.h"
+#include "formats/fp4.h"
 
 #include <gtest/gtest.h>
 
 #include <array>
 #include <cmath>
 
-#include "prepare/key_scale.h"
+#include "formats/key_scale.h"
 
 namespace kvsieve {
 namespace {

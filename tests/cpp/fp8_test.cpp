@@ -1,4 +1,4 @@
-#include "common/fp8.h"
+#include "formats/fp8.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "common/overlap.h"
+#include "base/overlap.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-#include "common/checks.h"
+#include "base/checks.h"
 
 namespace kvsieve {
 namespace {

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "host_support.h"
-#include "prepare/fused/arguments.h"
-#include "prepare/fused/keys.h"
-#include "prepare/fused/queries.h"
+#include "prepare/arguments.h"
+#include "prepare/keys.h"
+#include "prepare/queries.h"
 
 namespace kvsieve {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "common/launch.cuh"
+#include "cuda/launch.cuh"
 #include "cuda_support.cuh"
 #include "select/candidate_list.cuh"
 #include "select/row_pieces.cuh"

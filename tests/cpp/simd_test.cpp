@@ -1,4 +1,4 @@
-#include "common/simd.h"
+#include "cpu/simd.h"
 
 #include <gtest/gtest.h>
 

@@ -7,9 +7,9 @@
 #include <limits>
 #include <vector>
 
+#include "formats/key_scale.h"
 #include "host_support.h"
 #include "kvsieve/kvsieve.h"
-#include "prepare/key_scale.h"
 
 namespace kvsieve {
 namespace {

@@ -1,4 +1,4 @@
-#include "common/threads.h"
+#include "cpu/threads.h"
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>

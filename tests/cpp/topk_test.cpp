@@ -10,7 +10,7 @@
 #include <random>
 #include <vector>
 
-#include "common/fp8.h"
+#include "formats/fp8.h"
 #include "host_support.h"
 #include "topk/cpu/scan.h"
 

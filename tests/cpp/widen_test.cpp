@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/fp8.h"
-#include "common/widen.cuh"
+#include "formats/fp8.h"
+#include "formats/widen.cuh"
 
 namespace kvsieve::portable {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "attention/backends.h"
-#include "common/fp8.h"
-#include "common/threads.h"
+#include "cpu/threads.h"
+#include "formats/fp8.h"
 
 namespace kvsieve::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "attention/cpu/key_source.h"
-#include "common/token_formats.h"
+#include "formats/token_formats.h"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::cpu {

@@ -1,6 +1,6 @@
 // Attention without intrinsics. The compiler maps the four lanes to the target's baseline vectors, such as SSE2 or
 // NEON.
-#include "common/fp8.h"
+#include "formats/fp8.h"
 
 #define KVSIEVE_TARGET
 #include "attention/cpu/lane_attender.h"
@@ -18,11 +18,11 @@ struct Scalar {
   }
 
   static Vector from_bfloat16(const std::uint16_t* bits) {
-    using Narrow [[gnu::vector_size(8)]] = std::uint16_t;
+    using Halves [[gnu::vector_size(8)]] = std::uint16_t;
     using Wide [[gnu::vector_size(16)]] = std::uint32_t;
-    Narrow narrow;
-    std::memcpy(&narrow, bits, sizeof(narrow));
-    return reinterpret_cast<Vector>(__builtin_convertvector(narrow, Wide) << 16);
+    Halves halves;
+    std::memcpy(&halves, bits, sizeof(halves));
+    return reinterpret_cast<Vector>(__builtin_convertvector(halves, Wide) << 16);
   }
 
   static Vector multiply_add(Vector lanes, float value, Vector sums) { return sums + lanes * value; }

@@ -5,7 +5,7 @@
 #include <limits>
 #include <numbers>
 
-#include "common/fp8.h"
+#include "formats/fp8.h"
 
 namespace kvsieve::cpu {
 namespace {

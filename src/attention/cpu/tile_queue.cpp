@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "attention/cpu/attender.h"
-#include "common/threads.h"
+#include "cpu/threads.h"
 
 namespace kvsieve::cpu {
 namespace {

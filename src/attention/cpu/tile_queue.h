@@ -5,7 +5,7 @@
 
 #include "attention/cpu/key_source.h"
 #include "attention/cpu/tile.h"
-#include "common/simd.h"
+#include "cpu/simd.h"
 #include "kvsieve/context.h"
 
 namespace kvsieve::cpu {

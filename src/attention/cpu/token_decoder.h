@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "attention/cpu/key_source.h"
-#include "common/fp4.h"
-#include "common/token_formats.h"
+#include "formats/fp4.h"
+#include "formats/token_formats.h"
 
 namespace kvsieve::cpu {
 
@@ -25,17 +25,17 @@ class TokenDecoder {
         rope = token.rest;
         break;
       case TokenFormat::kV32:
-        for (int first = 0; first < kLatentDim; first += V32Token::kGroupValues) {
+        for (int first = 0; first < kLatentDim; first += V32Token::kValuesPerScale) {
           float scale = 0;
-          std::memcpy(&scale, scales + first / V32Token::kGroupValues * sizeof scale, sizeof scale);
-          from_e4m3<V32Token::kGroupValues>(codes + first, scale, values + first);
+          std::memcpy(&scale, scales + first / V32Token::kValuesPerScale * sizeof scale, sizeof scale);
+          from_e4m3<V32Token::kValuesPerScale>(codes + first, scale, values + first);
         }
         rope = token.rest + (V32Token::kRopeOffset - V32Token::kScalesOffset) / 2;
         break;
       case TokenFormat::kV4:
-        for (int first = 0; first < V4Token::kFp8Values; first += V4Token::kGroupValues) {
-          const float scale = ue8m0_to_float(scales[first / V4Token::kGroupValues]);
-          from_e4m3<V4Token::kGroupValues>(codes + first, scale, values + first);
+        for (int first = 0; first < V4Token::kFp8Values; first += V4Token::kValuesPerScale) {
+          const float scale = ue8m0_to_float(scales[first / V4Token::kValuesPerScale]);
+          from_e4m3<V4Token::kValuesPerScale>(codes + first, scale, values + first);
         }
         from_halves(token.values + V4Token::kFp8Values / 2, dtype, kRopeDim, values + V4Token::kFp8Values);
         break;

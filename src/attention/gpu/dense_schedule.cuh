@@ -7,9 +7,9 @@
 #include "attention/gpu/places.cuh"
 #include "attention/gpu/split_choice.cuh"
 #include "attention/gpu/work_item.cuh"
-#include "common/launch.cuh"
-#include "common/portability.h"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/launch.cuh"
+#include "cuda/team.cuh"
 
 namespace kvsieve::gpu {
 
@@ -46,7 +46,7 @@ class DenseSchedule {
     density_ = split.density;
     has_more_ = split.items > static_cast<int>(gridDim.x) && params.scratch.tickets != nullptr;
     if (may_split && blockIdx.x == 0) *params.scratch.num_partials = split.partials;
-    find(params, split.density, split.own_group, static_cast<int>(blockIdx.x), item,
+    find(params, split.density, split.own_window, static_cast<int>(blockIdx.x), item,
          [&](int index) { return may_split ? choice.request(index) : params.request(index); });
   }
 
@@ -57,9 +57,9 @@ class DenseSchedule {
       return;
     }
     const int ticket = Warp::from_lane(Warp::lane() == 0 ? atomicAdd(params.scratch.tickets, 1U) : 0U, 0);
-    const RequestGroup group = group_;
+    const RequestWindow window = window_;
     __syncwarp();  // every lane has read it
-    const int total = find(params, density_, group, static_cast<int>(gridDim.x) + ticket, item,
+    const int total = find(params, density_, window, static_cast<int>(gridDim.x) + ticket, item,
                            [&](int index) { return params.request(index); });
     if (ticket + 1 == total) *params.scratch.tickets = 0;  // there is one for each item, so this is the last
   }
@@ -107,36 +107,36 @@ class DenseSchedule {
     __syncwarp();
   }
 
-  // Looks from `group` on. Returns the number of items if `index` is past them, and otherwise 0.
+  // Looks from `window` on. Returns the number of items if `index` is past them, and otherwise 0.
   template <class Read>
-  __device__ int find(const AttentionLaunch& params, float density, RequestGroup group, int index, WorkItem& item,
+  __device__ int find(const AttentionLaunch& params, float density, RequestWindow window, int index, WorkItem& item,
                       Read read) {
 #pragma unroll 1
-    for (; group.first_request <= params.num_requests && group.first_item < params.max_items;
-         group.first_request += Warp::kThreads) {
-      const int own = group.first_request + Warp::lane();
+    for (; window.first_request <= params.num_requests && window.first_item < params.max_items;
+         window.first_request += Warp::kThreads) {
+      const int own = window.first_request + Warp::lane();
       const AttentionRequest request = own <= params.num_requests ? read(own) : AttentionRequest{};
       const Cut cut(params, request, density);
-      const int first_item = group.first_item + Warp::inclusive_sum(cut.items()) - cut.items();
-      const int first_partial = group.first_partial + Warp::inclusive_sum(cut.partials()) - cut.partials();
-      const int end_item = group.first_item + Warp::sum(cut.items());
+      const int first_item = window.first_item + Warp::inclusive_sum(cut.items()) - cut.items();
+      const int first_partial = window.first_partial + Warp::inclusive_sum(cut.partials()) - cut.partials();
+      const int end_item = window.first_item + Warp::sum(cut.items());
       if (index < lesser(end_item, params.max_items)) {
         if (index >= first_item && index < first_item + cut.items()) {
           item = cut.item(params, request, index - first_item, first_partial);
-          group_ = group;
+          window_ = window;
         }
         return 0;
       }
-      group.first_item = end_item;
-      group.first_partial += Warp::sum(cut.partials());
+      window.first_item = end_item;
+      window.first_partial += Warp::sum(cut.partials());
     }
     item.num_queries = 0;
-    return lesser(group.first_item, params.max_items);
+    return lesser(window.first_item, params.max_items);
   }
 
   float density_;
-  RequestGroup group_;  // the one with the block's last item
-  bool has_more_;       // whether there may be more items than blocks
+  RequestWindow window_;  // the one with the block's last item
+  bool has_more_;         // whether there may be more items than blocks
 };
 
 }  // namespace kvsieve::gpu

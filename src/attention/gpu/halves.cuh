@@ -8,8 +8,8 @@
 #include <type_traits>
 
 #include "attention/params.h"
-#include "common/ptx.cuh"
-#include "common/widen.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "formats/widen.cuh"
 
 namespace kvsieve::gpu {
 

@@ -8,9 +8,9 @@
 #include "attention/backends.h"
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/results.cuh"
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "select/score_types.cuh"
 
 namespace kvsieve::gpu {

@@ -3,7 +3,7 @@
 
 #include "attention/gpu/scratch.cuh"
 #include "attention/params.h"
-#include "common/cuda_device.h"
+#include "cuda/runtime.h"
 
 namespace kvsieve::gpu {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "attention/gpu/work_item.cuh"
-#include "common/team.cuh"
+#include "cuda/team.cuh"
 
 namespace kvsieve::gpu {
 

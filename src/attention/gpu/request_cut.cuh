@@ -5,8 +5,8 @@
 
 #include "attention/gpu/work_item.cuh"
 #include "attention/params.h"
-#include "common/portability.h"
-#include "common/ptx.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
 
 namespace kvsieve::gpu {
 

@@ -8,7 +8,7 @@
 #include "attention/gpu/places.cuh"
 #include "attention/gpu/softmax.cuh"
 #include "attention/gpu/work_item.cuh"
-#include "common/ptx.cuh"
+#include "cuda/ptx/sm80.cuh"
 
 namespace kvsieve::gpu {
 

@@ -12,8 +12,8 @@
 #include "attention/gpu/merge.cuh"
 #include "attention/gpu/scratch.cuh"
 #include "attention/gpu/sparse_schedule.cuh"
-#include "common/cuda_device.h"
-#include "common/launch.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/runtime.h"
 #include "kvsieve/context.h"
 #include "select/counters.cuh"
 

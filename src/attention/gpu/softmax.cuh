@@ -7,8 +7,8 @@
 #include <cstdint>
 
 #include "attention/gpu/halves.cuh"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 
 namespace kvsieve::gpu {
 

@@ -4,8 +4,8 @@
 
 #include "attention/gpu/places.cuh"
 #include "attention/gpu/work_item.cuh"
-#include "common/portability.h"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/team.cuh"
 
 namespace kvsieve::gpu {
 

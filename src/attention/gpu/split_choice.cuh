@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "attention/gpu/request_cut.cuh"
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 
 namespace kvsieve::gpu {
 
@@ -15,7 +15,7 @@ namespace kvsieve::gpu {
 inline constexpr int kMaxSplitRequests = 2048;
 
 // 32 requests, and what comes before them.
-struct RequestGroup {
+struct RequestWindow {
   int first_request = -1;
   int first_item = 0;
   int first_partial = 0;
@@ -26,7 +26,7 @@ struct Split {
   float density;
   int items;
   int partials;
-  RequestGroup own_group;  // with the block's first item, if it has one
+  RequestWindow own_window;  // with the block's first item, if it has one
 };
 
 // Lives in shared memory.
@@ -102,36 +102,36 @@ class SplitChoice {
     constexpr float kItemCost = 3.0F;
     constexpr float kMergeCost = 0.5F;
     constexpr float kPartialCost = 1.0F / 1500;
-    RequestGroup group;
-    RequestGroup own_group;
+    RequestWindow window;
+    RequestWindow own_window;
     int most_tiles = 0;
 #pragma unroll 1
-    for (; group.first_request <= params.num_requests; group.first_request += Warp::kThreads) {
-      if (group.first_item <= static_cast<int>(blockIdx.x)) own_group = group;
-      const int own = group.first_request + Warp::lane();
+    for (; window.first_request <= params.num_requests; window.first_request += Warp::kThreads) {
+      if (window.first_item <= static_cast<int>(blockIdx.x)) own_window = window;
+      const int own = window.first_request + Warp::lane();
       Cut cut(params, own <= params.num_requests ? request(own) : AttentionRequest{}, density);
       cut.queries = lesser(cut.queries, 1 << 20);  // too many to split, and few enough to multiply
       const auto add = [](int before, int count) {
         return lesser(before + Warp::sum(lesser(count, kCeiling)), kCeiling);
       };
-      group.first_item = add(group.first_item, cut.items());
-      group.first_partial = add(group.first_partial, cut.partials());
+      window.first_item = add(window.first_item, cut.items());
+      window.first_partial = add(window.first_partial, cut.partials());
       most_tiles = greater(most_tiles, cut.key_tiles);
     }
     const auto tiles = static_cast<float>(__reduce_max_sync(Warp::kAll, most_tiles));
     const float longest = ceilf(divide(kAlmostOne * tiles, fmaxf(ceilf(tiles * density), 1.0F)));
 
-    const auto items = static_cast<float>(greater(group.first_item, 1));
+    const auto items = static_cast<float>(greater(window.first_item, 1));
     const float mean = divide(work, items);
     const float rounds = ceilf(divide(items - 0.5F, static_cast<float>(gridDim.x)));
     float cost = fmaxf(longest + kItemCost, rounds * (mean + kItemCost));
     if (rounds > 1.0F) cost += 0.5F * fmaxf(longest - mean, 0.0F);  // a long item may start late
-    if (group.first_partial > 0) cost += kMergeCost + kPartialCost * static_cast<float>(group.first_partial);
+    if (window.first_partial > 0) cost += kMergeCost + kPartialCost * static_cast<float>(window.first_partial);
 
     // A dropped item would leave the merge a gap.
     const bool fits =
-        group.first_partial <= params.scratch.capacity && group.first_item < lesser(params.max_items + 1, kCeiling);
-    return {density == 0.0F || fits ? cost : INFINITY, density, group.first_item, group.first_partial, own_group};
+        window.first_partial <= params.scratch.capacity && window.first_item < lesser(params.max_items + 1, kCeiling);
+    return {density == 0.0F || fits ? cost : INFINITY, density, window.first_item, window.first_partial, own_window};
   }
 
   Totals totals_[kWarps];

@@ -5,10 +5,10 @@
 #include <cstdint>
 
 #include "attention/gpu/halves.cuh"
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
-#include "common/token_formats.h"
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
+#include "formats/token_formats.h"
 
 namespace kvsieve::gpu {
 

@@ -7,7 +7,7 @@
 #include "attention/gpu/scratch.cuh"
 #include "attention/params.h"
 #include "attention/sparse_params.h"
-#include "common/portability.h"
+#include "base/portability.h"
 
 namespace kvsieve::gpu {
 

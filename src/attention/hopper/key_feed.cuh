@@ -7,7 +7,7 @@
 #include "attention/hopper/key_runs.cuh"
 #include "attention/hopper/tile.cuh"
 #include "attention/hopper/warp_rows.cuh"
-#include "common/ptx_sm90.cuh"
+#include "cuda/ptx/sm90.cuh"
 
 namespace kvsieve::hopper {
 

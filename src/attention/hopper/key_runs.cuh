@@ -6,9 +6,9 @@
 
 #include "attention/gpu/places.cuh"
 #include "attention/params.h"
-#include "common/ptx_sm90.cuh"
-#include "common/team.cuh"
-#include "common/tensor_map.cuh"
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/team.cuh"
+#include "cuda/tensor_map.cuh"
 
 namespace kvsieve::hopper {
 

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "common/ptx.cuh"
-#include "common/swizzle.cuh"
-#include "common/team.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/ptx/swizzle.cuh"
+#include "cuda/team.cuh"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::hopper {

@@ -5,8 +5,8 @@
 
 #include "attention/gpu/places.cuh"
 #include "attention/hopper/tile.cuh"
-#include "common/team.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/team.cuh"
 
 namespace kvsieve::hopper {
 

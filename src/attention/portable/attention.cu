@@ -1,6 +1,6 @@
 // Attention with mma.sync, for compute capability 8.0 and later.
 //
-// Each warp of a group multiplies its quarter of the queries and keys. All four then add up the logits and run the same
+// Each warp of a squad multiplies its quarter of the queries and keys. All four then add up the logits and run the same
 // softmax, and each sums its quarter of the values.
 #include <cstdint>
 
@@ -27,13 +27,13 @@ class ItemAttention {
         params_(params),
         item_(item),
         warp_(warp),
-        quarter_(warp % kGroupWarps, gpu::kIsDense<Launch> || params.queries.rope.data != nullptr) {}
+        quarter_(warp % kSquadWarps, gpu::kIsDense<Launch> || params.queries.rope.data != nullptr) {}
 
   __device__ void run(Cursor& cursor) {
     int position = Warp::from_lane(item_.first_key, 0);
     const int end_key = Warp::from_lane(item_.end_key, 0);
-    const bool loads = group() == Shared::kGroups - 1;  // with few queries it has nothing else to do
-    KeyLoader<kFormat, Launch> loader(params_, item_, warp_ % kGroupWarps);
+    const bool loads = squad() == Shared::kSquads - 1;  // with few queries it has nothing else to do
+    KeyLoader<kFormat, Launch> loader(params_, item_, warp_ % kSquadWarps);
     start_loading_queries();
     Cursor refill = cursor;
     int refill_position = position;
@@ -47,7 +47,7 @@ class ItemAttention {
     for (int i = 0; i < Shared::kStages; ++i) load();
     take_queries();
 
-    const bool has_queries = group() * kGroupQueries < Warp::from_lane(item_.num_queries, 0);
+    const bool has_queries = squad() * kSquadQueries < Warp::from_lane(item_.num_queries, 0);
     const int common_end = gpu::kIsDense<Launch> ? Warp::from_lane(item_.common_end, 0) : end_key;
     typename Quarter<Half, kFormat>::Earlier earlier;
     int turn = 0;
@@ -77,8 +77,8 @@ class ItemAttention {
   }
 
  private:
-  __device__ int group() const { return static_cast<unsigned>(warp_) / kGroupWarps; }
-  __device__ int own_row() const { return group() * kGroupQueries + Warp::lane() / 4; }
+  __device__ int squad() const { return static_cast<unsigned>(warp_) / kSquadWarps; }
+  __device__ int own_row() const { return squad() * kSquadQueries + Warp::lane() / 4; }
 
   // Eight lanes take a query. Those past the item's last are zeros.
   __device__ void start_loading_queries() const {
@@ -86,7 +86,7 @@ class ItemAttention {
     const int first = Warp::lane() % 8 * 8;
     const std::uint16_t* latent = query_vector(params_, params_.queries.latent, item_, index);
     const std::uint16_t* rope = query_vector(params_, params_.queries.rope, item_, index);
-    std::uint8_t* target = storage_.queries[group()].rows[index % kGroupQueries] + 2 * first;
+    std::uint8_t* target = storage_.queries[squad()].rows[index % kSquadQueries] + 2 * first;
 #pragma unroll
     for (int i = 0; i < kLatentDim; i += 64)
       ptx::copy_async_or_zero(target + 2 * i, latent + first + i, latent != nullptr);
@@ -97,7 +97,7 @@ class ItemAttention {
   __device__ void take_queries() {
     ptx::wait_copies<0>();
     __syncthreads();  // the queries have landed
-    quarter_.take_queries(storage_.queries[group()]);
+    quarter_.take_queries(storage_.queries[squad()]);
     __syncthreads();  // they are read, and the logits take their place
   }
 
@@ -145,7 +145,7 @@ class ItemAttention {
       const int index = own_row() + 8 * row;
       const gpu::ResultRow target(params_, item_, index);
       if (!target.exists()) continue;
-      if (warp_ % kGroupWarps == 0 && Warp::lane() % 4 == 0) write_lse(params_, item_, index, totals[row]);
+      if (warp_ % kSquadWarps == 0 && Warp::lane() % 4 == 0) write_lse(params_, item_, index, totals[row]);
       const float scale = result_scale(params_, item_, index, totals[row]);
       item_.num_pieces > 1 ? quarter_.template write<true>(row, target, scale)
                            : quarter_.template write<false>(row, target, scale);

@@ -35,7 +35,7 @@ class KeyLoader {
   }
 
  private:
-  static constexpr int kKeys = kStageKeys / kGroupWarps;
+  static constexpr int kKeys = kStageKeys / kSquadWarps;
 
   __device__ void look_up() {
     values_ = next_.part(params_, false);

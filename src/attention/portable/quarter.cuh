@@ -59,13 +59,13 @@ template <class Half, TokenFormat kFormat>
 class Quarter {
   using Keys = Tile<kFormat>;
   static constexpr int kSegments = 2;
-  static constexpr int kSegmentValues = kLatentDim / kGroupWarps / kSegments;
+  static constexpr int kSegmentValues = kLatentDim / kSquadWarps / kSegments;
   static constexpr int kSteps = kSegmentValues / 16;
   static constexpr int kScaleGroups = Keys::kIsV4 ? 2 : 1;
-  static constexpr int kGroupSums = kSegments * kSteps * 8 / kScaleGroups;
+  static constexpr int kSumsPerScale = kSegments * kSteps * 8 / kScaleGroups;
 
  public:
-  using Earlier = gpu::EarlierRowSums<kGroupSums>[kScaleGroups];
+  using Earlier = gpu::EarlierRowSums<kSumsPerScale>[kScaleGroups];
 
   __device__ Quarter(int index, bool has_rope) : index_(index), has_rope_(has_rope) {}
 
@@ -78,7 +78,7 @@ class Quarter {
       }
     });
     if (!Keys::kIsV4) rope_query_ = tile.square(QueryTile::kValueBytes + 32 * index_);
-    if (Keys::kIsFp8) narrow_queries();
+    if (Keys::kIsFp8) queries_to_half();
   }
 
   // This quarter's part of the logits.
@@ -192,7 +192,7 @@ class Quarter {
  private:
   // V4's last segment is in bfloat16.
   __device__ bool is_plain(int segment) const {
-    return !Keys::kIsFp8 || (Keys::kIsV4 && segment == kSegments - 1 && index_ == kGroupWarps - 1);
+    return !Keys::kIsFp8 || (Keys::kIsV4 && segment == kSegments - 1 && index_ == kSquadWarps - 1);
   }
 
   // Calls visit(segment, is_fp8), with a constant for the latter.
@@ -248,12 +248,12 @@ class Quarter {
     return {first.x, second.x, first.y, second.y};
   }
 
-  __device__ void narrow_queries() {
+  __device__ void queries_to_half() {
 #pragma unroll
     for (int group = 0; group < kScaleGroups; ++group) {
       query_units_[group] = {1.0F, 1.0F};
       if (is_plain(group)) continue;
-      const auto narrow = [&](std::uint32_t uint4::* first, std::uint32_t uint4::* second) {
+      const auto to_half = [&](std::uint32_t uint4::* first, std::uint32_t uint4::* second) {
         const auto for_pairs = [&](auto visit) {
 #pragma unroll
           for (int i = 0; i < kSegments * kSteps / kScaleGroups; ++i) {
@@ -268,7 +268,7 @@ class Quarter {
         for_pairs([&](std::uint32_t& pair) { pair = unit.in_units(pair); });
         return unit.unit();
       };
-      query_units_[group] = {narrow(&uint4::x, &uint4::z), narrow(&uint4::y, &uint4::w)};
+      query_units_[group] = {to_half(&uint4::x, &uint4::z), to_half(&uint4::y, &uint4::w)};
     }
   }
 
@@ -287,7 +287,7 @@ class Quarter {
   bool has_rope_;
   uint4 queries_[kSegments][kSteps];
   uint4 rope_query_;
-  float sums_[kScaleGroups][kGroupSums] = {};
+  float sums_[kScaleGroups][kSumsPerScale] = {};
 
   // For FP8.
   float2 query_units_[kScaleGroups];

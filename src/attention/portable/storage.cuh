@@ -1,4 +1,4 @@
-// What the warps of a block share. Four warps are a group, which has 16 queries, and two groups share a ring of keys.
+// What the warps of a block share. Four warps are a squad, which has 16 queries, and two squads share a ring of keys.
 #pragma once
 
 #include <cstdint>
@@ -7,16 +7,16 @@
 #include "attention/gpu/dense_schedule.cuh"
 #include "attention/gpu/sparse_schedule.cuh"
 #include "attention/gpu/token_rows.cuh"
-#include "common/memory_barrier.cuh"
-#include "common/team.cuh"
-#include "common/token_formats.h"
+#include "cuda/ptx/memory_barrier.cuh"
+#include "cuda/team.cuh"
+#include "formats/token_formats.h"
 
 namespace kvsieve::portable {
 
 using gpu::Warp;
 
-inline constexpr int kGroupWarps = 4;
-inline constexpr int kGroupQueries = 16;
+inline constexpr int kSquadWarps = 4;
+inline constexpr int kSquadQueries = 16;
 inline constexpr int kStageKeys = 16;
 
 template <TokenFormat kFormat>
@@ -25,10 +25,10 @@ using QueryTile = Tile<TokenFormat::kHalves>;
 
 struct Stage {
   ptx::MemoryBarrier landed;
-  alignas(4) std::uint8_t seen[kGroupWarps];  // a bit for each of the four keys that a warp loads
+  alignas(4) std::uint8_t seen[kSquadWarps];  // a bit for each of the four keys that a warp loads
 
   // By one thread. Each loading thread arrives after its copies, and each loading warp once more.
-  __device__ void init() { landed.init(kGroupWarps * (Warp::kThreads + 1)); }
+  __device__ void init() { landed.init(kSquadWarps * (Warp::kThreads + 1)); }
 
   // Once it has landed: a bit for each key.
   __device__ unsigned seen_keys() const {
@@ -39,10 +39,10 @@ struct Stage {
 
 template <TokenFormat kFormat, class Launch>
 struct Storage {
-  static constexpr int kGroups = 2;
-  static constexpr int kWarps = kGroups * kGroupWarps;
+  static constexpr int kSquads = 2;
+  static constexpr int kWarps = kSquads * kSquadWarps;
   static constexpr int kThreads = kWarps * Warp::kThreads;
-  static constexpr int kTileQueries = kGroups * kGroupQueries;
+  static constexpr int kTileQueries = kSquads * kSquadQueries;
   static constexpr int kTileKeys = 2 * kStageKeys;  // what the schedules count in
   // The dense schedule borrows the ring, for which five stages of V4's tokens are too small.
   static constexpr int kFp8Stages = kFormat == TokenFormat::kV4 && gpu::kIsDense<Launch> ? 6 : 5;
@@ -50,7 +50,7 @@ struct Storage {
 
   Tile<kFormat> keys[kStages];
   union {
-    QueryTile queries[kGroups];
+    QueryTile queries[kSquads];
     float4 logits[2][kWarps][2][Warp::kThreads];  // each warp's part, for stages in turn
   };
   Stage stages[kStages];

@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "common/threads.h"
+#include "cpu/threads.h"
 #include "distributed/backends.h"
 #include "select/cpu_selector.h"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/team.cuh"
+#include "cuda/team.cuh"
 #include "distributed/gpu/storage.cuh"
 #include "distributed/params.h"
 #include "select/score_bins.cuh"

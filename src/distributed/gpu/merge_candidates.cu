@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/cuda_device.h"
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/runtime.h"
 #include "distributed/backends.h"
 #include "distributed/gpu/candidate_select.cuh"
 #include "distributed/gpu/pick_order.cuh"

@@ -1,8 +1,8 @@
 // Sorts a row's picks by position. Each rank's are in order already, so runs of ranks are merged pair by pair.
 #pragma once
 
-#include "common/portability.h"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/team.cuh"
 #include "distributed/gpu/storage.cuh"
 
 namespace kvsieve::gpu {

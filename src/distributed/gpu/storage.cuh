@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/team.cuh"
+#include "cuda/team.cuh"
 #include "kvsieve/distributed.h"
 #include "select/team_select.cuh"
 

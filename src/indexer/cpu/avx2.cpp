@@ -1,7 +1,7 @@
 // Scoring with AVX2 multiply-adds.
 #ifdef __x86_64__
 
-#include "common/x86_intrinsics.h"
+#include "cpu/x86_intrinsics.h"
 
 #define KVSIEVE_TARGET __attribute__((target("avx2,fma,f16c")))
 #include "indexer/cpu/tiled_scorer.h"

@@ -1,7 +1,7 @@
 // Scoring with AVX-512 multiply-adds.
 #ifdef __x86_64__
 
-#include "common/x86_intrinsics.h"
+#include "cpu/x86_intrinsics.h"
 
 #define KVSIEVE_TARGET __attribute__((target("avx512f,avx512bw,fma")))
 #include "indexer/cpu/tiled_scorer.h"

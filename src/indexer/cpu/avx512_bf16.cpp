@@ -1,7 +1,7 @@
 // Scoring with AVX-512's bfloat16 dot products. E4M3 is exact in bfloat16, and the sums are float32.
 #ifdef __x86_64__
 
-#include "common/x86_intrinsics.h"
+#include "cpu/x86_intrinsics.h"
 
 #include <bit>
 

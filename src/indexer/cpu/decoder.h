@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <cstring>
 
-#include "common/fp4.h"
-#include "common/fp8.h"
-#include "common/paged_cache.h"
+#include "formats/fp4.h"
+#include "formats/fp8.h"
+#include "formats/paged_cache.h"
 
 namespace kvsieve::cpu {
 
@@ -42,7 +42,7 @@ class Decoder {
 
  private:
   static constexpr int kHalf = kHeadDim / 2;
-  static constexpr int kGroupBytes = kFp4GroupValues / 2;
+  static constexpr int kGroupBytes = kFp4ValuesPerScale / 2;
   static constexpr auto kFnuzValues = byte_values(e4m3fnuz_to_float);
 
   // Even values go to the first half and odd ones to the second, so that no lanes are interleaved.

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "common/simd.h"
-#include "common/threads.h"
+#include "cpu/simd.h"
+#include "cpu/threads.h"
 #include "indexer/backends.h"
 #include "indexer/cpu/row_scorer.h"
 #include "indexer/cpu/schedule.h"

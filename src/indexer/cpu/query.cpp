@@ -4,13 +4,13 @@
 #include <cstdlib>
 #include <span>
 
-#include "common/fp4.h"
-#include "common/fp8.h"
+#include "formats/fp4.h"
+#include "formats/fp8.h"
 
 namespace kvsieve::cpu {
 namespace {
 
-constexpr int kGroupBytes = kFp4GroupValues / 2;
+constexpr int kGroupBytes = kFp4ValuesPerScale / 2;
 constexpr auto kLowValues = byte_values([](std::uint8_t byte) { return e2m1_to_float(byte); });
 constexpr auto kHighValues = byte_values([](std::uint8_t byte) { return e2m1_to_float(byte >> 4); });
 

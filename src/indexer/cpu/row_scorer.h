@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "common/simd.h"
+#include "cpu/simd.h"
 #include "indexer/params.h"
 
 namespace kvsieve::cpu {

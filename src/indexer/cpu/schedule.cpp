@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/portability.h"
-#include "common/threads.h"
+#include "base/portability.h"
+#include "cpu/threads.h"
 #include "indexer/cpu/row_scorer.h"
 
 namespace kvsieve::cpu {

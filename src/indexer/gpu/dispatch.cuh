@@ -1,9 +1,9 @@
 // Chooses between the indexer's kernels, for either GPU back end.
 #pragma once
 
-#include "indexer/gpu/run.cuh"
-#include "indexer/gpu/run_groups.cuh"
-#include "indexer/gpu/run_prefixes.cuh"
+#include "indexer/decode/run.cuh"
+#include "indexer/grouped/run.cuh"
+#include "indexer/grouped/run_prefixes.cuh"
 
 namespace kvsieve::gpu {
 

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/team.cuh"
+#include "cuda/team.cuh"
 #include "indexer/gpu/weights.cuh"
 #include "indexer/params.h"
 

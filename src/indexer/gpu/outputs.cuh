@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/team.cuh"
+#include "cuda/team.cuh"
 #include "indexer/params.h"
 
 namespace kvsieve::gpu {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "indexer/backends.h"
-#include "indexer/gpu/group_scratch.cuh"
+#include "indexer/grouped/scratch.cuh"
 
 namespace kvsieve::gpu {
 namespace {
@@ -39,16 +39,17 @@ int* prefix_flag(void* workspace, int k, int num_sms) {
   return reinterpret_cast<int*>(static_cast<std::byte*>(workspace) + flag_offset(k, max_blocks(num_sms)));
 }
 
-TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_sms, std::size_t spare_shared_bytes) {
+TopkEpilogueParams plan_topk_epilogue(const TopkParams& topk, void* workspace, int num_sms,
+                                      std::size_t spare_shared_bytes) {
   const int blocks = max_blocks(num_sms);
-  TopkSinkParams sink{topk, Exchange(workspace, topk.k, blocks)};
+  TopkEpilogueParams epilogue{topk, Exchange(workspace, topk.k, blocks)};
 
-  sink.list_capacity = shared_list_capacity(spare_shared_bytes, topk.k);
-  if (sink.list_capacity < min_list_capacity(topk.k, blocks)) {
-    sink.list_capacity = global_list_capacity(topk.k, blocks);
-    sink.global_lists = static_cast<std::byte*>(workspace) + sink.exchange.bytes();
+  epilogue.list_capacity = shared_list_capacity(spare_shared_bytes, topk.k);
+  if (epilogue.list_capacity < min_list_capacity(topk.k, blocks)) {
+    epilogue.list_capacity = global_list_capacity(topk.k, blocks);
+    epilogue.global_lists = static_cast<std::byte*>(workspace) + epilogue.exchange.bytes();
   }
-  return sink;
+  return epilogue;
 }
 
 }  // namespace kvsieve::gpu

@@ -3,15 +3,16 @@
 
 #include <cstddef>
 
-#include "indexer/gpu/topk_sink.cuh"
+#include "indexer/decode/topk_epilogue.cuh"
 #include "indexer/params.h"
 
 namespace kvsieve::gpu {
 
 // Puts the candidate list in `spare_shared_bytes` if it fits there, and otherwise sets global_lists.
-TopkSinkParams plan_topk_sink(const TopkParams& topk, void* workspace, int num_sms, std::size_t spare_shared_bytes);
+TopkEpilogueParams plan_topk_epilogue(const TopkParams& topk, void* workspace, int num_sms,
+                                      std::size_t spare_shared_bytes);
 
-// Where group_kernel tells indexer_kernel whether it took the rows, in a workspace for rows that share keys.
+// Where grouped_kernel tells decode_kernel whether it took the rows, in a workspace for rows that share keys.
 int* prefix_flag(void* workspace, int k, int num_sms);
 
 }  // namespace kvsieve::gpu

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "common/team.cuh"
+#include "cuda/team.cuh"
 #include "indexer/gpu/outputs.cuh"
 #include "indexer/params.h"
 

@@ -5,10 +5,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/team.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/team.cuh"
 #include "indexer/gpu/fp4.cuh"
-#include "indexer/gpu/group_schedule.cuh"
+#include "indexer/grouped/schedule.cuh"
 #include "indexer/hopper/operands.cuh"
 
 namespace kvsieve::hopper {

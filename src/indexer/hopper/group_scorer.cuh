@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "common/ptx_sm90.cuh"
-#include "common/team.cuh"
-#include "common/wgmma.cuh"
-#include "indexer/gpu/group_schedule.cuh"
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/team.cuh"
+#include "indexer/grouped/schedule.cuh"
 #include "indexer/hopper/group_products.cuh"
 #include "indexer/hopper/key_pipeline.cuh"
 #include "indexer/hopper/scorer.cuh"

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "common/ptx_sm90.cuh"
-#include "common/team.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/team.cuh"
 #include "indexer/hopper/key_source.cuh"
 #include "indexer/params.h"
 #include "select/row_pieces.cuh"

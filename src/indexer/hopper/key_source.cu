@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/tensor_map.cuh"
+#include "cuda/tensor_map.cuh"
 #include "select/row_pieces.cuh"
 
 namespace kvsieve::hopper {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/ptx_sm90.cuh"
-#include "common/team.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/team.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/query.cuh"
 #include "indexer/hopper/key_pipeline.cuh"

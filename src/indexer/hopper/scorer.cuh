@@ -4,10 +4,10 @@
 #include <cmath>
 #include <cstddef>
 
-#include "common/team.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/team.cuh"
+#include "indexer/decode/schedule.cuh"
 #include "indexer/gpu/fp4.cuh"
-#include "indexer/gpu/schedule.cuh"
 #include "indexer/hopper/key_pipeline.cuh"
 #include "indexer/hopper/operands.cuh"
 

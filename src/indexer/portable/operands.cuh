@@ -9,9 +9,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/ptx.cuh"
-#include "common/team.cuh"
-#include "common/widen.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
+#include "formats/widen.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/query.cuh"
 #include "select/row_pieces.cuh"

@@ -3,10 +3,10 @@
 
 #include <cstddef>
 
-#include "common/team.cuh"
-#include "indexer/gpu/group_schedule.cuh"
+#include "cuda/team.cuh"
+#include "indexer/decode/schedule.cuh"
 #include "indexer/gpu/query.cuh"
-#include "indexer/gpu/schedule.cuh"
+#include "indexer/grouped/schedule.cuh"
 #include "indexer/portable/operands.cuh"
 
 namespace kvsieve::portable {

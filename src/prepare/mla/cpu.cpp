@@ -1,7 +1,7 @@
 // prepare_mla on the CPU, where one lane holds a whole token.
-#include "prepare/fused/faults.h"
+#include "formats/quantise_cpu.h"
+#include "prepare/faults.h"
 #include "prepare/mla/token.h"
-#include "prepare/quantise_cpu.h"
 
 namespace kvsieve::cpu {
 

@@ -1,9 +1,9 @@
 // prepare_mla on sm_80 and later. In the first blocks a thread looks for a row's faults, in the next a warp takes a
 // token, and in the others four lanes take a query.
-#include "common/launch.cuh"
-#include "prepare/fused/faults.h"
-#include "prepare/fused/warp_lanes.cuh"
+#include "cuda/launch.cuh"
+#include "prepare/faults.h"
 #include "prepare/mla/token.h"
+#include "prepare/warp_lanes.cuh"
 
 namespace kvsieve::gpu {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "common/packed_cache.h"
-#include "prepare/fused/params.h"
+#include "formats/packed_cache.h"
+#include "prepare/params.h"
 
 namespace kvsieve {
 

@@ -1,12 +1,12 @@
 // prepare_mla: checks the arguments, then hands them to a back end.
-#include "common/device.h"
-#include "common/overlap.h"
-#include "common/token_checks.h"
-#include "common/value_checks.h"
+#include "base/overlap.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
+#include "formats/token_checks.h"
 #include "kvsieve/prepare.h"
-#include "prepare/fused/check_values.h"
-#include "prepare/fused/row_checks.h"
+#include "prepare/check_values.h"
 #include "prepare/mla/params.h"
+#include "prepare/row_checks.h"
 
 namespace kvsieve {
 namespace {

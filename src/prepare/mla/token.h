@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/token_formats.h"
-#include "prepare/fused/keys.h"
+#include "formats/token_formats.h"
+#include "prepare/keys.h"
 #include "prepare/mla/params.h"
 
 namespace kvsieve {
@@ -22,7 +22,7 @@ struct RopeValues {
   KVSIEVE_HOST_DEVICE void load(const Lanes& lanes, const void* values) {
     const Element<kType>* const first = RawVector<kType, Lanes>::first_of(lanes, values);
     const RawRun<kType, kRun> runs[] = {load_as<RawRun<kType, kRun>>(first),
-                                        load_as<RawRun<kType, kRun>>(first + kFp4GroupValues)};
+                                        load_as<RawRun<kType, kRun>>(first + kFp4ValuesPerScale)};
     KVSIEVE_UNROLL
     for (int i = 0; i < 2 * kRun; ++i) at[i / kRun][i % kRun] = runs[i / kRun][i % kRun];
   }
@@ -37,8 +37,8 @@ KVSIEVE_HOST_DEVICE void store_groups(const Lanes& lanes, const float (&groups)[
   for (int g = 0; g < kCount; ++g) {
     Words<Element<kType>, kRun> run{};
     KVSIEVE_UNROLL
-    for (int i = 0; i < kRun; ++i) run.at[i] = narrow<kType>(groups[g][i]);
-    if (g < count) store_as(static_cast<Element<kType>*>(values) + (g * kFp4GroupValues + kRun * lanes.index), run);
+    for (int i = 0; i < kRun; ++i) run.at[i] = round_to<kType>(groups[g][i]);
+    if (g < count) store_as(static_cast<Element<kType>*>(values) + (g * kFp4ValuesPerScale + kRun * lanes.index), run);
   }
 }
 
@@ -122,7 +122,7 @@ class LaneToken {
   }
 
   KVSIEVE_HOST_DEVICE void store_v32(std::uint8_t* values, std::uint8_t* rest) const {
-    static_assert(V32Token::kGroupValues == kHeadDim);
+    static_assert(V32Token::kValuesPerScale == kHeadDim);
     Words<float, kLatentVectors> scales{};
     KVSIEVE_UNROLL
     for (int v = 0; v < kLatentVectors; ++v) {
@@ -133,7 +133,7 @@ class LaneToken {
   }
 
   KVSIEVE_HOST_DEVICE void store_v4(std::uint8_t* values, std::uint8_t* rest) const {
-    static_assert(V4Token::kGroupValues == kHeadDim / 2);
+    static_assert(V4Token::kValuesPerScale == kHeadDim / 2);
     constexpr ScaleRounding kRounding = ScaleRounding::kUpToPowerOfTwo;
     std::uint64_t scales = 0;
     KVSIEVE_UNROLL

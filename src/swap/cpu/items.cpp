@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/threads.h"
+#include "cpu/threads.h"
 #include "swap/backends.h"
 
 namespace kvsieve::cpu {

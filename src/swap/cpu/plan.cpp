@@ -6,8 +6,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "common/faults.h"
-#include "common/threads.h"
+#include "base/faults.h"
+#include "cpu/threads.h"
 #include "swap/backends.h"
 
 namespace kvsieve::cpu {

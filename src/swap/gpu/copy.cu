@@ -2,9 +2,9 @@
 // microseconds, so the pairs are spread over as many warps as the card runs at once, each with a token in flight.
 #include <algorithm>
 
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "swap/backends.h"
 
 namespace kvsieve::gpu {

@@ -2,8 +2,8 @@
 // planner's own steps in between hide the trip to host memory.
 #pragma once
 
-#include "common/faults.h"
-#include "common/team.cuh"
+#include "base/faults.h"
+#include "cuda/team.cuh"
 #include "swap/params.h"
 
 namespace kvsieve::gpu {

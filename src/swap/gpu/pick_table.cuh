@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "common/portability.h"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/team.cuh"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::gpu {

@@ -1,8 +1,8 @@
 // Finds each pick's entry on sm_80 and later, with a block for each row. The copy is a kernel of its own, because it
 // needs the whole card to keep the bus busy.
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "kvsieve/swap.h"
 #include "swap/backends.h"
 #include "swap/gpu/line_probe.cuh"

@@ -1,6 +1,6 @@
 // reset_swap_state and remap_slots on sm_80 and later: a block for each line, and a thread for each slot.
-#include "common/launch.cuh"
-#include "common/ptx.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
 #include "swap/backends.h"
 
 namespace kvsieve::gpu {

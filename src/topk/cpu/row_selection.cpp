@@ -1,5 +1,5 @@
-// A sample suggests a floor that somewhat more than k scores beat, and only those reach the selector. If fewer than k
-// do, the stretch is read again without a floor, so the guess affects the time alone.
+// A sample suggests a cutoff that somewhat more than k scores beat, and only those reach the selector. If fewer than k
+// do, the stretch is read again without a cutoff, so the guess affects the time alone.
 #include "topk/cpu/row_selection.h"
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 namespace kvsieve::cpu {
 namespace {
 
-constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
+constexpr float kNoCutoff = -std::numeric_limits<float>::infinity();
 constexpr int kCacheLineBytes = 64;
 constexpr int kChunkScores = 256;
 constexpr int kPrefetchScores = 4 * kChunkScores;
@@ -67,8 +67,8 @@ int find_above(const Scan& scan, const float* scores, int count, float threshold
 }
 
 Picks select_above(const Scan& scan, const Scores& scores, const ResultMap& map, int begin, int end, int k,
-                   float floor) {
-  Selector selector(k, floor);
+                   float cutoff) {
+  Selector selector(k, cutoff);
   std::array<float, kChunkScores> widened;
   std::array<float, kChunkScores> candidates;
   std::array<std::int32_t, kChunkScores> positions;
@@ -88,9 +88,9 @@ Picks select_above(const Scan& scan, const Scores& scores, const ResultMap& map,
   return selector.finish();
 }
 
-float guess_floor(const Scan& scan, const Scores& scores, int begin, int end, int k) {
+float guess_cutoff(const Scan& scan, const Scores& scores, int begin, int end, int k) {
   const int length = end - begin;
-  if (length < std::max(kMinSampledLength, 2 * k)) return kNoFloor;
+  if (length < std::max(kMinSampledLength, 2 * k)) return kNoCutoff;
   const int num_runs = std::min(length / kMinRunSpacing, kMaxSampleRuns);
   const int spacing = length / num_runs;
   std::array<float, kMaxSampleRuns * kSampleRun> sample;
@@ -105,9 +105,9 @@ float guess_floor(const Scan& scan, const Scores& scores, int begin, int end, in
   const int sample_size = num_runs * kSampleRun;
   const double expected = static_cast<double>(k) * sample_size / length;
   const int rank = static_cast<int>(expected + kSampleMargin * std::sqrt(expected)) + 3;
-  const Picks best = select_above(scan, {sample.data(), DType::kFloat32}, {}, 0, sample_size, rank, kNoFloor);
-  if (std::ssize(best.scores) < rank) return kNoFloor;
-  return std::nextafter(std::ranges::min(best.scores), kNoFloor);
+  const Picks best = select_above(scan, {sample.data(), DType::kFloat32}, {}, 0, sample_size, rank, kNoCutoff);
+  if (std::ssize(best.scores) < rank) return kNoCutoff;
+  return std::nextafter(std::ranges::min(best.scores), kNoCutoff);
 }
 
 }  // namespace
@@ -115,10 +115,10 @@ float guess_floor(const Scan& scan, const Scores& scores, int begin, int end, in
 Picks select_in_row(const Scan& scan, const SelectionParams& params, int row, int begin, int end) {
   const Scores scores{params.scores, params.dtype, params.score_row(row).offset};
   const ResultMap map = params.result_map(row);
-  const float floor = guess_floor(scan, scores, begin, end, params.k);
-  Picks picks = select_above(scan, scores, map, begin, end, params.k, floor);
-  if (std::ssize(picks.positions) == params.k || floor == kNoFloor) return picks;
-  return select_above(scan, scores, map, begin, end, params.k, kNoFloor);
+  const float cutoff = guess_cutoff(scan, scores, begin, end, params.k);
+  Picks picks = select_above(scan, scores, map, begin, end, params.k, cutoff);
+  if (std::ssize(picks.positions) == params.k || cutoff == kNoCutoff) return picks;
+  return select_above(scan, scores, map, begin, end, params.k, kNoCutoff);
 }
 
 }  // namespace kvsieve::cpu

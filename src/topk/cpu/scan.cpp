@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstddef>
 
-#include "common/fp8.h"
+#include "formats/fp8.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

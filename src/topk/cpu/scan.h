@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/simd.h"
+#include "cpu/simd.h"
 
 namespace kvsieve::cpu {
 

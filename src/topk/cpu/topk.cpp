@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "common/simd.h"
-#include "common/threads.h"
+#include "cpu/simd.h"
+#include "cpu/threads.h"
 #include "topk/backends.h"
 #include "topk/cpu/row_selection.h"
 

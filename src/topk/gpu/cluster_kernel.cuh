@@ -11,17 +11,17 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/cluster.cuh"
-#include "common/launch.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "select/cluster_peers.cuh"
 #include "select/stream_select.cuh"
 #include "topk/gpu/results.cuh"
 #include "topk/gpu/row_part.cuh"
-#include "topk/gpu/wide_rows.cuh"
+#include "topk/gpu/streamed_rows.cuh"
 
 namespace kvsieve::gpu {
 
-// One block selects from a narrower row in less time than several spend on agreeing.
+// One block selects from a shorter row in less time than several spend on agreeing.
 inline constexpr int kMinClusterWidth = 10 * 1024;
 
 // The k-th of so many scores is often far above the best of a smaller sample, which would take a second histogram.
@@ -73,7 +73,7 @@ __device__ bool pick_together(ClusterStorage& storage, ClusterPeers& peers, cons
 }
 
 template <class Score>
-__global__ void __launch_bounds__(Team::kThreads, 1) cluster_kernel(const __grid_constant__ WideRows<Score> rows) {
+__global__ void __launch_bounds__(Team::kThreads, 1) cluster_kernel(const __grid_constant__ StreamedRows<Score> rows) {
 #if __CUDA_ARCH__ >= 900
   auto& storage = dynamic_shared<ClusterStorage>();
   storage.stream.select.init();
@@ -130,7 +130,7 @@ int cluster_blocks(const DeviceFacts& device, const SelectionParams& params) {
 template <class Score>
 void launch_clusters(const DeviceFacts& device, const SelectionParams& params, int blocks, void* stream) {
   const LaunchShape shape{params.num_rows * blocks, Team::kThreads, sizeof(ClusterStorage), blocks};
-  launch_dependent<cluster_kernel<Score>, sizeof(ClusterStorage)>(device, shape, stream, WideRows<Score>{params});
+  launch_dependent<cluster_kernel<Score>, sizeof(ClusterStorage)>(device, shape, stream, StreamedRows<Score>{params});
 }
 
 }  // namespace kvsieve::gpu

@@ -5,15 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/cuda_device.h"
-#include "common/launch.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/runtime.h"
 #include "select/counters.cuh"
 #include "select/select_kernel.cuh"
 #include "topk/backends.h"
 #include "topk/gpu/cluster_kernel.cuh"
-#include "topk/gpu/narrow_kernel.cuh"
+#include "topk/gpu/one_pass_kernel.cuh"
+#include "topk/gpu/streamed_rows.cuh"
 #include "topk/gpu/tournament_kernel.cuh"
-#include "topk/gpu/wide_rows.cuh"
 
 namespace kvsieve::gpu {
 namespace {
@@ -28,7 +28,7 @@ void run(const SelectionParams& params, const Context& context) {
   if (params.k <= kMaxTournamentK && params.width <= kMaxTournamentThreads * kTournamentScores) {
     return launch_tournament<Score>(device, params, context.stream);
   }
-  if (params.width <= kMaxNarrowWidth && !params.fills) return launch_narrow<Score>(device, params, context.stream);
+  if (params.width <= kMaxOnePassWidth && !params.fills) return launch_one_pass<Score>(device, params, context.stream);
   if (const int blocks = cluster_blocks<Score>(device, params); blocks > 0) {
     return launch_clusters<Score>(device, params, blocks, context.stream);
   }
@@ -42,7 +42,7 @@ void run(const SelectionParams& params, const Context& context) {
              static_cast<std::byte*>(context.workspace) + kCounterBytes};
     blocks = device.num_sms;
   }
-  launch_select(device, WideRows<Score>{params}, params.k, split, blocks, context.stream);
+  launch_select(device, StreamedRows<Score>{params}, params.k, split, blocks, context.stream);
 }
 
 }  // namespace

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/cluster.cuh"
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "select/score_types.cuh"
 #include "select/select_kernel.cuh"
 #include "topk/params.h"

@@ -1,6 +1,6 @@
 // Exact top-k for a small k and short rows, with one block of one to sixteen warps for each row.
 //
-// A row is dealt out to at least 2 k groups of threads, and each finds the best of its scores. All picks reach the k-th
+// A row is dealt out to at least 2 k heats of threads, and each finds the best of its scores. All picks reach the k-th
 // best of those, which usually leaves few more than k to rank against each other.
 #pragma once
 
@@ -11,10 +11,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/launch.cuh"
-#include "common/portability.h"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "base/portability.h"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
 #include "select/score_bins.cuh"
 #include "topk/gpu/results.cuh"
 #include "topk/params.h"
@@ -35,14 +35,14 @@ __device__ __forceinline__ Entrant entrant(float score, int position) {
 
 __device__ __forceinline__ int position_of(Entrant entrant) { return static_cast<int>(~entrant); }
 
-// The entrants follow this: one for each group, then those that reach the floor, and at last the picks.
+// The entrants follow this: one for each heat, then those that reach the cutoff, and at last the picks.
 struct alignas(16) TournamentStorage {
   Entrant winners[kMaxTournamentK];  // best first
-  Entrant floor;
+  Entrant cutoff;
   int num_finalists;
 };
 
-// Every method is called by the whole block, whose size is a power of two. A group is kLanes neighbouring lanes.
+// Every method is called by the whole block, whose size is a power of two. A heat is kLanes neighbouring lanes.
 template <class Score, int kLanes>
 class Tournament {
  public:
@@ -65,13 +65,13 @@ class Tournament {
     for (int i = 0; i < kTournamentScores; ++i) scores[i] = (present >> i & 1U) != 0 ? fmaxf(scores[i], least) : NAN;
 
     const Entrant best = present != 0 ? best_of(scores) : 0;
-    const Entrant floor = greater(find_floor(best), params_.fills ? 1 : entrant(-FLT_MAX, -1));
-    if (best >= floor) {
-      const float floor_score = floor > 1 ? score_of_order(static_cast<int>(floor >> 32 ^ 0x80000000U)) : -INFINITY;
-      for (unsigned reach = bits_reaching(scores, floor_score); reach != 0; reach &= reach - 1) {
+    const Entrant cutoff = greater(find_cutoff(best), params_.fills ? 1 : entrant(-FLT_MAX, -1));
+    if (best >= cutoff) {
+      const float cutoff_score = cutoff > 1 ? score_of_order(static_cast<int>(cutoff >> 32 ^ 0x80000000U)) : -INFINITY;
+      for (unsigned reach = bits_reaching(scores, cutoff_score); reach != 0; reach &= reach - 1) {
         const int i = __ffs(static_cast<int>(reach)) - 1;
         const Entrant finalist = entrant(fmaxf(read(i), least), thread() + i * threads());
-        if (finalist >= floor) entrants()[atomicAdd(&storage_.num_finalists, 1)] = finalist;
+        if (finalist >= cutoff) entrants()[atomicAdd(&storage_.num_finalists, 1)] = finalist;
       }
     }
     __syncthreads();  // the finalists are gathered
@@ -91,8 +91,8 @@ class Tournament {
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ static int threads() { return static_cast<int>(blockDim.x); }
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kLanes); }
-  __device__ static int group() { return static_cast<int>(threadIdx.x / kLanes); }
-  __device__ static int groups() { return static_cast<int>(blockDim.x / kLanes); }
+  __device__ static int heat() { return static_cast<int>(threadIdx.x / kLanes); }
+  __device__ static int heats() { return static_cast<int>(blockDim.x / kLanes); }
   __device__ Entrant* entrants() const { return reinterpret_cast<Entrant*>(&storage_ + 1); }
   __device__ float read(int i) const { return static_cast<float>(scores_[i * threads()]); }
 
@@ -107,10 +107,10 @@ class Tournament {
     return present;
   }
 
-  __device__ static unsigned bits_reaching(const float (&scores)[kTournamentScores], float floor) {
+  __device__ static unsigned bits_reaching(const float (&scores)[kTournamentScores], float cutoff) {
     unsigned bits = 0;
 #pragma unroll
-    for (int i = 0; i < kTournamentScores; ++i) bits |= scores[i] >= floor ? 1U << i : 0U;
+    for (int i = 0; i < kTournamentScores; ++i) bits |= scores[i] >= cutoff ? 1U << i : 0U;
     return bits;
   }
 
@@ -122,27 +122,27 @@ class Tournament {
     return entrant(top, thread() + (__ffs(static_cast<int>(bits_reaching(scores, top))) - 1) * threads());
   }
 
-  // The k-th best of the groups' best, or 0.
-  __device__ Entrant find_floor(Entrant best) const {
+  // The k-th best of the heats' best, or 0.
+  __device__ Entrant find_cutoff(Entrant best) const {
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2)
       best = greater(best, __shfl_xor_sync(Warp::kAll, best, distance));
-    if (lane() == 0) entrants()[group()] = best;
-    if (thread() == 0) storage_.floor = storage_.num_finalists = 0;
+    if (lane() == 0) entrants()[heat()] = best;
+    if (thread() == 0) storage_.cutoff = storage_.num_finalists = 0;
     __syncthreads();
-    rank<Entrant>(entrants(), groups(), [&](int place, Entrant own) {
-      if (place == params_.k - 1 && own != 0) storage_.floor = own;
+    rank<Entrant>(entrants(), heats(), [&](int place, Entrant own) {
+      if (place == params_.k - 1 && own != 0) storage_.cutoff = own;
     });
-    return storage_.floor;
+    return storage_.cutoff;
   }
 
-  // Calls take(place, entrant) once for each of `count` entrants, ranked by the bits that fit a Key, and syncs. A group
+  // Calls take(place, entrant) once for each of `count` entrants, ranked by the bits that fit a Key, and syncs. A heat
   // counts the rivals that beat one entrant.
   template <class Key, class Take>
   __device__ void rank(const Entrant* field, int count, Take take) const {
 #pragma unroll 1
-    for (int first = 0; first < count; first += groups()) {
-      const int index = first + group();
+    for (int first = 0; first < count; first += heats()) {
+      const int index = first + heat();
       const Entrant own = field[lesser(index, count - 1)];
       int place = 0;
 #pragma unroll 1
@@ -187,14 +187,14 @@ __global__ void __launch_bounds__(kMaxTournamentThreads, 2)
   }
 }
 
-// Groups of four lanes rank sooner, and groups of one with less work in all.
+// Heats of four lanes rank sooner, and heats of one with less work in all.
 template <class Score>
 void launch_tournament(const DeviceFacts& device, const SelectionParams& params, void* stream) {
   const auto power_of_two = [](int least) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(least))); };
-  const int least_groups = power_of_two(std::max(2 * params.k, Warp::kThreads));
+  const int least_heats = power_of_two(std::max(2 * params.k, Warp::kThreads));
   const int least_threads = power_of_two(ceil_div(params.width, kTournamentScores));
-  const int lanes = params.num_rows > 2 * device.num_sms && least_threads <= least_groups ? 1 : 4;
-  const int threads = std::max(least_threads, lanes * least_groups);
+  const int lanes = params.num_rows > 2 * device.num_sms && least_threads <= least_heats ? 1 : 4;
+  const int threads = std::max(least_threads, lanes * least_heats);
   const int entrants = std::max(threads, params.k * lanes * ceil_div(params.width, threads));
   const LaunchShape shape{params.num_rows, threads, sizeof(TournamentStorage) + sizeof(Entrant) * entrants};
   if (lanes == 1) return launch_dependent<tournament_kernel<Score, 1>>(device, shape, stream, params);

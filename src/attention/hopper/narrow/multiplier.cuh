@@ -9,7 +9,7 @@
 
 #include "attention/gpu/halves.cuh"
 #include "attention/hopper/narrow/storage.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace kvsieve::hopper::narrow {
 
@@ -56,7 +56,7 @@ class Multiplier {
     if constexpr (Shared::kIsFp8) {
       sync();  // they have landed
 #pragma unroll 1
-      for (int index = thread() % 16; index < kQueries; index += 16) narrow_segment(index, thread() / 16);
+      for (int index = thread() % 16; index < kQueries; index += 16) segment_to_half(index, thread() / 16);
     }
     ptx::fence_async_proxy();  // the tensor cores read them next
     sync();
@@ -68,7 +68,7 @@ class Multiplier {
 
   // A lane gets four neighbouring values of an FP8 key, where a product expects two and two more eight further on. The
   // queries are put in that order too.
-  __device__ void narrow_segment(int index, int segment) const {
+  __device__ void segment_to_half(int index, int segment) const {
     const auto chunk = [&](int i) {
       return reinterpret_cast<uint4*>(storage_.queries.panels[segment] + gpu::swizzled_offset(index, 16 * i));
     };
@@ -79,9 +79,9 @@ class Multiplier {
       chunks[i] = *chunk(i);
       for (const std::uint32_t pair : {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w}) unit.include(pair);
     }
-    if (Shared::kGroupSegments == 2) unit.include_lane(16);
+    if (Shared::kSegmentsPerScale == 2) unit.include_lane(16);
     if (segment >= Shared::kFp8Segments) return;
-    storage_.query_units[segment / Shared::kGroupSegments].values[index] = unit.unit();
+    storage_.query_units[segment / Shared::kSegmentsPerScale].values[index] = unit.unit();
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       const uint4 a = chunks[i];
@@ -130,7 +130,7 @@ class Multiplier {
   // The tensor cores work on one batch of segments while the next is widened, and the group before is added.
   template <class Keys>
   __device__ void multiply(Values& logits, const Keys& tile) const {
-    constexpr int kBatch = Shared::kHasSpareRegisters ? Shared::kGroupSegments : 1;
+    constexpr int kBatch = Shared::kHasSpareRegisters ? Shared::kSegmentsPerScale : 1;
     Values products[2];
     uint4 bytes[2 * kBatch];
     const auto load = [&](int segment) {
@@ -143,8 +143,8 @@ class Multiplier {
     start<Half>(logits, false, plain, Shared::kFp8Segments);
 #pragma unroll
     for (int segment = 0; segment < Shared::kFp8Segments; segment += kBatch) {
-      const int group = segment / Shared::kGroupSegments;
-      const bool starts_group = segment % Shared::kGroupSegments == 0;
+      const int group = segment / Shared::kSegmentsPerScale;
+      const bool starts_group = segment % Shared::kSegmentsPerScale == 0;
       if (!Shared::kHasSpareRegisters) load(segment);
       uint4 keys[kBatch * kProductSteps];
 #pragma unroll
@@ -161,7 +161,7 @@ class Multiplier {
       if (starts_group && group > 0)
         add(logits, products[(group - 1) % 2], Shared::kHasSpareRegisters ? factors : factors_of(group - 1));
     }
-    constexpr int kLastGroup = (Shared::kFp8Segments - 1) / Shared::kGroupSegments;
+    constexpr int kLastGroup = (Shared::kFp8Segments - 1) / Shared::kSegmentsPerScale;
     const Factors factors = factors_of(kLastGroup);
     wait_for_products<0>();
     add(logits, products[kLastGroup % 2], factors);

@@ -16,8 +16,8 @@
 #include "attention/gpu/token_rows.cuh"
 #include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/tile.cuh"
-#include "common/ptx_sm90.cuh"
-#include "common/token_formats.h"
+#include "cuda/ptx/sm90.cuh"
+#include "formats/token_formats.h"
 
 namespace kvsieve::hopper::narrow {
 
@@ -35,8 +35,8 @@ struct Storage {
   static constexpr bool kIsFp8 = kKeyFormat != TokenFormat::kHalves;
   static constexpr bool kIsV4 = kKeyFormat == TokenFormat::kV4;
   static constexpr int kFp8Segments = kIsV4 ? kSegments - 1 : (kIsFp8 ? kSegments : 0);
-  static constexpr int kGroupSegments = kIsV4 ? 1 : 2;  // that share a scale
-  static constexpr int kGroups = kSegments / kGroupSegments;
+  static constexpr int kSegmentsPerScale = kIsV4 ? 1 : 2;  // that share a scale
+  static constexpr int kScaleGroups = kSegments / kSegmentsPerScale;
 
   static constexpr int kThreads = 5 * kWarpgroupThreads;
   static constexpr int kTileQueries = kQueries;
@@ -89,9 +89,9 @@ struct Storage {
 
   // Each barrier has one phase for each use of its stage.
   struct Stage {
-    alignas(16) __half ratios[kIsFp8 ? kGroups : 1][kTileKeys];  // of scales to units, in the summers' order
-    PerQuery factors;                                            // for the sums so far, if `rescales`
-    float group_factors[kIsFp8 ? kGroups : 1];                   // likewise
+    alignas(16) __half ratios[kIsFp8 ? kScaleGroups : 1][kTileKeys];  // of scales to units, in the summers' order
+    PerQuery factors;                                                 // for the sums so far, if `rescales`
+    float group_factors[kIsFp8 ? kScaleGroups : 1];                   // likewise
     SeenKeys seen;
     int rescales;
     ptx::MemoryBarrier landed;
@@ -112,7 +112,7 @@ struct Storage {
   struct Job {
     gpu::WorkItem item;
     alignas(16) Result results[kQueries];
-    float group_units[kIsFp8 ? kGroups : 1];
+    float group_units[kIsFp8 ? kScaleGroups : 1];
     ptx::WarpBarrier found;     // from the second item on
     ptx::WarpBarrier totalled;  // the results' places and scales are written
     ptx::WarpBarrier done;      // by all warps
@@ -120,7 +120,7 @@ struct Storage {
 
   Tiles tiles[kStages];
   Panels<kLatentPanels + !kIsV4, kQueries> queries;
-  PerQuery query_units[kIsFp8 ? kGroups : 1];
+  PerQuery query_units[kIsFp8 ? kScaleGroups : 1];
   PerQuery reduced[kWarpgroupWarps];  // over each weigher warp's keys
   Stage stages[kStages];
   Job jobs[2];

@@ -8,7 +8,7 @@
 #include "attention/gpu/earlier_sums.cuh"
 #include "attention/gpu/halves.cuh"
 #include "attention/hopper/narrow/storage.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace kvsieve::hopper::narrow {
 
@@ -59,7 +59,9 @@ class Summer {
   __device__ static constexpr bool is_plain(int own) {
     return !Shared::kIsFp8 || (kEndsPlain && own == kOwnSegments - 1);
   }
-  __device__ int group(int own) const { return first_segment_ / Shared::kGroupSegments + own / Shared::kGroupSegments; }
+  __device__ int group(int own) const {
+    return first_segment_ / Shared::kSegmentsPerScale + own / Shared::kSegmentsPerScale;
+  }
 
   __device__ void add(Values (&sums)[kOwnSegments], Earlier (&earlier)[kOwnSegments], gpu::Progress progress) const {
     if (Warp::from_lane(stage().rescales, 0) != 0) {
@@ -104,7 +106,7 @@ class Summer {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         words[i] = ptx::load_matrices<true>(bytes + i * Warp::kThreads * Keys::kRowBytes);
-        if (!Shared::kHasSpareRegisters || own % Shared::kGroupSegments == 0)
+        if (!Shared::kHasSpareRegisters || own % Shared::kSegmentsPerScale == 0)
           ratios[i] = reinterpret_cast<const uint4*>(stage().ratios[group(own)])[Warp::lane() % 4 * 2 + i];
       }
     };

@@ -68,7 +68,7 @@ class Weigher {
   static constexpr float kHuge = 0x1p20F;
 
   static constexpr float kMaxRatio = 128.0F;  // times the largest E4M3 value, it still fits float16
-  static constexpr int kOwnGroups = Shared::kGroups / 4;
+  static constexpr int kOwnGroups = Shared::kScaleGroups / 4;
 
   __device__ static float max(float a, float b) { return fmaxf(a, b); }
 
@@ -147,7 +147,7 @@ class Weigher {
       float top = 0x1p-40F;
 #pragma unroll
       for (int i = 0; i < kOwnGroups; ++i) {
-        const bool exists = own_group(i) * Shared::kGroupSegments < Shared::kFp8Segments;
+        const bool exists = own_group(i) * Shared::kSegmentsPerScale < Shared::kFp8Segments;
         ratios[row][i] = exists ? storage_.tiles[cursor_.stage].keys.scale(rows_.held() + 8 * row, own_group(i)) : 0.0F;
         if (is_ragged) ratios[row][i] = gpu::finite_or_zero(ratios[row][i]);  // for the reason that mask gives
         top = fmaxf(top, fabsf(ratios[row][i]));

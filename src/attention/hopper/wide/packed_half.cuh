@@ -11,7 +11,7 @@
 #include "attention/gpu/halves.cuh"
 #include "attention/hopper/tile.cuh"
 #include "attention/hopper/warp_rows.cuh"
-#include "common/token_formats.h"
+#include "formats/token_formats.h"
 
 namespace kvsieve::hopper::wide {
 

@@ -11,8 +11,8 @@
 #include "attention/gpu/sparse_schedule.cuh"
 #include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/tile.cuh"
-#include "common/ptx_sm90.cuh"
-#include "common/wgmma.cuh"
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace kvsieve::hopper::wide {
 

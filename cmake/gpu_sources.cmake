@@ -1,0 +1,45 @@
+# The files that only a build with CUDA has. Every other .cpp file under src/ is found by itself.
+
+# Host code that needs the CUDA runtime or a kernel.
+set(runtime_sources
+    src/attention/hopper/dispatch.cpp
+    src/cuda/context.cpp
+    src/cuda/fault_mapping.cpp
+    src/cuda/runtime.cpp
+    src/indexer/hopper/dispatch.cpp
+    src/swap/gpu/mapping.cpp)
+
+# For sm_80 and later.
+set(portable_sources
+    src/attention/gpu/merge.cu
+    src/attention/portable/attention.cu
+    src/cache/gather_keys_gpu.cu
+    src/cache/gather_tokens_gpu.cu
+    src/cache/read_pages_gpu.cu
+    src/cache/store_keys_gpu.cu
+    src/cache/store_tokens_gpu.cu
+    src/cuda/tensor_map.cu
+    src/distributed/gpu/merge_candidates.cu
+    src/indexer/find_groups/gpu.cu
+    src/indexer/gpu/scratch.cu
+    src/indexer/grouped/select.cu
+    src/indexer/portable/dispatch.cu
+    src/prepare/gpu.cu
+    src/prepare/mla/gpu.cu
+    src/select/counters.cu
+    src/swap/gpu/copy.cu
+    src/swap/gpu/plan.cu
+    src/swap/gpu/tables.cu
+    src/topk/gpu/dispatch.cu)
+
+# For sm_90a alone.
+set(hopper_sources
+    src/attention/hopper/narrow.cu
+    src/attention/hopper/wide.cu
+    src/indexer/hopper/fp4_heads_128.cu
+    src/indexer/hopper/fp4_heads_32.cu
+    src/indexer/hopper/fp4_heads_64.cu
+    src/indexer/hopper/fp8_heads_128.cu
+    src/indexer/hopper/fp8_heads_32.cu
+    src/indexer/hopper/fp8_heads_64.cu
+    src/indexer/hopper/key_source.cu)

@@ -1,0 +1,55 @@
+// gather_mla_tokens: checks the arguments, and does the work on the CPU.
+#include "cache/gather_tokens.h"
+
+#include "base/overlap.h"
+#include "cuda/device.h"
+#include "formats/quantise_cpu.h"
+#include "formats/token_checks.h"
+#include "kvsieve/mla_cache.h"
+#include "paging/slot_checks.h"
+
+namespace kvsieve {
+namespace {
+
+constexpr const char* kCall = "gather_mla_tokens";
+
+GatherTokensParams check_arguments(const Tensor& cache, const Tensor& slots, const Tensor& out) {
+  GatherTokensParams params;
+  Argument pool(kCall, "cache", cache);
+  params.cache = check_packed_cache(pool);
+  const Argument list = pool.sibling("slots", slots).indices().shape_or_column({"n"});
+  if (list.size(0) > kMaxRows) list.fail_shape("at most ", kMaxRows, " slots");
+  params.slots = list.index_array();
+  params.num_tokens = static_cast<int>(list.size(0));
+
+  const int width = kLatentDim + (params.cache.format == TokenFormat::kV32 ? kRopeDim : 0);
+  params.token_pieces = width / GatherTokensParams::kPieceValues;
+  Argument tokens = pool.sibling("out", out).dtype({DType::kBFloat16}).shape({list.size(0), width}, &list);
+  tokens.contiguous_from(1).disjoint("tokens", width);
+  if (tokens.on_cuda()) tokens.aligned(kCudaVectorAlignment, 1);
+  params.out = static_cast<std::uint16_t*>(out.data);
+  params.out_stride = tokens.stride(0);
+  return params;
+}
+
+}  // namespace
+
+void gather_mla_tokens(const Tensor& cache, const Tensor& slots, const Tensor& out, const Context& context) {
+  const GatherTokensParams params = check_arguments(cache, slots, out);
+  check_apart(kCall, {{"out", out}}, {{"cache", cache}, {"slots", slots}});
+  const Backend backend = choose_backend(kCall, cache.device);
+
+  const CallScope scope(kCall, cache.device, context);
+  if (should_check_values(kCall, cache.device, context)) {
+    check_slots(kCall, slots, params.slots, params.cache.num_slots, context);
+  }
+  if (params.num_tokens == 0) return;
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) return gpu::gather_mla_tokens(params, context);
+  }
+  cpu::store_in_parallel(params.num_tokens, context, [&](std::int64_t token) {
+    for (int piece = 0; piece < params.token_pieces; ++piece) params.gather(static_cast<int>(token), piece);
+  });
+}
+
+}  // namespace kvsieve

@@ -1,0 +1,67 @@
+// store_mla_tokens: checks the arguments, then hands them to a back end.
+#include "base/checks.h"
+#include "base/overlap.h"
+#include "cache/backends.h"
+#include "cuda/device.h"
+#include "cuda/value_checks.h"
+#include "formats/token_checks.h"
+#include "kvsieve/limits.h"
+#include "kvsieve/mla_cache.h"
+#include "paging/slot_checks.h"
+
+namespace kvsieve {
+namespace {
+
+constexpr const char* kCall = "store_mla_tokens";
+
+// There may be a dimension of one head before the values.
+TokenValues check_vectors(Argument& values, Size tokens, int width, const Argument* source = nullptr) {
+  const int rank = values.tensor().rank;
+  if (rank == 3) {
+    values.shape({tokens, 1, width}, source);
+  } else {
+    values.shape({tokens, width}, source);
+  }
+  return {values.tensor().data, values.stride(0), values.stride(rank - 1)};
+}
+
+StoreTokensParams check_arguments(const Tensor& cache, const Tensor& ckv, const Tensor& kpe, const Tensor& slots) {
+  StoreTokensParams params;
+  Argument pool(kCall, "cache", cache);
+  params.cache = check_packed_cache(pool);
+  pool.disjoint_grid(pool.size(cache.rank - 1));
+
+  Argument latent = pool.sibling("ckv", ckv).floats();
+  params.latent = check_vectors(latent, "n", kLatentDim);
+  if (latent.size(0) > kMaxRows) latent.fail_shape("at most ", kMaxRows, " tokens");
+  params.num_tokens = static_cast<int>(latent.size(0));
+  params.dtype = ckv.dtype;
+
+  check_rope_matches(pool, params.cache.format, "kpe", kpe);
+  if (kpe.given())
+    params.rope = check_vectors(pool.sibling("kpe", kpe).dtype({ckv.dtype}), latent.size(0), kRopeDim, &latent);
+  params.slots = pool.sibling("slots", slots).indices().shape_or_column({latent.size(0)}, &latent).index_array();
+  return params;
+}
+
+}  // namespace
+
+void store_mla_tokens(const Tensor& cache, const Tensor& ckv, const Tensor& kpe, const Tensor& slots,
+                      ScaleRounding rounding, const Context& context) {
+  StoreTokensParams params = check_arguments(cache, ckv, kpe, slots);
+  params.rounding = rounding;
+  check_apart(kCall, {{"cache", cache}}, {{"ckv", ckv}, {"kpe", kpe}, {"slots", slots}});
+  const Backend backend = choose_backend(kCall, cache.device);
+
+  const CallScope scope(kCall, cache.device, context);
+  if (should_check_values(kCall, cache.device, context)) {
+    check_slots(kCall, slots, params.slots, params.cache.num_slots, context);
+  }
+  if (params.num_tokens == 0) return;
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) return gpu::store_mla_tokens(params, context);
+  }
+  cpu::store_mla_tokens(params, context);
+}
+
+}  // namespace kvsieve

@@ -1,0 +1,24 @@
+// The one reading of the arguments that hold keys.
+#pragma once
+
+#include <cstdint>
+
+#include "base/checks.h"
+#include "formats/paged_cache.h"
+#include "kvsieve/cache.h"
+
+namespace kvsieve {
+
+// Accepts the shapes that kvsieve/cache.h lists. The format is kFp8 or kFp4: no shape tells e4m3fnuz.
+PagedCache check_cache(Argument cache, CacheLayout layout = CacheLayout::kPlain);
+
+// The base-2 logarithm of a page size that is given as a number.
+int check_page_shift(const char* call, std::int64_t page_size);
+
+// Checks the dtype of queries or flat keys in a format.
+Argument& check_value_dtype(Argument& values, KeyFormat format);
+
+// Flat keys, as pages of one key.
+PagedCache check_flat_keys(Argument keys, Argument scales, KeyFormat format);
+
+}  // namespace kvsieve

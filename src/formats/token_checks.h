@@ -1,0 +1,23 @@
+// The one reading of the arguments that hold attention's tokens.
+#pragma once
+
+#include "base/checks.h"
+#include "formats/packed_cache.h"
+
+namespace kvsieve {
+
+inline constexpr int kCudaVectorAlignment = 16;  // bytes
+
+// A cache is [pages, page_size, width], and may have a dimension of one head before the last. Returns its slots.
+int check_token_cache_shape(Argument& cache, Size pages, Size page_size, int width, const Argument* source = nullptr);
+
+// Whether a cache of this dtype holds bytes, and no 16-bit values.
+bool is_packed(DType dtype);
+
+// Accepts what kvsieve/mla_cache.h lists.
+PackedCache check_packed_cache(Argument& cache);
+
+// Throws unless the rope values are given for V3.2 and left out for V4.
+void check_rope_matches(const Argument& cache, TokenFormat format, const char* rope_name, const Tensor& rope);
+
+}  // namespace kvsieve

@@ -1,0 +1,91 @@
+// The scratch memory of rows that share keys. A launch uses it in one of two ways:
+//
+//   stored    every group's scores, if they fit; the kernel after it selects
+//   streamed  each block's latest chunk of scores, and the best candidates of each row that is under way or cut
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/portability.h"
+#include "indexer/grouped/schedule.cuh"
+#include "select/candidate_list.cuh"
+#include "select/counters.cuh"
+#include "select/select_kernel.cuh"
+
+namespace kvsieve::gpu {
+
+// A row that a launch leaves to the kernel after it. Offsets count from GroupScratch::scores().
+struct alignas(16) GroupJob {
+  int row;
+  int size;  // 0 if there is nothing to do
+  int scores_offset;
+  int tags_offset;  // 0 if the scores are the whole row
+  TableLine line;
+};
+
+struct GroupJobs {
+  int count;
+  std::uint32_t split_arrivals[kMaxBlocks];
+  GroupJob jobs[kMaxGroupLaunchRows];
+};
+
+// It needs no clearing, and leaves the counters at the start of the workspace alone.
+class GroupScratch {
+ public:
+  GroupScratch() = default;
+  GroupScratch(void* memory, int k, int num_blocks) : memory_(static_cast<std::byte*>(memory)) {
+    max_rows_ = lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows);
+    piece_size_ = round_up(k, 4);
+    row_pieces_size_ = 2 * num_blocks * piece_size_;
+    scores_offset_ = round_up(kSplitOffset + SplitScratch::picks_bytes(k, num_blocks), 1024);
+
+    const int fixed_bytes = scores_offset_ + max_rows_ * row_pieces_size_ * 8;
+    const int tile_bytes = num_blocks * max_rows_ * kTileKeys * 4;
+    bytes_ = lesser(fixed_bytes + kMaxChunkTiles * tile_bytes, kMaxBytes);
+    chunk_tiles_ = (bytes_ - fixed_bytes) / tile_bytes;
+    pieces_offset_ = scores_offset_ + chunk_tiles_ * tile_bytes;
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] int max_stored_tiles() const { return (bytes_ - scores_offset_) / (kTileKeys * 4); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupJobs* jobs() const {
+    return reinterpret_cast<GroupJobs*>(memory_ + kCounterBytes);
+  }
+
+  [[nodiscard]] SplitScratch split() const { return {jobs()->split_arrivals, memory_ + kSplitOffset}; }
+
+  __device__ float* scores() const { return reinterpret_cast<float*>(memory_ + scores_offset_); }
+
+  // A streamed group is scored a chunk at a time, and then each of its rows is cut down to k.
+  __device__ int chunk_tiles() const { return chunk_tiles_; }
+  __device__ int chunk_keys() const { return chunk_tiles_ * kTileKeys; }
+  __device__ float* chunk() const { return scores() + blockIdx.x * max_rows_ * chunk_keys(); }
+
+  // A row's pieces lie end to end, in the room of the blocks that hold them. Before its first piece's turn, a block
+  // keeps whole groups' candidates in that one's place.
+  __device__ int piece_size() const { return piece_size_; }
+  __device__ Candidates piece(int member, int first_block, int index) const {
+    return Candidates::at(memory_ + pieces_offset_ + member * row_pieces_size_ * 8, row_pieces_size_)
+        .from((2 * first_block + 1 + index) * piece_size_);
+  }
+
+ private:
+  static constexpr int kMaxBytes = (240 << 20) - 1024;  // leaves room for prefix_flag
+  static constexpr int kMaxRowsInFlight = 864;          // at the largest k, their pieces take half of that
+  static constexpr int kMaxChunkTiles = 1024;
+  static constexpr int kSplitOffset = kCounterBytes + sizeof(GroupJobs);
+
+  std::byte* memory_ = nullptr;
+  int bytes_ = 0;
+  int max_rows_ = 0;
+  int chunk_tiles_ = 0;
+  int piece_size_ = 0;
+  int row_pieces_size_ = 0;
+  int scores_offset_ = 0;
+  int pieces_offset_ = 0;
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,15 @@
+// The kernel after grouped_kernel. It picks the keys of the rows whose scores were stored, or else of those that were
+// cut.
+#pragma once
+
+#include "cuda/runtime.h"
+#include "indexer/grouped/scratch.cuh"
+#include "indexer/params.h"
+
+namespace kvsieve::gpu {
+
+// `num_rows` is that of the launch before.
+void select_after_groups(const DeviceFacts& device, const IndexerParams& indexer, const TopkParams& topk,
+                         const GroupScratch& scratch, int num_rows, void* stream);
+
+}  // namespace kvsieve::gpu

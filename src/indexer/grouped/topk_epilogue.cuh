@@ -1,0 +1,180 @@
+// Takes a group's scores for index_topk. If the launch's scores fit the scratch memory, they are stored for the kernel
+// after. Otherwise they are streamed: between chunks a row is its k best so far and their threshold, so memory does not
+// grow with its length.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "cuda/launch.cuh"
+#include "cuda/team.cuh"
+#include "indexer/gpu/outputs.cuh"
+#include "indexer/gpu/short_rows.cuh"
+#include "indexer/grouped/schedule.cuh"
+#include "indexer/grouped/scratch.cuh"
+#include "indexer/params.h"
+#include "select/stream_select.cuh"
+
+namespace kvsieve::gpu {
+
+struct GroupTopkParams {
+  TopkParams topk;
+  GroupScratch scratch;
+  int list_capacity = 0;
+
+  [[nodiscard]] int max_unscored_length() const { return topk.scores.data != nullptr ? 0 : topk.k; }
+  [[nodiscard]] std::int64_t unscored_width() const { return topk.k; }
+};
+
+// The list takes the scorer's spare shared memory.
+class GroupTopkEpilogue {
+ public:
+  using Params = GroupTopkParams;
+
+  struct Storage {
+    StreamStorage stream;
+    float cutoffs[kMaxGroupRows];
+    bool is_streamed;
+    int first_row;
+  };
+
+  __device__ GroupTopkEpilogue(Storage& storage, const IndexerParams& params, const Params& epilogue)
+      : storage_(storage), params_(params), epilogue_(epilogue) {}
+
+  __device__ void init() { storage_.stream.select.init(); }
+
+  // Stored scores make a job of each row. Streamed ones make one of each row of the cut group that starts in a block.
+  __device__ bool start(const LaunchRows& rows, GroupPlan plan) const {
+    GroupJobs& jobs = *epilogue_.scratch.jobs();
+    const int max_rows = epilogue_.scratch.max_rows();
+    if (Team::thread() == 0) {
+      storage_.is_streamed = plan.is_streamed;
+      storage_.first_row = rows.begin;
+      const int count = plan.is_streamed ? gridDim.x * max_rows : rows.end - rows.begin;
+      if (blockIdx.x == 0) jobs.count = plan.is_declined ? 0 : count;
+    }
+    if (blockIdx.x == 0 && Team::thread() < kMaxBlocks) jobs.split_arrivals[Team::thread()] = 0;
+    if (plan.is_streamed && Team::thread() < max_rows) cut_job(Team::thread()) = {};
+    if (plan.has_unscored_rows) Team::sync();  // write_unscored reads the storage
+    return plan.has_unscored_rows;
+  }
+
+  __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
+    // Most rows are long, and finding their table line would take a search.
+    if (params_.length_above(row, rows.max_unscored_length) > 0) return;
+    if (!storage_.is_streamed && begin == 0 && Warp::lane() == 0) stored_job(row) = {};
+    write_short_row(params_, epilogue_.topk, row, rows.max_unscored_length, begin, end);
+  }
+
+  template <class Scorer, class Span>
+  __device__ void consume(Scorer& scorer, const Span& span) const {
+    int tile = span.begin_tile;
+    do {
+      const int stop =
+          storage_.is_streamed ? lesser(tile + epilogue_.scratch.chunk_tiles(), span.end_tile) : span.end_tile;
+      if (tile < stop) scorer.score(span, tile, stop, target(span, tile));
+#pragma unroll 1
+      for (int member = 0; member < span.num_rows; ++member) take(span, member, tile, stop);
+      tile = stop;
+    } while (tile < span.end_tile);
+    if (!span.is_first_pass() || span.first_block != blockIdx.x) return;
+    if (Team::thread() < span.num_rows) leave_job(span, Team::thread());
+  }
+
+ private:
+  static constexpr int kPrefetchedScores = 32768;
+
+  // Where position 0 of the group's rows would be, for a chunk that begins with this tile.
+  __device__ OutputRows<float> target(const GroupSpan& span, int tile) const {
+    if (storage_.is_streamed) return {epilogue_.scratch.chunk() - tile * kTileKeys, epilogue_.scratch.chunk_keys()};
+    return {epilogue_.scratch.scores() + span.start * kTileKeys, tiles_of(span.max_length) * kTileKeys};
+  }
+
+  __device__ GroupJob& stored_job(int row) const { return epilogue_.scratch.jobs()->jobs[row - storage_.first_row]; }
+  __device__ GroupJob& cut_job(int member) const {
+    return epilogue_.scratch.jobs()->jobs[member * gridDim.x + blockIdx.x];
+  }
+
+  template <class Span>
+  __device__ void leave_job(const Span& span, int member) const {
+    const int row = span.row_of(member);
+    const int length = span.lengths[member];
+    const bool selects = length > epilogue_.topk.k;
+    const auto offset = [&](const void* array) {
+      return static_cast<int>(static_cast<const float*>(array) - epilogue_.scratch.scores());
+    };
+    if (!storage_.is_streamed) {
+      stored_job(row) = {row, selects ? length : 0, offset(target(span, 0).row(member)), 0, span.line_of(member)};
+    } else if (span.num_pieces > 1 && selects) {
+      const Candidates pieces = epilogue_.scratch.piece(member, span.first_block, 0);
+      cut_job(member) = {row, span.num_pieces * epilogue_.scratch.piece_size(), offset(pieces.scores),
+                         offset(pieces.tags), span.line_of(member)};
+    }
+  }
+
+  // Takes a row's scores for these tiles.
+  template <class Span>
+  __device__ void take(const Span& span, int member, int begin_tile, int end_tile) const {
+    const int k = epilogue_.topk.k;
+    const int length = span.lengths[member];
+    const int begin = begin_tile * kTileKeys;
+    const bool is_first = span.is_first_pass() && begin_tile == span.begin_tile;
+    if (length == 0 || (length > k && !storage_.is_streamed) || (begin >= length && !is_first)) return;
+
+    const float* scores = target(span, begin_tile).row(member) + begin;
+    const int size = greater(lesser(end_tile * kTileKeys, length) - begin, 0);
+    if (length <= k) return write_scored_short_row(span, member, scores, begin, size);
+
+    // The chunks of all blocks do not fit L2, so the next row's start is sent for now.
+    if (Team::thread() == 0 && member + 1 < span.num_rows && size > 0) {
+      ptx::prefetch_to_l2(scores + epilogue_.scratch.chunk_keys(), round_up(lesser(size, kPrefetchedScores), 4) * 4);
+    }
+    const int index = span.first_member() + member;  // in its group
+    const Candidates kept = epilogue_.scratch.piece(index, span.first_block, blockIdx.x - span.first_block);
+    const Selection best =
+        StreamSelect<float>::pick(&storage_.stream, &dynamic_shared<float4>(), epilogue_.list_capacity, k,
+                                  {.scores = scores,
+                                   .size = size,
+                                   .first_tag = begin,
+                                   .earlier = kept,
+                                   .num_earlier = is_first ? 0 : epilogue_.scratch.piece_size(),
+                                   .cutoff = is_first ? -INFINITY : storage_.cutoffs[index]});
+    const StreamList list(storage_.stream.select, &dynamic_shared<float4>(), epilogue_.list_capacity);
+    if (span.num_pieces == 1 && begin + size == length) {
+      return write_picks(params_, epilogue_.topk, span.row_of(member), &span.line_of(member), list, best.count);
+    }
+    list.store_picks(kept, best.count, k);
+    if (Team::thread() == 0) storage_.cutoffs[index] = best.cutoff(k);
+  }
+
+  // A row of at most k keys gets all that it sees, whatever their scores. Each piece writes its own, for which it
+  // counts the keys before them.
+  template <class Span>
+  __device__ void write_scored_short_row(const Span& span, int member, const float* scores, int begin, int size) const {
+    if (size == 0) return;
+    const int row = span.row_of(member);
+    int count = 0;
+#pragma unroll 1
+    for (int first = 0; first < begin + size; first += Team::kThreads) {
+      const int position = first + Team::thread();
+      const int slot = position < begin + size ? span.line_of(member).slot(params_.cache, position) : -1;
+      Team::sync();  // the last scan is read
+      const Team::Scan scan = Team::exclusive_sum(storage_.stream.scans[0], slot >= 0);
+      if (slot >= 0 && position >= begin) {
+        write_pick(params_, epilogue_.topk, row, count + scan.before, slot, position, scores[position - begin]);
+      }
+      count += scan.total;
+    }
+    if (begin + size < span.lengths[member]) return;
+#pragma unroll 1
+    for (int i = count + Team::thread(); i < epilogue_.topk.k; i += Team::kThreads) {
+      write_pick(params_, epilogue_.topk, row, i, -1, -1, -INFINITY);
+    }
+  }
+
+  Storage& storage_;
+  const IndexerParams& params_;
+  const Params& epilogue_;
+};
+
+}  // namespace kvsieve::gpu

@@ -1,0 +1,166 @@
+// The checked arguments of prepare_queries, prepare_keys and prepare_step, and the back ends that take them.
+#pragma once
+
+#include <cstdint>
+
+#include "base/divisor.h"
+#include "base/index_array.h"
+#include "formats/elements.h"
+#include "formats/paged_cache.h"
+#include "kvsieve/limits.h"
+#include "kvsieve/prepare.h"
+#include "paging/paged_rows.h"
+
+namespace kvsieve {
+
+inline constexpr int kRopeValues = 64;                                   // a line of the table has as many floats
+inline constexpr int kMaxPositions = kCompressionRatio * kMaxRowLength;  // lines of the table past these are unused
+
+// A token for the compressor: two halves of values, then two halves of gates.
+inline constexpr int kGatesOffset = 2 * kHeadDim;
+inline constexpr int kTokenValues = 2 * kGatesOffset;
+inline constexpr int kPooledTokens = 2 * kCompressionRatio;
+
+// An IndexArray whose step fits 32 bits, so that a GPU finds an element with one instruction in place of ten.
+struct NearIndices {
+  const char* data = nullptr;  // null, with a step of 0, for an optional argument that is left out
+  int step_bytes = 0;
+  int is_int64 = 0;
+
+  // Where an element is, and how to read it.
+  struct Place {
+    const char* address;
+    bool is_int64;
+
+    [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex load() const { return IndexArray{address, 1, is_int64}.raw(0); }
+    [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex load_or(int otherwise, bool reads = true) const {
+      return IndexArray{address, 1, is_int64}.raw_or(reads, 0, otherwise);
+    }
+  };
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_given() const { return data != nullptr; }
+  KVSIEVE_HOST_DEVICE Place operator[](int i) const { return {data + std::int64_t{i} * step_bytes, is_int64 != 0}; }
+
+  [[nodiscard]] IndexArray array() const { return {data, step_bytes / (is_int64 != 0 ? 8 : 4), is_int64 != 0}; }
+};
+
+struct RotationParams {
+  NearIndices positions;
+  const float* table = nullptr;  // lines of kRopeValues floats, on CUDA aligned to 16 bytes
+  int num_positions = 0;         // at least 1
+  bool is_planar = false;        // a line has its cosines and then its sines, and not pairs of them
+  bool interleaved = false;
+  bool last = false;
+  bool hadamard = false;
+};
+
+// Floats [rows, heads].
+struct HeadValues {
+  const char* data = nullptr;
+  DType dtype = DType::kFloat32;
+  std::int64_t row_bytes = 0;
+  std::int64_t head_bytes = 0;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE const char* at(unsigned row, unsigned head) const {
+    return data + row * row_bytes + head * head_bytes;
+  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawFloat load(const char* address) const { return {address, dtype, 0}; }
+};
+
+struct PrepareQueryParams {
+  int num_queries = 0;  // rows times heads
+  Divisor num_heads;
+  HeadValues q;  // each is the start of a query, and on CUDA aligned to 16 bytes
+  HeadValues weights;
+  float weight_scale = 0;
+  ScaleRounding rounding = ScaleRounding::kNone;
+  int ratio_shift = 0;  // log2 of the tokens for each key
+
+  std::uint8_t* out_q = nullptr;
+  std::uint32_t* out_scales = nullptr;  // for FP4 alone
+  float* out_weights = nullptr;
+  std::int32_t* out_seq_lens = nullptr;
+};
+
+struct CompressorParams {
+  const float* position_bias = nullptr;  // null without a compressor
+  char* state = nullptr;
+  int state_line_bytes = 0;
+  int num_state_lines = 0;
+  int state_tokens = 0;        // a power of two, and at least kPooledTokens
+  Divisor second_half_tokens;  // four fewer
+  int note_offset_bytes = 0;   // in a line
+  NearIndices state_rows;      // optional
+  NearIndices prefix_lens;     // optional
+};
+
+// What leads from a row to its pages. The members are those of PagedParams. Slots are read as a table with a line for
+// each row, whose entries are all one.
+struct KeyPaging {
+  int num_rows = 0;
+  int num_requests = 0;  // without any there is nothing to store
+  int num_table_lines = 0;
+  int table_line_bytes = 0;
+  int max_length = 0;
+  NearIndices q_indptr;
+  NearIndices table_rows;
+  NearIndices table;
+  bool holds_slots = false;
+
+  // The entry for a request's key, which is on its page number `page`. Without one it is outside every cache.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex entry(bool is_live, RawIndex line, int key, int page) const {
+    const bool is_held = is_live & line.below(num_table_lines) & (key < max_length);
+    NearIndices::Place place = table[is_held ? page : 0];
+    place.address += std::int64_t{is_held ? line.low : 0} * table_line_bytes;
+    return place.load_or(INT32_MAX, is_held);
+  }
+};
+
+struct PrepareKeyParams {
+  PagedCache cache;
+  KeyPaging batch;
+  const char* keys = nullptr;
+  int row_bytes = 0;
+  const float* norm_weight = nullptr;
+  const float* norm_bias = nullptr;  // null for RMSNorm
+  float eps = 0;
+  ScaleRounding rounding = ScaleRounding::kNone;
+  CompressorParams compressor;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE const char* row(int index) const { return keys + std::int64_t{index} * row_bytes; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool compresses() const { return compressor.position_bias != nullptr; }
+};
+
+struct PrepareParams {
+  DType dtype = DType::kFloat32;  // of the queries and the keys
+  RotationParams rotation;
+  PrepareQueryParams queries;
+  PrepareKeyParams keys;                   // without keys, its batch still has the rows and the q_indptr of the queries
+  std::uint64_t* fault_address = nullptr;  // on a GPU
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool has_keys() const {
+    return keys.keys != nullptr && keys.batch.num_requests > 0;
+  }
+};
+
+struct ScaleWeightsParams {
+  int count = 0;  // rows times heads
+  Divisor num_heads;
+  HeadValues weights;
+  HeadValues q_scales;
+  float weight_scale = 0;
+  float* out = nullptr;
+};
+
+// There is something to do, and on CUDA the device is current.
+namespace cpu {
+void prepare(const char* call, const PrepareParams& params, const Context& context);
+void scale_weights(const ScaleWeightsParams& params, const Context& context);
+}  // namespace cpu
+
+namespace gpu {
+void prepare(PrepareParams params, const Context& context);
+void scale_weights(const ScaleWeightsParams& params, const Context& context);
+}  // namespace gpu
+
+}  // namespace kvsieve

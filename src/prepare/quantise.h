@@ -1,0 +1,129 @@
+// Quantises factor * vector with the scales of store_keys, and writes the codes. Values are multiplied by
+// factor / scale, where store_keys divides each one.
+#pragma once
+
+#ifdef __CUDACC__
+#include <cuda_fp8.h>
+#endif
+
+#include <cstdint>
+
+#include "formats/fp4.h"
+#include "formats/key_scale.h"
+#include "prepare/lane_vector.h"
+
+namespace kvsieve {
+
+// max(|a|, |b|), or a NaN if either is one.
+KVSIEVE_HOST_DEVICE float larger_magnitude(float a, float b) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return result;
+#else
+  return float_from_bits(greater(magnitude_bits(a), magnitude_bits(b)));
+#endif
+}
+
+// The magnitude_bits of factor * amax, over kCount groups from `first`. All the lanes call it.
+template <int kCount, class Lanes>
+KVSIEVE_HOST_DEVICE std::uint32_t amax_of(const Lanes& lanes, const LaneVector<Lanes>& vector, int first,
+                                          float factor) {
+  constexpr int kRun = kRunOf<Lanes>;
+  float amax = vector.at[first][0];
+  KVSIEVE_UNROLL
+  for (int i = 1; i < kCount * kRun; ++i) amax = larger_magnitude(amax, vector.at[first + i / kRun][i % kRun]);
+  return lanes.largest(magnitude_bits(product(amax, factor)));
+}
+
+KVSIEVE_HOST_DEVICE std::uint16_t e4m3_pair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+#else
+  return e4m3_code(low) | e4m3_code(high) << 8;
+#endif
+}
+
+// Stores kCount groups from kFirst on, and returns the scale that they share. `chunk_stride` is that of PagedCache.
+template <int kFirst = 0, int kCount = kGroups, class Lanes>
+KVSIEVE_HOST_DEVICE float store_fp8(const Lanes& lanes, const LaneVector<Lanes>& vector, float factor,
+                                    ScaleRounding rounding, std::uint8_t* bytes, int chunk_stride = kChunkBytes) {
+  constexpr int kRun = kRunOf<Lanes>;
+  constexpr int kPiece = lesser(kRun, 8);
+  const float scale = key_scale(amax_of<kCount>(lanes, vector, kFirst, factor), rounding);
+  const float multiplier = factor / scale;
+
+  const auto offset_of = [&](unsigned value) { return value / kChunkBytes * chunk_stride + value % kChunkBytes; };
+  std::uint8_t* const first = bytes + offset_of(kRun * lanes.index);
+  LaneVector<Lanes>::for_each([&](int g, int i) {
+    if (g < kFirst || g >= kFirst + kCount || i % kPiece != 0) return;
+    const float* const values = &vector.at[g][i];
+    std::uint8_t* const piece = first + offset_of(g * kFp4ValuesPerScale + i);
+    if constexpr (kPiece == 1) {
+      *piece = static_cast<std::uint8_t>(e4m3_pair(product(values[0], multiplier), 0));
+    } else {
+      Words<std::uint16_t, kPiece / 2> codes;
+      KVSIEVE_UNROLL
+      for (int j = 0; j < kPiece; j += 2) {
+        codes.at[j / 2] = e4m3_pair(product(values[j], multiplier), product(values[j + 1], multiplier));
+      }
+      store_as(piece, codes);
+    }
+  });
+  return scale;
+}
+
+// Writes codes[g][p], the nibbles of piece p of this lane's run in group g.
+template <class Lanes, int kPieces>
+KVSIEVE_HOST_DEVICE void write_nibbles(const Lanes& lanes, const std::uint32_t (&codes)[kGroups][kPieces],
+                                       std::uint8_t* bytes) {
+  constexpr int kRun = kRunOf<Lanes>;
+  constexpr std::ptrdiff_t kGroupBytes = kFp4ValuesPerScale / 2;
+  const bool is_odd = lanes.index % 2 != 0;
+  KVSIEVE_UNROLL
+  for (int g = 0; g < kGroups; ++g) {
+    std::uint8_t* const group = bytes + g * kGroupBytes;
+    if constexpr (kRun == 1) {
+      const std::uint32_t next = lanes.exchange(codes[g][0], 1);
+      if (!is_odd) group[lanes.index / 2] = static_cast<std::uint8_t>(codes[g][0] | next << 4);
+    } else if constexpr (kRun == 2) {
+      group[lanes.index] = static_cast<std::uint8_t>(codes[g][0]);
+    } else if constexpr (kRun == 8) {
+      // Neighbouring lanes trade a word and take a group each, so that one store fills a sector of 32 bytes.
+      if (g % 2 != 0) continue;
+      const std::uint32_t traded = lanes.exchange(is_odd ? codes[g][0] : codes[g + 1][0], 1);
+      const Words<std::uint32_t, 2> pair{{is_odd ? traded : codes[g][0], is_odd ? codes[g + 1][0] : traded}};
+      store_as(group + (is_odd ? kGroupBytes : 0) + lanes.index / 2 * sizeof pair, pair);
+    } else {
+      static_assert(Lanes::kCount == 1);
+      std::memcpy(group, codes[g], kGroupBytes);
+    }
+  }
+}
+
+// Returns the four scale bytes.
+template <class Lanes>
+KVSIEVE_HOST_DEVICE std::uint32_t store_fp4(const Lanes& lanes, const LaneVector<Lanes>& vector, float factor,
+                                            std::uint8_t* bytes) {
+  constexpr int kPiece = lesser(kRunOf<Lanes>, 8);
+  constexpr int kPieces = kRunOf<Lanes> / kPiece;
+  std::uint32_t scales = 0;
+  std::uint32_t codes[kGroups][kPieces];
+  KVSIEVE_UNROLL
+  for (int g = 0; g < kGroups; ++g) {
+    const GroupScale scale(amax_of<1>(lanes, vector, g, factor));
+    const float multiplier = product(factor, scale.reciprocal());
+    scales |= std::uint32_t{scale.byte()} << (8 * g);
+    KVSIEVE_UNROLL
+    for (int p = 0; p < kPieces; ++p) {
+      float scaled[kPiece];
+      KVSIEVE_UNROLL
+      for (int j = 0; j < kPiece; ++j) scaled[j] = product(vector.at[g][p * kPiece + j], multiplier);
+      codes[g][p] = pack_e2m1<kPiece>(scaled) & (scale.is_finite() ? ~0U : 0U);
+    }
+  }
+  write_nibbles(lanes, codes, bytes);
+  return scales;
+}
+
+}  // namespace kvsieve

@@ -1,0 +1,56 @@
+// The work on one query: a head of a row.
+#pragma once
+
+#include "prepare/params.h"
+#include "prepare/quantise.h"
+#include "prepare/rotation.h"
+
+namespace kvsieve {
+
+KVSIEVE_HOST_DEVICE float scaled_weight(float weight, float weight_scale, float q_scale) {
+  return product(product(weight, weight_scale), q_scale);
+}
+
+KVSIEVE_HOST_DEVICE void scale_weight(const ScaleWeightsParams& params, int index) {
+  const int row = params.num_heads.quotient(index);
+  const int head = index - row * params.num_heads;
+  const RawFloat weight = params.weights.load(params.weights.at(row, head));
+  const RawFloat q_scale = params.q_scales.load(params.q_scales.at(row, head));
+  params.out[index] = scaled_weight(weight.value(), params.weight_scale, q_scale.value());
+}
+
+// `index` counts the heads of all rows.
+template <DType kType, class Lanes>
+KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& params, int index) {
+  const PrepareQueryParams& queries = params.queries;
+  const int row = queries.num_heads.quotient(index);
+  const int head = index - row * queries.num_heads;
+  const bool is_fp4 = queries.out_scales != nullptr;
+  const NearIndices::Place position_at = params.rotation.positions[row];
+  const auto* const values_at = RawVector<kType, Lanes>::first_of(lanes, queries.q.at(row, head));
+  const char* const weight_at = queries.weights.at(row, head);
+  std::uint8_t* const codes = queries.out_q + std::int64_t{index} * (is_fp4 ? kHeadDim / 2 : kHeadDim);
+  Rotator<Lanes> rotator(lanes, params.rotation);
+  lanes.await(position_at.address, values_at, weight_at, codes, rotator.address());
+
+  const RawIndex position = position_at.load();
+  const RawVector<kType, Lanes> raw(values_at);
+  const RawFloat weight = queries.weights.load(weight_at);
+  const bool is_live = position.below(params.rotation.num_positions);
+  rotator.load(is_live ? position.low : 0);
+  if (lanes.index == 0 && head == 0)
+    queries.out_seq_lens[row] = is_live ? (position.low + 1) >> queries.ratio_shift : 0;
+
+  LaneVector<Lanes> vector = raw.widened();
+  const float factor = rotator.rotate(vector);
+  float q_scale = 1.0F;
+  if (is_fp4) {
+    const std::uint32_t scales = store_fp4(lanes, vector, factor, codes);
+    if (lanes.index == 0) queries.out_scales[index] = scales;
+  } else {
+    q_scale = store_fp8(lanes, vector, factor, queries.rounding, codes);
+  }
+  if (lanes.index == 0) queries.out_weights[index] = scaled_weight(weight.value(), queries.weight_scale, q_scale);
+}
+
+}  // namespace kvsieve

@@ -1,0 +1,161 @@
+// Exact top-k for rows of up to 4,096 scores, with one team for each row. A thread has eight neighbouring positions. It
+// loads their scores and page ids along with the row's length, so no pick waits for a lookup.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/portability.h"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/runtime.h"
+#include "cuda/team.cuh"
+#include "select/score_types.cuh"
+#include "select/team_select.cuh"
+#include "topk/params.h"
+
+namespace kvsieve::gpu {
+
+inline constexpr int kOnePassScores = 8;  // for each thread
+inline constexpr int kMaxOnePassWidth = kOnePassScores * Team::kThreads;
+
+struct OnePassStorage {
+  SelectStorage select;
+  union {
+    alignas(16) float scores[kMaxOnePassWidth];
+    std::int32_t picks[kMaxOnePassWidth];  // once their places are known
+  };
+};
+
+// Loads the thread's scores, of which `count` exist.
+template <class Score>
+__device__ __forceinline__ void load_own_scores(const Score* own, int count, FourScores<Score> (&fours)[2]) {
+  if (count >= kOnePassScores && reinterpret_cast<std::uintptr_t>(own) % sizeof(fours[0]) == 0) {
+    fours[0] = reinterpret_cast<const FourScores<Score>*>(own)[0];
+    fours[1] = reinterpret_cast<const FourScores<Score>*>(own)[1];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kOnePassScores; ++i) {
+    if (i < count) fours[i / 4].values[i % 4] = own[i];
+  }
+}
+
+// The results of the thread's positions, of which the table holds `count`. Returns a bit for each that is seen.
+template <bool kOnePage>
+__device__ __forceinline__ unsigned load_own_results(const ResultMap& map, int first, int count,
+                                                     int (&results)[kOnePassScores]) {
+  constexpr int kPages = kOnePage ? 1 : kOnePassScores;
+  RawIndex pages[kPages];
+#pragma unroll
+  for (int i = 0; i < kPages; ++i) pages[i] = map.pages.raw_or(i < count, map.page_size.quotient(first + i), 0);
+
+  unsigned seen = 0;
+  if constexpr (kOnePage) {
+    // The first slot is a multiple of eight, so the others fit if it does.
+    const int slot = map.pages.data != nullptr ? map.slot_on(pages[0], first) : map.result(first);
+    seen = slot >= 0 || map.pages.data == nullptr ? ~0U : 0U;
+#pragma unroll
+    for (int i = 0; i < kOnePassScores; ++i) results[i] = static_cast<int>(static_cast<unsigned>(slot) + i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOnePassScores; ++i) {
+      results[i] = map.slot_on(pages[i], first + i);
+      seen |= results[i] >= 0 ? 1U << i : 0U;
+    }
+  }
+  return seen;
+}
+
+// Not for `fills`. kOnePage is for a page size that is a multiple of eight, or no table.
+template <class Score, bool kOnePage>
+__global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __grid_constant__ SelectionParams params) {
+  using Select = TeamSelect<std::uint32_t, kOnePassScores / 4>;
+  auto& storage = dynamic_shared<OnePassStorage>();
+  storage.select.init();
+  touch_parameters(params);
+  Team::sync();
+
+  // Unless they depend on arrays, the addresses are worked out while the kernel before still runs.
+  if (params.starts.data != nullptr || params.table.lines.data != nullptr || params.table_starts.data != nullptr ||
+      params.offsets.data != nullptr) {
+    ptx::wait_for_earlier_kernels();
+  }
+  const int row = static_cast<int>(blockIdx.x);
+  const int first = kOnePassScores * Team::thread();
+  const ScoreRow most = params.widest_row(row);
+  const ResultMap map = params.result_map(row);
+  const Score* scores = static_cast<const Score*>(params.scores) + most.offset;
+  std::int32_t* out = params.out_row(row);
+  asm volatile("" : "+l"(scores), "+l"(out));
+  __builtin_assume(__isGlobal(scores));
+  __builtin_assume(__isGlobal(out));
+  ptx::wait_for_earlier_kernels();
+
+  const RawIndex units = params.raw_length(row);
+  FourScores<Score> fours[2] = {};
+  load_own_scores(scores + first, most.length - first, fours);
+  int results[kOnePassScores];
+  unsigned seen = load_own_results<kOnePage>(map, first, most.length - first, results);
+  const int length = units.clamped(most.length);
+  seen &= (1U << lesser(greater(length - first, 0), kOnePassScores)) - 1;
+
+  Select::Places places;
+  if (length > params.k) {
+    const auto sampled = [&](int i) {
+      return pickable(static_cast<float>(scores[(2 * Warp::lane() + i) * length >> 6]));
+    };
+    const float2 sample{sampled(0), sampled(1)};
+    const auto own = [&](int i) {
+      return (seen >> i & 1U) != 0 ? pickable(static_cast<float>(fours[i / 4].values[i % 4])) : -INFINITY;
+    };
+#pragma unroll
+    for (int i = 0; i < kOnePassScores; i += 4) {
+      *reinterpret_cast<float4*>(storage.scores + first + i) = {own(i), own(i + 1), own(i + 2), own(i + 3)};
+    }
+    Select select(storage.select, storage.scores, kMaxOnePassWidth);
+    select.decide(params.k, sample, true);
+    places = select.places();
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOnePassScores; ++i) {
+      if (!(static_cast<float>(fours[i / 4].values[i % 4]) > -INFINITY)) seen &= ~(1U << i);
+    }
+    const Team::Scan scan = Team::exclusive_sum(storage.select.scan, __popc(seen));
+    places = {seen, scan.before, scan.total};
+  }
+
+  // Passing the picks through shared memory lets warps write whole lines.
+  const auto write = [&](std::int32_t* target, auto value) {
+    std::int32_t* next = storage.picks + places.first;
+#pragma unroll
+    for (int i = 0; i < kOnePassScores; ++i) {
+      if ((places.own >> i & 1U) != 0) *next++ = value(i);
+    }
+    Team::sync();  // the picks are in order
+#pragma unroll 1
+    for (int i = Team::thread(); i < params.k; i += Team::kThreads)
+      target[i] = i < places.total ? storage.picks[i] : -1;
+  };
+  write(out, [&](int i) { return results[i]; });
+  if (params.out_positions == nullptr) return;
+  Team::sync();  // the picks are read
+  write(params.out_positions + row * params.out_positions_stride, [&](int i) { return first + i; });
+}
+
+template <class Score>
+void launch_one_pass(const DeviceFacts& device, const SelectionParams& params, void* stream) {
+  // Blocks start wherever there is room while the kernel before ends, and the fullest SM sets the time. So if two for
+  // each SM are enough, a block takes more than a third of its shared memory.
+  constexpr std::size_t kMaxBytes = 96 * 1024;
+  const std::size_t pair_bytes = lesser(device.max_shared_bytes / 3 + 1024, kMaxBytes);
+  const bool fits_in_pairs = params.num_rows <= 2 * device.num_sms;
+  const LaunchShape shape{params.num_rows, Team::kThreads, fits_in_pairs ? pair_bytes : sizeof(OnePassStorage)};
+  if (params.table.entries.data == nullptr || params.page_size % kOnePassScores == 0) {
+    return launch_dependent<one_pass_kernel<Score, true>, kMaxBytes>(device, shape, stream, params);
+  }
+  launch_dependent<one_pass_kernel<Score, false>, kMaxBytes>(device, shape, stream, params);
+}
+
+}  // namespace kvsieve::gpu
