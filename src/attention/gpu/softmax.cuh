@@ -41,14 +41,16 @@ __device__ __forceinline__ float row_max(float value) {
   return fmaxf(value, __shfl_xor_sync(Warp::kAll, value, 2));
 }
 
-// By whole warps. Multiplying by one changes no bit, so it is skipped where it can be. Returns whether it was not.
+// By whole warps. Multiplying by one changes no bit, so it is skipped where it can be.
 template <int kValues>
-__device__ __forceinline__ bool rescale(float (&sums)[kValues], float2 factors) {
-  if (__all_sync(Warp::kAll, factors.x == 1.0F && factors.y == 1.0F)) return false;
+__device__ __forceinline__ void rescale(float (&sums)[kValues], float2 factors) {
+  if (__all_sync(Warp::kAll, factors.x == 1.0F && factors.y == 1.0F)) return;
 #pragma unroll
   for (int i = 0; i < kValues; ++i) sums[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
-  return true;
 }
+
+// Beyond this size, in base 2, the rounding of a logit would matter to the weight that it gives.
+__device__ __forceinline__ bool is_huge(float logit) { return fabsf(logit) > 0x1p20F; }
 
 // The logarithm of a row's largest weight. float16 has so few exponents that weak keys need all of them.
 template <class Half>
@@ -76,17 +78,30 @@ class OnlineSoftmax {
         tops[0] = fmaxf(tops[0], logits[i]);
         tops[1] = fmaxf(tops[1], logits[i + 1]);
       }
-      const float top = fmaxf(row_max(fmaxf(tops[0], tops[1])), top_[row]);
-      factors[row] = ptx::exp2((top_[row] - top) * scale_log2);
+      const float top = fmaxf(__fmul_rn(row_max(fmaxf(tops[0], tops[1])), scale_log2), top_[row]);
+      factors[row] = ptx::exp2(top_[row] - top);
       top_[row] = top;
     }
 
-    // Scaling comes last, since the rounding of a huge product would matter to the weight that it gives.
+    // The fused multiply-add keeps what the top's product lost to rounding. Beside a huge top that would overflow, so
+    // such a row's logits are rounded first.
+    float scales[] = {scale_log2, scale_log2};
+    float shifts[] = {kTopWeight<Half> - top_[0], kTopWeight<Half> - top_[1]};
+    if (__builtin_expect(__any_sync(Warp::kAll, is_huge(top_[0]) || is_huge(top_[1])), false)) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const int row = i / 2 % 2;
+        if (!is_huge(top_[row])) continue;
+        logits[i] = __fmul_rn(logits[i], scale_log2) - top_[row];
+        scales[row] = 1.0F;
+        shifts[row] = kTopWeight<Half>;
+      }
+    }
     float added[2];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const int row = i / 2 % 2;
-      logits[i] = ptx::exp2(fmaf(logits[i] - top_[row], scale_log2, kTopWeight<Half>));
+      logits[i] = ptx::exp2(fmaf(logits[i], scales[row], shifts[row]));
       added[row] = i == 2 * row ? logits[i] : added[row] + logits[i];
     }
 #pragma unroll
@@ -99,17 +114,17 @@ class OnlineSoftmax {
   }
 
   // Of the lane's first or second row. One that saw no key gets 0, and -inf twice.
-  __device__ SoftmaxTotal total(int row, float scale_log2) const {
+  __device__ SoftmaxTotal total(int row) const {
     constexpr float kUnit = 1.0F / (1 << static_cast<int>(kTopWeight<Half>));
     float sum = sum_[row] + lost_[row];
     sum += __shfl_xor_sync(Warp::kAll, sum, 1);
     sum += __shfl_xor_sync(Warp::kAll, sum, 2);
-    const float top = sum == 0.0F ? -INFINITY : __fmul_rn(top_[row], scale_log2);
-    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top + ptx::log2(sum * kUnit), top};
+    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top_[row] + ptx::log2(sum * kUnit),
+            sum == 0.0F ? -INFINITY : top_[row]};
   }
 
  private:
-  float top_[2] = {-FLT_MAX, -FLT_MAX};  // unscaled, and finite so that -inf less it is not NaN
+  float top_[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that -inf less it is not NaN
   float sum_[2] = {};
   float lost_[2] = {};  // to the rounding of sum_, which a long tail of weak keys would otherwise never move
 };

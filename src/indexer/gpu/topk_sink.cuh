@@ -58,6 +58,7 @@ class TopkSink {
     if (is_cut && Team::is_last_warp()) {
       pieces = RowPieces(span.row_start, tiles_of(span.length), span.share_tiles, k, list_.capacity());
     }
+    if (ends_row_in_mid_stream(span)) rehearse_selection();
     const int size = collect(scorer, span, is_cut);
 
     const PieceMerge merge(storage_.merge, list_, sink_.exchange, pieces, k);
@@ -78,6 +79,20 @@ class TopkSink {
   __device__ void* list_memory() const {
     if constexpr (kMemory == ListMemory::kShared) return &storage_ + 1;
     return sink_.global_lists + blockIdx.x * candidate_list_bytes(sink_.list_capacity, sink_.topk.k);
+  }
+
+  // Whether the block's first span is the end of a row, and a long share goes on after it.
+  __device__ static bool ends_row_in_mid_stream(const RowSpan& span) {
+    constexpr int kLongShareTiles = 48;
+    return span.share_tiles >= kLongShareTiles && span.begin_tile > 0 &&
+           span.end_tile - span.begin_tile < span.share_tiles;
+  }
+
+  // In an engine, other kernels have pushed the selection's code out of every cache. Fetching it while keys saturate
+  // the memory holds a block up for 20 us, so it is fetched now, while the block's first keys are on their way.
+  __device__ void rehearse_selection() const {
+    list_.entries().set(Team::thread(), static_cast<float>(Team::thread()), -1);
+    list_.pick_best(Team::kThreads, 1);
   }
 
   // Candidates carry their slot, which saves a read of the table at the very end, unless positions are asked for.

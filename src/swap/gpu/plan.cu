@@ -80,15 +80,6 @@ class RowPlanner {
         [&](int pick, RawIndex position) { shared_.picks[pick] = position.below(row_.length) ? position.low : -1; });
   }
 
-  // Among this thread's entries.
-  __device__ Sample sample() const {
-    Sample sample;
-    for_each_loaded<kEntryBatch>(
-        row_.line < 0 ? 0 : row_.buffer_size, [&](int entry) { return held()[entry]; },
-        [&](int entry, int position) { sample.offer(row_, entry, row_.still_held(entry, position)); });
-    return sample;
-  }
-
   // This thread's part of the answer. A line belongs to the first row that names it.
   __device__ bool is_padding() const {
     bool is_padding = row_.line < 0;
@@ -112,7 +103,7 @@ class RowPlanner {
     constexpr int kPerLine = ptx::kLineBytes / sizeof(std::int32_t);
     static_assert(kPerLine * Team::kThreads >= kMaxBufferSize);
     const int entry = Team::thread() * kPerLine;
-    if (row_.line < 0 || entry >= row_.buffer_size) return;
+    if (entry >= row_.buffer_size) return;
     ptx::prefetch_to_l2(order() + entry);
     ptx::prefetch_to_l2(held() + entry);
     ptx::prefetch_to_l2(params_.buffer_slots[row_.line] + entry);
@@ -136,7 +127,8 @@ class RowPlanner {
   }
 
   // Also tells whether the order leaves out one of this thread's entries, and so is no permutation.
-  __device__ bool offer_entries() {
+  __device__ bool offer_entries(const LineProbe& probe) {
+    Sample sample;
     bool has_unlisted = false;
     for_each_loaded<kEntryBatch>(
         row_.buffer_size, [&](int entry) { return held()[entry]; },
@@ -146,7 +138,9 @@ class RowPlanner {
           has_unlisted |= shared_.uses[entry] == Use::kUnlisted;
           shared_.uses[entry] = position < 0 ? Use::kEmpty : Use::kUnpicked;
           if (position >= 0) shared_.table.offer(shared_.picks, position, entry);
+          sample.offer(row_, entry, position);
         });
+    probe.collect(sample);
     return has_unlisted;
   }
 
@@ -286,22 +280,21 @@ __global__ void __launch_bounds__(Team::kThreads, 2) plan_swap_kernel(const __gr
   ptx::wait_for_earlier_kernels();
 
   RowPlanner planner(params, shared, static_cast<int>(blockIdx.x));
-  LineProbe probe(params, shared.probe);
-  planner.prefetch_buffer();
   planner.load_picks();
-  probe.collect(planner.sample());
   if (Team::sync_any(planner.is_padding())) return planner.write_padding();  // the picks are in, and the rest is clear
 
-  probe.look_up(planner.line());
+  planner.prefetch_buffer();
   planner.insert_picks();
   planner.mark_listed_entries();
   Team::sync();  // the table has every pick, and every listed entry is marked
 
-  probe.load();
-  const bool restarts_order = Team::sync_any(planner.offer_entries());  // the table has every hit
+  LineProbe probe(params, shared.probe);
+  const bool restarts_order = Team::sync_any(planner.offer_entries(probe));  // the table has every hit
+  probe.look_up(planner.line());
   planner.link_picks();
-  Team::sync();  // every hit is marked, and the table's memory is free for the next order
+  Team::sync();  // every hit is marked, and the memory of the table and of the probe is free
 
+  probe.load();
   planner.evict(restarts_order);
   planner.write_results();
   probe.compare(static_cast<int>(blockIdx.x));

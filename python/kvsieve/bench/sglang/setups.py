@@ -87,6 +87,8 @@ class Job:
             "log_level": "info",
             "decode_log_interval": 1000,
         }
+        if self.setup.family == "v4":
+            arguments["swa_full_tokens_ratio"] = 1.0  # by default the windows' pool would be smaller than a chunk
         if self.setup.speculates:
             arguments |= {
                 "speculative_algorithm": "EAGLE",

@@ -89,15 +89,6 @@ def attend(
             whole = q if q_pe is None else torch.cat([q, q_pe.view(rows, heads, -1)], -1)
             out: Tensor = backend._forward_flashmla_sparse(whole, cache, LATENT_DIM, picks, layer.scaling, counts, sink)
             return out
-    elif (
-        is_large
-        and cache.dtype == torch.uint8
-        and __import__("os").environ.get("KVSIEVE_XU", "0")[
-            layer.layer_id % len(__import__("os").environ.get("KVSIEVE_XU", "0"))
-        ]
-        == "1"
-    ):  # TEMP
-        cache, picks = _unpack_if_worthwhile(backend, forward_batch, cache, picks, rows * heads * 4)
 
     q_pe = q[..., LATENT_DIM:] if q_pe is None else q_pe.view(rows, heads, -1)
     ckv, kpe = (cache, None) if cache.dtype == torch.uint8 else cache.split([LATENT_DIM, ROPE_DIM], -1)

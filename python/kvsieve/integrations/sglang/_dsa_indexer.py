@@ -13,7 +13,7 @@ import kvsieve
 
 from . import _rope
 from ._dsa_selection import pick_all
-from ._streams import ATTENTION_QUERIES, INDEX_KEYS, sms, variant
+from ._streams import ATTENTION_QUERIES, INDEX_KEYS
 
 
 def why_leave(indexer: Any) -> str | None:
@@ -46,13 +46,8 @@ def prepare_and_store(
             keys, weights = indexer._fused_k_weights(x)
             weights = indexer._apply_ssmax_to_head_gates(weights[rows], positions[rows], forward_batch)
         else:
-            keys = indexer.wk(x)[0]
-            if not variant(layer_id, forward_batch, "g"):
-                weights = indexer._project_head_gates(x)
-    with sms(layer_id, forward_batch, "h", 64):
-        q = indexer.wq_b(q_lora)[0].view(-1, indexer.n_heads, indexer.head_dim)
-    if not indexer.use_dsa_indexer_fusion and variant(layer_id, forward_batch, "g"):
-        weights = indexer._project_head_gates(x)
+            keys, weights = indexer.wk(x)[0], indexer._project_head_gates(x)
+    q = indexer.wq_b(q_lora)[0].view(-1, indexer.n_heads, indexer.head_dim)
     INDEX_KEYS.join()
     slots, scale = forward_batch.out_cache_loc[rows].contiguous(), indexer.softmax_scale * indexer.n_heads**-0.5
     prepared = kvsieve.prepare_step(
@@ -60,8 +55,7 @@ def prepare_and_store(
         slots=slots, weight_scale=scale,
     )  # fmt: skip
     # Selection gives each SM an equal share, so a matrix product that holds some of them would hold up all of it.
-    if variant(layer_id, forward_batch, "j"):
-        ATTENTION_QUERIES.join()
+    ATTENTION_QUERIES.join()
     assert isinstance(prepared.q, Tensor)
     return prepared.q, prepared.weights
 

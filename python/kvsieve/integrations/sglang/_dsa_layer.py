@@ -15,7 +15,7 @@ from kvsieve._library import LATENT_DIM, ROPE_DIM
 
 from . import _rope
 from ._dsa_attention import attends, token_cache
-from ._streams import ATTENTION_QUERIES, INDEX_KEYS, sms, variant
+from ._streams import ATTENTION_QUERIES, INDEX_KEYS
 
 
 def why_leave(layer: Any) -> str | None:
@@ -43,15 +43,14 @@ def prepare(
     if torch.compiler.is_compiling() or not attends(backend) or not is_plain:
         return stock(positions, hidden_states, forward_batch, zero_allocator, llama_4_scaling, prev_topk_indices)
 
-    if variant(layer.layer_id, forward_batch, "e") and layer.should_run_indexer(prev_topk_indices):
-        INDEX_KEYS.fork(forward_batch)
+    if selects := layer.should_run_indexer(prev_topk_indices):
+        INDEX_KEYS.fork(forward_batch)  # they are the longest way to selection, and need only the hidden states
     q_lora, ckv, kpe = get_attn_tp_context().fetch_qkv_latent().split([layer.q_lora_rank, LATENT_DIM, ROPE_DIM], -1)
     q_lora = layer.q_a_layernorm(q_lora)
     q = ckv.new_empty(len(ckv), layer.num_local_heads, LATENT_DIM + ROPE_DIM)
     cache, slots = token_cache(backend, layer.layer_id), forward_batch.out_cache_loc.contiguous()
     with ATTENTION_QUERIES.running(forward_batch):
-        with sms(layer.layer_id, forward_batch, "q", 48):
-            q_nope, q_pe = layer.q_b_proj_forward(q_lora).split([layer.qk_nope_head_dim, ROPE_DIM], -1)
+        q_nope, q_pe = layer.q_b_proj_forward(q_lora).split([layer.qk_nope_head_dim, ROPE_DIM], -1)
         torch.bmm(q_nope.transpose(0, 1), layer.w_kc, out=q[..., :LATENT_DIM].transpose(0, 1))
         norm, rope = layer.kv_a_layernorm, layer.rotary_emb
         kvsieve.prepare_mla(
@@ -60,7 +59,7 @@ def prepare(
             power_of_two_scales=backend.kv_scale_ue8m0, out=q[..., LATENT_DIM:],
         )  # fmt: skip
         del q_nope, q_pe
-    if layer.should_run_indexer(prev_topk_indices):
+    if selects:
         picks = layer.run_mla_indexer(hidden_states, q_lora, positions, forward_batch)
     else:
         picks = maybe_capture_indexer_topk(layer.layer_id, prev_topk_indices)

@@ -37,18 +37,3 @@ class Branch:
 
 INDEX_KEYS = Branch()
 ATTENTION_QUERIES = Branch()
-
-
-def variant(layer_id: int, forward_batch: Any, name: str) -> bool:  # TEMP
-    import os
-
-    plan = os.environ.get("KVSIEVE_X", "j").split(",")
-    return name in plan[layer_id % len(plan)]
-
-
-def sms(layer_id: int, forward_batch: Any, name: str, count: int) -> Any:  # TEMP
-    if not (get_is_capture_mode() and variant(layer_id, forward_batch, name)):
-        return contextlib.nullcontext()
-    from sglang.srt.layers import deep_gemm_wrapper
-
-    return deep_gemm_wrapper.configure_deep_gemm_num_sms(count)

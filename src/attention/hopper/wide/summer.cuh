@@ -43,15 +43,6 @@ class Summer {
   static constexpr int kStages = Storage::kStages;
   static constexpr int kTileKeys = Storage::kTileKeys;
 
-  using Earlier = gpu::EarlierRowSums<kValues / 2>;
-
-  // Of a tile among its item's keys.
-  struct Place {
-    int first_key;
-    int position;
-    int end_key;
-  };
-
   __device__ Storage::Stage& stage() const { return storage_.stages[cursor_.index()]; }
   __device__ Tile& tile() const { return storage_.tiles[cursor_.index()]; }
 
@@ -75,48 +66,39 @@ class Summer {
     cursor_.rewind();
     // Waiting holds up the loads, and the unpacking.
     const bool takes_turns = !kIsFp8 && (half_ == 1 || !is_read_once(item));
-    Earlier earlier;
+    gpu::EarlierRowSums<kValues / 2> earlier;
     int position = first_key;
-    // Setting sums aside takes much code, which slows the inner loop even where it is skipped.
 #pragma unroll 1
-    while (true) {
-#pragma unroll 1
-      do {
-        add_tile(sums, earlier, feed, item, {first_key, position, end_key}, takes_turns);
-        position += kTileKeys;
-      } while (position < end_key && !gpu::Progress(position - first_key).starts_span());
-      if (position >= end_key) break;
-      earlier.advance(gpu::Progress(position - first_key), sums);
-    }
+    do {
+      const bool is_last = position + kTileKeys >= end_key;
+      const bool refills = position + kStages * kTileKeys < end_key;
+      stage().weighed.wait(cursor_.phase());
+      if (position > first_key) {
+        const gpu::Progress progress(position - first_key);
+        const float2 factors = stage().factors[WarpRows::quad()];
+        earlier.advance(progress, sums);
+        earlier.rescale_rows(progress, factors);
+        gpu::rescale(sums, factors);
+      }
+      if (takes_turns && !is_last) stage().summers_turn.wait(cursor_.phase());
+      start_adding(sums);
+      KeyRows source{};
+      if (refills) source = feed.take(position + kStages * kTileKeys);
+      finish_product(sums);
+      if (refills) {
+        wait_for_readers();
+        start_loading(source, item);
+      }
+      __syncwarp();
+      if constexpr (kIsFp8) {
+        if (!refills) ptx::commit_copies();
+        if (position + (kStages - 1) * kTileKeys < end_key) unpack<1>(cursor_.previous());
+      }
+      cursor_.end_phase();
+      cursor_.advance();
+      position += kTileKeys;
+    } while (position < end_key);
     if (gpu::Progress(end_key - 1 - first_key).is_long()) earlier.add_to(sums);
-  }
-
-  __device__ void add_tile(float (&sums)[kValues / 2], Earlier& earlier, KeyFeed<Launch>& feed,
-                           const gpu::WorkItem& item, Place place, bool takes_turns) {
-    const auto [first_key, position, end_key] = place;
-    const bool is_last = position + kTileKeys >= end_key;
-    const bool refills = position + kStages * kTileKeys < end_key;
-    stage().weighed.wait(cursor_.phase());
-    if (position > first_key) {
-      const float2 factors = stage().factors[WarpRows::quad()];
-      if (gpu::rescale(sums, factors)) earlier.rescale_rows(gpu::Progress(position - first_key), factors);
-    }
-    if (takes_turns && !is_last) stage().summers_turn.wait(cursor_.phase());
-    start_adding(sums);
-    KeyRows source{};
-    if (refills) source = feed.take(position + kStages * kTileKeys);
-    finish_product(sums);
-    if (refills) {
-      wait_for_readers();
-      start_loading(source, item);
-    }
-    __syncwarp();
-    if constexpr (kIsFp8) {
-      if (!refills) ptx::commit_copies();
-      if (position + (kStages - 1) * kTileKeys < end_key) unpack<1>(cursor_.previous());
-    }
-    cursor_.end_phase();
-    cursor_.advance();
   }
 
   // The second summer's loads overwrite the weights, which both read.
