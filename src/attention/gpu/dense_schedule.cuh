@@ -66,7 +66,7 @@ class DenseSchedule {
 
  private:
   // By the whole block. `counts` has room for each warp.
-  __device__ static bool takes_batch(const AttentionParams& params, int* counts) {
+  __device__ __noinline__ static bool takes_batch(const AttentionParams& params, int* counts) {
     int own = 0;
 #pragma unroll 4
     for (int request = static_cast<int>(threadIdx.x); request < params.num_requests; request += blockDim.x) {
