@@ -7,6 +7,7 @@
 #include "base/checks.h"
 #include "cuda/value_checks.h"
 #include "formats/token_checks.h"
+#include "paging/checks.h"
 
 namespace kvsieve {
 namespace {
@@ -50,7 +51,7 @@ void check_page_ids(const Argument& q_nope, const AttentionInputs& inputs, Atten
     return q_nope.sibling(name, tensor).indices().shape_or_column({params.num_requests}, &counter).index_array();
   };
 
-  Argument pages = q_nope.sibling("kv_indices", inputs.kv_indices).indices();
+  const Argument pages = q_nope.sibling("kv_indices", inputs.kv_indices).indices();
   if (inputs.kv_indptr.given()) {
     Argument indptr = q_nope.sibling("kv_indptr", inputs.kv_indptr).indices();
     params.kv_indptr = indptr.shape({params.num_requests + 1}, &counter).index_array();
@@ -61,11 +62,11 @@ void check_page_ids(const Argument& q_nope, const AttentionInputs& inputs, Atten
     }
   } else {
     if (inputs.kv_indices.rank != 2) pages.fail_shape("a block table [requests, pages], or a list and kv_indptr");
-    if (!inputs.table_rows.given()) pages.shape({params.num_requests, pages.size(1)}, &counter);
+    const BlockTable table = check_block_table(pages, inputs.table_rows, params.num_requests, counter);
     if (!inputs.kv_lens.given()) fail(call, "got a block table without kv_lens, expected each request's length");
     params.table_rows = per_request("table_rows", inputs.table_rows);
-    params.table_line_stride = pages.stride(0);
-    params.num_table_lines = pages.size(0);
+    params.table_line_stride = table.stride;
+    params.num_table_lines = table.num_lines;
   }
   const int last_dim = inputs.kv_indices.rank - 1;
   if (pages.size(last_dim) > kMaxSlots) pages.fail_shape("at most ", kMaxSlots, " page ids in its last dimension");

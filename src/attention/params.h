@@ -10,6 +10,7 @@
 #include "formats/token_formats.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/tensor.h"
+#include "paging/block_table.h"
 
 namespace kvsieve {
 
@@ -82,6 +83,10 @@ struct AttentionParams : QueryParams {
   bool causal = true;
   QueryRange takes;
 
+  [[nodiscard]] KVSIEVE_HOST_DEVICE BlockTable table() const {
+    return {{kv_indices, table_line_stride}, num_table_lines};
+  }
+
   // No request is longer.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_length() const { return keys_in(num_indices); }
 
@@ -102,7 +107,7 @@ struct AttentionParams : QueryParams {
     result.first_row = begin.clamped(num_rows);
     result.num_rows = greater(end.clamped(num_rows) - result.first_row, 0);
     const int start = first_entry.clamped(num_indices);
-    const bool has_line = is_real && line.below(static_cast<int>(lesser<std::int64_t>(num_table_lines, INT32_MAX)));
+    const bool has_line = is_real && table().has(line);
     const int line_pages = has_line ? num_indices : 0;
     result.length =
         length.clamped(keys_in(is_listed ? greater(end_entry.clamped(num_indices) - start, 0) : line_pages));

@@ -1,6 +1,6 @@
 // gather_keys on sm_80 and later: each lane finds the slot of one key, and then the warp copies its 32 keys together.
 #include "cache/backends.h"
-#include "cuda/runtime.h"
+#include "cuda/launch.cuh"
 
 namespace kvsieve::gpu {
 namespace {
@@ -59,9 +59,8 @@ auto choose_kernel(const GatherParams& params) {
 void gather_keys(const GatherParams& params, const Context& context) {
   const auto kernel = params.flat.format == KeyFormat::kFp4 ? choose_kernel<KeyFormat::kFp4>(params)
                                                             : choose_kernel<KeyFormat::kFp8>(params);
-  const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(params.flat.num_pages, kKeysPerBlock));
-  kernel<<<blocks, kKeysPerBlock, 0, static_cast<cudaStream_t>(context.stream)>>>(params);
-  check(cudaGetLastError(), "the launch of gather_keys");
+  const auto blocks = static_cast<int>(ceil_div<std::int64_t>(params.flat.num_pages, kKeysPerBlock));
+  launch_in_order(kernel, {blocks, kKeysPerBlock}, context.stream, params);
 }
 
 }  // namespace kvsieve::gpu

@@ -1,7 +1,6 @@
 // gather_mla_tokens on sm_80 and later: a thread unpacks a piece of a token.
 #include "cache/gather_tokens.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 
 namespace kvsieve::gpu {
 namespace {
@@ -11,7 +10,7 @@ constexpr int kBlockTokens = 8;
 __global__ void gather_tokens_kernel(const __grid_constant__ GatherTokensParams params, Divisor token_pieces) {
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t token = std::int64_t{blockIdx.x} * kBlockTokens + token_pieces.quotient(thread);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   if (token < params.num_tokens) params.gather(static_cast<int>(token), token_pieces.remainder(thread));
 }
 

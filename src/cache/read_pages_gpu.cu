@@ -33,7 +33,7 @@ __device__ void read_share(Ring& ring, const PagedCache& cache, const std::int32
   if (lane < in_flight) ring.landed[lane].init(1);
   ptx::fence_barrier_init();
   __syncwarp();
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
 
   const std::uint64_t policy = ptx::evict_first_policy();
   const auto page_at = [&](int i) { return lane < in_flight && i + lane < end ? page_ids[i + lane] : -1; };
@@ -82,7 +82,7 @@ __global__ void read_pages_kernel(PagedCache cache, const std::int32_t* page_ids
 void read_pages(const PagedCache& cache, const std::int32_t* page_ids, int count, const Context& context) {
   const DeviceFacts& device = current_device_facts();
   const int share = std::max(ceil_div(count, device.num_sms), 1);
-  const int warps = device.compute_capability >= 90 ? 1 : pages_in_flight(cache);
+  const int warps = compiled_architecture<read_pages_kernel, sizeof(Ring)>(device) >= 90 ? 1 : pages_in_flight(cache);
   const LaunchShape shape{std::max(ceil_div(count, share), 1), warps * Warp::kThreads, sizeof(Ring)};
   launch_dependent<read_pages_kernel, sizeof(Ring)>(device, shape, context.stream, cache, page_ids, count, share);
 }

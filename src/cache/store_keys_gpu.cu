@@ -1,6 +1,6 @@
 // store_keys on sm_80 and later: a warp quantises a key, four adjacent values to a lane.
 #include "cache/backends.h"
-#include "cuda/runtime.h"
+#include "cuda/launch.cuh"
 #include "formats/key_scale.h"
 #include "formats/quantise_gpu.cuh"
 
@@ -54,9 +54,8 @@ void store_keys(const StoreParams& params, const Context& context) {
   if (params.keys_dtype == DType::kFloat16) kernel = store_keys_kernel<__half>;
   if (params.keys_dtype == DType::kBFloat16) kernel = store_keys_kernel<__nv_bfloat16>;
 
-  const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(params.num_keys, kKeysPerBlock));
-  kernel<<<blocks, kKeysPerBlock * kLanes, 0, static_cast<cudaStream_t>(context.stream)>>>(params);
-  check(cudaGetLastError(), "the launch of store_keys");
+  const auto blocks = static_cast<int>(ceil_div<std::int64_t>(params.num_keys, kKeysPerBlock));
+  launch_in_order(kernel, {blocks, kKeysPerBlock * kLanes}, context.stream, params);
 }
 
 }  // namespace kvsieve::gpu

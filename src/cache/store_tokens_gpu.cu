@@ -1,7 +1,6 @@
 // store_mla_tokens on sm_80 and later: a warp quantises a token, in runs of 128 adjacent values.
 #include "cache/backends.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "formats/key_scale.h"
 #include "formats/quantise_gpu.cuh"
 
@@ -66,7 +65,7 @@ __global__ void __launch_bounds__(kTokensPerBlock* kLanes) store_tokens_kernel(c
   const PackedCache& cache = params.cache;
   const std::int64_t index = std::int64_t{blockIdx.x} * kTokensPerBlock + threadIdx.x / kLanes;
   const int lane = static_cast<int>(threadIdx.x % kLanes);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   if (index >= params.num_tokens) return;
 
   // Every load is issued before the slot is looked at, so that they make one trip to memory.

@@ -1,66 +1,37 @@
-// Launches a kernel so that its prologue overlaps the end of the kernel before it.
+// Every launch goes through here. A dependent launch (PDL) lets a kernel's prologue overlap the end of the one before.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/ptx/sm80.cuh"
 #include "cuda/runtime.h"
 
 namespace kvsieve::gpu {
 
-struct LaunchShape {
-  int blocks = 1;
-  int threads = 1;
-  std::size_t shared_bytes = 0;
-  int cluster_blocks = 0;  // needs sm_90; 0 for no clusters
-};
-
-// Lets a kernel's launches have this much shared memory, or all that the device has.
+// The architecture whose code a device runs for this kernel, such as 90. It may be older than the device. The first
+// call on a device also lets the kernel's launches have `kMaxSharedBytes`, or all the shared memory that there is.
 template <auto kKernel, std::size_t kMaxSharedBytes>
-void allow_shared_bytes(const DeviceFacts& device) {
-  static std::atomic<std::uint64_t> prepared_devices{0};
-  const std::uint64_t bit = device.index < 64 ? std::uint64_t{1} << device.index : 0;
-  if ((prepared_devices.load(std::memory_order_acquire) & bit) != 0) return;
-  const auto limit = static_cast<int>(std::min(kMaxSharedBytes, device.max_shared_bytes));
-  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
-        "raising a kernel's shared memory limit");
-  prepared_devices.fetch_or(bit, std::memory_order_release);
+int compiled_architecture(const DeviceFacts& device) {
+  static PerDevice architectures;
+  return architectures.get(
+      device, [&] { return load_kernel(device, reinterpret_cast<const void*>(kKernel), kMaxSharedBytes); });
 }
 
-// A dependent launch as the runtime takes it.
-class LaunchConfig {
- public:
-  LaunchConfig(const DeviceFacts& device, LaunchShape shape, void* stream) {
-    attributes_[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes_[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes_[1].id = cudaLaunchAttributeClusterDimension;
-    attributes_[1].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
-    config_.gridDim = dim3(shape.blocks);
-    config_.blockDim = dim3(shape.threads);
-    config_.dynamicSmemBytes = shape.shared_bytes;
-    config_.stream = static_cast<cudaStream_t>(stream);
-    config_.attrs = attributes_;
-    config_.numAttrs = device.compute_capability < 90 ? 0 : (shape.cluster_blocks > 0 ? 2 : 1);
-  }
-  LaunchConfig(const LaunchConfig&) = delete;
-
-  [[nodiscard]] const cudaLaunchConfig_t* get() const { return &config_; }
-
- private:
-  cudaLaunchAttribute attributes_[2] = {};
-  cudaLaunchConfig_t config_ = {};
-};
-
-// The kernel must call ptx::wait_for_earlier_kernels() before it touches global memory. `kMaxSharedBytes` bounds the
-// shared memory of all its launches.
+// The kernel must call wait_for_earlier_kernels() before it touches global memory. Code from before sm_90 has no such
+// wait, and so gets an ordinary launch on any device. `kMaxSharedBytes` bounds the shared memory of all its launches.
 template <auto kKernel, std::size_t kMaxSharedBytes = 0, class... Args>
 void launch_dependent(const DeviceFacts& device, LaunchShape shape, void* stream, const Args&... args) {
-  if constexpr (kMaxSharedBytes > 0) allow_shared_bytes<kKernel, kMaxSharedBytes>(device);
-  check(cudaLaunchKernelEx(LaunchConfig(device, shape, stream).get(), kKernel, args...), "launching a kernel");
+  const LaunchConfig config(shape, stream, compiled_architecture<kKernel, kMaxSharedBytes>(device) >= 90);
+  check(cudaLaunchKernelEx(config.get(), kKernel, args...), "launching a kernel");
+}
+
+// For a kernel that has no wait of its own. It starts when the one before has ended.
+template <class... Params, class... Args>
+void launch_in_order(void (*kernel)(Params...), LaunchShape shape, void* stream, const Args&... args) {
+  check(cudaLaunchKernelEx(LaunchConfig(shape, stream, false).get(), kernel, args...), "launching a kernel");
 }
 
 // Stops the compiler from dropping a read that only warms a cache.
@@ -75,6 +46,18 @@ __device__ __forceinline__ void touch_parameters(const Params& params) {
 #pragma unroll
   for (std::size_t i = 0; i < sizeof(Params) / 4; i += 16) any |= reinterpret_cast<const std::uint32_t*>(&params)[i];
   keep(any);
+}
+
+// Ends a dependent kernel's prologue: touches `params`, if given, and waits until the kernels before this one in the
+// stream have finished and their writes are visible. Nothing may read or write global memory before it.
+//
+// Only then may the next kernel launch. Other libraries' kernels read, before their own wait, what the kernel before
+// ours has written.
+template <class... Params>
+__device__ __forceinline__ void wait_for_earlier_kernels(const Params&... params) {
+  (touch_parameters(params), ...);
+  ptx::wait_for_prerequisite_grids();
+  ptx::let_next_kernel_launch();
 }
 
 template <class Storage>

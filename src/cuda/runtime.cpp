@@ -1,5 +1,6 @@
 #include "cuda/runtime.h"
 
+#include <algorithm>
 #include <mutex>
 #include <stdexcept>
 #include <vector>
@@ -24,7 +25,6 @@ DeviceFacts query_facts(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
   return {.index = index,
-          .name = properties.name,
           .compute_capability = properties.major * 10 + properties.minor,
           .num_sms = properties.multiProcessorCount,
           .max_shared_bytes = properties.sharedMemPerBlockOptin};
@@ -62,6 +62,30 @@ const DeviceFacts& current_device_facts() {
   int index = 0;
   check(cudaGetDevice(&index), "cudaGetDevice");
   return device_facts(index);
+}
+
+int load_kernel(const DeviceFacts& device, const void* kernel, std::size_t max_shared_bytes) {
+  if (max_shared_bytes > 0) {
+    const auto limit = static_cast<int>(std::min(max_shared_bytes, device.max_shared_bytes));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+          "raising a kernel's shared memory limit");
+  }
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  return attributes.ptxVersion;
+}
+
+LaunchConfig::LaunchConfig(LaunchShape shape, void* stream, bool is_dependent) {
+  attributes_[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes_[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes_[1].id = cudaLaunchAttributeClusterDimension;
+  attributes_[1].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  config_.gridDim = dim3(shape.blocks);
+  config_.blockDim = dim3(shape.threads);
+  config_.dynamicSmemBytes = shape.shared_bytes;
+  config_.stream = static_cast<cudaStream_t>(stream);
+  config_.attrs = attributes_.data();
+  if (is_dependent) config_.numAttrs = shape.cluster_blocks > 0 ? 2 : 1;
 }
 
 }  // namespace kvsieve::gpu

@@ -6,6 +6,17 @@
 
 namespace kvsieve {
 
+BlockTable read_block_table(const Argument& table) {
+  if (table.size(1) > kMaxSlots) table.fail_shape("at most ", kMaxSlots, " columns");
+  return {{table.index_array(1), table.stride(0)}, table.size(0)};
+}
+
+BlockTable check_block_table(Argument table, const Tensor& table_rows, std::int64_t num_requests,
+                             const Argument& counter) {
+  if (!table_rows.given()) table.shape({num_requests, table.size(1)}, &counter);
+  return read_block_table(table);
+}
+
 void check_paging(const Argument& rows, const Paging& paging, IndexerParams& params) {
   Argument counter = rows;  // the argument that says how many requests there are
   params.num_requests = params.num_rows;
@@ -16,22 +27,17 @@ void check_paging(const Argument& rows, const Paging& paging, IndexerParams& par
     params.q_indptr = counter.index_array();
   }
 
-  Argument table = rows.sibling("block_table", paging.block_table).indices().shape({"requests", "pages"});
+  const Argument table = rows.sibling("block_table", paging.block_table).indices().shape({"requests", "pages"});
   if (paging.table_rows.given()) {
     params.table_rows =
         rows.sibling("table_rows", paging.table_rows).indices().shape({params.num_requests}, &counter).index_array();
-  } else {
-    table.shape({params.num_requests, table.size(1)}, &counter);
   }
-  if (table.size(1) > kMaxSlots) table.fail_shape("at most ", kMaxSlots, " pages a line");
-  params.table = table.index_array(1);
-  params.table_line_stride = table.stride(0);
-  params.num_table_lines = table.size(0);
+  params.table = check_block_table(table, paging.table_rows, params.num_requests, counter);
   params.max_length = static_cast<int>(std::min<std::int64_t>(table.size(1) * params.cache.page_size(), kMaxRowLength));
 }
 
 void mirror_paging(const char* call, const Paging& paging, HostMirror& host, IndexerParams& params) {
-  params.table.data = host.data(paging.block_table);
+  params.table.first.data = host.data(paging.block_table);
   params.q_indptr.data = host.data(paging.indptr);
   params.table_rows.data = host.data(paging.table_rows);
   if (!paging.indptr.given()) return;
@@ -49,10 +55,10 @@ void mirror_paging(const char* call, const Paging& paging, HostMirror& host, Ind
 
 void check_pages(const char* call, const IndexerParams& params, int request, int length, const char* noun, int index) {
   if (length == 0) return;
-  const std::int64_t line = params.table_rows.data != nullptr ? params.table_rows[request] : request;
-  if (line < 0 || line >= params.num_table_lines) {
+  const std::int64_t line = line_of(params.table_rows, request);
+  if (params.table.lacks(line)) {
     fail(call, noun, " ", index, ": table_rows[", request, "] is ", line, ", expected one of block_table's ",
-         params.num_table_lines, " lines");
+         params.table.num_lines, " lines");
   }
   const IndexArray pages = params.request_line(request).pages;
   for (int i = 0; i <= params.cache.page_of(length - 1); ++i) {

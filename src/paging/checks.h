@@ -1,4 +1,4 @@
-// The one reading of the arguments that lead from a row to its pages, for the indexer and for gather_keys.
+// The one reading of the arguments that lead from a row to its pages.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,13 @@
 #include "paging/paged_rows.h"
 
 namespace kvsieve {
+
+// `table` is a matrix of indices.
+BlockTable read_block_table(const Argument& table);
+
+// Without table_rows it must also have a line for each request. `counter` is the argument that says how many there are.
+BlockTable check_block_table(Argument table, const Tensor& table_rows, std::int64_t num_requests,
+                             const Argument& counter);
 
 // Rows belong to requests (indptr), and requests to lines of the table (table_rows). Both are optional.
 struct Paging {

@@ -1,4 +1,4 @@
-// The one reading of lengths and block tables: from a row to its request, its pages and its slots.
+// From a row to its length, its request, its pages and its slots, in a cache of index keys.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include "base/portability.h"
 #include "formats/paged_cache.h"
 #include "kvsieve/tensor.h"
+#include "paging/block_table.h"
 
 namespace kvsieve {
 
@@ -65,9 +66,7 @@ struct PagedParams {
   int max_length = 0;       // lengths are clamped to this: what the table, the row limit and the output can hold
   int expected_length = 0;  // at most max_length; sizes the launch and never changes a result
 
-  IndexArray table;                    // line 0
-  std::int64_t table_line_stride = 0;  // in elements
-  std::int64_t num_table_lines = 0;
+  BlockTable table;
 
   int num_requests = 0;   // num_rows without q_indptr
   IndexArray q_indptr;    // optional, [num_requests + 1]
@@ -121,9 +120,9 @@ struct PagedParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const { return request_line(request(row)); }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine request_line(int owner) const {
-    const std::int64_t line = table_rows.data != nullptr ? table_rows[owner] : owner;
-    if (line < 0 || line >= num_table_lines) return {};
-    return {table.shifted(line * table_line_stride)};
+    const std::int64_t line = line_of(table_rows, owner);
+    if (table.lacks(line)) return {};
+    return {table[line]};
   }
 };
 

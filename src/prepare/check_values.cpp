@@ -26,7 +26,7 @@ class StateLines {
   StateLines(const char* call, IndexArray lines, int count) : call_(call), lines_(lines), count_(count) {}
 
   void claim(int request, int row) {
-    const std::int64_t line = lines_.data != nullptr ? lines_[request] : request;
+    const std::int64_t line = line_of(lines_, request);
     if (line < 0 || line >= count_) {
       fail(call_, "row ", row, ": request ", request, " has line ", line, " of state, expected one of its ", count_,
            " lines");

@@ -37,7 +37,7 @@ KVSIEVE_HOST_DEVICE Fault row_fault(const RotationParams& rotation, const KeyPag
   const RawIndex raw_position = rotation.positions[row].load();
   const RawIndex raw_before = rotation.positions[greater(row - 1, 0)].load();
   const int request = request_of(batch, row);
-  const RawIndex table_line = batch.table_rows[request].load_or(request);
+  const RawIndex table_line = batch.line_of(request);
   const RowRange rows = rows_of(batch, request);
   if (row < rows.begin || row >= rows.end) return {};
 

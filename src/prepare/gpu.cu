@@ -91,7 +91,7 @@ __device__ __forceinline__ void query_block(const PrepareParams& params, int blo
 __device__ __forceinline__ void checking_block(const PrepareParams& params, int block) {
   const KeyPaging& batch = params.keys.batch;
   const int row_blocks = ceil_div(batch.num_rows, kThreads);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   if (block < row_blocks) {
     const int row = block * kThreads + static_cast<int>(threadIdx.x);
     if (row < batch.num_rows) row_fault(params, row).report(params.fault_address);
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads) scale_weights_kernel(const __grid_constant__ ScaleWeightsParams params) {
   const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   if (index < params.count) scale_weight(params, index);
 }
 

@@ -43,7 +43,7 @@ KeyPaging check_placement(const Argument& rows, const Placement& placement, int 
   const Argument table = rows.sibling("block_table", paging.block_table);
   return {.num_rows = paged.num_rows,
           .num_requests = paged.num_requests,
-          .num_table_lines = line_count(paged.num_table_lines),
+          .num_table_lines = line_count(paged.table.num_lines),
           .table_line_bytes = step_bytes(table, 0),
           .max_length = static_cast<int>(std::min<std::int64_t>(table.size(1) * page_size, kMaxRowLength)),
           .q_indptr = optional("q_indptr", paging.indptr),

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/sm80.cuh"
+#include "cuda/launch.cuh"
 #include "prepare/params.h"
 
 namespace kvsieve::gpu {
@@ -44,7 +44,7 @@ struct WarpLanes {
   template <class... Pointees>
   __device__ __forceinline__ static void await(const Pointees*... addresses) {
     if constexpr (kLanes >= kWarpLanes / 2) compute_now(addresses...);
-    ptx::wait_for_earlier_kernels();
+    wait_for_earlier_kernels();
   }
 };
 

@@ -7,8 +7,8 @@ namespace kvsieve::gpu {
 namespace {
 
 __global__ void clear_kernel(std::uint32_t* counters) {
-  ptx::let_next_kernel_launch();    // the next kernel is ours
-  ptx::wait_for_earlier_kernels();  // they may still be using this memory
+  ptx::let_next_kernel_launch();  // the next kernel is ours
+  wait_for_earlier_kernels();     // they may still be using this memory
   counters[threadIdx.x] = 0;
 }
 

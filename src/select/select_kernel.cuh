@@ -12,7 +12,6 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "cuda/runtime.h"
 #include "cuda/team.cuh"
 #include "kvsieve/limits.h"
@@ -74,8 +73,7 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
         .count;
   };
   storage.stream.select.init();
-  touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(params);
 
   const int num_jobs = params.rows.count();
   const int max_parts =

@@ -8,6 +8,7 @@
 #include "base/portability.h"
 #include "formats/packed_cache.h"
 #include "kvsieve/limits.h"
+#include "paging/block_table.h"
 
 namespace kvsieve {
 
@@ -17,13 +18,6 @@ struct Lines {
   std::int64_t stride = 0;
 
   KVSIEVE_HOST_DEVICE T* operator[](int line) const { return data + line * stride; }
-};
-
-struct IndexLines {
-  IndexArray first;
-  std::int64_t stride = 0;
-
-  KVSIEVE_HOST_DEVICE IndexArray operator[](int line) const { return first.shifted(line * stride); }
 };
 
 // `size` items in rows of `width`.
@@ -96,7 +90,7 @@ struct ResetParams {
   KVSIEVE_HOST_DEVICE void reset(int item, int first_entry, int step) const {
     const int layer = grid.width.quotient(item);
     const int index = grid.width.remainder(item);
-    const RawIndex line = table_rows.raw_or(true, index, index);
+    const RawIndex line = raw_line_of(table_rows, index);
     if (!line.below(state.num_lines)) return;
     std::int32_t* const held = state.held[line.low] + layer * held_layer_stride;
     std::int16_t* const order = state.order[line.low] + layer * order_layer_stride;
@@ -161,7 +155,7 @@ struct PlanParams {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE SwapRow row(int index) const {
     const RawIndex raw_length = seq_lens.raw(index);
-    const RawIndex line = table_rows.raw_or(true, index, index);
+    const RawIndex line = raw_line_of(table_rows, index);
     const RawIndex real_rows = num_real_rows.raw_or(true, 0, num_rows);
     const int length = raw_length.clamped(kMaxRowLength);
     const bool is_real = length > 0 && line.below(state.num_lines) && index < real_rows.clamped(num_rows);

@@ -7,6 +7,7 @@
 #include "base/call_checks.h"
 #include "base/checks.h"
 #include "cuda/value_checks.h"
+#include "paging/checks.h"
 
 namespace kvsieve {
 namespace {
@@ -30,16 +31,6 @@ IndexArray check_optional_indices(const Argument& scores, const char* name, cons
   return tensor.given() ? check_indices(scores, name, tensor, scores.size(0)) : IndexArray{};
 }
 
-// `table` is a matrix of indices.
-IndexTable check_table(const Argument& table, const IndexArray& lines) {
-  if (table.size(1) > kMaxSlots) table.fail_shape("at most ", kMaxSlots, " columns");
-  return {.entries = table.index_array(1),
-          .line_stride = table.stride(0),
-          .num_lines = table.size(0),
-          .width = static_cast<int>(table.size(1)),
-          .lines = lines};
-}
-
 void check_result_map(const Argument& scores, const SelectionInputs& inputs, SelectionParams& params) {
   const char* const call = scores.call();
   const int page_size = check_range(call, "page_size", inputs.page_size, 1, kMaxSlots);
@@ -50,9 +41,9 @@ void check_result_map(const Argument& scores, const SelectionInputs& inputs, Sel
     return;
   }
   if (inputs.offsets.given()) fail(call, "got offsets and a block_table, expected at most one of them");
-  Argument table = scores.sibling("block_table", inputs.block_table).indices().shape({"rows", "pages"});
-  if (!inputs.table_rows.given()) table.shape({scores.size(0), table.size(1)}, &scores);
-  params.table = check_table(table, check_optional_indices(scores, "table_rows", inputs.table_rows));
+  const Argument table = scores.sibling("block_table", inputs.block_table).indices().shape({"rows", "pages"});
+  params.table = {check_block_table(table, inputs.table_rows, scores.size(0), scores), static_cast<int>(table.size(1)),
+                  check_optional_indices(scores, "table_rows", inputs.table_rows)};
   params.table_starts = check_optional_indices(scores, "table_starts", inputs.table_starts);
   params.page_size = page_size;
   // An empty table may have no address, and would then pass for none. It holds no position.
@@ -168,7 +159,8 @@ SelectionParams check_minimax(const char* call, const MinimaxInputs& inputs, con
   pages.page_size = static_cast<int>(paging.page_size);
   pages.pages_per_block = params.block_size / pages.page_size;
   const Argument tokens = score.sibling("req_to_token", paging.req_to_token).indices().shape({"lines", "keys"});
-  pages.tokens = check_table(tokens, check_indices(score, "slot_ids", paging.slot_ids, score.size(1)));
+  pages.tokens = {read_block_table(tokens), static_cast<int>(tokens.size(1)),
+                  check_indices(score, "slot_ids", paging.slot_ids, score.size(1))};
 
   const auto check_output = [&](const char* name, const Tensor& tensor, std::initializer_list<Size> shape) {
     score.sibling(name, tensor).dtype({DType::kInt32}).shape(shape).contiguous_from(0);
@@ -183,7 +175,7 @@ void check_values(const char* call, const SelectionInputs& inputs, SelectionPara
   HostMirror host(context);
   params.lengths.data = host.data(inputs.lengths);
   params.starts.data = host.data(inputs.starts);
-  params.table.entries.data = host.data(inputs.block_table);
+  params.table.first.data = host.data(inputs.block_table);
   params.table.lines.data = host.data(inputs.table_rows);
   params.table_starts.data = host.data(inputs.table_starts);
 

@@ -9,6 +9,7 @@
 #include "base/portability.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/tensor.h"
+#include "paging/block_table.h"
 
 namespace kvsieve {
 
@@ -49,18 +50,14 @@ struct ResultMap {
   }
 };
 
-// Lines of a table of int32 or int64.
-struct IndexTable {
-  IndexArray entries;            // line 0; left out if there is no table
-  std::int64_t line_stride = 0;  // in elements
-  std::int64_t num_lines = 0;
+struct IndexTable : BlockTable {
   int width = 0;
-  IndexArray lines;  // optional: the line of each request, which is otherwise its own number
+  IndexArray lines;  // table_rows; optional
 
   // -1 if it is outside the table.
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::int64_t line_of(int request) const {
-    const std::int64_t line = lines.data != nullptr ? lines[request] : request;
-    return line >= 0 && line < num_lines ? line : -1;
+    const std::int64_t line = kvsieve::line_of(lines, request);
+    return lacks(line) ? -1 : line;
   }
 };
 
@@ -116,7 +113,7 @@ struct SelectionParams {
     const int owner = request(row);
     const int start = starts.data != nullptr ? starts.raw(owner).clamped(width) : 0;
     int length = lesser(width - start, int{kMaxRowLength});
-    if (table.entries.data != nullptr) {
+    if (table.given()) {
       const std::int64_t held =
           table.line_of(owner) >= 0 ? std::int64_t{table.width - table_start(owner)} * page_size : 0;
       length = static_cast<int>(lesser<std::int64_t>(length, held));
@@ -138,9 +135,9 @@ struct SelectionParams {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE ResultMap result_map(int row) const {
     const int owner = request(row);
-    if (table.entries.data == nullptr) return {{}, {}, offsets.data != nullptr ? offsets.raw(owner).low : 0};
+    if (!table.given()) return {{}, {}, offsets.data != nullptr ? offsets.raw(owner).low : 0};
     const std::int64_t line = greater<std::int64_t>(table.line_of(owner), 0);
-    return {table.entries.shifted(line * table.line_stride + table_start(owner) * table.entries.stride), page_size, 0};
+    return {table.first.shifted(line * table.stride + table_start(owner) * table.first.stride), page_size, 0};
   }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::int32_t* out_row(int row) const {
@@ -154,7 +151,7 @@ struct SelectionParams {
     if (block < 0 || line < 0 || tokens.width == 0) return -1;
     const std::int64_t token = std::int64_t{block} * block_size + std::int64_t{page} * block_pages.page_size;
     const int column = static_cast<int>(lesser<std::int64_t>(token, tokens.width - 1));
-    const int slot = tokens.entries.shifted(line * tokens.line_stride).low(column);
+    const int slot = tokens[line].low(column);
     const int base = slot >= 0 ? block_pages.page_size.quotient(slot) : slot / block_pages.page_size;
     return static_cast<int>(static_cast<std::uint32_t>(base) * num_heads + head(row));
   }

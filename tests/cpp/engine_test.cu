@@ -196,7 +196,7 @@ TEST_F(EngineTest, WaitsForAKernelThatWritesItsInputsLate) {
 // As other libraries' kernels do, it reads before its wait what the kernel before the last one wrote.
 __global__ void read_early(const int* source, int* target) {
   *target = *static_cast<const volatile int*>(source);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
 }
 
 TEST_F(EngineTest, ReleasesTheNextKernelOnlyAfterItsOwnWait) {

@@ -103,8 +103,7 @@ template <class Half, bool kIsRegular>
 __global__ void __launch_bounds__(kPartialThreads, 2)
     merge_partials_kernel(const __grid_constant__ MergeLaunch params) {
   constexpr int kFours = kLatentDim / 4;
-  touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(params);
 
   const AttentionScratch& scratch = params.scratch;
   const int warps = static_cast<int>(gridDim.x * blockDim.x / Warp::kThreads);
@@ -157,7 +156,7 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
 // A thread for each four values.
 template <class Value>
 __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ MergeParams params) {
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
 
   const int fours = params.dim / 4;
   const float to_base_2 = 1.0F / params.lse_unit;

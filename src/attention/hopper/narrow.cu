@@ -6,6 +6,7 @@
 #include "attention/hopper/narrow/storage.cuh"
 #include "attention/hopper/narrow/summer.cuh"
 #include "attention/hopper/narrow/weigher.cuh"
+#include "cuda/launch.cuh"
 
 namespace kvsieve::hopper::narrow {
 namespace {
@@ -23,7 +24,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   }
   gpu::touch_parameters(params);
   // If it can, the block finds its first item before the earlier kernels end. Each role waits before its first load.
-  if (storage.schedule.reads(params)) ptx::wait_for_earlier_kernels();
+  if (storage.schedule.reads(params)) gpu::wait_for_earlier_kernels();
   storage.schedule.first(params, storage.tiles, storage.jobs[0].item);
   if (gpu::kIsDense<typename Shared::Launch>) ptx::fence_async_proxy();  // the copy engine writes the tiles next
   ptx::named_barrier<0, Shared::kThreads>();

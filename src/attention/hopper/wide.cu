@@ -8,6 +8,7 @@
 #include "attention/hopper/wide/storage.cuh"
 #include "attention/hopper/wide/summer.cuh"
 #include "attention/hopper/wide/weigher.cuh"
+#include "cuda/launch.cuh"
 
 namespace kvsieve::hopper::wide {
 namespace {
@@ -21,8 +22,7 @@ __global__ void __launch_bounds__(Storage::kThreads, 1)
     ptx::fence_barrier_init();
     if (gpu::kIsDense<Launch>) runs.prefetch();
   }
-  gpu::touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  gpu::wait_for_earlier_kernels(params);
   storage.schedule(params).first(params, storage.tiles, storage.items[0]);
   __syncwarp();
 

@@ -10,6 +10,7 @@
 #include "attention/portable/key_loader.cuh"
 #include "attention/portable/quarter.cuh"
 #include "attention/portable/storage.cuh"
+#include "cuda/launch.cuh"
 
 namespace kvsieve::portable {
 namespace {
@@ -170,8 +171,7 @@ __global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
   const int warp = Warp::uniform_index();
   if (threadIdx.x < Shared::kStages) storage.stages[threadIdx.x].init();
   __syncwarp();
-  gpu::touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  gpu::wait_for_earlier_kernels(params);
   storage.schedule.first(params, storage.keys, storage.items[0]);
 
   typename ItemAttention<Half, kFormat, Launch>::Cursor cursor;

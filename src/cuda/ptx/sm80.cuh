@@ -24,16 +24,11 @@ __device__ __forceinline__ void let_next_kernel_launch() {
 #endif
 }
 
-// Waits until the kernels before this one in the stream have finished and their writes are visible. Under a dependent
-// launch nothing may read or write global memory before it.
-//
-// Only then may the next kernel launch. Other libraries' kernels read, before their own wait, what the kernel before
-// ours has written.
-__device__ __forceinline__ void wait_for_earlier_kernels() {
+// Kernels wait through gpu::wait_for_earlier_kernels.
+__device__ __forceinline__ void wait_for_prerequisite_grids() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-  let_next_kernel_launch();
 }
 
 // Once warps have passed different numbers of barriers, as the Hopper kernels' roles do, racecheck reports races

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "cuda/runtime.h"
 #include "distributed/backends.h"
 #include "distributed/gpu/candidate_select.cuh"
@@ -32,8 +31,7 @@ __global__ void __launch_bounds__(Team::kThreads, kOwn == kFewOwn ? 2 : 1)
   using Storage = CandidateStorage<kOwn>;
   auto& storage = dynamic_shared<Storage>();
   storage.select.init();
-  touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(params);
 
   const int row = static_cast<int>(blockIdx.x);
   const int count = CandidateSelect<kOwn>(params, shape, storage, row).run();

@@ -11,7 +11,6 @@
 #include <cstddef>
 
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
 #include "indexer/decode/schedule.cuh"
 #include "indexer/params.h"
@@ -57,7 +56,7 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
   if (in_team) epilogue.init();
   scorer.init();
   // No touch_parameters: it gains under 1% on long rows, and costs up to 10% on short ones.
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   if (params.yielding.is_done != nullptr && *params.yielding.is_done != 0) return;
   if (__builtin_expect(params.yielding.to_several_rows, false) && has_request_of_several_rows(params.indexer)) return;
 

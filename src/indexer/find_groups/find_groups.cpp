@@ -42,7 +42,7 @@ void check_requests(const PrefixInputs& inputs, PagedParams paging, const Contex
     const std::int64_t length =
         check_element(kCall, "request", "seq_lens", paging.seq_lens, request, paging.max_length);
     if (length == 0 || !inputs.table_rows.given()) continue;
-    check_element(kCall, "request", "table_rows", paging.table_rows, request, paging.num_table_lines - 1);
+    check_element(kCall, "request", "table_rows", paging.table_rows, request, paging.table.num_lines - 1);
   }
 }
 

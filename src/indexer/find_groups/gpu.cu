@@ -1,6 +1,5 @@
 // find_prefix_groups on sm_80 and later, in two kernels with a block for each request.
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "cuda/runtime.h"
 #include "cuda/team.cuh"
 #include "indexer/find_groups/params.h"
@@ -12,7 +11,7 @@ static_assert(kPrefixWindow <= Team::kThreads);
 
 // A request's place is the number of those that come before it. Each thread compares it with one.
 __global__ void __launch_bounds__(Team::kThreads) order_kernel(const __grid_constant__ PrefixParams params) {
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   const int request = static_cast<int>(blockIdx.x);
   const RowRange window = params.window_of(request);
   const bool has_other = Team::thread() < window.end - window.begin && window.begin + Team::thread() != request;
@@ -25,7 +24,7 @@ __global__ void __launch_bounds__(Team::kThreads) order_kernel(const __grid_cons
 __global__ void __launch_bounds__(Team::kThreads) shared_keys_kernel(const __grid_constant__ PrefixParams params) {
   constexpr int kPagesEach = 4;
   __shared__ int equal_pages;
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   const int place = static_cast<int>(blockIdx.x);
   const RequestPages own = params.pages_of(params.groups.row(place)[0]);
   const RequestPages other =

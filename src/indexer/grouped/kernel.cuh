@@ -17,7 +17,6 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
 #include "indexer/decode/schedule.cuh"
 #include "indexer/grouped/schedule.cuh"
@@ -54,8 +53,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1)
 
   epilogue.init();
   scorer.init();
-  touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(params);
 
   const Share share(storage.share, params.indexer, params.rows, params.costs, params.share);
   if (share.declines_at_once()) {

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads)
     if (row < batch.num_rows) prepare_token<kType>(WholeWarp(), params, row, find);
   } else {
     const int row = block * kThreads + static_cast<int>(threadIdx.x);
-    ptx::wait_for_earlier_kernels();
+    wait_for_earlier_kernels();
     if (row < batch.num_rows) row_fault(params.rotation, batch, 1, row).report(params.fault_address);
   }
 }

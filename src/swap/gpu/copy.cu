@@ -47,8 +47,7 @@ __device__ __forceinline__ void copy_token(const CachePair& caches, int to, int 
 __global__ void __launch_bounds__(kWarps* Warp::kThreads, kBlocksPerSm)
     copy_tokens_kernel(const __grid_constant__ CopyParams params, int items_per_warp) {
   const std::int64_t item = (std::int64_t{blockIdx.x} * kWarps + Warp::index()) * items_per_warp + Warp::lane();
-  touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(params);
 
   CopyParams::Move own;
   if (Warp::lane() < items_per_warp && item < params.grid.size) own = params.move(static_cast<int>(item));

@@ -276,8 +276,7 @@ __global__ void __launch_bounds__(Team::kThreads, 2) plan_swap_kernel(const __gr
   for (int i = Team::thread(); i * 16 < params.state.buffer_size; i += Team::kThreads) {
     reinterpret_cast<uint4*>(shared.uses)[i] = {};  // kUnlisted
   }
-  touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(params);
 
   RowPlanner planner(params, shared, static_cast<int>(blockIdx.x));
   planner.load_picks();

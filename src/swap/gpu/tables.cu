@@ -1,6 +1,5 @@
 // reset_swap_state and remap_slots on sm_80 and later: a block for each line, and a thread for each slot.
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "swap/backends.h"
 
 namespace kvsieve::gpu {
@@ -9,13 +8,13 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads) reset_swap_state_kernel(const __grid_constant__ ResetParams params) {
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   params.reset(static_cast<int>(blockIdx.x), static_cast<int>(threadIdx.x), kThreads);
 }
 
 __global__ void __launch_bounds__(kThreads) remap_slots_kernel(const __grid_constant__ RemapParams params) {
   const unsigned item = blockIdx.x * kThreads + threadIdx.x;
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
   if (item < static_cast<unsigned>(params.grid.size)) params.remap(static_cast<int>(item));
 }
 

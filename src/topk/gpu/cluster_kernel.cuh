@@ -6,7 +6,6 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -66,7 +65,7 @@ __device__ bool pick_together(ClusterStorage& storage, ClusterPeers& peers, cons
   const int end = Cluster::rank() == Cluster::size() - 1 ? params.k : begin + own_picks;
   const bool met_unseen = write_entries(params, row, begin, end, begin + own_picks,
                                         [&](int i) { return part.first_position() + picks[i - begin]; });
-  const bool has_unseen = params.table.entries.data != nullptr && peers.any(met_unseen);
+  const bool has_unseen = params.table.given() && peers.any(met_unseen);
   if (!has_unseen && (!params.fills || peers.num_picks() == params.k)) return true;
   Cluster::sync();  // these results are written before the right ones
   return false;
@@ -78,8 +77,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) cluster_kernel(const __grid
   auto& storage = dynamic_shared<ClusterStorage>();
   storage.stream.select.init();
   ClusterPeers peers(storage.peers);
-  touch_parameters(rows);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(rows);
 
   const int row = Cluster::index();
   const SelectJob<Score> job = rows.job(row);
@@ -96,27 +94,23 @@ __global__ void __launch_bounds__(Team::kThreads, 1) cluster_kernel(const __grid
 #endif
 }
 
-// How many clusters of this size run at once. Each lies within one of the card's groups of SMs.
+// How many clusters of this size run at once, each within one GPC. It is 0 where the kernel cannot run.
 template <class Score>
 int resident_clusters(const DeviceFacts& device, int blocks) {
-  constexpr int kKnownDevices = 64;
-  static std::atomic<int> known[kKnownDevices][Cluster::kMaxBlocks];  // one more than the count
-  std::atomic<int> unknown{0};
-  std::atomic<int>& entry = device.index < kKnownDevices ? known[device.index][blocks - 1] : unknown;
-  if (entry.load(std::memory_order_relaxed) == 0) {
-    allow_shared_bytes<cluster_kernel<Score>, sizeof(ClusterStorage)>(device);
-    const LaunchConfig config(device, {blocks, Team::kThreads, sizeof(ClusterStorage), blocks}, nullptr);
+  static PerDevice counts[Cluster::kMaxBlocks];
+  return counts[blocks - 1].get(device, [&] {
+    constexpr std::size_t kBytes = sizeof(ClusterStorage);
+    if (device.max_shared_bytes < kBytes || compiled_architecture<cluster_kernel<Score>, kBytes>(device) < 90) return 0;
+    const LaunchConfig config({blocks, Team::kThreads, kBytes, blocks}, nullptr, true);
     int count = 0;
     check(cudaOccupancyMaxActiveClusters(&count, cluster_kernel<Score>, config.get()), "counting a kernel's clusters");
-    entry.store(count + 1, std::memory_order_relaxed);
-  }
-  return entry.load(std::memory_order_relaxed) - 1;
+    return count;
+  });
 }
 
 // The blocks for each row, or 0 if this kernel does not suit the call.
 template <class Score>
 int cluster_blocks(const DeviceFacts& device, const SelectionParams& params) {
-  if (device.compute_capability < 90 || device.max_shared_bytes < sizeof(ClusterStorage)) return 0;
   if (params.width < kMinClusterWidth || params.block_pages.page_table != nullptr) return 0;
   const std::int64_t size = std::int64_t{params.width} + RowPart<Score>::kMostPlaceholders;
   const auto fewest = std::max<std::int64_t>(ceil_div<std::int64_t>(size, PartSelect::kMaxSize), 2);

@@ -8,7 +8,6 @@
 
 #include "base/portability.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sm80.cuh"
 #include "cuda/runtime.h"
 #include "cuda/team.cuh"
 #include "select/score_types.cuh"
@@ -80,7 +79,7 @@ __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __gri
   // Unless they depend on arrays, the addresses are worked out while the kernel before still runs.
   if (params.starts.data != nullptr || params.table.lines.data != nullptr || params.table_starts.data != nullptr ||
       params.offsets.data != nullptr) {
-    ptx::wait_for_earlier_kernels();
+    wait_for_earlier_kernels();
   }
   const int row = static_cast<int>(blockIdx.x);
   const int first = kOnePassScores * Team::thread();
@@ -91,7 +90,7 @@ __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __gri
   asm volatile("" : "+l"(scores), "+l"(out));
   __builtin_assume(__isGlobal(scores));
   __builtin_assume(__isGlobal(out));
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels();
 
   const RawIndex units = params.raw_length(row);
   FourScores<Score> fours[2] = {};
@@ -152,7 +151,7 @@ void launch_one_pass(const DeviceFacts& device, const SelectionParams& params, v
   const std::size_t pair_bytes = lesser(device.max_shared_bytes / 3 + 1024, kMaxBytes);
   const bool fits_in_pairs = params.num_rows <= 2 * device.num_sms;
   const LaunchShape shape{params.num_rows, Team::kThreads, fits_in_pairs ? pair_bytes : sizeof(OnePassStorage)};
-  if (params.table.entries.data == nullptr || params.page_size % kOnePassScores == 0) {
+  if (!params.table.given() || params.page_size % kOnePassScores == 0) {
     return launch_dependent<one_pass_kernel<Score, true>, kMaxBytes>(device, shape, stream, params);
   }
   launch_dependent<one_pass_kernel<Score, false>, kMaxBytes>(device, shape, stream, params);

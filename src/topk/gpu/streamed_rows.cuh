@@ -26,14 +26,14 @@ struct StreamedRows {
   // A row that needs no scores comes with a count of -1.
   __device__ void write(int row, const StreamList& list, int count) const {
     bool is_short = count < 0;
-    bool by_kind = is_short || params.table.entries.data == nullptr;
+    bool by_kind = is_short || !params.table.given();
     if (is_short) count = params.score_row(row).length;
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       if (is_short || !params.fills || count == params.k || (by_kind && !is_first)) {
         const auto position_of = [&](int i) { return is_short ? i : list.entries().tags[list.picks()[i]]; };
         const bool met_unseen = write_results(params, row, count, position_of);
-        if (!is_first || params.table.entries.data == nullptr || !Team::sync_any(met_unseen)) return;
+        if (!is_first || !params.table.given() || !Team::sync_any(met_unseen)) return;
       }
       by_kind |= !is_first;
       is_short = false;

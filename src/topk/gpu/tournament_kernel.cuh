@@ -171,8 +171,7 @@ template <class Score, int kLanes>
 __global__ void __launch_bounds__(kMaxTournamentThreads, 2)
     tournament_kernel(const __grid_constant__ SelectionParams params) {
   auto& storage = dynamic_shared<TournamentStorage>();
-  touch_parameters(params);
-  ptx::wait_for_earlier_kernels();
+  wait_for_earlier_kernels(params);
 
   const int row = static_cast<int>(blockIdx.x);
   if (const IndexArray& lines = params.block_pages.tokens.lines; lines.data != nullptr) {
@@ -183,7 +182,7 @@ __global__ void __launch_bounds__(kMaxTournamentThreads, 2)
   for (bool looks_up = false;; looks_up = true) {
     const int count = tournament.pick(looks_up);
     const bool met_unseen = write_results(params, row, count, [&](int i) { return tournament.position(i); });
-    if (looks_up || params.table.entries.data == nullptr || __syncthreads_or(met_unseen) == 0) return;
+    if (looks_up || !params.table.given() || __syncthreads_or(met_unseen) == 0) return;
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/narrow/storage.cuh"
+#include "cuda/launch.cuh"
 
 namespace kvsieve::hopper::narrow {
 
@@ -18,7 +19,7 @@ class Loader {
 
   __device__ void run() {
     storage_.for_jobs([&](typename Shared::Job& job, unsigned index) {
-      ptx::wait_for_earlier_kernels();
+      gpu::wait_for_earlier_kernels();
       load(job.item);
       if (rows_.first() != 0) return;
       typename Shared::Job& next = storage_.jobs[(index + 1) % 2];

@@ -9,6 +9,7 @@
 
 #include "attention/gpu/halves.cuh"
 #include "attention/hopper/narrow/storage.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace kvsieve::hopper::narrow {
@@ -47,7 +48,7 @@ class Multiplier {
     for (int index = thread() / 8; index < kQueries; index += kWarpgroupThreads / 8) {
       const std::uint16_t* latent = query_vector(params_, params_.queries.latent, item, index);
       const std::uint16_t* rope = query_vector(params_, params_.queries.rope, item, index);
-      ptx::wait_for_earlier_kernels();
+      gpu::wait_for_earlier_kernels();
       storage_.queries.template start_loading<kLatentPanels>(0, index, latent);
       if constexpr (!Shared::kIsV4) storage_.queries.template start_loading<1>(kLatentPanels, index, rope);
     }

@@ -18,6 +18,7 @@
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
 #include "attention/hopper/narrow/storage.cuh"
+#include "cuda/launch.cuh"
 
 namespace kvsieve::hopper::narrow {
 
@@ -43,7 +44,7 @@ class Weigher {
       own_base_ = -FLT_MAX;
       own_shift_ = 0.0F;
       for (float& unit : group_units_) unit = 0x1p-100F;
-      ptx::wait_for_earlier_kernels();
+      gpu::wait_for_earlier_kernels();
       if constexpr (!gpu::kIsDense<Launch>) {
         storage_.schedule.prefetch_after(params_, job.item, threadIdx.x % kWarpgroupThreads);
         __syncwarp();
