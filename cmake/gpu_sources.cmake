@@ -2,7 +2,7 @@
 
 # Host code that needs the CUDA runtime or a kernel.
 set(runtime_sources
-    src/attention/hopper/dispatch.cpp
+    src/attention/gpu/dispatch.cpp
     src/cuda/context.cpp
     src/cuda/fault_mapping.cpp
     src/cuda/runtime.cpp
@@ -18,6 +18,7 @@ set(portable_sources
     src/cache/read_pages_gpu.cu
     src/cache/store_keys_gpu.cu
     src/cache/store_tokens_gpu.cu
+    src/cuda/counters.cu
     src/cuda/tensor_map.cu
     src/distributed/gpu/merge_candidates.cu
     src/indexer/find_groups/gpu.cu
@@ -26,7 +27,6 @@ set(portable_sources
     src/indexer/portable/dispatch.cu
     src/prepare/gpu.cu
     src/prepare/mla/gpu.cu
-    src/select/counters.cu
     src/swap/gpu/copy.cu
     src/swap/gpu/plan.cu
     src/swap/gpu/tables.cu

@@ -16,6 +16,9 @@ struct Context {
   bool workspace_is_clean = false;
   // CPU: the most threads to use; 0 means one for each core.
   int num_threads = 0;
+  // CUDA: the most SMs that the indexer, top-k on long rows and attention may occupy; 0 means all. It changes no pick,
+  // and no workspace's size.
+  int max_sms = 0;
 };
 
 }  // namespace kvsieve

@@ -13,6 +13,7 @@
 #include "kvsieve/mla_cache.h"
 #include "kvsieve/prefix.h"
 #include "kvsieve/prepare.h"
+#include "kvsieve/route.h"
 #include "kvsieve/swap.h"
 #include "kvsieve/tensor.h"
 #include "kvsieve/topk.h"

@@ -15,7 +15,7 @@ namespace {
 
 std::size_t workspace_bytes(Backend backend, Device device) {
   if constexpr (kWithCuda) {
-    if (backend != Backend::kCpu) return gpu::attention_workspace_bytes(gpu::num_sms(device.index));
+    if (backend != Backend::kCpu) return gpu::attention_workspace_bytes(gpu::card_facts(device.index).num_sms);
   }
   return 0;
 }
@@ -62,8 +62,7 @@ void attend(const char* call, const Inputs& inputs, const Outputs& outputs, cons
   if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0) return;
   if constexpr (kWithCuda) {
-    if (backend == Backend::kHopper) return hopper::attend(params, context);
-    if (backend == Backend::kPortable) return portable::attend(params, context);
+    if (backend != Backend::kCpu) return gpu::attend(backend, params, context);
   }
   cpu::attend(params, context);
 }

@@ -19,8 +19,7 @@ const ContextCalls& context_calls() {
 
 }  // namespace
 
-int compute_capability(int device_index) { return device_facts(device_index).compute_capability; }
-int num_sms(int device_index) { return device_facts(device_index).num_sms; }
+const CardFacts& card_facts(int device_index) { return device_facts(device_index); }
 
 // cudaSetDevice cannot undo itself: going back to a new thread's device 0 would make a context there.
 std::optional<void*> enter_device(int device_index) {

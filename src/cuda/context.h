@@ -4,10 +4,11 @@
 #include <cstddef>
 #include <optional>
 
+#include "kvsieve/route.h"
+
 namespace kvsieve::gpu {
 
-int compute_capability(int device_index);
-int num_sms(int device_index);
+const CardFacts& card_facts(int device_index);
 
 // Makes the device current on this thread. A context that the thread has on it, such as a green one, stays. Otherwise
 // this returns the context that it replaced, which is null on a new thread.

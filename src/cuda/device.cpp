@@ -28,13 +28,14 @@ Backend choose_gpu_backend(const char* call, int compute_capability, const char*
 Backend choose_backend(const char* call, Device device) {
   if (device.type == DeviceType::kCpu) return Backend::kCpu;
   if constexpr (kWithCuda) {
-    return choose_gpu_backend(call, gpu::compute_capability(device.index), std::getenv("KVSIEVE_BACKEND"));
+    return choose_gpu_backend(call, gpu::card_facts(device.index).compute_capability, std::getenv("KVSIEVE_BACKEND"));
   }
   fail(call, "got device ", to_string(device),
        ", but kvsieve was built without CUDA, for the CPU alone: install it again with nvcc 12.1 or later on PATH");
 }
 
 CallScope::CallScope(const char* call, Device device, const Context& context) {
+  check_range(call, "max_sms", context.max_sms, 0, INT32_MAX);
   if constexpr (kWithCuda) {
     if (device.type != DeviceType::kCuda) return;
     if (has_reported_fault()) {

@@ -24,10 +24,8 @@ int device_count() {
 DeviceFacts query_facts(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-  return {.index = index,
-          .compute_capability = properties.major * 10 + properties.minor,
-          .num_sms = properties.multiProcessorCount,
-          .max_shared_bytes = properties.sharedMemPerBlockOptin};
+  return {{properties.major * 10 + properties.minor, properties.multiProcessorCount, properties.sharedMemPerBlockOptin},
+          index};
 }
 
 }  // namespace

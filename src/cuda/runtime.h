@@ -7,6 +7,8 @@
 #include <atomic>
 #include <cstddef>
 
+#include "kvsieve/route.h"
+
 namespace kvsieve::gpu {
 
 // Throws std::runtime_error naming `what` unless `status` is cudaSuccess.
@@ -16,11 +18,8 @@ void check(cudaError_t status, const char* what);
 // without a driver.
 void* driver_function(const char* name);
 
-struct DeviceFacts {
+struct DeviceFacts : CardFacts {
   int index = 0;
-  int compute_capability = 0;  // 90 for sm_90
-  int num_sms = 0;
-  std::size_t max_shared_bytes = 0;  // of a block
 };
 
 // Queried once for each device; safe from any thread and during graph capture.

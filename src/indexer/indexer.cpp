@@ -18,7 +18,8 @@ int check_k(const char* call, std::int64_t k) { return check_range(call, "k", k,
 
 std::size_t workspace_bytes(Backend backend, Device device, int k, bool shares_keys) {
   if constexpr (kWithCuda) {
-    if (backend != Backend::kCpu) return gpu::index_topk_workspace_bytes(k, gpu::num_sms(device.index), shares_keys);
+    if (backend != Backend::kCpu)
+      return gpu::index_topk_workspace_bytes(k, gpu::card_facts(device.index).num_sms, shares_keys);
   }
   return 0;
 }

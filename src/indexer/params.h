@@ -41,6 +41,10 @@ struct TopkParams {
   OutputRows<float> scores;            // optional
   IndexArray offsets;                  // optional, for flat keys
 
+  // A row of at most k keys gets all of them, and is scored only for `scores`.
+  [[nodiscard]] int max_unscored_length() const { return scores.data != nullptr ? 0 : k; }
+  [[nodiscard]] std::int64_t unscored_width() const { return k; }
+
   // What `slots` gets for a pick. For flat keys that is its position plus the row's offset, modulo 2^32.
   template <class Params>
   [[nodiscard]] KVSIEVE_HOST_DEVICE int result(const Params& params, int row, int slot, int position) const {
@@ -55,6 +59,9 @@ struct ScoresParams {
   std::int64_t width = 0;    // at least IndexerParams::max_length
   bool clean = true;         // write -inf to the columns that hold no position of the row
   bool own_columns = false;  // flat keys only: key j goes to column j, and the width is the number of keys
+
+  [[nodiscard]] static int max_unscored_length() { return 0; }
+  [[nodiscard]] std::int64_t unscored_width() const { return clean ? width : 0; }
 
   // The column of a row's position 0.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int first_column(const IndexerParams& params, int row) const {

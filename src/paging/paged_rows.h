@@ -136,9 +136,6 @@ struct IndexerParams : PagedParams {
   // Whether several rows may see the same keys, which is worth reading them once for all.
   [[nodiscard]] bool shares_keys() const { return is_flat() || q_indptr.data != nullptr; }
 
-  // Whether a q_indptr has room for each row to be a request. It may also be a prefill's, padded with empty requests.
-  [[nodiscard]] bool may_be_decode() const { return q_indptr.data != nullptr && num_requests >= num_rows; }
-
   // The flat key at a row's position 0. Starts and ends are clamped to the keys.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int start(int row) const { return starts.raw(row).clamped(cache.num_pages); }
 

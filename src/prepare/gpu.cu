@@ -7,6 +7,7 @@
 #include "prepare/keys.h"
 #include "prepare/params.h"
 #include "prepare/queries.h"
+#include "prepare/route.h"
 #include "prepare/warp_lanes.cuh"
 
 namespace kvsieve::gpu {
@@ -148,14 +149,11 @@ void launch(const DeviceFacts& device, const PrepareParams& params, void* stream
 
 void prepare(PrepareParams params, const Context& context) {
   params.fault_address = fault_address();
-  // More lanes for each query make a warp's path shorter, and fewer take fewer instructions in all.
-  constexpr int kMostForWarps = 16;
-  constexpr int kMostForHalfWarps = 64;
   const DeviceFacts& device = current_device_facts();
-  const int queries_per_sm = ceil_div(params.queries.num_queries, device.num_sms);
+  const int lanes = query_lanes(params.queries.num_queries, Card(device, context.max_sms));
   with_float_type(params.dtype, [&]<DType kType>() {
-    if (queries_per_sm <= kMostForWarps) return launch<kType, 32>(device, params, context.stream);
-    if (queries_per_sm <= kMostForHalfWarps) return launch<kType, 16>(device, params, context.stream);
+    if (lanes == 32) return launch<kType, 32>(device, params, context.stream);
+    if (lanes == 16) return launch<kType, 16>(device, params, context.stream);
     launch<kType, 4>(device, params, context.stream);
   });
 }

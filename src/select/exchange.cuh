@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "base/portability.h"
+#include "cuda/workspace.h"
 #include "select/candidate_list.cuh"
-#include "select/counters.cuh"
 #include "select/row_pieces.cuh"
 
 namespace kvsieve::gpu {
@@ -22,16 +22,18 @@ class Exchange {
         shortlists_capacity_(greater(kWholeMergeSize, max_shortlists_size(k, num_blocks))),
         piece_capacity_(max_piece_size(k)) {}
 
-  [[nodiscard]] std::size_t bytes() const { return piece_offset(2 * num_blocks_); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE WorkspacePart pieces_part() const {
+    return shortlists_part().then(2 * num_blocks_ * 8 * piece_capacity_);
+  }
 
   // How many of the row's pieces are published.
   __device__ std::uint32_t* arrivals(const RowPieces& row) const {
-    return reinterpret_cast<std::uint32_t*>(memory_) + row.first_block();
+    return counters_part().in<std::uint32_t>(memory_) + row.first_block();
   }
 
   // The worst score on a piece's shortlist.
   __device__ float* cutoff(const RowPieces& row, int piece) const {
-    return reinterpret_cast<float*>(memory_ + kCounterBytes) + piece_index(row, piece);
+    return cutoffs_part().in<float>(memory_) + piece_index(row, piece);
   }
 
   __device__ Candidates shortlists(const RowPieces& row) const {
@@ -51,16 +53,21 @@ class Exchange {
   __device__ int piece_distance(int piece) const { return greater(2 * piece - 1, 0) * 2 * piece_capacity_; }
 
  private:
-  static constexpr int kHeaderBytes = kCounterBytes + 2 * kMaxBlocks * sizeof(float);
+  KVSIEVE_HOST_DEVICE static constexpr WorkspacePart cutoffs_part() {
+    return counters_part().then(2 * kMaxBlocks * sizeof(float));
+  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE WorkspacePart shortlists_part() const {
+    return cutoffs_part().then(num_blocks_ * 8 * shortlists_capacity_);
+  }
 
   __device__ static int piece_index(const RowPieces& row, int piece) {
     return 2 * (row.first_block() + piece) + (piece == 0 ? 1 : 0);
   }
 
-  KVSIEVE_HOST_DEVICE int shortlists_offset(int block) const { return kHeaderBytes + block * 8 * shortlists_capacity_; }
-  KVSIEVE_HOST_DEVICE int piece_offset(int index) const {
-    return shortlists_offset(num_blocks_) + index * 8 * piece_capacity_;
+  KVSIEVE_HOST_DEVICE int shortlists_offset(int block) const {
+    return shortlists_part().offset + block * 8 * shortlists_capacity_;
   }
+  KVSIEVE_HOST_DEVICE int piece_offset(int index) const { return pieces_part().offset + index * 8 * piece_capacity_; }
 
   std::byte* memory_ = nullptr;
   int num_blocks_ = 0;

@@ -5,18 +5,10 @@
 #include <cmath>
 
 #include "base/portability.h"
+#include "cuda/workspace.h"
+#include "select/sizes.h"
 
 namespace kvsieve::gpu {
-
-// Work is counted in tiles of this many neighbouring positions.
-inline constexpr int kTileShift = 6;
-inline constexpr int kTileKeys = 1 << kTileShift;
-
-// The most blocks in a launch, and so the most pieces in a row.
-inline constexpr int kMaxBlocks = 192;
-
-// One block for each SM.
-inline int max_blocks(int num_sms) { return lesser(num_sms, kMaxBlocks); }
 
 // A piece is cut down to k candidates before its last tiles, while these are still on their way from memory.
 inline constexpr int kTailTiles = 12;

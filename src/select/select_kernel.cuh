@@ -16,6 +16,7 @@
 #include "cuda/team.cuh"
 #include "kvsieve/limits.h"
 #include "select/row_pieces.cuh"
+#include "select/sizes.h"
 #include "select/stream_select.cuh"
 
 namespace kvsieve::gpu {
@@ -35,9 +36,6 @@ struct SplitScratch {
   KVSIEVE_HOST_DEVICE static constexpr int picks_bytes(int k, int num_sms) { return 8 * round_up(k, 4) * num_sms; }
 };
 
-// The most blocks that share a row.
-KVSIEVE_HOST_DEVICE int max_row_parts(int num_jobs, int num_sms) { return greater(num_sms / greater(num_jobs, 1), 1); }
-
 template <class Rows>
 struct SelectParams {
   Rows rows;
@@ -51,9 +49,6 @@ struct SelectParams {
 struct alignas(16) SelectKernelStorage {
   StreamStorage stream;
 };
-
-// Shorter rows gain less from a split than a second selection costs.
-inline constexpr int kMinSplitSize = 192 * 1024;
 
 // The parts and their picks take equally long to read when there are sqrt(size / k) of them.
 __device__ inline int row_parts(int size, int k, int most) {
@@ -108,25 +103,21 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
   }
 }
 
-// Two blocks on an SM each take half as long again as one.
-inline bool has_two_blocks_per_sm(int num_jobs, const DeviceFacts& device) { return num_jobs > device.num_sms * 3 / 2; }
-
-// Any number of blocks gives the same result.
 template <class Rows>
-void launch_select(const DeviceFacts& device, const Rows& rows, int k, const SplitScratch& split, int blocks,
-                   void* stream) {
+void launch_select(const DeviceFacts& device, const Rows& rows, int k, const SplitScratch& split,
+                   const SelectGrid& grid, void* stream) {
   // What a block leaves of the SM's memory is L1, which bounds the loads in flight. A block with an SM to itself takes
   // more than half, so that no other joins it.
   constexpr std::size_t kAloneBytes = 131 * 1024;
   constexpr std::size_t kLargeBytes = 97 * 1024;
   constexpr std::size_t kSmallBytes = 81 * 1024;
   static_assert(shared_list_capacity(kLargeBytes - sizeof(SelectKernelStorage), kMaxK) >= min_stream_capacity(kMaxK));
-  const bool is_alone = blocks <= device.num_sms;
+  const bool is_alone = grid.blocks <= device.num_sms;
   const std::size_t bytes =
       is_alone ? std::min(kAloneBytes, device.max_shared_bytes) : (k > kMaxK / 2 ? kLargeBytes : kSmallBytes);
-  const SelectParams<Rows> params{rows, split, k, max_blocks(device.num_sms),
+  const SelectParams<Rows> params{rows, split, k, grid.split_blocks,
                                   shared_list_capacity(bytes - sizeof(SelectKernelStorage), k)};
-  const LaunchShape shape{blocks, Team::kThreads, bytes};
+  const LaunchShape shape{grid.blocks, Team::kThreads, bytes};
   if (is_alone) return launch_dependent<select_kernel<Rows, 1>, kAloneBytes>(device, shape, stream, params);
   launch_dependent<select_kernel<Rows, 2>, kLargeBytes>(device, shape, stream, params);
 }

@@ -19,6 +19,9 @@ void topk(const SelectionParams& params, const Context& context);
 // 0 unless there are so few rows, and so wide, that they may be split. A workspace for index_topk with this k is
 // enough.
 std::size_t topk_workspace_bytes(int num_rows, int width, int k, int num_sms);
+
+// How many clusters of so many blocks the current device runs at once.
+int resident_topk_clusters(int blocks);
 }  // namespace gpu
 
 }  // namespace kvsieve

@@ -16,7 +16,7 @@ namespace {
 std::size_t workspace_bytes(Backend backend, Device device, int num_rows, int width, int k) {
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu && num_rows > 0) {
-      return gpu::topk_workspace_bytes(num_rows, width, k, gpu::num_sms(device.index));
+      return gpu::topk_workspace_bytes(num_rows, width, k, gpu::card_facts(device.index).num_sms);
     }
   }
   return 0;

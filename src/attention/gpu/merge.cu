@@ -1,12 +1,11 @@
 // Joins results over parts of the keys by their log-sum-exp: attention's own partial results, or a caller's states.
-#include "attention/gpu/merge.cuh"
-
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
 
 #include "attention/backends.h"
 #include "attention/gpu/halves.cuh"
+#include "attention/gpu/kernels.h"
 #include "attention/gpu/results.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sm80.cuh"
@@ -17,7 +16,7 @@ namespace kvsieve::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPartialThreads = 512;
+constexpr int kPartialThreads = kMergeWarps * Warp::kThreads;
 
 // Some values of a result, over the states so far. Unless kEmptyIsZero, a state of no keys may hold anything.
 template <int kFours, bool kEmptyIsZero>
@@ -185,10 +184,9 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
 
 }  // namespace
 
-void merge_partials(const DeviceFacts& device, const MergeLaunch& params, void* stream) {
+void merge_partials(const DeviceFacts& device, const MergeLaunch& params, int blocks, void* stream) {
   const bool is_regular = params.pieces > 1;
-  const bool has_many = is_regular && params.scratch.capacity > device.num_sms * kPartialThreads / Warp::kThreads;
-  const LaunchShape shape{lesser(params.scratch.capacity, (has_many ? 2 : 1) * device.num_sms), kPartialThreads};
+  const LaunchShape shape{blocks, kPartialThreads};
   with_half(params, [&]<class Half>(Half) {
     if (is_regular) return launch_dependent<merge_partials_kernel<Half, true>>(device, shape, stream, params);
     launch_dependent<merge_partials_kernel<Half, false>>(device, shape, stream, params);
@@ -206,10 +204,6 @@ void merge_states(const MergeParams& params, const Context& context) {
   if (params.dtype == DType::kFloat16)
     return launch_dependent<merge_states_kernel<__half>>(device, shape, context.stream, params);
   launch_dependent<merge_states_kernel<__nv_bfloat16>>(device, shape, context.stream, params);
-}
-
-std::size_t attention_workspace_bytes(int num_sms) {
-  return AttentionScratch::bytes(AttentionScratch::max_capacity(num_sms));
 }
 
 }  // namespace kvsieve::gpu

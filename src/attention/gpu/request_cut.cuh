@@ -27,12 +27,6 @@ struct RequestCut {
         key_tiles(queries > 0 ? ceil_div<unsigned>(request.length, kTileKeys) : 0),
         pieces(greater(static_cast<int>(ceilf(static_cast<float>(key_tiles) * density)), 1)) {}
 
-  // The items of a batch in which no row is split.
-  static int max_whole_items(const AttentionParams& params) {
-    if (params.q_indptr.data == nullptr) return params.num_rows * ceil_div<int>(params.num_heads, kTileQueries);
-    return params.num_rows * params.num_heads / kTileQueries + lesser(params.num_requests + 2, params.num_rows);
-  }
-
   __device__ int items() const { return query_tiles * pieces; }
   __device__ int partials() const { return pieces > 1 ? queries * pieces : 0; }
 

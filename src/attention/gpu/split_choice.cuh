@@ -11,9 +11,6 @@
 
 namespace kvsieve::gpu {
 
-// Rows are split only in batches of up to this many requests.
-inline constexpr int kMaxSplitRequests = 2048;
-
 // 32 requests, and what comes before them.
 struct RequestWindow {
   int first_request = -1;

@@ -4,25 +4,10 @@
 
 #include <type_traits>
 
-#include "attention/gpu/scratch.cuh"
-#include "attention/params.h"
-#include "attention/sparse_params.h"
+#include "attention/gpu/kernels.h"
 #include "base/portability.h"
 
 namespace kvsieve::gpu {
-
-struct AttentionLaunch : AttentionParams {
-  AttentionScratch scratch;
-  int max_items = 0;  // only a falling q_indptr makes more, and those are dropped
-};
-
-// Every row has as many items: its heads in tiles, times the pieces.
-struct SparseLaunch : SparseParams {
-  AttentionScratch scratch;
-  int num_items = 0;
-  Divisor query_tiles;
-  Divisor pieces;
-};
 
 template <class Launch>
 inline constexpr bool kIsDense = std::is_same_v<Launch, AttentionLaunch>;

@@ -29,6 +29,8 @@ struct KeyRuns {
   CUtensorMap rope;
   bool are_mapped;
 
+  static KeyRuns of(const SparseParams& /*params*/) { return {}; }
+
   // FP8 keys stay unmapped, as do those with strides that the copy engine refuses.
   static KeyRuns of(const AttentionParams& params) {
     const auto map = [&](CUtensorMap& target, const Vectors<const std::uint16_t>& keys, cuuint64_t values) {

@@ -1,6 +1,5 @@
 // The narrow attention kernel: wgmma on 64 keys and 16 or 32 queries at a time.
 #include "attention/gpu/run.cuh"
-#include "attention/hopper/kernels.h"
 #include "attention/hopper/narrow/loader.cuh"
 #include "attention/hopper/narrow/multiplier.cuh"
 #include "attention/hopper/narrow/storage.cuh"
@@ -46,34 +45,27 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   }
 }
 
-template <int kQueries>
-void attend_with(const AttentionParams& params, const Context& context) {
+template <gpu::AttentionKernel kWhich, class Launch>
+void launch(const gpu::DeviceFacts& device, const Launch& params, const gpu::AttentionStep& step, void* stream) {
   gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    using Shared = Storage<Half, Format::value, kQueries, gpu::AttentionLaunch>;
-    gpu::run_dense<narrow_kernel<Shared>, Shared>(params, context, KeyRuns::of(params));
-  });
-}
-
-template <int kQueries>
-void attend_with(const SparseParams& params, const Context& context) {
-  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    using Shared = Storage<Half, Format::value, kQueries, gpu::SparseLaunch>;
-    gpu::run_sparse<narrow_kernel<Shared>, Shared>(params, context, KeyRuns{});
+    using Shared = Storage<Half, Format::value, gpu::tile_of(kWhich).queries, Launch>;
+    gpu::launch_attention<kWhich, narrow_kernel<Shared>, Shared>(device, step, stream, params, KeyRuns::of(params));
   });
 }
 
 }  // namespace
-
-void attend(const AttentionParams& params, const Context& context) {
-  const bool has_few = params.num_rows * params.num_heads <= kFewQueries * params.num_requests;
-  has_few ? attend_with<kFewQueries>(params, context) : attend_with<kMostQueries>(params, context);
-}
-
-void attend(const SparseParams& params, const Context& context) {
-  // A small batch fills the card with fewer pieces, and so fewer partial results, if its items have fewer heads.
-  const bool is_small = !params.batch_invariant && params.num_rows * params.num_heads <= 16 * kFewQueries;
-  params.num_heads <= kFewQueries || is_small ? attend_with<kFewQueries>(params, context)
-                                              : attend_with<kMostQueries>(params, context);
-}
-
 }  // namespace kvsieve::hopper::narrow
+
+namespace kvsieve::gpu {
+
+template <class Launch>
+void launch_narrow(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
+  if (step.kernel == AttentionKernel::kNarrow16)
+    return hopper::narrow::launch<AttentionKernel::kNarrow16>(device, params, step, stream);
+  hopper::narrow::launch<AttentionKernel::kNarrow32>(device, params, step, stream);
+}
+
+template void launch_narrow(const DeviceFacts&, const AttentionLaunch&, const AttentionStep&, void*);
+template void launch_narrow(const DeviceFacts&, const SparseLaunch&, const AttentionStep&, void*);
+
+}  // namespace kvsieve::gpu

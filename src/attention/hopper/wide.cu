@@ -3,7 +3,6 @@
 #include <cuda_fp16.h>
 
 #include "attention/gpu/run.cuh"
-#include "attention/hopper/kernels.h"
 #include "attention/hopper/key_runs.cuh"
 #include "attention/hopper/wide/storage.cuh"
 #include "attention/hopper/wide/summer.cuh"
@@ -37,18 +36,19 @@ __global__ void __launch_bounds__(Storage::kThreads, 1)
 }
 
 }  // namespace
-
-void attend(const AttentionParams& params, const Context& context) {
-  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    gpu::run_dense<wide_kernel<Half, Format::value, gpu::AttentionLaunch>, Storage>(params, context,
-                                                                                    KeyRuns::of(params));
-  });
-}
-
-void attend(const SparseParams& params, const Context& context) {
-  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    gpu::run_sparse<wide_kernel<Half, Format::value, gpu::SparseLaunch>, Storage>(params, context, KeyRuns{});
-  });
-}
-
 }  // namespace kvsieve::hopper::wide
+
+namespace kvsieve::gpu {
+
+template <class Launch>
+void launch_wide(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
+  with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<Half, Format::value, Launch>,
+                     hopper::wide::Storage>(device, step, stream, params, hopper::KeyRuns::of(params));
+  });
+}
+
+template void launch_wide(const DeviceFacts&, const AttentionLaunch&, const AttentionStep&, void*);
+template void launch_wide(const DeviceFacts&, const SparseLaunch&, const AttentionStep&, void*);
+
+}  // namespace kvsieve::gpu

@@ -4,7 +4,6 @@
 // softmax, and each sums its quarter of the values.
 #include <cstdint>
 
-#include "attention/backends.h"
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/run.cuh"
 #include "attention/portable/key_loader.cuh"
@@ -186,20 +185,19 @@ __global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
 }
 
 }  // namespace
-
-void attend(const AttentionParams& params, const Context& context) {
-  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    constexpr TokenFormat kFormat = Format::value;
-    gpu::run_dense<attention_kernel<Half, kFormat, gpu::AttentionLaunch>, Storage<kFormat, gpu::AttentionLaunch>>(
-        params, context);
-  });
-}
-
-void attend(const SparseParams& params, const Context& context) {
-  gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    gpu::run_sparse<attention_kernel<Half, Format::value, gpu::SparseLaunch>,
-                    Storage<Format::value, gpu::SparseLaunch>>(params, context);
-  });
-}
-
 }  // namespace kvsieve::portable
+
+namespace kvsieve::gpu {
+
+template <class Launch>
+void launch_portable(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
+  with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    launch_attention<AttentionKernel::kPortable, portable::attention_kernel<Half, Format::value, Launch>,
+                     portable::Storage<Format::value, Launch>>(device, step, stream, params);
+  });
+}
+
+template void launch_portable(const DeviceFacts&, const AttentionLaunch&, const AttentionStep&, void*);
+template void launch_portable(const DeviceFacts&, const SparseLaunch&, const AttentionStep&, void*);
+
+}  // namespace kvsieve::gpu

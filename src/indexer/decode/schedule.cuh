@@ -6,13 +6,11 @@
 
 #include "base/portability.h"
 #include "cuda/team.cuh"
+#include "indexer/costs.h"
 #include "indexer/params.h"
 #include "select/row_pieces.cuh"
 
 namespace kvsieve::gpu {
-
-// Bounds the time that a warp takes to add up the lengths, and keeps tile counts within an int.
-inline constexpr int kMaxLaunchRows = 1024;
 
 // Empty tiles after each row stand for the time that it takes to finish one. A small share has no stream of keys to
 // hide that time behind, so there the gap is wide enough to keep most blocks to one row.
@@ -33,15 +31,6 @@ __device__ inline bool has_request_of_several_rows(const PagedParams& params) {
   return __syncthreads_or(found) != 0;
 }
 
-// The rows of one launch.
-struct LaunchRows {
-  int begin = 0;
-  int end = 0;
-  int max_unscored_length = 0;  // rows up to this length need no scoring
-};
-
-KVSIEVE_HOST_DEVICE int tiles_of(int length) { return (length + kTileKeys - 1) >> kTileShift; }
-
 // The part of a row that is in this block's share.
 struct RowSpan {
   int row;
@@ -55,10 +44,6 @@ struct RowSpan {
   __device__ int end_position() const { return lesser(length, end_tile * kTileKeys); }
   __device__ bool is_whole_row() const { return begin_tile == 0 && end_tile == tiles_of(length); }
 };
-
-KVSIEVE_HOST_DEVICE int scored_tiles(const LaunchRows& rows, int length) {
-  return length > rows.max_unscored_length ? tiles_of(length) : 0;
-}
 
 // Yields the block's spans in order. Used by one whole warp, whose lanes hold a window of 32 rows.
 class Share {

@@ -22,8 +22,7 @@ struct TopkEpilogueParams {
   int list_capacity = 0;
   std::byte* global_lists = nullptr;  // one for each block, with ListMemory::kGlobal
 
-  [[nodiscard]] int max_unscored_length() const { return topk.scores.data != nullptr ? 0 : topk.k; }
-  [[nodiscard]] std::int64_t unscored_width() const { return topk.k; }
+  [[nodiscard]] std::int64_t unscored_width() const { return topk.unscored_width(); }
 };
 
 // With ListMemory::kShared, the list follows this in shared memory.

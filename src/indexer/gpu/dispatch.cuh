@@ -1,42 +1,139 @@
-// Chooses between the indexer's kernels, for either GPU back end.
+// Launches what the indexer's route names, with the scorers of either GPU back end.
 #pragma once
 
-#include "indexer/decode/run.cuh"
-#include "indexer/grouped/run.cuh"
-#include "indexer/grouped/run_prefixes.cuh"
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+
+#include "cuda/counters.h"
+#include "cuda/launch.cuh"
+#include "indexer/decode/kernel.cuh"
+#include "indexer/decode/topk_epilogue.cuh"
+#include "indexer/gpu/scores_epilogue.cuh"
+#include "indexer/gpu/scratch.cuh"
+#include "indexer/grouped/kernel.cuh"
+#include "indexer/grouped/prefix_schedule.cuh"
+#include "indexer/grouped/select.cuh"
+#include "indexer/grouped/topk_epilogue.cuh"
+#include "indexer/route.h"
+#include "kvsieve/context.h"
 
 namespace kvsieve::gpu {
 
-// Selecting in a second kernel takes longer than reading this many tiles in each block again from L2.
-inline constexpr int kMinGroupedTilesPerBlock = 64;
-
-// A small batch of speculative rows is faster as decode, if no block has several rows to select from.
-inline bool runs_as_decode(const IndexerParams& indexer) {
-  if (indexer.is_flat()) return false;
-  const int blocks = max_blocks(current_device_facts().num_sms);
-  return indexer.num_rows <= blocks &&
-         indexer.num_rows * tiles_of(indexer.expected_length) <= kMinGroupedTilesPerBlock * blocks;
-}
-
 template <class Scorer, class GroupScorer>
-void dispatch_topk(const IndexerParams& indexer, const TopkParams& topk, const PrefixGroups& groups,
-                   const Context& context) {
-  const RowRange rows{0, indexer.num_rows};
-  if (groups.given() && prefixes_may_pay(indexer, topk)) {
-    return run_prefix_topk<Scorer, GroupScorer>(indexer, topk, groups, context);
-  }
-  if (!indexer.shares_keys() || runs_as_decode(indexer)) return run_topk<Scorer>(indexer, topk, context, rows);
-  if (indexer.may_be_decode()) run_topk<Scorer>(indexer, topk, context, rows, {.to_several_rows = true});
-  run_group_topk<GroupScorer>(indexer, topk, context);
-}
+class IndexerDispatch {
+  using Kernel = IndexerStep::Kernel;
+  using Rival = IndexerStep::Rival;
 
-template <class Scorer, class GroupScorer>
-void dispatch_scores(const IndexerParams& indexer, const ScoresParams& scores, const Context& context) {
-  if (!indexer.shares_keys() || (indexer.may_be_decode() && runs_as_decode(indexer))) {
-    return run_scores<Scorer>(indexer, scores, context);
+ public:
+  IndexerDispatch(const IndexerParams& indexer, const Context& context)
+      : source_(Scorer::make_params(indexer)),
+        indexer_(indexer),
+        context_(context),
+        device_(current_device_facts()),
+        card_(device_, context.max_sms) {}
+
+  void topk(const TopkParams& topk, const PrefixGroups& groups) const {
+    IndexerShape shape = shape_for(topk);
+    shape.k = topk.k;
+    shape.has_prefix_groups = groups.given();
+    IndexerRoute(shape, card_, [&](const IndexerStep& step) {
+      switch (step.kernel) {
+        case Kernel::kClear:
+          return clear_counters(device_, context_);
+        case Kernel::kDecode:
+          return decode_topk(step, topk);
+        case Kernel::kGrouped:
+          return grouped_topk<GroupShare>(step, topk, {step.rival == Rival::kByRows});
+        case Kernel::kPrefixes:
+          return grouped_topk<PrefixShare>(step, topk, {groups, flag(topk)});
+        case Kernel::kSelect:
+          return select_after_groups(device_, indexer_, topk, group_scratch(topk), {step.blocks, max_blocks(card_.sms)},
+                                     context_.stream);
+      }
+    }).follow();
   }
-  if (indexer.may_be_decode()) run_scores<Scorer>(indexer, scores, context, {.to_several_rows = true});
-  run_group_scores<GroupScorer>(indexer, scores, context);
-}
+
+  void scores(const ScoresParams& scores) const {
+    IndexerRoute(shape_for(scores), card_, [&](const IndexerStep& step) {
+      if (step.kernel == Kernel::kDecode) return decode<ScoresEpilogue<PagedParams>>(step, scores, 0, nullptr);
+      grouped<GroupShare, ScoresEpilogue<IndexerParams>>(step, GroupScorer::costs(indexer_), scores,
+                                                         {step.rival == Rival::kByRows});
+    }).follow();
+  }
+
+ private:
+  template <class Outputs>
+  IndexerShape shape_for(const Outputs& outputs) const {
+    return {.num_rows = indexer_.num_rows,
+            .num_requests = indexer_.q_indptr.data != nullptr ? std::optional(indexer_.num_requests) : std::nullopt,
+            .is_flat = indexer_.is_flat(),
+            .max_length = indexer_.max_length,
+            .expected_length = indexer_.expected_length,
+            .max_unscored_length = outputs.max_unscored_length(),
+            .unscored_width = outputs.unscored_width(),
+            .workspace_is_clean = context_.workspace_is_clean};
+  }
+
+  int* flag(const TopkParams& topk) const { return prefix_flag(context_.workspace, topk.k, device_.num_sms); }
+  GroupScratch group_scratch(const TopkParams& topk) const {
+    return {context_.workspace, topk.k, max_blocks(device_.num_sms)};
+  }
+
+  static RowParts unscored_parts(const IndexerStep& step, std::int64_t width) {
+    return {step.rows.end - step.rows.begin, width, step.blocks};
+  }
+
+  template <class Epilogue>
+  void decode(const IndexerStep& step, const typename Epilogue::Params& epilogue, std::size_t list_bytes,
+              const int* is_done) const {
+    const KernelParams<Scorer, Epilogue> params{source_,
+                                                indexer_,
+                                                step.rows,
+                                                {is_done, step.rival == Rival::kByRows},
+                                                unscored_parts(step, epilogue.unscored_width()),
+                                                epilogue};
+    const LaunchShape shape{step.blocks, Scorer::kThreads, KernelStorage<Scorer, Epilogue>::bytes() + list_bytes};
+    launch_dependent<decode_kernel<Scorer, Epilogue>, Scorer::kMaxSharedBytes>(device_, shape, context_.stream, params);
+  }
+
+  void decode_topk(const IndexerStep& step, const TopkParams& topk) const {
+    using SharedEpilogue = TopkEpilogue<ListMemory::kShared>;
+    constexpr std::size_t kSpareBytes = Scorer::kMaxSharedBytes - KernelStorage<Scorer, SharedEpilogue>::bytes();
+    const TopkEpilogueParams epilogue = plan_topk_epilogue(topk, context_.workspace, device_.num_sms, kSpareBytes);
+    const int* is_done = step.rival == Rival::kByPrefixes ? flag(topk) : nullptr;
+    if (epilogue.global_lists != nullptr) return decode<TopkEpilogue<ListMemory::kGlobal>>(step, epilogue, 0, is_done);
+    decode<SharedEpilogue>(step, epilogue, candidate_list_bytes(epilogue.list_capacity, topk.k), is_done);
+  }
+
+  template <class Share, class Epilogue>
+  void grouped(const IndexerStep& step, GroupCosts costs, const typename Epilogue::Params& epilogue,
+               const typename Share::Params& share) const {
+    constexpr std::size_t kSharedBytes = sizeof(GroupKernelStorage<GroupScorer, Share, Epilogue>);
+    static_assert(kSharedBytes <= GroupScorer::kMaxSharedBytes);
+    costs.max_row_parts = max_row_parts(step.rows.end - step.rows.begin, max_blocks(card_.sms));
+    const GroupKernelParams<GroupScorer, Share, Epilogue> params{
+        source_, indexer_, step.rows, unscored_parts(step, epilogue.unscored_width()), costs, epilogue, share};
+    launch_dependent<grouped_kernel<GroupScorer, Share, Epilogue>, kSharedBytes>(
+        device_, {step.blocks, Team::kThreads, kSharedBytes}, context_.stream, params);
+  }
+
+  template <class Share>
+  void grouped_topk(const IndexerStep& step, const TopkParams& topk, const typename Share::Params& share) const {
+    static_assert(shared_list_capacity(GroupScorer::kSpareBytes, kMaxK) >= min_stream_capacity(kMaxK));
+    const GroupTopkParams epilogue{topk, group_scratch(topk), shared_list_capacity(GroupScorer::kSpareBytes, topk.k)};
+    GroupCosts costs = GroupScorer::costs(indexer_);
+    costs.max_rows = std::min(costs.max_rows, epilogue.scratch.max_rows());
+    costs.selects = true;
+    costs.max_stored_cost = epilogue.scratch.max_stored_tiles();
+    grouped<Share, GroupTopkEpilogue>(step, costs, epilogue, share);
+  }
+
+  typename Scorer::Params source_;  // for both scorers
+  const IndexerParams& indexer_;
+  const Context& context_;
+  const DeviceFacts& device_;
+  Card card_;
+};
 
 }  // namespace kvsieve::gpu

@@ -15,11 +15,7 @@ namespace kvsieve::gpu {
 template <class Indexer>
 class ScoresEpilogue {
  public:
-  struct Params : ScoresParams {
-    [[nodiscard]] static int max_unscored_length() { return 0; }
-    [[nodiscard]] std::int64_t unscored_width() const { return clean ? width : 0; }
-  };
-
+  using Params = ScoresParams;
   struct Storage {};
 
   __device__ ScoresEpilogue(Storage& /*storage*/, const Indexer& params, const Params& epilogue)

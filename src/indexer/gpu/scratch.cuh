@@ -1,4 +1,5 @@
-// Lays out index_topk's shared and global scratch memory.
+// Lays out index_topk's shared and global scratch memory. `num_sms` is the card's, whatever the budget: a launch may
+// have fewer blocks than there is room for.
 #pragma once
 
 #include <cstddef>

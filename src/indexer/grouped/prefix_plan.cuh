@@ -18,10 +18,6 @@ static_assert(kPrefixWindow == Team::kThreads);
 
 inline constexpr int kMinSharedTiles = kMinSharedKeys / kTileKeys;
 
-// Selecting in a second kernel costs as much as reading a quarter of all tiles, and 32 more in each block.
-KVSIEVE_HOST_DEVICE int prefix_gain(int saved_tiles, int all_tiles) { return 4 * saved_tiles - all_tiles; }
-KVSIEVE_HOST_DEVICE int min_prefix_gain(int num_blocks) { return 4 * 32 * num_blocks; }
-
 // The group that starts at a place.
 struct PrefixGroup {
   int size = 0;  // 0 if none does

@@ -125,11 +125,11 @@ class PrefixShare {
     const Team::Scan room = Team::exclusive_sum(plan.scans[1], group.size * max_tiles);
     const int stored_total = Team::exclusive_sum(plan.scans[2], stored_cost).total;
     const bool is_streamed = Team::sync_any(room.total > costs_.max_stored_cost ||
-                                            max_tiles > costs_.max_stored_tiles(GroupCosts::share_of(stored_total)));
+                                            max_tiles > costs_.max_stored_tiles(share_of_costs(stored_total)));
     const int cost = is_streamed ? streamed_cost : stored_cost;
     const Team::Scan scan = Team::exclusive_sum(plan.scans[3], cost);
 
-    const int share = GroupCosts::share_of(scan.total);
+    const int share = share_of_costs(scan.total);
     const int begin = static_cast<int>(blockIdx.x) * share;
     if (scan.before <= begin && begin < scan.before + cost) {
       storage_.share_cost = share;

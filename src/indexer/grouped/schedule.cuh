@@ -8,46 +8,15 @@
 
 #include "base/portability.h"
 #include "cuda/team.cuh"
+#include "indexer/costs.h"
 #include "indexer/decode/schedule.cuh"
 #include "indexer/params.h"
 
 namespace kvsieve::gpu {
 
-inline constexpr int kMaxGroupRows = 6;
-inline constexpr int kMaxGroupLaunchRows = 4096;
-
-// Costs are in units of the time that the Hopper kernel takes to score one tile for one row.
-struct GroupCosts {
-  int max_rows = 1;
-  int four_tiles[kMaxGroupRows] = {};  // for 1, 2, .. rows: from 1 to kMaxTileCost for each row and tile
-
-  // For index_topk. A unit of cost stands for room to store a tile's scores.
-  bool selects = false;
-  int max_stored_cost = 0;
-  int max_row_parts = 1;  // how many blocks of the kernel after can share a row
-
-  static constexpr int kMaxTileCost = 4;
-  static constexpr int kMinShare = 16;
-  static constexpr int kStart = 32;      // of a group, before its first tile
-  static constexpr int kSelection = 56;  // of a streamed row, beside a part that grows with its tiles
-
-  // It errs high for small groups: if those of a few blocks took longer than planned, all the others would wait.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int of(int rows, int tiles, bool is_streamed) const {
-    const int selection = is_streamed ? rows * kSelection + (rows + 2) * (tiles >> 3) : 0;
-    return kStart + (tiles * four_tiles[rows - 1] >> 2) + selection;
-  }
-
-  // Selecting from a stored row must not take much longer than scoring the launch: a block reads 32 tiles in a unit.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_stored_tiles(int share) const { return max_row_parts * (4 * share + 2048); }
-
-  __device__ static int share_of(int total) { return greater<int>(ceil_div<unsigned>(total, gridDim.x), kMinShare); }
-
-  // The most rows in a launch: their costs must add up within an int.
-  static int max_launch_rows(int max_length) {
-    const int most = kStart + kSelection + (kMaxTileCost + 1) * tiles_of(max_length);
-    return lesser((INT32_MAX / 2) / most, kMaxGroupLaunchRows);
-  }
-};
+__device__ inline int share_of_costs(int total) {
+  return greater<int>(ceil_div<unsigned>(total, gridDim.x), GroupCosts::kMinShare);
+}
 
 // Tiles whose costs lie from `start` on.
 class CostedTiles {
@@ -172,7 +141,7 @@ class GroupShare {
       costs = Team::exclusive_sum(storage_.scan, own);
       if (!costs_.selects || is_streamed) break;
       is_streamed = Team::sync_any(costs.total > costs_.max_stored_cost ||
-                                   facts.max_tiles > costs_.max_stored_tiles(GroupCosts::share_of(costs.total)));
+                                   facts.max_tiles > costs_.max_stored_tiles(share_of_costs(costs.total)));
       if (!is_streamed) break;
     }
     find_edges(plan, costs, is_streamed);
@@ -267,7 +236,7 @@ class GroupShare {
   }
 
   __device__ void find_edges(const GroupPlanStorage& plan, Team::Scan scan, bool is_streamed) const {
-    const int share = GroupCosts::share_of(scan.total);
+    const int share = share_of_costs(scan.total);
     const int begin = static_cast<int>(blockIdx.x) * share;
     const int end = lesser(begin + share, scan.total);
     if (Team::thread() == 0) {

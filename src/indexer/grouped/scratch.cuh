@@ -8,9 +8,9 @@
 #include <cstdint>
 
 #include "base/portability.h"
+#include "cuda/workspace.h"
 #include "indexer/grouped/schedule.cuh"
 #include "select/candidate_list.cuh"
-#include "select/counters.cuh"
 #include "select/select_kernel.cuh"
 
 namespace kvsieve::gpu {
@@ -38,24 +38,25 @@ class GroupScratch {
     max_rows_ = lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows);
     piece_size_ = round_up(k, 4);
     row_pieces_size_ = 2 * num_blocks * piece_size_;
-    scores_offset_ = round_up(kSplitOffset + SplitScratch::picks_bytes(k, num_blocks), 1024);
-
-    const int fixed_bytes = scores_offset_ + max_rows_ * row_pieces_size_ * 8;
     const int tile_bytes = num_blocks * max_rows_ * kTileKeys * 4;
+    const int pieces_bytes = max_rows_ * row_pieces_size_ * 8;
+    const WorkspacePart picks = jobs_part().then(SplitScratch::picks_bytes(k, num_blocks));
+
+    // The chunks get what room is left. Stored scores take all that follows the picks.
+    scores_offset_ = picks.then(0, kScoresAlignment).offset;
+    const int fixed_bytes = scores_offset_ + pieces_bytes;
     bytes_ = lesser(fixed_bytes + kMaxChunkTiles * tile_bytes, kMaxBytes);
     chunk_tiles_ = (bytes_ - fixed_bytes) / tile_bytes;
-    pieces_offset_ = scores_offset_ + chunk_tiles_ * tile_bytes;
+    pieces_offset_ = picks.then(chunk_tiles_ * tile_bytes, kScoresAlignment).then(pieces_bytes).offset;
   }
 
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] int bytes() const { return bytes_; }
   [[nodiscard]] int max_stored_tiles() const { return (bytes_ - scores_offset_) / (kTileKeys * 4); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupJobs* jobs() const {
-    return reinterpret_cast<GroupJobs*>(memory_ + kCounterBytes);
-  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupJobs* jobs() const { return jobs_part().in<GroupJobs>(memory_); }
 
-  [[nodiscard]] SplitScratch split() const { return {jobs()->split_arrivals, memory_ + kSplitOffset}; }
+  [[nodiscard]] SplitScratch split() const { return {jobs()->split_arrivals, memory_ + jobs_part().end()}; }
 
   __device__ float* scores() const { return reinterpret_cast<float*>(memory_ + scores_offset_); }
 
@@ -76,7 +77,9 @@ class GroupScratch {
   static constexpr int kMaxBytes = (240 << 20) - 1024;  // leaves room for prefix_flag
   static constexpr int kMaxRowsInFlight = 864;          // at the largest k, their pieces take half of that
   static constexpr int kMaxChunkTiles = 1024;
-  static constexpr int kSplitOffset = kCounterBytes + sizeof(GroupJobs);
+  static constexpr int kScoresAlignment = 1024;
+
+  KVSIEVE_HOST_DEVICE static constexpr WorkspacePart jobs_part() { return counters_part().then(sizeof(GroupJobs)); }
 
   std::byte* memory_ = nullptr;
   int bytes_ = 0;

@@ -45,9 +45,8 @@ struct GroupRows {
 }  // namespace
 
 void select_after_groups(const DeviceFacts& device, const IndexerParams& indexer, const TopkParams& topk,
-                         const GroupScratch& scratch, int num_rows, void* stream) {
-  const int blocks = has_two_blocks_per_sm(num_rows, device) ? 2 * device.num_sms : device.num_sms;
-  launch_select(device, GroupRows{indexer, topk, scratch}, topk.k, scratch.split(), blocks, stream);
+                         const GroupScratch& scratch, const SelectGrid& grid, void* stream) {
+  launch_select(device, GroupRows{indexer, topk, scratch}, topk.k, scratch.split(), grid, stream);
 }
 
 }  // namespace kvsieve::gpu

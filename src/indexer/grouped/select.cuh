@@ -8,8 +8,7 @@
 
 namespace kvsieve::gpu {
 
-// `num_rows` is that of the launch before.
 void select_after_groups(const DeviceFacts& device, const IndexerParams& indexer, const TopkParams& topk,
-                         const GroupScratch& scratch, int num_rows, void* stream);
+                         const GroupScratch& scratch, const SelectGrid& grid, void* stream);
 
 }  // namespace kvsieve::gpu

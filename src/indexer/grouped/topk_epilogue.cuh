@@ -22,8 +22,7 @@ struct GroupTopkParams {
   GroupScratch scratch;
   int list_capacity = 0;
 
-  [[nodiscard]] int max_unscored_length() const { return topk.scores.data != nullptr ? 0 : topk.k; }
-  [[nodiscard]] std::int64_t unscored_width() const { return topk.k; }
+  [[nodiscard]] std::int64_t unscored_width() const { return topk.unscored_width(); }
 };
 
 // The list takes the scorer's spare shared memory.

@@ -27,7 +27,6 @@ class GroupScorer {
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
 
   using Params = KeySource;
-  static Params make_params(const IndexerParams& params) { return make_key_source(params); }
   static gpu::GroupCosts costs(const IndexerParams& /*params*/) { return Products::costs(); }
 
   struct Storage {

@@ -11,12 +11,12 @@ namespace kvsieve::hopper {
 template <KeyFormat kFormat, int kHeads>
 void Kernels<kFormat, kHeads>::topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
                                     const Context& context) {
-  gpu::dispatch_topk<Scorer<kFormat, kHeads>, GroupScorer<kFormat, kHeads>>(params, topk, groups, context);
+  gpu::IndexerDispatch<Scorer<kFormat, kHeads>, GroupScorer<kFormat, kHeads>>(params, context).topk(topk, groups);
 }
 
 template <KeyFormat kFormat, int kHeads>
 void Kernels<kFormat, kHeads>::scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
-  gpu::dispatch_scores<Scorer<kFormat, kHeads>, GroupScorer<kFormat, kHeads>>(params, scores, context);
+  gpu::IndexerDispatch<Scorer<kFormat, kHeads>, GroupScorer<kFormat, kHeads>>(params, context).scores(scores);
 }
 
 }  // namespace kvsieve::hopper

@@ -7,11 +7,11 @@ namespace kvsieve::portable {
 
 void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
                 const Context& context) {
-  gpu::dispatch_topk<Scorer, GroupScorer>(params, topk, groups, context);
+  gpu::IndexerDispatch<Scorer, GroupScorer>(params, context).topk(topk, groups);
 }
 
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
-  gpu::dispatch_scores<Scorer, GroupScorer>(params, scores, context);
+  gpu::IndexerDispatch<Scorer, GroupScorer>(params, context).scores(scores);
 }
 
 }  // namespace kvsieve::portable

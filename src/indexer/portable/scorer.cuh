@@ -56,7 +56,6 @@ class GroupScorer {
   static constexpr std::size_t kSpareBytes = 89 * 1024;
 
   using Params = KeyOptions;
-  static Params make_params(const IndexerParams& params) { return KeyOptions::of(params.cache); }
 
   static gpu::GroupCosts costs(const IndexerParams& params) {
     gpu::GroupCosts costs{.max_rows = lesser(kMaxOctets / octets_of(params), gpu::kMaxGroupRows)};

@@ -5,7 +5,6 @@
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -17,16 +16,15 @@
 #include "topk/gpu/results.cuh"
 #include "topk/gpu/row_part.cuh"
 #include "topk/gpu/streamed_rows.cuh"
+#include "topk/route.h"
 
 namespace kvsieve::gpu {
-
-// One block selects from a shorter row in less time than several spend on agreeing.
-inline constexpr int kMinClusterWidth = 10 * 1024;
 
 // The k-th of so many scores is often far above the best of a smaller sample, which would take a second histogram.
 inline constexpr int kSampleSize = 8 * Warp::kThreads;
 
 using PartSelect = TeamSelect<std::uint64_t, 0, ClusterPeers>;
+static_assert(kMaxClusterBlocks == Cluster::kMaxBlocks && kClusterPartSize == PartSelect::kMaxSize);
 
 struct ClusterStorage {
   StreamStorage stream;
@@ -108,22 +106,9 @@ int resident_clusters(const DeviceFacts& device, int blocks) {
   });
 }
 
-// The blocks for each row, or 0 if this kernel does not suit the call.
 template <class Score>
-int cluster_blocks(const DeviceFacts& device, const SelectionParams& params) {
-  if (params.width < kMinClusterWidth || params.block_pages.page_table != nullptr) return 0;
-  const std::int64_t size = std::int64_t{params.width} + RowPart<Score>::kMostPlaceholders;
-  const auto fewest = std::max<std::int64_t>(ceil_div<std::int64_t>(size, PartSelect::kMaxSize), 2);
-  const int most = std::min(int{Cluster::kMaxBlocks}, device.num_sms / params.num_rows);
-  for (int blocks = most; blocks >= fewest; --blocks) {
-    if (resident_clusters<Score>(device, blocks) >= params.num_rows) return blocks;
-  }
-  return 0;
-}
-
-template <class Score>
-void launch_clusters(const DeviceFacts& device, const SelectionParams& params, int blocks, void* stream) {
-  const LaunchShape shape{params.num_rows * blocks, Team::kThreads, sizeof(ClusterStorage), blocks};
+void launch_clusters(const DeviceFacts& device, const SelectionParams& params, const TopkRoute& route, void* stream) {
+  const LaunchShape shape{route.blocks, Team::kThreads, sizeof(ClusterStorage), route.cluster_blocks};
   launch_dependent<cluster_kernel<Score>, sizeof(ClusterStorage)>(device, shape, stream, StreamedRows<Score>{params});
 }
 

@@ -13,11 +13,11 @@
 #include "select/score_types.cuh"
 #include "select/team_select.cuh"
 #include "topk/params.h"
+#include "topk/route.h"
 
 namespace kvsieve::gpu {
 
-inline constexpr int kOnePassScores = 8;  // for each thread
-inline constexpr int kMaxOnePassWidth = kOnePassScores * Team::kThreads;
+inline constexpr int kOnePassScores = kMaxOnePassWidth / Team::kThreads;  // for each thread
 
 struct OnePassStorage {
   SelectStorage select;
@@ -144,13 +144,12 @@ __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __gri
 }
 
 template <class Score>
-void launch_one_pass(const DeviceFacts& device, const SelectionParams& params, void* stream) {
+void launch_one_pass(const DeviceFacts& device, const SelectionParams& params, const TopkRoute& route, void* stream) {
   // Blocks start wherever there is room while the kernel before ends, and the fullest SM sets the time. So if two for
   // each SM are enough, a block takes more than a third of its shared memory.
   constexpr std::size_t kMaxBytes = 96 * 1024;
   const std::size_t pair_bytes = lesser(device.max_shared_bytes / 3 + 1024, kMaxBytes);
-  const bool fits_in_pairs = params.num_rows <= 2 * device.num_sms;
-  const LaunchShape shape{params.num_rows, Team::kThreads, fits_in_pairs ? pair_bytes : sizeof(OnePassStorage)};
+  const LaunchShape shape{route.blocks, Team::kThreads, route.fits_in_pairs ? pair_bytes : sizeof(OnePassStorage)};
   if (!params.table.given() || params.page_size % kOnePassScores == 0) {
     return launch_dependent<one_pass_kernel<Score, true>, kMaxBytes>(device, shape, stream, params);
   }

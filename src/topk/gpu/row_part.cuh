@@ -18,8 +18,6 @@ namespace kvsieve::gpu {
 template <class Score>
 class RowPart {
  public:
-  static constexpr int kMostPlaceholders = 6;
-
   __device__ explicit RowPart(const SelectJob<Score>& job) : row_(job.scores), length_(job.size) {
     const int shift = static_cast<int>(reinterpret_cast<std::uintptr_t>(row_) / sizeof(Score) % 4);
     const int fours = (shift + length_ + 3) >> 2;

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstddef>
@@ -18,12 +17,9 @@
 #include "select/score_bins.cuh"
 #include "topk/gpu/results.cuh"
 #include "topk/params.h"
+#include "topk/route.h"
 
 namespace kvsieve::gpu {
-
-inline constexpr int kMaxTournamentK = 64;
-inline constexpr int kMaxTournamentThreads = 512;
-inline constexpr int kTournamentScores = 16;  // the most for each thread
 
 // A score and its position, of which no two are equal. The better one is greater, and 0 stands for none.
 using Entrant = std::uint64_t;
@@ -186,17 +182,11 @@ __global__ void __launch_bounds__(kMaxTournamentThreads, 2)
   }
 }
 
-// Heats of four lanes rank sooner, and heats of one with less work in all.
 template <class Score>
-void launch_tournament(const DeviceFacts& device, const SelectionParams& params, void* stream) {
-  const auto power_of_two = [](int least) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(least))); };
-  const int least_heats = power_of_two(std::max(2 * params.k, Warp::kThreads));
-  const int least_threads = power_of_two(ceil_div(params.width, kTournamentScores));
-  const int lanes = params.num_rows > 2 * device.num_sms && least_threads <= least_heats ? 1 : 4;
-  const int threads = std::max(least_threads, lanes * least_heats);
-  const int entrants = std::max(threads, params.k * lanes * ceil_div(params.width, threads));
-  const LaunchShape shape{params.num_rows, threads, sizeof(TournamentStorage) + sizeof(Entrant) * entrants};
-  if (lanes == 1) return launch_dependent<tournament_kernel<Score, 1>>(device, shape, stream, params);
+void launch_tournament(const DeviceFacts& device, const SelectionParams& params, const TopkRoute& route, void* stream) {
+  const int entrants = std::max(route.threads, params.k * route.heat_lanes * ceil_div(params.width, route.threads));
+  const LaunchShape shape{route.blocks, route.threads, sizeof(TournamentStorage) + sizeof(Entrant) * entrants};
+  if (route.heat_lanes == 1) return launch_dependent<tournament_kernel<Score, 1>>(device, shape, stream, params);
   launch_dependent<tournament_kernel<Score, 4>>(device, shape, stream, params);
 }
 

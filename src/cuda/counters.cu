@@ -1,7 +1,8 @@
-#include "select/counters.cuh"
+#include "cuda/counters.h"
 
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sm80.cuh"
+#include "cuda/workspace.h"
 
 namespace kvsieve::gpu {
 namespace {

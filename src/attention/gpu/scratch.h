@@ -1,12 +1,11 @@
 // Attention's use of a workspace.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/workspace.h"
 #include "kvsieve/limits.h"
-#include "select/counters.cuh"
 
 namespace kvsieve::gpu {
 
@@ -26,22 +25,25 @@ struct AttentionScratch {
   float* values = nullptr;  // kLatentDim for each partial; each 16 go in the order 0 1 8 9 2 3 10 11 ..
   int capacity = 0;         // in partials
 
-  // Enough for four rounds of pieces with 64 queries. It also bounds a query's pieces.
-  static int max_capacity(int num_sms) { return 4 * 64 * std::min(num_sms, 240); }
-
-  static std::size_t bytes(int capacity) {
-    return kCounterBytes + sizeof(Partial) * (capacity + 1) + sizeof(float) * kLatentDim * capacity + kValueAlignment;
-  }
+  static std::size_t bytes(int capacity) { return values_part(capacity).end(); }
 
   static AttentionScratch at(void* workspace, int capacity) {
-    auto* header = reinterpret_cast<Partial*>(static_cast<std::byte*>(workspace) + kCounterBytes);
-    const auto values = round_up(reinterpret_cast<std::uintptr_t>(header + 1 + capacity), kValueAlignment);
-    return {static_cast<std::uint32_t*>(workspace), reinterpret_cast<int*>(header), header + 1,
-            reinterpret_cast<float*>(values), capacity};
+    const auto values =
+        round_up(reinterpret_cast<std::uintptr_t>(values_part(capacity).in(workspace)), kValueAlignment);
+    return {counters_part().in<std::uint32_t>(workspace), count_part().in<int>(workspace),
+            partials_part(capacity).in<Partial>(workspace),
+            reinterpret_cast<float*>(values),  // NOLINT(performance-no-int-to-ptr)
+            capacity};
   }
 
  private:
-  static constexpr std::uintptr_t kValueAlignment = 128;
+  static constexpr std::uintptr_t kValueAlignment = 128;  // in memory, which is more than a workspace has
+
+  static WorkspacePart count_part() { return counters_part().then(sizeof(Partial)); }
+  static WorkspacePart partials_part(int capacity) { return count_part().then(sizeof(Partial) * capacity); }
+  static WorkspacePart values_part(int capacity) {
+    return partials_part(capacity).then(sizeof(float) * kLatentDim * capacity + kValueAlignment);
+  }
 };
 
 }  // namespace kvsieve::gpu

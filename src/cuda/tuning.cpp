@@ -1,0 +1,30 @@
+// Each card's tuning.
+#include "cuda/card.h"
+
+namespace kvsieve::gpu {
+namespace {
+
+constexpr Tuning kH100{
+    .outputs_per_block = 512,
+    .min_grouped_tiles_per_block = 64,
+    .prefix_gain_factor = 2,
+    .min_paired_rows_percent = 150,
+    .max_four_lane_rows_per_sm = 2,
+    .min_cluster_width = 10 * 1024,
+    .min_split_keys = 192,
+    .max_split_items_per_sm = 8,
+    .max_one_way_rows = 256,
+    .max_narrow_batch_queries = 1024,
+    .max_half_tile_batch_queries = 256,
+    .item_cost_keys = 192,
+    .max_sparse_rounds = 4,
+    .max_warp_queries_per_sm = 16,
+    .max_half_warp_queries_per_sm = 64,
+};
+
+}  // namespace
+
+// No other card has been tuned yet.
+const Tuning& tuning_of(const CardFacts& /*facts*/) { return kH100; }
+
+}  // namespace kvsieve::gpu

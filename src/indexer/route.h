@@ -1,0 +1,134 @@
+// From the shapes of an indexer call and a card to its launches, for either GPU back end.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include "cuda/card.h"
+#include "cuda/workspace.h"
+#include "indexer/costs.h"
+#include "kvsieve/limits.h"
+
+namespace kvsieve::gpu {
+
+struct IndexerShape {
+  int num_rows = 0;
+  std::optional<int> num_requests;  // with a q_indptr
+  bool is_flat = false;
+  int max_length = 0;
+  int expected_length = 0;
+
+  int k = 0;                        // 0 for index_scores
+  int max_unscored_length = 0;      // rows up to this length need no scoring
+  std::int64_t unscored_width = 0;  // the outputs of a row that may be written without scoring
+  bool has_prefix_groups = false;
+  bool workspace_is_clean = false;
+};
+
+struct IndexerStep {
+  enum class Kernel : std::uint8_t { kClear, kDecode, kGrouped, kPrefixes, kSelect };
+
+  // The host reads no tensor. Where the right kernel depends on one, it launches both ways, and one way ends at once.
+  enum class Rival : std::uint8_t {
+    kNone,
+    kByRows,      // grouped_kernel works if some request has several rows, and otherwise decode_kernel
+    kByPrefixes,  // decode_kernel works if the launch for prefixes found too little shared
+  };
+
+  Kernel kernel = Kernel::kClear;
+  LaunchRows rows = {};
+  int blocks = 1;
+  Rival rival = Rival::kNone;
+};
+
+// Calls launch(IndexerStep) for each launch, in order.
+template <class Launch>
+class IndexerRoute {
+  using Kernel = IndexerStep::Kernel;
+  using Rival = IndexerStep::Rival;
+
+ public:
+  IndexerRoute(const IndexerShape& shape, const Card& card, Launch launch)
+      : shape_(shape),
+        card_(card),
+        launch_(launch),
+        max_blocks_(max_blocks(card.sms)),
+        is_clean_(shape.workspace_is_clean) {}
+
+  void follow() {
+    if (shape_.has_prefix_groups && prefixes_may_pay()) return prefixes();
+    if (shape_.is_flat) return grouped(Rival::kNone);
+    if (!shape_.num_requests) return decode(0, shape_.num_rows, Rival::kNone);
+
+    // A q_indptr with room for each row to be a request may also be a prefill's, padded with empty requests.
+    const bool may_be_decode = *shape_.num_requests >= shape_.num_rows;
+    if (is_small() && (selects() || may_be_decode)) return decode(0, shape_.num_rows, Rival::kNone);
+    if (may_be_decode) decode(0, shape_.num_rows, Rival::kByRows);
+    grouped(may_be_decode ? Rival::kByRows : Rival::kNone);
+  }
+
+ private:
+  [[nodiscard]] bool selects() const { return shape_.k > 0; }
+
+  // A small batch of speculative rows is faster as decode, if no block has several rows to select from.
+  [[nodiscard]] bool is_small() const {
+    return shape_.num_rows <= max_blocks_ &&
+           shape_.num_rows * tiles_of(shape_.expected_length) <= card_.tuning.min_grouped_tiles_per_block * max_blocks_;
+  }
+
+  // Whether they would gain enough if all rows shared all keys.
+  [[nodiscard]] bool prefixes_may_pay() const {
+    const int rows = std::min(shape_.num_rows, kPrefixWindow);
+    const int tiles = tiles_of(shape_.expected_length);
+    const int gain = prefix_gain((rows - ceil_div(rows, kMaxGroupRows)) * tiles, rows * tiles);
+    return shape_.max_length > shape_.k && gain > card_.tuning.prefix_gain_factor * min_prefix_gain(max_blocks_);
+  }
+
+  // Fewer blocks start and end sooner when the rows cannot fill the card. Any number gives the same result.
+  void score(Kernel kernel, int begin, int num_rows, Rival rival) {
+    const LaunchRows rows{begin, begin + num_rows, shape_.max_unscored_length};
+    const std::int64_t row_blocks = scored_tiles(rows, shape_.expected_length) +
+                                    ceil_div<std::int64_t>(shape_.unscored_width, card_.tuning.outputs_per_block);
+    launch_(IndexerStep{kernel, rows, static_cast<int>(std::clamp<std::int64_t>(num_rows * row_blocks, 1, max_blocks_)),
+                        rival});
+    if (kernel == Kernel::kDecode || !selects() || shape_.max_length <= shape_.k) return;
+    launch_(IndexerStep{Kernel::kSelect, rows, card_.pairs_rows(num_rows) ? 2 * card_.sms : card_.sms});
+  }
+
+  void decode(int begin, int end, Rival rival) {
+    // A table that is too short for any row to be scored leaves the counters unused.
+    if (selects() && !is_clean_ && shape_.max_length > shape_.max_unscored_length) launch_(IndexerStep{Kernel::kClear});
+    is_clean_ = true;
+    for (int count = 0; begin < end; begin += count) {
+      count = std::min(end - begin, kMaxLaunchRows);
+      score(Kernel::kDecode, begin, count, rival);
+    }
+  }
+
+  // In parts of equal size, so that none is left with a few rows.
+  void grouped(Rival rival) {
+    const int max_rows = GroupCosts::max_launch_rows(shape_.max_length);
+    for (int begin = 0, count = 0; begin < shape_.num_rows; begin += count) {
+      const int left = shape_.num_rows - begin;
+      count = left / ((left - 1) / max_rows + 1);
+      score(Kernel::kGrouped, begin, count, rival);
+    }
+  }
+
+  void prefixes() {
+    for (int begin = 0, count = 0; begin < shape_.num_rows; begin += count) {
+      count = std::min(shape_.num_rows - begin, kPrefixWindow);
+      score(Kernel::kPrefixes, begin, count, Rival::kByPrefixes);
+      decode(begin, begin + count, Rival::kByPrefixes);
+    }
+  }
+
+  const IndexerShape& shape_;
+  const Card& card_;
+  Launch launch_;
+  int max_blocks_;
+  bool is_clean_;
+};
+
+}  // namespace kvsieve::gpu

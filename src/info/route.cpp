@@ -1,0 +1,185 @@
+// Asks the operations' routes, and names what they answer.
+#include "kvsieve/route.h"
+
+#include <optional>
+#include <utility>
+
+#include "attention/route.h"
+#include "base/checks.h"
+#include "cuda/context.h"
+#include "cuda/device.h"
+#include "indexer/route.h"
+#include "kvsieve/limits.h"
+#include "prepare/route.h"
+#include "topk/backends.h"
+#include "topk/route.h"
+
+namespace kvsieve {
+namespace {
+
+using Launches = std::vector<KernelLaunch>;
+using gpu::Card;
+
+constexpr const char* kCall = "route";
+
+// Hands out each size once, so that a misspelt one is left over.
+class Sizes {
+ public:
+  Sizes(const std::string& call, NamedNumbers sizes) : call_(call), left_(std::move(sizes)) {}
+
+  std::optional<int> optional(const char* name, int least, int most) {
+    const auto entry = left_.extract(name);
+    return entry ? std::optional(check_range(kCall, name, entry.mapped(), least, most)) : std::nullopt;
+  }
+
+  int required(const char* name, int least, int most) {
+    const std::optional<int> value = optional(name, least, most);
+    if (!value) fail<TypeError>(kCall, name, " is missing, expected it for ", call_);
+    return *value;
+  }
+
+  bool flag(const char* name, bool otherwise = false) { return optional(name, 0, 1).value_or(otherwise ? 1 : 0) != 0; }
+
+  void check_all_used() const {
+    if (!left_.empty()) fail<TypeError>(kCall, "got ", left_.begin()->first, ", which ", call_, " does not have");
+  }
+
+ private:
+  const std::string& call_;
+  NamedNumbers left_;
+};
+
+KernelLaunch clearing() { return {"clear_kernel", {{"blocks", 1}}}; }
+
+KernelLaunch describe(const gpu::IndexerStep& step) {
+  using enum gpu::IndexerStep::Kernel;
+  if (step.kernel == kClear) return clearing();
+  KernelLaunch launch{"select_kernel", {{"blocks", step.blocks}, {"rows", step.rows.end - step.rows.begin}}};
+  if (step.kernel == kSelect) return launch;
+  launch.kernel = step.kernel == kDecode ? "decode_kernel" : "grouped_kernel";
+  launch.choices["both_ways"] = step.rival != gpu::IndexerStep::Rival::kNone ? 1 : 0;
+  if (step.kernel != kDecode) launch.choices["prefixes"] = step.kernel == kPrefixes ? 1 : 0;
+  return launch;
+}
+
+Launches indexer(Sizes& sizes, bool selects, bool is_flat, const Card& card) {
+  gpu::IndexerShape shape;
+  shape.num_rows = sizes.required("rows", 1, kMaxQueries);
+  shape.is_flat = is_flat;
+  if (!is_flat) shape.num_requests = sizes.optional("requests", 0, kMaxRows);
+  shape.max_length = sizes.required("keys", 0, kMaxRowLength);
+  shape.expected_length = lesser(sizes.optional("max_seq_len", 0, kMaxRows).value_or(kMaxRows), shape.max_length);
+  if (selects) {
+    shape.unscored_width = shape.k = sizes.required("k", 1, kMaxK);
+    shape.max_unscored_length = sizes.flag("out_scores") ? 0 : shape.k;
+    shape.has_prefix_groups = !is_flat && !shape.num_requests && sizes.flag("prefix_groups");
+    shape.workspace_is_clean = sizes.flag("workspace_is_clean", true);
+  } else {
+    shape.max_length = shape.expected_length;
+    if (sizes.flag("clean", true)) shape.unscored_width = shape.max_length;
+  }
+  Launches launches;
+  gpu::IndexerRoute(shape, card, [&](const gpu::IndexerStep& step) { launches.push_back(describe(step)); }).follow();
+  return launches;
+}
+
+Launches topk(Sizes& sizes, const Card& card, const gpu::CountClusters& count_clusters) {
+  using enum gpu::TopkRoute::Kernel;
+  const gpu::TopkRoute route = route_topk({.num_rows = sizes.required("rows", 1, kMaxRows),
+                                           .width = sizes.required("width", 0, kMaxSlots),
+                                           .k = sizes.required("k", 1, kMaxK),
+                                           .fills = sizes.flag("fill"),
+                                           .workspace_is_clean = sizes.flag("workspace_is_clean", true)},
+                                          card, count_clusters);
+  KernelLaunch launch{"select_kernel", {{"splits", route.splits ? 1 : 0}}};
+  if (route.kernel == kTournament)
+    launch = {"tournament_kernel", {{"threads", route.threads}, {"heat_lanes", route.heat_lanes}}};
+  if (route.kernel == kOnePass) launch = {"one_pass_kernel", {}};
+  if (route.kernel == kCluster) launch = {"cluster_kernel", {{"cluster_blocks", route.cluster_blocks}}};
+  launch.choices["blocks"] = route.blocks;
+  return route.clears ? Launches{clearing(), launch} : Launches{launch};
+}
+
+Launches attention(Sizes& sizes, bool is_dense, Backend backend, const Card& card) {
+  using enum gpu::AttentionKernel;
+  gpu::AttentionShape shape;
+  shape.num_heads = sizes.required("heads", 1, kMaxHeads);
+  shape.num_rows = sizes.required("rows", 1, lesser(kMaxQueries / shape.num_heads, kMaxRequests));
+  shape.max_length = sizes.required(is_dense ? "keys" : "k", 0, kMaxRowLength);
+  if (is_dense) shape.num_requests = sizes.optional("requests", 0, kMaxRequests);
+  shape.is_packed = sizes.flag("packed");
+  shape.batch_invariant = sizes.flag("batch_invariant");
+  shape.workspace_is_clean = sizes.flag("workspace_is_clean", true);
+
+  Launches launches;
+  const auto add = [&](const gpu::AttentionStep& step) {
+    if (step.clears) launches.push_back(clearing());
+    KernelLaunch launch{"narrow_kernel", {{"blocks", step.blocks}, {"tile_queries", tile_of(step.kernel).queries}}};
+    if (step.kernel == kWide) launch.kernel = "wide_kernel";
+    if (step.kernel == kPortable) launch.kernel = "attention_kernel";
+    if (is_dense) launch.choices["both_ways"] = step.takes.most != 0 ? 1 : 0;
+    if (!is_dense) launch.choices["pieces"] = step.pieces;
+    launches.push_back(launch);
+    if (step.merge_blocks > 0)
+      launches.push_back({"merge_partials_kernel", {{"blocks", step.merge_blocks}, {"partials", step.partials}}});
+  };
+  const gpu::DenseRoute route =
+      is_dense ? route_dense(shape, backend, card) : gpu::DenseRoute{route_sparse(shape, backend, card)};
+  add(route.first);
+  if (route.second) add(*route.second);
+  return launches;
+}
+
+Launches prepare(Sizes& sizes, const Card& card) {
+  const int heads = sizes.required("heads", 1, kMaxHeads);
+  return {
+      {"prepare_kernel", {{"query_lanes", query_lanes(heads * sizes.required("rows", 1, kMaxQueries / heads), card)}}}};
+}
+
+Launches route(const std::string& call, const NamedNumbers& numbers, Backend backend, const CardFacts& facts,
+               int max_sms, const gpu::CountClusters& count_clusters) {
+  const Card card(facts, check_range(kCall, "max_sms", max_sms, 0, INT32_MAX));
+  Sizes sizes(call, numbers);
+  Launches launches;
+  if (call == "index_topk" || call == "index_topk_flat" || call == "index_scores" || call == "index_scores_flat") {
+    launches = indexer(sizes, call.starts_with("index_topk"), call.ends_with("_flat"), card);
+  } else if (call == "topk") {
+    launches = topk(sizes, card, count_clusters);
+  } else if (call == "mla_attention" || call == "sparse_mla_attention") {
+    launches = attention(sizes, call == "mla_attention", backend, card);
+  } else if (call == "prepare_queries" || call == "prepare_step") {
+    launches = prepare(sizes, card);
+  } else {
+    fail(kCall, "call is '", call, "', expected index_topk, index_topk_flat, index_scores, index_scores_flat, topk, ",
+         "mla_attention, sparse_mla_attention, prepare_queries or prepare_step");
+  }
+  sizes.check_all_used();
+  return launches;
+}
+
+}  // namespace
+
+Launches route(const std::string& call, const NamedNumbers& sizes, Device device, int max_sms) {
+  const Backend backend = choose_backend(kCall, device);
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) {
+      return route(call, sizes, backend, gpu::card_facts(device.index), max_sms, [&](int blocks) {
+        const CallScope scope(kCall, device, {});
+        return gpu::resident_topk_clusters(blocks);
+      });
+    }
+  }
+  fail(kCall, "got device ", to_string(device), ", expected a GPU or a made-up card");
+}
+
+// A made-up card's SMs can all form clusters.
+Launches route(const std::string& call, const NamedNumbers& sizes, const CardFacts& card, int max_sms) {
+  constexpr int kMostSms = 1 << 12;
+  check_range(kCall, "num_sms", card.num_sms, 1, kMostSms);
+  const bool has_clusters =
+      card.compute_capability >= 90 && card.max_shared_bytes > gpu::kClusterPartSize * sizeof(float);
+  return route(call, sizes, choose_gpu_backend(kCall, card.compute_capability, nullptr), card, max_sms,
+               [&](int blocks) { return has_clusters ? card.num_sms / blocks : 0; });
+}
+
+}  // namespace kvsieve
