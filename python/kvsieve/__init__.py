@@ -4,11 +4,9 @@ from typing import TYPE_CHECKING
 
 from kvsieve import distributed, reference
 from kvsieve._calls.attention import merge_states, mla_attention, sparse_mla_attention
-from kvsieve._calls.cache import gather_keys, new_cache, store_keys
-from kvsieve._calls.indexer import index_scores, index_scores_flat, index_topk, index_topk_flat, new_workspace
+from kvsieve._calls.cache import gather_keys, gather_mla_tokens, new_cache, new_mla_cache, store_keys, store_mla_tokens
+from kvsieve._calls.indexer import find_prefix_groups, index_scores, index_scores_flat, index_topk, index_topk_flat
 from kvsieve._calls.info import BuildInfo, backend, build_info, check_errors
-from kvsieve._calls.mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
-from kvsieve._calls.prefix import find_prefix_groups
 from kvsieve._calls.prepare import (
     Compressor,
     Norm,
@@ -24,6 +22,7 @@ from kvsieve._calls.swap import SwapState, copy_mla_tokens, new_swap_state, rema
 from kvsieve._calls.topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
 from kvsieve._core.lazy import lazy_submodules
 from kvsieve._core.library import VERSION
+from kvsieve._core.workspace import new_workspace
 
 __version__ = VERSION
 

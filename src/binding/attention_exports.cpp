@@ -1,60 +1,58 @@
-// The functions that python/kvsieve/_attention_ops.py calls. Each reads its arguments in the order of that file.
+// The declarations of attention's calls.
 #include <cstdint>
 
+#include "binding/call.h"
 #include "binding/ffi.h"
-#include "binding/workspace.h"
 #include "kvsieve/attention.h"
 
 namespace kvsieve::ffi {
 namespace {
 
-TVMFFIAny mla_attention(Arguments& arguments) {
-  const AttentionInputs inputs{.q_nope = arguments.tensor(),
-                               .q_pe = arguments.tensor(),
-                               .ckv = arguments.tensor(),
-                               .kpe = arguments.tensor(),
-                               .q_indptr = arguments.tensor(),
-                               .kv_indptr = arguments.tensor(),
-                               .kv_indices = arguments.tensor(),
-                               .kv_lens = arguments.tensor(),
-                               .table_rows = arguments.tensor(),
-                               .sm_scale = arguments.real(),
-                               .causal = arguments.integer() != 0,
-                               .batch_invariant = arguments.integer() != 0,
-                               .natural_lse = arguments.integer() != 0};
-  const AttentionOutputs outputs{arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
-  kvsieve::mla_attention(inputs, outputs, context);
-  return none();
+AttentionOutputs attention_outputs(Call& call) { return {.out = call.output("out"), .lse = call.output("lse")}; }
+
+void mla_attention(Call& call) {
+  const AttentionInputs inputs{.q_nope = call.input("q_nope"),
+                               .q_pe = call.optional_input("q_pe"),
+                               .ckv = call.input("ckv"),
+                               .kpe = call.optional_input("kpe"),
+                               .q_indptr = call.optional_input("q_indptr"),
+                               .kv_indptr = call.optional_input("kv_indptr"),
+                               .kv_indices = call.input("kv_indices"),
+                               .kv_lens = call.optional_input("kv_lens"),
+                               .table_rows = call.optional_input("table_rows"),
+                               .sm_scale = call.real("sm_scale"),
+                               .causal = call.flag("causal"),
+                               .batch_invariant = call.flag("batch_invariant"),
+                               .natural_lse = call.flag("natural_lse")};
+  const AttentionOutputs outputs = attention_outputs(call);
+  call.workspace();
+  call.run(kvsieve::mla_attention, inputs, outputs);
 }
 
-SparseKeys sparse_keys(Arguments& arguments) {
-  return {.ckv = arguments.tensor(),
-          .kpe = arguments.tensor(),
-          .slots = arguments.tensor(),
-          .slot_counts = arguments.tensor()};
+void sparse_mla_attention(Call& call) {
+  const SparseAttentionInputs inputs{.q_nope = call.input("q_nope"),
+                                     .q_pe = call.optional_input("q_pe"),
+                                     .keys = {.ckv = call.input("ckv"),
+                                              .kpe = call.optional_input("kpe"),
+                                              .slots = call.input("slots"),
+                                              .slot_counts = call.optional_input("slot_counts")},
+                                     .extra = {.ckv = call.optional_input("extra_ckv"),
+                                               .kpe = call.optional_input("extra_kpe"),
+                                               .slots = call.optional_input("extra_slots"),
+                                               .slot_counts = call.optional_input("extra_slot_counts")},
+                                     .sink = call.optional_input("sink"),
+                                     .sm_scale = call.real("sm_scale"),
+                                     .batch_invariant = call.flag("batch_invariant"),
+                                     .natural_lse = call.flag("natural_lse")};
+  const SparseAttentionOutputs outputs{
+      .out = call.output("out"), .lse = call.output("lse"), .max_logits = call.optional_output("max_logits")};
+  call.workspace();
+  call.run(kvsieve::sparse_mla_attention, inputs, outputs);
 }
 
-TVMFFIAny sparse_mla_attention(Arguments& arguments) {
-  const SparseAttentionInputs inputs{.q_nope = arguments.tensor(),
-                                     .q_pe = arguments.tensor(),
-                                     .keys = sparse_keys(arguments),
-                                     .extra = sparse_keys(arguments),
-                                     .sink = arguments.tensor(),
-                                     .sm_scale = arguments.real(),
-                                     .batch_invariant = arguments.integer() != 0,
-                                     .natural_lse = arguments.integer() != 0};
-  const SparseAttentionOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_workspace(arguments, inputs.q_nope, "q_nope");
-  kvsieve::sparse_mla_attention(inputs, outputs, context);
-  return none();
-}
-
-TVMFFIAny merge_states(Arguments& arguments) {
-  const MergeInputs inputs{arguments.tensor(), arguments.tensor(), arguments.integer() != 0};
-  const AttentionOutputs outputs{arguments.tensor(), arguments.tensor()};
-  kvsieve::merge_states(inputs, outputs, arguments.context(inputs.v.device));
-  return none();
+void merge_states(Call& call) {
+  const MergeInputs inputs{.v = call.input("v"), .s = call.input("s"), .natural_lse = call.flag("natural_lse")};
+  call.run(kvsieve::merge_states, inputs, attention_outputs(call));
 }
 
 TVMFFIAny attention_workspace_bytes(Arguments& arguments) {
@@ -64,7 +62,7 @@ TVMFFIAny attention_workspace_bytes(Arguments& arguments) {
 }  // namespace
 }  // namespace kvsieve::ffi
 
-KVSIEVE_FFI_EXPORT(mla_attention)
-KVSIEVE_FFI_EXPORT(sparse_mla_attention)
-KVSIEVE_FFI_EXPORT(merge_states)
+KVSIEVE_FFI_CALL(mla_attention)
+KVSIEVE_FFI_CALL(sparse_mla_attention)
+KVSIEVE_FFI_CALL(merge_states)
 KVSIEVE_FFI_EXPORT(attention_workspace_bytes)

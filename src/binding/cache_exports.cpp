@@ -1,6 +1,7 @@
-// The functions that python/kvsieve/_cache_ops.py calls. Each reads its arguments in the order of that file.
+// The declarations of the calls that fill and read caches.
 #include <cstdint>
 
+#include "binding/call.h"
 #include "binding/ffi.h"
 #include "kvsieve/cache.h"
 #include "kvsieve/mla_cache.h"
@@ -8,51 +9,43 @@
 namespace kvsieve::ffi {
 namespace {
 
-TVMFFIAny gather_keys(Arguments& arguments) {
-  const GatherInputs inputs{.cache = arguments.tensor(),
-                            .block_table = arguments.tensor(),
-                            .key_indptr = arguments.tensor(),
-                            .table_rows = arguments.tensor(),
-                            .layout = arguments.layout()};
-  const Tensor keys = arguments.tensor();
-  const Tensor scales = arguments.tensor();
-  kvsieve::gather_keys(inputs, keys, scales, arguments.context(inputs.cache.device));
-  return none();
+void gather_keys(Call& call) {
+  const GatherInputs inputs{.cache = call.input("cache"),
+                            .block_table = call.input("block_table"),
+                            .key_indptr = call.input("key_indptr"),
+                            .table_rows = call.optional_input("table_rows"),
+                            .layout = call.layout()};
+  const Tensor keys = call.output("keys");
+  const Tensor scales = call.output("scales");
+  call.run(kvsieve::gather_keys, inputs, keys, scales);
 }
 
-TVMFFIAny store_keys(Arguments& arguments) {
-  const Tensor cache = arguments.tensor();
-  const Tensor keys = arguments.tensor();
-  const Tensor slots = arguments.tensor();
-  const ScaleRounding rounding = arguments.scale_rounding();
-  const CacheLayout cache_layout = arguments.layout();
-  kvsieve::store_keys(cache, keys, slots, rounding, arguments.context(cache.device), cache_layout);
-  return none();
+void store_keys(Call& call) {
+  const Tensor cache = call.output("cache");
+  const Tensor keys = call.input("keys");
+  const Tensor slots = call.input("slots");
+  const ScaleRounding rounding = call.scale_rounding();
+  const CacheLayout layout = call.layout();
+  call.run([&](const Context& context) { kvsieve::store_keys(cache, keys, slots, rounding, context, layout); });
 }
 
-TVMFFIAny store_mla_tokens(Arguments& arguments) {
-  const Tensor cache = arguments.tensor();
-  const Tensor ckv = arguments.tensor();
-  const Tensor kpe = arguments.tensor();
-  const Tensor slots = arguments.tensor();
-  const ScaleRounding rounding = arguments.scale_rounding();
-  kvsieve::store_mla_tokens(cache, ckv, kpe, slots, rounding, arguments.context(cache.device));
-  return none();
+void store_mla_tokens(Call& call) {
+  const Tensor cache = call.output("cache");
+  const Tensor ckv = call.input("ckv");
+  const Tensor kpe = call.optional_input("kpe");
+  const Tensor slots = call.input("slots");
+  call.run(kvsieve::store_mla_tokens, cache, ckv, kpe, slots, call.scale_rounding());
 }
 
-TVMFFIAny gather_mla_tokens(Arguments& arguments) {
-  const Tensor cache = arguments.tensor();
-  const Tensor slots = arguments.tensor();
-  const Tensor out = arguments.tensor();
-  kvsieve::gather_mla_tokens(cache, slots, out, arguments.context(cache.device));
-  return none();
+void gather_mla_tokens(Call& call) {
+  const Tensor cache = call.input("cache");
+  const Tensor slots = call.input("slots");
+  call.run(kvsieve::gather_mla_tokens, cache, slots, call.output("out"));
 }
 
-TVMFFIAny read_pages(Arguments& arguments) {
-  const Tensor cache = arguments.tensor();
-  const Tensor page_ids = arguments.tensor();
-  kvsieve::read_pages(cache, page_ids, arguments.context(cache.device));
-  return none();
+void read_pages(Call& call) {
+  const Tensor cache = call.input("cache");
+  call.run(kvsieve::read_pages, cache, call.input("page_ids"));
 }
 
 TVMFFIAny check_cache_size(Arguments& arguments) {
@@ -70,10 +63,10 @@ TVMFFIAny check_mla_cache_size(Arguments& arguments) {
 }  // namespace
 }  // namespace kvsieve::ffi
 
-KVSIEVE_FFI_EXPORT(gather_keys)
-KVSIEVE_FFI_EXPORT(store_keys)
-KVSIEVE_FFI_EXPORT(store_mla_tokens)
-KVSIEVE_FFI_EXPORT(gather_mla_tokens)
-KVSIEVE_FFI_EXPORT(read_pages)
+KVSIEVE_FFI_CALL(gather_keys)
+KVSIEVE_FFI_CALL(store_keys)
+KVSIEVE_FFI_CALL(store_mla_tokens)
+KVSIEVE_FFI_CALL(gather_mla_tokens)
+KVSIEVE_FFI_CALL(read_pages)
 KVSIEVE_FFI_EXPORT(check_cache_size)
 KVSIEVE_FFI_EXPORT(check_mla_cache_size)

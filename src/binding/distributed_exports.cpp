@@ -1,41 +1,39 @@
-// The functions that python/kvsieve/distributed/_merge.py calls. Each reads its arguments in the order of that file.
-#include "binding/ffi.h"
+// The declarations of the merge of the ranks' candidates.
+#include "binding/call.h"
 #include "kvsieve/distributed.h"
 
 namespace kvsieve::ffi {
 namespace {
 
-RankCandidates read_candidates(Arguments& arguments) {
-  return {.positions = arguments.tensor(),
-          .scores = arguments.tensor(),
-          .lengths = arguments.tensor(),
-          .slots = arguments.tensor(),
-          .rank = arguments.integer(),
-          .interleave = arguments.optional_integer()};
+RankCandidates rank_candidates(Call& call) {
+  return {.positions = call.input("positions"),
+          .scores = call.input("scores"),
+          .lengths = call.input("lengths"),
+          .slots = call.input("slots"),
+          .rank = call.integer("rank"),
+          .interleave = call.optional_integer("interleave")};
 }
 
-MergedPicks read_picks(Arguments& arguments) {
-  return {.out = arguments.tensor(),
-          .out_counts = arguments.tensor(),
-          .out_positions = arguments.tensor(),
-          .out_scores = arguments.tensor()};
+MergedPicks merged_picks(Call& call) {
+  return {.out = call.integer_output("out"),
+          .out_counts = call.integer_output("out_counts"),
+          .out_positions = call.integer_output("out_positions"),
+          .out_scores = call.optional_output("out_scores")};
 }
 
-TVMFFIAny merge_candidates(Arguments& arguments) {
-  const RankCandidates candidates = read_candidates(arguments);
-  const MergedPicks picks = read_picks(arguments);
-  kvsieve::merge_candidates(candidates, picks, arguments.context(candidates.positions.device));
-  return none();
+void merge_candidates(Call& call) {
+  const RankCandidates candidates = rank_candidates(call);
+  call.run(kvsieve::merge_candidates, candidates, merged_picks(call));
 }
 
-TVMFFIAny check_merge_candidates(Arguments& arguments) {
-  const RankCandidates candidates = read_candidates(arguments);
-  kvsieve::check_merge_candidates(candidates, read_picks(arguments));
-  return none();
+void check_merge_candidates(Call& call) {
+  const RankCandidates candidates = rank_candidates(call);
+  const MergedPicks picks = merged_picks(call);
+  call.run([&](const Context& /*context*/) { kvsieve::check_merge_candidates(candidates, picks); });
 }
 
 }  // namespace
 }  // namespace kvsieve::ffi
 
-KVSIEVE_FFI_EXPORT(merge_candidates)
-KVSIEVE_FFI_EXPORT(check_merge_candidates)
+KVSIEVE_FFI_CALL(merge_candidates)
+KVSIEVE_FFI_CALL(check_merge_candidates)

@@ -1,7 +1,5 @@
 #include "binding/ffi.h"
 
-#include <tvm/ffi/extra/c_env_api.h>
-
 #include <algorithm>
 #include <array>
 #include <new>
@@ -115,13 +113,6 @@ double Arguments::real() {
 Device Arguments::device() {
   const int index = static_cast<int>(integer());
   return index < 0 ? Device{} : Device{DeviceType::kCuda, index};
-}
-
-Context Arguments::context(Device device) {
-  // While it converts the first CUDA tensor of a call, tvm-ffi asks PyTorch for the current stream of that tensor's
-  // device and keeps it for this thread. All of a call's tensors are on one device.
-  return {.stream = device.type == DeviceType::kCuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr,
-          .num_threads = static_cast<int>(integer())};
 }
 
 TVMFFIAny none() { return {}; }

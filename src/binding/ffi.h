@@ -8,13 +8,11 @@
 #include <span>
 #include <string_view>
 
-#include "kvsieve/cache.h"
-#include "kvsieve/context.h"
 #include "kvsieve/tensor.h"
 
 namespace kvsieve::ffi {
 
-// Hands out a call's arguments from left to right.
+// Hands out a function's arguments from left to right.
 class Arguments {
  public:
   Arguments(const char* call, std::span<const TVMFFIAny> values) : call_(call), values_(values) {}
@@ -26,12 +24,9 @@ class Arguments {
   std::optional<std::int64_t> optional_integer();
   double real();
   std::optional<double> optional_real();
-  CacheLayout layout() { return integer() != 0 ? CacheLayout::kPreshuffled : CacheLayout::kPlain; }
-  ScaleRounding scale_rounding() { return integer() != 0 ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone; }
   Device device();  // from a CUDA device's index, or -1 for the CPU
 
-  // From a count of CPU threads. The stream is the caller's current one on `device`.
-  Context context(Device device);
+  [[nodiscard]] bool empty() const { return values_.empty(); }
 
  private:
   const TVMFFIAny& next();
@@ -49,9 +44,12 @@ int run(TVMFFIAny (*body)(Arguments&), Arguments arguments, TVMFFIAny* result) n
 
 }  // namespace kvsieve::ffi
 
-// Exports kvsieve::ffi::<name>(Arguments&) as the module's function <name>.
-#define KVSIEVE_FFI_EXPORT(name)                                                                              \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, std::int32_t count,      \
-                                                     TVMFFIAny* result) {                                     \
-    return kvsieve::ffi::run(kvsieve::ffi::name, {#name, {values, static_cast<std::size_t>(count)}}, result); \
+// Exports `body`, which takes Arguments&, as the module's function <name>.
+#define KVSIEVE_FFI_EXPORT_AS(name, body)                                                                \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, std::int32_t count, \
+                                                     TVMFFIAny* result) {                                \
+    return kvsieve::ffi::run(body, {#name, {values, static_cast<std::size_t>(count)}}, result);          \
   }
+
+// For a question with a few numbers as arguments. A call on tensors is declared through call.h.
+#define KVSIEVE_FFI_EXPORT(name) KVSIEVE_FFI_EXPORT_AS(name, kvsieve::ffi::name)

@@ -1,11 +1,11 @@
-// The functions that python/kvsieve/_indexer_ops.py calls. Each reads its arguments in the order of that file.
+// The declarations of the indexer's calls.
 #include <cstddef>
 #include <cstdint>
 
 #include "base/call_checks.h"
 #include "base/checks.h"
+#include "binding/call.h"
 #include "binding/ffi.h"
-#include "binding/workspace.h"
 #include "indexer/arguments.h"
 #include "kvsieve/indexer.h"
 #include "kvsieve/limits.h"
@@ -14,103 +14,108 @@
 namespace kvsieve::ffi {
 namespace {
 
-IndexerInputs indexer_inputs(Arguments& arguments) {
-  return {.q = arguments.tensor(),
-          .cache = arguments.tensor(),
-          .weights = arguments.tensor(),
-          .seq_lens = arguments.tensor(),
-          .block_table = arguments.tensor(),
-          .q_indptr = arguments.tensor(),
-          .table_rows = arguments.tensor(),
-          .max_seq_len = arguments.optional_integer()};
+IndexerInputs paged_inputs(Call& call) {
+  return {.q = call.input("q"),
+          .cache = call.input("cache"),
+          .weights = call.input("weights"),
+          .seq_lens = call.input("seq_lens"),
+          .block_table = call.input("block_table"),
+          .q_indptr = call.optional_input("q_indptr"),
+          .table_rows = call.optional_input("table_rows"),
+          .max_seq_len = call.optional_integer("max_seq_len")};
 }
 
-void read_format(Arguments& arguments, IndexerInputs& inputs) {
-  inputs.q_scales = arguments.tensor();
-  inputs.layout = arguments.layout();
+void add_format(Call& call, IndexerInputs& inputs) {
+  inputs.q_scales = call.optional_input("q_scales");
+  inputs.layout = call.layout();
 }
 
-FlatIndexerInputs flat_indexer_inputs(Arguments& arguments) {
-  return {.q = arguments.tensor(),
-          .keys = arguments.tensor(),
-          .scales = arguments.tensor(),
-          .weights = arguments.tensor(),
-          .starts = arguments.tensor(),
-          .ends = arguments.tensor(),
-          .max_seq_len = arguments.optional_integer(),
-          .q_scales = arguments.tensor()};
+FlatIndexerInputs flat_inputs(Call& call) {
+  return {.q = call.input("q"),
+          .keys = call.input("keys"),
+          .scales = call.input("scales"),
+          .weights = call.input("weights"),
+          .starts = call.input("starts"),
+          .ends = call.input("ends"),
+          .max_seq_len = call.optional_integer("max_seq_len"),
+          .q_scales = call.optional_input("q_scales")};
 }
 
-TVMFFIAny index_topk(Arguments& arguments) {
-  IndexerInputs inputs = indexer_inputs(arguments);
-  const std::int64_t k = arguments.integer();
-  const TopkOutputs outputs{arguments.tensor(), arguments.tensor(), arguments.tensor()};
-  read_format(arguments, inputs);
-  inputs.prefix_groups = arguments.tensor();
-  const Context context = context_with_workspace(arguments, inputs.q);
-  kvsieve::index_topk(inputs, k, outputs, context);
-  return none();
+void index_topk(Call& call) {
+  IndexerInputs inputs = paged_inputs(call);
+  const std::int64_t k = call.integer("k");
+  const TopkOutputs outputs{.out = call.integer_output("out"),
+                            .out_positions = call.optional_integer_output("out_positions"),
+                            .out_scores = call.optional_output("out_scores")};
+  call.workspace();
+  add_format(call, inputs);
+  inputs.prefix_groups = call.optional_input("prefix_groups");
+  call.run(kvsieve::index_topk, inputs, k, outputs);
 }
 
-TVMFFIAny find_prefix_groups(Arguments& arguments) {
-  const PrefixInputs inputs{arguments.tensor(), arguments.tensor(), arguments.integer(), arguments.tensor()};
-  const Tensor out = arguments.tensor();
-  kvsieve::find_prefix_groups(inputs, out, arguments.context(inputs.seq_lens.device));
-  return none();
+void index_scores(Call& call) {
+  IndexerInputs inputs = paged_inputs(call);
+  const bool clean = call.flag("clean");
+  const Tensor out = call.output("out");
+  call.unwritten_workspace();
+  add_format(call, inputs);
+  call.run(kvsieve::index_scores, inputs, out, clean);
+}
+
+void index_topk_flat(Call& call) {
+  FlatIndexerInputs inputs = flat_inputs(call);
+  inputs.offsets = call.optional_input("offsets");
+  const std::int64_t k = call.integer("k");
+  const FlatTopkOutputs outputs{.out = call.integer_output("out"), .out_scores = call.optional_output("out_scores")};
+  call.workspace();
+  call.run(kvsieve::index_topk_flat, inputs, k, outputs);
+}
+
+void index_scores_flat(Call& call) {
+  const FlatIndexerInputs inputs = flat_inputs(call);
+  const bool clean = call.flag("clean");
+  const Tensor out = call.output("out");
+  call.unwritten_workspace();
+  call.run(kvsieve::index_scores_flat, inputs, out, clean);
+}
+
+void find_prefix_groups(Call& call) {
+  const PrefixInputs inputs{.seq_lens = call.input("seq_lens"),
+                            .block_table = call.input("block_table"),
+                            .page_size = call.integer("page_size"),
+                            .table_rows = call.optional_input("table_rows")};
+  call.run(kvsieve::find_prefix_groups, inputs, call.integer_output("out"));
 }
 
 // index_topk's checks of the arguments that only it takes, for a layer that must refuse them before it stores any key.
-TVMFFIAny check_picks(Arguments& arguments) {
+void refuse_bad_picks(const IndexerInputs& inputs, std::int64_t wanted_k, const TopkOutputs& outputs,
+                      bool has_workspace, const Context& context) {
   constexpr const char* kCall = "index_topk";
-  const IndexerInputs inputs{.q = arguments.tensor(),
-                             .cache = arguments.tensor(),
-                             .block_table = arguments.tensor(),
-                             .q_indptr = arguments.tensor(),
-                             .table_rows = arguments.tensor(),
-                             .prefix_groups = arguments.tensor()};
-  const int k = check_range(kCall, "k", arguments.integer(), 1, kMaxK);
+  const int k = check_range(kCall, "k", wanted_k, 1, kMaxK);
   const bool has_indptr = inputs.q_indptr.given();
   const bool is_decode = !has_indptr && !inputs.prefix_groups.given();
   check_prefix_groups(kCall, inputs, has_indptr ? inputs.q_indptr.shape[0] - 1 : inputs.q.shape[0]);
-  const TopkOutputs outputs{arguments.tensor(), arguments.tensor()};
   check_topk_outputs(kCall, inputs, k, outputs);
-  const Context context = context_with_workspace(arguments, inputs.q);
   Tensor workspace;
-  if (arguments.integer() != 0) {
+  if (has_workspace) {
     const Device device = inputs.q.device;
     workspace = check_workspace(
         kCall, context, is_decode ? decode_workspace_bytes(device, k) : index_topk_workspace_bytes(device, k), k);
   }
   check_apart_from_inputs(kCall, inputs,
                           {{"out", outputs.out}, {"out_positions", outputs.out_positions}, {"workspace", workspace}});
-  return none();
 }
 
-TVMFFIAny index_scores(Arguments& arguments) {
-  IndexerInputs inputs = indexer_inputs(arguments);
-  const bool clean = arguments.integer() != 0;
-  const Tensor out = arguments.tensor();
-  read_format(arguments, inputs);
-  kvsieve::index_scores(inputs, out, clean, context_with_workspace(arguments, inputs.q));
-  return none();
-}
-
-TVMFFIAny index_topk_flat(Arguments& arguments) {
-  FlatIndexerInputs inputs = flat_indexer_inputs(arguments);
-  inputs.offsets = arguments.tensor();
-  const std::int64_t k = arguments.integer();
-  const FlatTopkOutputs outputs{arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_workspace(arguments, inputs.q);
-  kvsieve::index_topk_flat(inputs, k, outputs, context);
-  return none();
-}
-
-TVMFFIAny index_scores_flat(Arguments& arguments) {
-  const FlatIndexerInputs inputs = flat_indexer_inputs(arguments);
-  const bool clean = arguments.integer() != 0;
-  const Tensor out = arguments.tensor();
-  kvsieve::index_scores_flat(inputs, out, clean, context_with_workspace(arguments, inputs.q));
-  return none();
+void check_picks(Call& call) {
+  const IndexerInputs inputs{.q = call.input("q"),
+                             .cache = call.input("cache"),
+                             .block_table = call.input("block_table"),
+                             .q_indptr = call.optional_input("q_indptr"),
+                             .table_rows = call.optional_input("table_rows"),
+                             .prefix_groups = call.optional_input("prefix_groups")};
+  const std::int64_t k = call.integer("k");
+  const TopkOutputs outputs{.out = call.input("out"), .out_positions = call.optional_input("out_positions")};
+  call.run(refuse_bad_picks, inputs, k, outputs, call.unwritten_workspace());
 }
 
 TVMFFIAny workspace_bytes(Arguments& arguments) {
@@ -124,10 +129,10 @@ TVMFFIAny workspace_bytes(Arguments& arguments) {
 }  // namespace
 }  // namespace kvsieve::ffi
 
-KVSIEVE_FFI_EXPORT(index_topk)
-KVSIEVE_FFI_EXPORT(find_prefix_groups)
-KVSIEVE_FFI_EXPORT(check_picks)
-KVSIEVE_FFI_EXPORT(index_scores)
-KVSIEVE_FFI_EXPORT(index_topk_flat)
-KVSIEVE_FFI_EXPORT(index_scores_flat)
+KVSIEVE_FFI_CALL(index_topk)
+KVSIEVE_FFI_CALL(index_scores)
+KVSIEVE_FFI_CALL(index_topk_flat)
+KVSIEVE_FFI_CALL(index_scores_flat)
+KVSIEVE_FFI_CALL(find_prefix_groups)
+KVSIEVE_FFI_CALL(check_picks)
 KVSIEVE_FFI_EXPORT(workspace_bytes)

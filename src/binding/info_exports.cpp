@@ -1,4 +1,4 @@
-// The facts about this build, and the limits, that python/kvsieve/_info.py and _library.py read.
+// The facts about this build, and the limits, that Python reads.
 #include "binding/ffi.h"
 #include "formats/paged_cache.h"
 #include "formats/token_formats.h"

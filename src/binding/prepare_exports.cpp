@@ -1,5 +1,5 @@
-// The functions that python/kvsieve/_prepare_ops.py calls. Each reads its arguments in the order of its schema there.
-#include "binding/ffi.h"
+// The declarations of the preparation calls.
+#include "binding/call.h"
 #include "kvsieve/prepare.h"
 
 namespace kvsieve::ffi {
@@ -7,109 +7,111 @@ namespace {
 
 // What the indexer's three preparation calls start with.
 struct Common {
-  explicit Common(Arguments& arguments)
-      : positions(arguments.tensor()),
-        rotation{.table = arguments.tensor(),
-                 .interleaved = arguments.integer() != 0,
-                 .last = arguments.integer() != 0,
-                 .hadamard = arguments.integer() != 0},
-        rounding(arguments.scale_rounding()) {}
+  explicit Common(Call& call)
+      : positions(call.input("positions")),
+        rotation{.table = call.input("table"),
+                 .interleaved = call.flag("interleaved"),
+                 .last = call.flag("last"),
+                 .hadamard = call.flag("hadamard")},
+        rounding(call.scale_rounding()) {}
 
   Tensor positions;
   Rotation rotation;
   ScaleRounding rounding;
 };
 
-QueryInputs query_inputs(Arguments& arguments, const Common& common) {
-  return {.q = arguments.tensor(),
-          .weights = arguments.tensor(),
-          .weight_scale = arguments.optional_real(),
+QueryInputs query_inputs(Call& call, const Common& common) {
+  return {.q = call.input("q"),
+          .weights = call.input("weights"),
+          .weight_scale = call.optional_real("weight_scale"),
           .rounding = common.rounding,
-          .tokens_per_key = arguments.integer()};
+          .tokens_per_key = call.integer("tokens_per_key")};
 }
 
-PreparedQueries query_outputs(Arguments& arguments) {
-  return {arguments.tensor(), arguments.tensor(), arguments.tensor(), arguments.tensor()};
+PreparedQueries query_outputs(Call& call) {
+  return {.q = call.output("out_q"),
+          .q_scales = call.optional_output("out_q_scales"),
+          .weights = call.output("out_weights"),
+          .seq_lens = call.integer_output("out_seq_lens")};
 }
 
-std::optional<Compressor> compressor(Arguments& arguments) {
-  const Compressor given{arguments.tensor(), arguments.tensor(), arguments.tensor(), arguments.tensor()};
+std::optional<Compressor> compressor(Call& call) {
+  const Compressor given{.position_bias = call.optional_input("position_bias"),
+                         .state = call.optional_output("state"),
+                         .state_rows = call.optional_input("state_rows"),
+                         .prefix_lens = call.optional_input("prefix_lens")};
   return given.position_bias.given() || given.state.given() ? std::optional(given) : std::nullopt;
 }
 
-KeyInputs key_inputs(Arguments& arguments, const Common& common) {
-  return {.cache = arguments.tensor(),
-          .keys = arguments.tensor(),
-          .block_table = arguments.tensor(),
-          .q_indptr = arguments.tensor(),
-          .table_rows = arguments.tensor(),
-          .norm = {arguments.tensor(), arguments.tensor(), arguments.real()},
-          .compressor = compressor(arguments),
+Norm key_norm(Call& call) {
+  return {.weight = call.input("norm_weight"), .bias = call.optional_input("norm_bias"), .eps = call.real("eps")};
+}
+
+KeyInputs key_inputs(Call& call, const Common& common) {
+  return {.cache = call.output("cache"),
+          .keys = call.input("keys"),
+          .block_table = call.optional_input("block_table"),
+          .q_indptr = call.optional_input("q_indptr"),
+          .table_rows = call.optional_input("table_rows"),
+          .norm = key_norm(call),
+          .compressor = compressor(call),
           .rounding = common.rounding,
-          .layout = arguments.layout(),
-          .slots = arguments.tensor()};
+          .layout = call.layout(),
+          .slots = call.optional_input("slots")};
 }
 
-TVMFFIAny prepare_queries(Arguments& arguments) {
-  const Common common(arguments);
-  QueryInputs queries = query_inputs(arguments, common);
-  const PreparedQueries out = query_outputs(arguments);
-  queries.q_indptr = arguments.tensor();
-  kvsieve::prepare_queries(common.positions, common.rotation, queries, out, arguments.context(queries.q.device));
-  return none();
+void prepare_queries(Call& call) {
+  const Common common(call);
+  QueryInputs queries = query_inputs(call, common);
+  const PreparedQueries out = query_outputs(call);
+  queries.q_indptr = call.optional_input("q_indptr");
+  call.run(kvsieve::prepare_queries, common.positions, common.rotation, queries, out);
 }
 
-TVMFFIAny prepare_keys(Arguments& arguments) {
-  const Common common(arguments);
-  const KeyInputs keys = key_inputs(arguments, common);
-  kvsieve::prepare_keys(common.positions, common.rotation, keys, arguments.context(keys.keys.device));
-  return none();
+void prepare_keys(Call& call) {
+  const Common common(call);
+  call.run(kvsieve::prepare_keys, common.positions, common.rotation, key_inputs(call, common));
 }
 
-TVMFFIAny prepare_step(Arguments& arguments) {
-  const Common common(arguments);
-  const QueryInputs queries = query_inputs(arguments, common);
-  const PreparedQueries out = query_outputs(arguments);
-  const KeyInputs keys = key_inputs(arguments, common);
-  kvsieve::prepare_step(common.positions, common.rotation, queries, keys, out, arguments.context(queries.q.device));
-  return none();
+void prepare_step(Call& call) {
+  const Common common(call);
+  const QueryInputs queries = query_inputs(call, common);
+  const PreparedQueries out = query_outputs(call);
+  const KeyInputs keys = key_inputs(call, common);
+  call.run(kvsieve::prepare_step, common.positions, common.rotation, queries, keys, out);
 }
 
-TVMFFIAny prepare_mla(Arguments& arguments) {
-  const Tensor positions = arguments.tensor();
-  const MlaInputs inputs{.q_pe = arguments.tensor(),
-                         .ckv = arguments.tensor(),
-                         .kpe = arguments.tensor(),
-                         .cache = arguments.tensor(),
-                         .kpe_cache = arguments.tensor(),
-                         .block_table = arguments.tensor(),
-                         .q_indptr = arguments.tensor(),
-                         .table_rows = arguments.tensor(),
-                         .slots = arguments.tensor(),
-                         .norm_weight = arguments.tensor(),
-                         .eps = arguments.real(),
-                         .table = arguments.tensor(),
-                         .interleaved = arguments.integer() != 0,
-                         .rounding = arguments.scale_rounding()};
-  const Tensor out = arguments.tensor();
-  kvsieve::prepare_mla(positions, inputs, out, arguments.context(inputs.q_pe.device));
-  return none();
+void prepare_mla(Call& call) {
+  const Tensor positions = call.input("positions");
+  const MlaInputs inputs{.q_pe = call.input("q_pe"),
+                         .ckv = call.input("ckv"),
+                         .kpe = call.optional_input("kpe"),
+                         .cache = call.output("cache"),
+                         .kpe_cache = call.optional_output("kpe_cache"),
+                         .block_table = call.optional_input("block_table"),
+                         .q_indptr = call.optional_input("q_indptr"),
+                         .table_rows = call.optional_input("table_rows"),
+                         .slots = call.optional_input("slots"),
+                         .norm_weight = call.optional_input("norm_weight"),
+                         .eps = call.real("eps"),
+                         .table = call.input("table"),
+                         .interleaved = call.flag("interleaved"),
+                         .rounding = call.scale_rounding()};
+  call.run(kvsieve::prepare_mla, positions, inputs, call.output("out"));
 }
 
-TVMFFIAny scale_weights(Arguments& arguments) {
-  const Tensor weights = arguments.tensor();
-  const double weight_scale = arguments.real();
-  const Tensor q_scales = arguments.tensor();
-  const Tensor out = arguments.tensor();
-  kvsieve::scale_weights(weights, weight_scale, q_scales, out, arguments.context(weights.device));
-  return none();
+void scale_weights(Call& call) {
+  const Tensor weights = call.input("weights");
+  const double weight_scale = call.real("weight_scale");
+  const Tensor q_scales = call.input("q_scales");
+  call.run(kvsieve::scale_weights, weights, weight_scale, q_scales, call.output("out"));
 }
 
 }  // namespace
 }  // namespace kvsieve::ffi
 
-KVSIEVE_FFI_EXPORT(prepare_queries)
-KVSIEVE_FFI_EXPORT(prepare_keys)
-KVSIEVE_FFI_EXPORT(prepare_step)
-KVSIEVE_FFI_EXPORT(prepare_mla)
-KVSIEVE_FFI_EXPORT(scale_weights)
+KVSIEVE_FFI_CALL(prepare_queries)
+KVSIEVE_FFI_CALL(prepare_keys)
+KVSIEVE_FFI_CALL(prepare_step)
+KVSIEVE_FFI_CALL(prepare_mla)
+KVSIEVE_FFI_CALL(scale_weights)

@@ -1,9 +1,8 @@
-// The functions that python/kvsieve/_swap_ops.py calls. Each reads its arguments in the order that they are passed
-// there. A tensor on the call's device comes first: tvm-ffi takes the stream from the first one that is not plainly on
-// the CPU, and DLPack has a device type of its own for pinned memory.
+// The declarations of the calls of hierarchical caches.
 #include <cstdint>
 
 #include "base/checks.h"
+#include "binding/call.h"
 #include "binding/ffi.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/swap.h"
@@ -11,47 +10,43 @@
 namespace kvsieve::ffi {
 namespace {
 
-SwapState swap_state(Arguments& arguments) { return {.held = arguments.tensor(), .order = arguments.tensor()}; }
-
-TVMFFIAny swap_in(Arguments& arguments) {
-  const Tensor cache = arguments.tensor();
-  const SwapInputs inputs{.host_cache = arguments.tensor(),
-                          .positions = arguments.tensor(),
-                          .seq_lens = arguments.tensor(),
-                          .host_table = arguments.tensor(),
-                          .buffer_slots = arguments.tensor(),
-                          .table_rows = arguments.tensor(),
-                          .num_rows = arguments.tensor(),
-                          .page_size = arguments.optional_integer()};
-  const SwapState state = swap_state(arguments);
-  const SwapOutputs outputs{.slots = arguments.tensor(), .sources = arguments.tensor()};
-  kvsieve::swap_in(cache, inputs, state, outputs, arguments.context(cache.device));
-  return none();
+SwapState swap_state(Call& call) {
+  return {.held = call.integer_output("held"), .order = call.integer_output("order")};
 }
 
-TVMFFIAny reset_swap_state(Arguments& arguments) {
-  const SwapState state = swap_state(arguments);
-  const Tensor table_rows = arguments.tensor();
-  const std::int64_t resident = arguments.integer();
-  kvsieve::reset_swap_state(state, table_rows, resident, arguments.context(state.held.device));
-  return none();
+void swap_in(Call& call) {
+  const Tensor cache = call.output("cache");
+  const SwapInputs inputs{.host_cache = call.input("host_cache"),
+                          .positions = call.input("positions"),
+                          .seq_lens = call.input("seq_lens"),
+                          .host_table = call.input("host_table"),
+                          .buffer_slots = call.input("buffer_slots"),
+                          .table_rows = call.optional_input("table_rows"),
+                          .num_rows = call.optional_input("num_rows"),
+                          .page_size = call.optional_integer("page_size")};
+  const SwapState state = swap_state(call);
+  const SwapOutputs outputs{.slots = call.integer_output("out"), .sources = call.integer_output("out_sources")};
+  call.run(kvsieve::swap_in, cache, inputs, state, outputs);
 }
 
-TVMFFIAny copy_mla_tokens(Arguments& arguments) {
-  const Tensor slots = arguments.tensor();
-  const Tensor source_slots = arguments.tensor();
-  const Tensor cache = arguments.tensor();
-  const Tensor source = arguments.tensor();
-  kvsieve::copy_mla_tokens(cache, source, slots, source_slots, arguments.context(slots.device));
-  return none();
+void reset_swap_state(Call& call) {
+  const SwapState state = swap_state(call);
+  const Tensor table_rows = call.optional_input("table_rows");
+  call.run(kvsieve::reset_swap_state, state, table_rows, call.integer("resident"));
 }
 
-TVMFFIAny remap_slots(Arguments& arguments) {
-  const Tensor slots = arguments.tensor();
-  const Tensor mapping = arguments.tensor();
-  const Tensor out = arguments.tensor();
-  kvsieve::remap_slots(slots, mapping, out, arguments.context(slots.device));
-  return none();
+void copy_mla_tokens(Call& call) {
+  const Tensor slots = call.input("slots");  // first, since either cache may be in pinned memory
+  const Tensor source_slots = call.input("source_slots");
+  const Tensor cache = call.output("cache");
+  const Tensor source = call.input("source");
+  call.run(kvsieve::copy_mla_tokens, cache, source, slots, source_slots);
+}
+
+void remap_slots(Call& call) {
+  const Tensor slots = call.input("slots");
+  const Tensor mapping = call.input("mapping");
+  call.run(kvsieve::remap_slots, slots, mapping, call.integer_output("out"));
 }
 
 TVMFFIAny check_swap_state_size(Arguments& arguments) {
@@ -65,8 +60,8 @@ TVMFFIAny check_swap_state_size(Arguments& arguments) {
 }  // namespace
 }  // namespace kvsieve::ffi
 
-KVSIEVE_FFI_EXPORT(swap_in)
-KVSIEVE_FFI_EXPORT(reset_swap_state)
-KVSIEVE_FFI_EXPORT(copy_mla_tokens)
-KVSIEVE_FFI_EXPORT(remap_slots)
+KVSIEVE_FFI_CALL(swap_in)
+KVSIEVE_FFI_CALL(reset_swap_state)
+KVSIEVE_FFI_CALL(copy_mla_tokens)
+KVSIEVE_FFI_CALL(remap_slots)
 KVSIEVE_FFI_EXPORT(check_swap_state_size)

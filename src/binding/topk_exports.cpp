@@ -1,51 +1,50 @@
-// The functions that python/kvsieve/_topk_ops.py calls. Each reads its arguments in the order of that file.
+// The declarations of the calls that select from given scores.
 #include <cstddef>
 #include <cstdint>
 
+#include "binding/call.h"
 #include "binding/ffi.h"
-#include "binding/workspace.h"
 #include "kvsieve/topk.h"
 
 namespace kvsieve::ffi {
 namespace {
 
-TVMFFIAny topk(Arguments& arguments) {
-  const SelectionInputs inputs{.scores = arguments.tensor(),
-                               .lengths = arguments.tensor(),
-                               .starts = arguments.tensor(),
-                               .block_table = arguments.tensor(),
-                               .page_size = arguments.integer(),
-                               .table_rows = arguments.tensor(),
-                               .table_starts = arguments.tensor(),
-                               .offsets = arguments.tensor(),
-                               .fill = arguments.integer() != 0};
-  const std::int64_t k = arguments.integer();
-  const SelectionOutputs outputs{arguments.tensor(), arguments.tensor()};
-  const Context context = context_with_workspace(arguments, inputs.scores, "scores");
-  kvsieve::topk(inputs, k, outputs, context);
-  return none();
+void topk(Call& call) {
+  const SelectionInputs inputs{.scores = call.input("scores"),
+                               .lengths = call.optional_input("lengths"),
+                               .starts = call.optional_input("starts"),
+                               .block_table = call.optional_input("block_table"),
+                               .page_size = call.integer("page_size"),
+                               .table_rows = call.optional_input("table_rows"),
+                               .table_starts = call.optional_input("table_starts"),
+                               .offsets = call.optional_input("offsets"),
+                               .fill = call.flag("fill")};
+  const std::int64_t k = call.integer("k");
+  const SelectionOutputs outputs{.out = call.integer_output("out"),
+                                 .out_positions = call.optional_integer_output("out_positions")};
+  call.workspace();
+  call.run(kvsieve::topk, inputs, k, outputs);
 }
 
-MinimaxInputs minimax_inputs(Arguments& arguments) {
-  return {.score = arguments.tensor(), .seq_lens = arguments.tensor(), .block_size = arguments.integer()};
+MinimaxInputs minimax_inputs(Call& call) {
+  return {.score = call.input("score"), .seq_lens = call.input("seq_lens"), .block_size = call.integer("block_size")};
 }
 
-TVMFFIAny minimax_decode_topk(Arguments& arguments) {
-  const MinimaxInputs inputs = minimax_inputs(arguments);
-  const std::int64_t k = arguments.integer();
-  const Tensor out = arguments.tensor();
-  kvsieve::minimax_decode_topk(inputs, k, out, context_with_workspace(arguments, inputs.score, "score"));
-  return none();
+void minimax_decode_topk(Call& call) {
+  const MinimaxInputs inputs = minimax_inputs(call);
+  const std::int64_t k = call.integer("topk");
+  call.run(kvsieve::minimax_decode_topk, inputs, k, call.integer_output("out"));
 }
 
-TVMFFIAny minimax_decode_topk_page_table(Arguments& arguments) {
-  const MinimaxInputs inputs = minimax_inputs(arguments);
-  const MinimaxPaging paging{arguments.tensor(), arguments.tensor(), arguments.integer()};
-  const std::int64_t k = arguments.integer();
-  const MinimaxPageOutputs outputs{arguments.tensor(), arguments.tensor()};
-  kvsieve::minimax_decode_topk_page_table(inputs, paging, k, outputs,
-                                          context_with_workspace(arguments, inputs.score, "score"));
-  return none();
+void minimax_decode_topk_page_table(Call& call) {
+  const MinimaxInputs inputs = minimax_inputs(call);
+  const MinimaxPaging paging{.req_to_token = call.input("req_to_token"),
+                             .slot_ids = call.input("slot_ids"),
+                             .page_size = call.integer("page_size")};
+  const std::int64_t k = call.integer("topk");
+  const MinimaxPageOutputs outputs{.page_table = call.integer_output("page_table"),
+                                   .key_counts = call.integer_output("key_counts")};
+  call.run(kvsieve::minimax_decode_topk_page_table, inputs, paging, k, outputs);
 }
 
 TVMFFIAny topk_workspace_bytes(Arguments& arguments) {
@@ -59,7 +58,7 @@ TVMFFIAny topk_workspace_bytes(Arguments& arguments) {
 }  // namespace
 }  // namespace kvsieve::ffi
 
-KVSIEVE_FFI_EXPORT(topk)
-KVSIEVE_FFI_EXPORT(minimax_decode_topk)
-KVSIEVE_FFI_EXPORT(minimax_decode_topk_page_table)
+KVSIEVE_FFI_CALL(topk)
+KVSIEVE_FFI_CALL(minimax_decode_topk)
+KVSIEVE_FFI_CALL(minimax_decode_topk_page_table)
 KVSIEVE_FFI_EXPORT(topk_workspace_bytes)

@@ -122,7 +122,7 @@ def test_the_recorded_batches_have_as_many_picks_as_their_file_says():
 )
 def test_the_floor_reads_as_many_bytes_of_the_layer_that_it_is_given(monkeypatch, case, num_bytes):
     reads, batch = [], batch_of(case)
-    monkeypatch.setattr(floor._cache_ops, "read_pages", lambda pieces, ids: reads.append((pieces, ids)))
+    monkeypatch.setattr(floor, "read_pages", lambda pieces, ids: reads.append((pieces, ids)))
     result_of("floor", batch)
     ((pieces, ids),) = reads
     assert len(ids.unique()) == num_bytes // 8448

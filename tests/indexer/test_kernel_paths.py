@@ -107,5 +107,5 @@ def test_thousands_of_prefill_rows_with_padding(backend):
 def test_the_read_floor_skips_bad_page_ids_and_writes_nothing(backend, format):
     batch = make_batch(backend.device, [20_000], format=format)
     before = batch.cache.clone()
-    kvsieve._calls.cache_ops.read_pages(batch.cache, batch.ints([-1, *range(len(batch.cache) + 1), 2**31 - 1]))
+    kvsieve._calls.cache.read_pages(batch.cache, batch.ints([-1, *range(len(batch.cache) + 1), 2**31 - 1]))
     assert_same(batch.cache.flatten(1), before.flatten(1), "the cache's bytes, a page to a row")

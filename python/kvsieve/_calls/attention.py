@@ -1,11 +1,48 @@
-"""The public calls of attention."""
+"""The calls of attention."""
 
+import torch
 from torch import Tensor
 
-from kvsieve._calls import attention_ops as _attention_ops
-from kvsieve._core.arguments import as_int
+from kvsieve._core.arguments import check_hint, exceeds, rows_and_heads
+from kvsieve._core.declare import declare
+from kvsieve._core.library import LATENT_DIM, MAX_MERGE_DIM, MAX_REQUESTS
+from kvsieve._core.workspace import attention_bytes
 
 
+def _new_out(q_nope: Tensor) -> Tensor:
+    return q_nope.new_empty(*rows_and_heads(q_nope, 3), LATENT_DIM)
+
+
+def _new_lse(q_nope: Tensor) -> Tensor:
+    return q_nope.new_empty(*rows_and_heads(q_nope, 3), dtype=torch.float32)
+
+
+def _dense_queries(q_nope: Tensor, q_indptr: Tensor | None) -> tuple[int, int]:
+    rows, heads = rows_and_heads(q_nope, 3)
+    return 0 if q_indptr is None and exceeds(rows, MAX_REQUESTS) else rows, heads
+
+
+def _new_dense_out(q_nope: Tensor, q_indptr: Tensor | None) -> Tensor:
+    return q_nope.new_empty(*_dense_queries(q_nope, q_indptr), LATENT_DIM)
+
+
+def _new_dense_lse(q_nope: Tensor, q_indptr: Tensor | None) -> Tensor:
+    return q_nope.new_empty(*_dense_queries(q_nope, q_indptr), dtype=torch.float32)
+
+
+def _new_merged_out(v: Tensor) -> Tensor:
+    return v.new_empty(*rows_and_heads(v, 4), v.shape[3] if v.dim() == 4 and v.shape[3] <= MAX_MERGE_DIM else 0)
+
+
+def _new_merged_lse(v: Tensor) -> Tensor:
+    return v.new_empty(*rows_and_heads(v, 4), dtype=torch.float32)
+
+
+def _scratch_bytes(q_nope: Tensor) -> int:
+    return attention_bytes(q_nope.get_device())
+
+
+@declare({(): check_hint}, results={"out": _new_dense_out, "lse": _new_dense_lse}, scratch_bytes=_scratch_bytes)
 def mla_attention(
     q_nope: Tensor,
     q_pe: Tensor | None,
@@ -56,14 +93,9 @@ def mla_attention(
     Returns:
         (out, lse). A row that sees no key gets zeros and -inf.
     """
-    if max_seq_len is not None:
-        as_int("mla_attention", "max_seq_len", max_seq_len)
-    return _attention_ops.mla_attention(
-        q_nope, q_pe, ckv, kpe, q_indptr, kv_indptr, kv_indices, kv_lens, table_rows,
-        sm_scale, causal, batch_invariant, natural_lse, out, lse, workspace,
-    )  # fmt: skip
 
 
+@declare({(): check_hint}, results={"out": _new_out, "lse": _new_lse}, scratch_bytes=_scratch_bytes)
 def sparse_mla_attention(
     q_nope: Tensor,
     q_pe: Tensor | None,
@@ -108,14 +140,9 @@ def sparse_mla_attention(
     Returns:
         (out [T, H, 512], lse float32 [T, H]). A row that sees no key gets zeros and -inf.
     """
-    if max_seq_len is not None:
-        as_int("sparse_mla_attention", "max_seq_len", max_seq_len)
-    return _attention_ops.sparse_mla_attention(
-        q_nope, q_pe, ckv, kpe, slots, slot_counts, extra_ckv, extra_kpe, extra_slots, extra_slot_counts, sink,
-        sm_scale, batch_invariant, natural_lse, out, lse, max_logits, workspace,
-    )  # fmt: skip
 
 
+@declare(results={"out": _new_merged_out, "lse": _new_merged_lse})
 def merge_states(
     v: Tensor, s: Tensor, *, natural_lse: bool = False, out: Tensor | None = None, lse: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -131,4 +158,3 @@ def merge_states(
     Returns:
         (out, lse). With no state left, they are zeros and -inf.
     """
-    return _attention_ops.merge_states(v, s, natural_lse, out, lse)

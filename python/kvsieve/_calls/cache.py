@@ -1,14 +1,44 @@
-"""The public calls that make a key cache, fill it and copy keys out of it."""
+"""The calls that make the indexer's cache and attention's packed caches, fill them and read them."""
 
 import torch
 from torch import Tensor
 
-from kvsieve._calls import cache_ops as _cache_ops
-from kvsieve._core.arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, is_preshuffled
-from kvsieve._core.library import FP4_KEY_BYTES
+from kvsieve._core.arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, exceeds, is_preshuffled
+from kvsieve._core.declare import bind, declare
+from kvsieve._core.library import (
+    FP4_KEY_BYTES,
+    FP8_KEY_BYTES,
+    LATENT_DIM,
+    LIBRARY,
+    MAX_ROWS,
+    ROPE_DIM,
+    V4_TOKEN_BYTES,
+    V4_VALUE_BYTES,
+    V32_TOKEN_BYTES,
+)
+from kvsieve._core.registry import op
 
 _SCALE_BYTES = 4
 _MAX_KEYS = 2**31 - 1
+_PAGES = "SymInt num_pages, SymInt page_size, Device device"
+
+
+def key_bytes_of(cache: Tensor) -> int:
+    """The size of a key in a cache of any accepted shape. The library refuses the other shapes."""
+    return FP4_KEY_BYTES if cache.ndim > 0 and cache.shape[-1] % FP4_KEY_BYTES == 0 else FP8_KEY_BYTES
+
+
+def _empty_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
+    key_bytes = FP4_KEY_BYTES if fp4 else FP8_KEY_BYTES
+    return torch.empty((num_pages, page_size, 1, key_bytes), dtype=torch.uint8, device=device)
+
+
+def _new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
+    LIBRARY.check_cache_size(num_pages, page_size)
+    return _empty_cache(num_pages, page_size, device, fp4).zero_()
+
+
+_new_cache_op = op("new_cache", f"({_PAGES}, bool fp4=False) -> Tensor", _new_cache, _empty_cache)
 
 
 def new_cache(num_pages: int, page_size: int = 64, *, format: str = "fp8", device: DeviceLike = None) -> Tensor:
@@ -23,7 +53,7 @@ def new_cache(num_pages: int, page_size: int = 64, *, format: str = "fp8", devic
     """
     if format not in ("fp8", "fp4"):
         raise ValueError(f"new_cache: format is {format!r}, expected 'fp8' or 'fp4'")
-    cache: Tensor = _cache_ops.new_cache(
+    cache: Tensor = _new_cache_op(
         as_int("new_cache", "num_pages", num_pages),
         as_int("new_cache", "page_size", page_size),
         as_device("new_cache", device),
@@ -32,6 +62,7 @@ def new_cache(num_pages: int, page_size: int = 64, *, format: str = "fp8", devic
     return cache
 
 
+@declare({"preshuffled": is_preshuffled})
 def store_keys(
     cache: Tensor, keys: Tensor, slots: Tensor, *, power_of_two_scales: bool = False, layout: str = "plain"
 ) -> None:
@@ -47,9 +78,32 @@ def store_keys(
         power_of_two_scales: rounds each FP8 scale up to a power of two.
         layout: "plain", or "preshuffled" for AITER's pages.
     """
-    _cache_ops.store_keys(cache, keys, slots, power_of_two_scales, is_preshuffled("store_keys", layout))
 
 
+def _empty_flat_keys(cache: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
+    check_tensors("gather_keys", ("cache",), (cache,))
+    if not 0 <= num_keys <= _MAX_KEYS:
+        raise ValueError(f"gather_keys: num_keys is {num_keys}, expected 0 to {_MAX_KEYS}")
+    key_bytes = key_bytes_of(cache)
+    values, scales = (torch.int8, torch.int32) if key_bytes == FP4_KEY_BYTES else (torch.float8_e4m3fn, torch.float32)
+    return cache.new_empty(num_keys, key_bytes - _SCALE_BYTES, dtype=values), cache.new_empty(num_keys, dtype=scales)
+
+
+def _flat_keys(
+    call: str, cache: Tensor, num_keys: int | None, out: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    if (num_keys is None) == (out is None):
+        raise TypeError(f"{call}: got both or neither of num_keys and out, expected one of them")
+    if out is None:
+        return _empty_flat_keys(cache, as_int(call, "num_keys", num_keys))
+    if not isinstance(out, tuple):
+        raise TypeError(f"{call}: out has type {type(out).__name__}, expected the pair (values, scales)")
+    return as_pair(call, "out", out)
+
+
+@declare(
+    {"preshuffled": is_preshuffled, "out": _flat_keys, ("keys", "scales"): lambda out: out}, returns=lambda out: out
+)
 def gather_keys(
     cache: Tensor,
     block_table: Tensor,
@@ -73,21 +127,89 @@ def gather_keys(
     Returns:
         (float8_e4m3fn [N, 128], float32 [N]), or from an FP4 cache (int8 [N, 64], int32 [N]).
     """
-    preshuffled = is_preshuffled("gather_keys", layout)
-    if (num_keys is None) == (out is None):
-        raise TypeError("gather_keys: got both or neither of num_keys and out, expected one of them")
-    if out is None:
-        out = _empty_flat_keys(cache, as_int("gather_keys", "num_keys", num_keys))
-    elif not isinstance(out, tuple):
-        raise TypeError(f"gather_keys: out has type {type(out).__name__}, expected the pair (values, scales)")
-    _cache_ops.gather_keys(cache, block_table, key_indptr, table_rows, preshuffled, *as_pair("gather_keys", "out", out))
-    return out
 
 
-def _empty_flat_keys(cache: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
-    check_tensors("gather_keys", ("cache",), (cache,))
-    if not 0 <= num_keys <= _MAX_KEYS:
-        raise ValueError(f"gather_keys: num_keys is {num_keys}, expected 0 to {_MAX_KEYS}")
-    key_bytes = _cache_ops.key_bytes_of(cache)
-    values, scales = (torch.int8, torch.int32) if key_bytes == FP4_KEY_BYTES else (torch.float8_e4m3fn, torch.float32)
-    return cache.new_empty(num_keys, key_bytes - _SCALE_BYTES, dtype=values), cache.new_empty(num_keys, dtype=scales)
+def _zeroed_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
+    token_bytes, page_unit = (V4_TOKEN_BYTES, V4_VALUE_BYTES) if v4 else (V32_TOKEN_BYTES, 1)
+    page_stride = (page_size * token_bytes + page_unit - 1) // page_unit * page_unit
+    memory = torch.zeros(num_pages * page_stride, dtype=torch.uint8, device=device)
+    return memory.as_strided(
+        (num_pages, page_size, 1, token_bytes), (page_stride, token_bytes, token_bytes, 1)
+    ).detach()
+
+
+def _new_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
+    LIBRARY.check_mla_cache_size(num_pages, page_size)
+    return _zeroed_mla_cache(num_pages, page_size, device, v4)
+
+
+_new_mla_cache_op = op("new_mla_cache", f"({_PAGES}, bool v4) -> Tensor", _new_mla_cache, _zeroed_mla_cache)
+
+
+def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", device: DeviceLike = None) -> Tensor:
+    """Returns a zeroed cache for attention, uint8 [num_pages, page_size, 1, 656 or 584].
+
+    Args:
+        page_size: any size.
+        format: "v32" for DeepSeek-V3.2's tokens of 512 + 64 values, or "v4" for DeepSeek-V4's of 512. A V4 page holds
+            all of its tokens' values and then their scales, and its stride is padded to a multiple of 576 bytes.
+    """
+    call = "new_mla_cache"
+    if format not in ("v32", "v4"):
+        raise ValueError(f"{call}: format is {format!r}, expected 'v32' or 'v4'")
+    cache: Tensor = _new_mla_cache_op(
+        as_int(call, "num_pages", num_pages),
+        as_int(call, "page_size", page_size),
+        as_device(call, device),
+        format == "v4",
+    )
+    return cache
+
+
+@declare()
+def store_mla_tokens(
+    cache: Tensor, ckv: Tensor, kpe: Tensor | None, slots: Tensor, *, power_of_two_scales: bool = False
+) -> None:
+    """Quantises tokens into a packed cache, to the same bytes on every device.
+
+        for each group:  scale = max(amax, 1e-4) / 448;  value = ckv / scale, to the nearest even E4M3
+
+    V3.2 has groups of 128 values, and keeps kpe in bfloat16. V4 has groups of 64, always rounds their scales up to a
+    power of two, and keeps the last 64 values of ckv in bfloat16.
+
+    Args:
+        cache: uint8, int8 or float8_e4m3fn, as `new_mla_cache` makes it. Its shape tells the format.
+        ckv: float32, float16 or bfloat16 [N, 512] or [N, 1, 512].
+        kpe: the same with 64 values for V3.2, and None for V4.
+        slots: int32 or int64 [N], each page * page_size + offset, none twice. A slot of -1 is skipped.
+        power_of_two_scales: rounds V3.2's scales up to a power of two.
+    """
+
+
+def _new_tokens(cache: Tensor, slots: Tensor) -> Tensor:
+    """The library names a bad shape."""
+    count = slots.shape[0] if slots.ndim > 0 and not exceeds(slots.shape[0], MAX_ROWS) else 0
+    is_v4 = cache.ndim > 0 and cache.shape[-1] == V4_TOKEN_BYTES
+    return cache.new_empty(count, LATENT_DIM if is_v4 else LATENT_DIM + ROPE_DIM, dtype=torch.bfloat16)
+
+
+@declare(results={"out": _new_tokens})
+def gather_mla_tokens(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Returns the tokens of a packed cache, unpacked to bfloat16 [N, 576], or for V4 [N, 512].
+
+    Args:
+        slots: int32 or int64 [N], each page * page_size + offset. A slot of -1 gives zeros.
+        out: receives the result.
+    """
+
+
+_read_pages = bind("read_pages")
+
+
+def read_pages(cache: Tensor, page_ids: Tensor) -> None:
+    """Reads the pages `page_ids`, int32 [n], and computes nothing: the benchmark's floor.
+
+    It is no op, because a compiler would drop a call that has no effect.
+    """
+    check_tensors("read_pages", ("cache", "page_ids"), (cache, page_ids))
+    _read_pages(cache=cache, page_ids=page_ids)

@@ -1,15 +1,61 @@
-"""The indexer's public calls."""
+"""The indexer's calls."""
 
 import torch
 from torch import Tensor
 
-from kvsieve._calls import indexer_ops as _indexer_ops
-from kvsieve._core.arguments import DeviceLike, as_device, as_pair, is_preshuffled
-from kvsieve._core.ops import mark_clean
+from kvsieve._calls.cache import key_bytes_of
+from kvsieve._core.arguments import as_pair, count_rows, is_preshuffled
+from kvsieve._core.declare import Derived, bind, declare
+from kvsieve._core.library import MAX_K, MAX_ROWS
+from kvsieve._core.workspace import indexer_bytes
 
 Query = Tensor | tuple[Tensor, Tensor | None]
 
 
+def _split_query(call: str, q: Query) -> tuple[Tensor, Tensor | None]:
+    return as_pair(call, "q", q) if isinstance(q, tuple) else (q, None)
+
+
+_FLAT: Derived = {("q", "q_scales"): _split_query}
+_PAGED: Derived = {**_FLAT, "preshuffled": is_preshuffled}
+
+
+def table_capacity(cache: Tensor, block_table: Tensor) -> int:
+    """The keys that a line of the table holds, or 0 for shapes that the library will refuse."""
+    if cache.ndim < 2 or block_table.ndim != 2:
+        return 0
+    page_size = cache.shape[1] // key_bytes_of(cache) if cache.ndim == 2 else cache.shape[1]
+    return block_table.shape[1] * page_size
+
+
+def _new_picks(q: Tensor, k: int) -> Tensor:
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
+
+
+def _new_scores(q: Tensor, cache: Tensor, block_table: Tensor, max_seq_len: int | None) -> Tensor:
+    width = table_capacity(cache, block_table) if max_seq_len is None else max(max_seq_len, 0)
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.float32)
+
+
+def _new_flat_scores(q: Tensor, keys: Tensor, max_seq_len: int | None) -> Tensor:
+    width = count_rows(keys, 2, MAX_ROWS) if max_seq_len is None else max(max_seq_len, 0)
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.float32)
+
+
+def _new_groups(seq_lens: Tensor) -> Tensor:
+    return seq_lens.new_empty(count_rows(seq_lens, max(seq_lens.ndim, 1), MAX_ROWS), 2, dtype=torch.int32)
+
+
+def _scratch_bytes(q: Tensor, k: int, q_indptr: Tensor | None, prefix_groups: Tensor | None) -> int:
+    is_decode = q_indptr is None and prefix_groups is None
+    return indexer_bytes(q.get_device(), k, is_decode) if 0 < k <= MAX_K else 0  # the call itself names a bad k
+
+
+def _flat_scratch_bytes(q: Tensor, k: int) -> int:
+    return indexer_bytes(q.get_device(), k, False) if 0 < k <= MAX_K else 0
+
+
+@declare(_PAGED, results={"out": _new_picks}, scratch_bytes=_scratch_bytes)
 def index_topk(
     q: Query,
     cache: Tensor,
@@ -56,13 +102,9 @@ def index_topk(
     Returns:
         int32 [T, k] slots, page * page_size + offset, in ascending position and then -1.
     """
-    q, q_scales = as_pair("index_topk", "q", q) if isinstance(q, tuple) else (q, None)
-    return _indexer_ops.index_topk(
-        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, k, out, out_positions, out_scores,
-        workspace, q_scales, is_preshuffled("index_topk", layout), prefix_groups,
-    )  # fmt: skip
 
 
+@declare(_PAGED, results={"out": _new_scores})
 def index_scores(
     q: Query,
     cache: Tensor,
@@ -89,13 +131,9 @@ def index_scores(
     Returns:
         float32 [T, width], by position.
     """
-    q, q_scales = as_pair("index_scores", "q", q) if isinstance(q, tuple) else (q, None)
-    return _indexer_ops.index_scores(
-        q, cache, weights, seq_lens, block_table, q_indptr, table_rows, max_seq_len, clean, out, workspace,
-        q_scales, is_preshuffled("index_scores", layout),
-    )  # fmt: skip
 
 
+@declare(_FLAT, results={"out": _new_picks}, scratch_bytes=_flat_scratch_bytes)
 def index_topk_flat(
     q: Query,
     keys: Tensor,
@@ -123,12 +161,9 @@ def index_topk_flat(
     Returns:
         int32 [T, k] positions, counted from starts[t], plus offsets[t], in ascending order and then -1.
     """
-    q, q_scales = as_pair("index_topk_flat", "q", q) if isinstance(q, tuple) else (q, None)
-    return _indexer_ops.index_topk_flat(
-        q, keys, scales, weights, starts, ends, max_seq_len, q_scales, offsets, k, out, out_scores, workspace
-    )
 
 
+@declare(_FLAT, results={"out": _new_flat_scores})
 def index_scores_flat(
     q: Query,
     keys: Tensor,
@@ -150,24 +185,36 @@ def index_scores_flat(
     Returns:
         float32 [T, N] with each key in its own column, or [T, max_seq_len] by position.
     """
-    q, q_scales = as_pair("index_scores_flat", "q", q) if isinstance(q, tuple) else (q, None)
-    return _indexer_ops.index_scores_flat(
-        q, keys, scales, weights, starts, ends, max_seq_len, q_scales, clean, out, workspace
-    )
 
 
-def new_workspace(device: DeviceLike = None) -> Tensor:
-    """Returns zeroed scratch memory, uint8, large enough for any call on `device`. On the CPU it is empty.
+@declare(results={"out": _new_groups})
+def find_prefix_groups(
+    seq_lens: Tensor,
+    block_table: Tensor,
+    page_size: int = 64,
+    *,
+    table_rows: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns `prefix_groups` for `index_topk`. Call it once a step, and hand the result to every layer.
 
-    Passing it as `workspace=` saves an allocation and a small kernel. Use it for one call at a time: every call leaves
-    it ready for the next.
+    Args:
+        seq_lens: int32 or int64 [B], each request's keys.
+        block_table, table_rows: as in `index_topk`.
+        page_size: that of the cache.
+        out: int32 [B, 2], to receive the result.
+
+    Returns:
+        int32 [B, 2]. Each run of 512 requests is put in an order in which those that share long prefixes are
+        neighbours. Entry i is a request, and the leading keys that it shares with the request of entry i - 1.
     """
-    resolved = as_device("new_workspace", device)
-    if torch.compiler.is_dynamo_compiling():
-        traced: Tensor = _indexer_ops.new_workspace(resolved)
-        return traced
-    with torch.inference_mode(False):  # the mark needs a version
-        workspace: Tensor = _indexer_ops.new_workspace(resolved)
-    if workspace.is_cuda and not torch.cuda.is_current_stream_capturing():  # a graph zeroes it only when it replays
-        mark_clean(workspace)
-    return workspace
+
+
+_check_picks = bind("check_picks")
+
+
+def check_picks(k: int, **tensors: Tensor | None) -> None:
+    """Raises what `index_topk` would for its outputs and groups. Of `q`, only the rows and the device count."""
+    if torch.compiler.is_dynamo_compiling() or any(type(t) is not Tensor for t in tensors.values() if t is not None):
+        return  # they may have no memory
+    _check_picks(k=k, **tensors)

@@ -1,14 +1,14 @@
-"""The public calls that turn a layer's projections into what `index_topk` and attention take."""
+"""The calls that turn a layer's projections into what `index_topk` and attention take."""
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from kvsieve._calls import prepare_ops as _prepare_ops
-from kvsieve._calls.cache_ops import key_bytes_of
-from kvsieve._core.arguments import as_pair, check_tensors, exceeds, is_preshuffled
-from kvsieve._core.library import FP4_KEY_BYTES, MAX_QUERIES
+from kvsieve._calls.cache import key_bytes_of
+from kvsieve._core.arguments import as_pair, check_tensors, exceeds, is_preshuffled, rows_and_heads
+from kvsieve._core.declare import Derived, declare
+from kvsieve._core.library import FP4_KEY_BYTES, MAX_QUERIES, ROPE_DIM
 
 HEAD_DIM = 128
 COMPRESSION_RATIO = 4
@@ -50,6 +50,75 @@ class PreparedQueries(NamedTuple):
     seq_lens: Tensor  # int32 [T]
 
 
+def holds_fp4(call: str, cache: Tensor) -> bool:
+    if not isinstance(cache, Tensor):
+        check_tensors(call, ("cache",), (cache,))
+    return key_bytes_of(cache) == FP4_KEY_BYTES
+
+
+def empty_queries(like: Tensor, rows: int, heads: int, is_fp4: bool) -> PreparedQueries:
+    q: Tensor | tuple[Tensor, Tensor]
+    if is_fp4:
+        q = like.new_empty(rows, heads, HEAD_DIM // 2, dtype=torch.int8), like.new_empty(rows, heads, dtype=torch.int32)
+    else:
+        q = like.new_empty(rows, heads, HEAD_DIM, dtype=torch.float8_e4m3fn)
+    return PreparedQueries(q, like.new_empty(rows, heads, dtype=torch.float32), like.new_empty(rows, dtype=torch.int32))
+
+
+def _group(call: str, name: str, value: _Group, kind: type[_Group]) -> _Group:
+    if not isinstance(value, kind):
+        raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected a kvsieve.{kind.__name__}")
+    return value
+
+
+def _is_fp4(call: str, format: str) -> bool:
+    if format not in ("fp8", "fp4"):
+        raise ValueError(f"{call}: format is {format!r}, expected 'fp8' or 'fp4'")
+    return format == "fp4"
+
+
+def _outputs(call: str, q: Tensor, is_fp4: bool, out: PreparedQueries | None) -> tuple[Any, ...]:
+    """Returns `out`, and then its tensors."""
+    if out is None:
+        check_tensors(call, ("q",), (q,))
+        fits = q.ndim == 3 and not exceeds(q.shape[0] * q.shape[1], MAX_QUERIES)
+        rows, heads = q.shape[:2] if fits else (0, 0)  # the library names a bad shape
+        out = empty_queries(q, rows, heads, is_fp4)
+    out_q, out_weights, out_seq_lens = _group(call, "out", out, PreparedQueries)
+    if isinstance(out_q, tuple) != is_fp4:
+        expected = "the pair (values, scales) for FP4" if is_fp4 else "a torch.Tensor for FP8"
+        raise TypeError(f"{call}: out.q has type {type(out_q).__name__}, expected {expected}")
+    values, scales = as_pair(call, "out.q", out_q) if isinstance(out_q, tuple) else (out_q, None)
+    if is_fp4 and scales is None:
+        check_tensors(call, ("out.q_scales",), (scales,))
+    return out, values, scales, out_weights, out_seq_lens
+
+
+def _pooling(call: str, compressor: Compressor | None) -> tuple[Tensor | None, ...]:
+    if compressor is None:
+        return (None,) * len(Compressor._fields)
+    _group(call, "compressor", compressor, Compressor)
+    if compressor.position_bias is None or compressor.state is None:  # the library would take it for no compressor
+        check_tensors(call, Compressor._fields, compressor[:2])
+    return compressor
+
+
+_ROTATION: Derived = {Rotation._fields: lambda call, rotation: _group(call, "rotation", rotation, Rotation)}
+_QUERIES: Derived = {("out", "out_q", "out_q_scales", "out_weights", "out_seq_lens"): _outputs}
+_KEYS: Derived = {
+    Compressor._fields: _pooling,
+    ("norm_weight", "norm_bias", "eps"): lambda call, norm: _group(call, "norm", norm, Norm),
+    "preshuffled": is_preshuffled,
+}
+_NORM_LABELS = {"norm_weight": "norm.weight", "norm_bias": "norm.bias", "eps": "norm.eps"}
+_LABELS = {
+    "table": "rotation.table",
+    **_NORM_LABELS,
+    **{f"out_{field}": f"out.{field}" for field in ("q", "q_scales", "weights", "seq_lens")},
+}
+
+
+@declare({"is_fp4": _is_fp4, **_QUERIES, **_ROTATION}, returns=lambda out: out, labels=_LABELS)
 def prepare_queries(
     q: Tensor,
     weights: Tensor,
@@ -79,17 +148,9 @@ def prepare_queries(
         q_indptr: as in `index_topk`. Rows of no request are padding too, whatever their positions.
         out: contiguous tensors, to receive the result.
     """
-    call = "prepare_queries"
-    if format not in ("fp8", "fp4"):
-        raise ValueError(f"{call}: format is {format!r}, expected 'fp8' or 'fp4'")
-    out, outputs = _outputs(call, q, format == "fp4", out)
-    _prepare_ops.prepare_queries(
-        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
-        q, weights, weight_scale, tokens_per_key, *outputs, q_indptr,
-    )  # fmt: skip
-    return out
 
 
+@declare({**_ROTATION, **_KEYS}, labels=_LABELS)
 def prepare_keys(
     cache: Tensor,
     keys: Tensor,
@@ -120,13 +181,17 @@ def prepare_keys(
         slots: int32 or int64 [T], in place of the table and without a compressor. A slot of -1 stores nothing.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
     """
-    call = "prepare_keys"
-    _prepare_ops.prepare_keys(
-        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
-        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout), slots,
-    )  # fmt: skip
 
 
+def _tokens_per_key(compressor: Compressor | None) -> int:
+    return 1 if compressor is None else COMPRESSION_RATIO
+
+
+@declare(
+    {"is_fp4": holds_fp4, **_QUERIES, **_ROTATION, **_KEYS, "tokens_per_key": _tokens_per_key},
+    returns=lambda out: out,
+    labels=_LABELS,
+)
 def prepare_step(
     q: Tensor,
     weights: Tensor,
@@ -150,16 +215,32 @@ def prepare_step(
 
     The queries get the format of the cache, and lengths that count its keys.
     """
-    call = "prepare_step"
-    out, outputs = _outputs(call, q, holds_fp4(call, cache), out)
-    _prepare_ops.prepare_step(
-        positions, *_group(call, "rotation", rotation, Rotation), power_of_two_scales,
-        q, weights, weight_scale, 1 if compressor is None else COMPRESSION_RATIO, *outputs,
-        cache, keys, block_table, q_indptr, table_rows, *_key_settings(call, norm, compressor, layout), slots,
-    )  # fmt: skip
-    return out
 
 
+def _token_caches(call: str, cache: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(cache, tuple):
+        return cache, None
+    if as_pair(call, "cache", cache, "ckv_cache, kpe_cache")[1] is None:
+        check_tensors(call, ("kpe_cache",), cache[1:])
+    return cache
+
+
+def _rms_norm(call: str, norm: Norm | None) -> tuple[Tensor | None, float]:
+    if norm is None:
+        return None, 0.0
+    weight, bias, eps = _group(call, "norm", norm, Norm)
+    if weight is None:  # the library would take it for no norm
+        check_tensors(call, ("norm.weight",), (weight,))
+    if bias is not None:
+        raise ValueError(f"{call}: norm.bias is given, expected none since the norm is an RMSNorm")
+    return weight, eps
+
+
+@declare(
+    {("cache", "kpe_cache"): _token_caches, ("norm_weight", "eps"): _rms_norm},
+    results={"out": lambda q_pe: q_pe.new_empty(*rows_and_heads(q_pe, 3), ROPE_DIM)},
+    labels=_NORM_LABELS,
+)
 def prepare_mla(
     q_pe: Tensor,
     cache: Tensor | tuple[Tensor, Tensor],
@@ -192,66 +273,8 @@ def prepare_mla(
         power_of_two_scales: as in `store_mla_tokens`.
         out: receives the result, and may be q_pe itself.
     """
-    call = "prepare_mla"
-    caches = as_pair(call, "cache", cache, "ckv_cache, kpe_cache") if isinstance(cache, tuple) else (cache, None)
-    if isinstance(cache, tuple) and caches[1] is None:
-        check_tensors(call, ("kpe_cache",), caches[1:])
-    weight, bias, eps = (None, None, 0.0) if norm is None else _group(call, "norm", norm, Norm)
-    if norm is not None and weight is None:  # the op would take it for no norm
-        check_tensors(call, ("norm.weight",), (weight,))
-    if bias is not None:
-        raise ValueError(f"{call}: norm.bias is given, expected none since the norm is an RMSNorm")
-    rotated: Tensor = _prepare_ops.prepare_mla(
-        positions, q_pe, ckv, kpe, *caches, block_table, q_indptr, table_rows, slots, weight, eps,
-        table, interleaved, power_of_two_scales, out,
-    )  # fmt: skip
-    return rotated
 
 
-def holds_fp4(call: str, cache: Tensor) -> bool:
-    if not isinstance(cache, Tensor):
-        check_tensors(call, ("cache",), (cache,))
-    return key_bytes_of(cache) == FP4_KEY_BYTES
-
-
-def empty_queries(like: Tensor, rows: int, heads: int, is_fp4: bool) -> PreparedQueries:
-    q: Tensor | tuple[Tensor, Tensor]
-    if is_fp4:
-        q = like.new_empty(rows, heads, HEAD_DIM // 2, dtype=torch.int8), like.new_empty(rows, heads, dtype=torch.int32)
-    else:
-        q = like.new_empty(rows, heads, HEAD_DIM, dtype=torch.float8_e4m3fn)
-    return PreparedQueries(q, like.new_empty(rows, heads, dtype=torch.float32), like.new_empty(rows, dtype=torch.int32))
-
-
-def _outputs(
-    call: str, q: Tensor, is_fp4: bool, out: PreparedQueries | None
-) -> tuple[PreparedQueries, tuple[Tensor | None, ...]]:
-    """Returns `out`, and its tensors as the ops take them."""
-    if out is None:
-        check_tensors(call, ("q",), (q,))
-        fits = q.ndim == 3 and not exceeds(q.shape[0] * q.shape[1], MAX_QUERIES)
-        rows, heads = q.shape[:2] if fits else (0, 0)  # the library names a bad shape
-        out = empty_queries(q, rows, heads, is_fp4)
-    out_q, out_weights, out_seq_lens = _group(call, "out", out, PreparedQueries)
-    if isinstance(out_q, tuple) != is_fp4:
-        expected = "the pair (values, scales) for FP4" if is_fp4 else "a torch.Tensor for FP8"
-        raise TypeError(f"{call}: out.q has type {type(out_q).__name__}, expected {expected}")
-    values, scales = as_pair(call, "out.q", out_q) if isinstance(out_q, tuple) else (out_q, None)
-    if is_fp4 and scales is None:
-        check_tensors(call, ("out.q_scales",), (scales,))
-    return out, (values, scales, out_weights, out_seq_lens)
-
-
-def _key_settings(call: str, norm: Norm, compressor: Compressor | None, layout: str) -> tuple[object, ...]:
-    pooling: tuple[Tensor | None, ...] = (None,) * len(Compressor._fields)
-    if compressor is not None:
-        pooling = _group(call, "compressor", compressor, Compressor)
-        if compressor.position_bias is None or compressor.state is None:  # the ops would take it for no compressor
-            check_tensors(call, Compressor._fields, pooling[:2])
-    return (*_group(call, "norm", norm, Norm), *pooling, is_preshuffled(call, layout))
-
-
-def _group(call: str, name: str, value: _Group, kind: type[_Group]) -> _Group:
-    if not isinstance(value, kind):
-        raise TypeError(f"{call}: {name} has type {type(value).__name__}, expected a kvsieve.{kind.__name__}")
-    return value
+@declare(results={"out": lambda weights: weights.new_empty(*weights.shape[:2], 1, dtype=torch.float32)})
+def scale_weights(weights: Tensor, weight_scale: float, q_scales: Tensor) -> Tensor:
+    """Returns weights [T, H] * weight_scale * q_scales [T, H, 1], as float32 [T, H, 1]."""

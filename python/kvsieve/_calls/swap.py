@@ -1,11 +1,14 @@
-"""The public calls of hierarchical caches: all tokens in host memory, and a small buffer a request on the device."""
+"""The calls of hierarchical caches: all tokens in host memory, and a small buffer a request on the device."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from kvsieve._calls import swap_ops as _swap_ops
-from kvsieve._core.arguments import DeviceLike, as_device, as_int
+from kvsieve._core.arguments import DeviceLike, as_device, as_int, exceeds
+from kvsieve._core.declare import Derived, declare
+from kvsieve._core.library import LIBRARY, MAX_ROWS
+from kvsieve._core.registry import op
 
 
 class SwapState(NamedTuple):
@@ -30,6 +33,32 @@ def _as_state(call: str, state: object) -> tuple[Tensor, Tensor]:
     return state[0], state[1]
 
 
+_STATE: Derived = {SwapState._fields: _as_state}
+_LABELS = {field: f"state.{field}" for field in SwapState._fields}
+
+
+def _empty_state(
+    num_lines: int, buffer_size: int, num_layers: int | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    shape = (num_lines, buffer_size) if num_layers is None else (num_layers, num_lines, buffer_size)
+    return torch.empty(shape, dtype=torch.int32, device=device), torch.empty(shape, dtype=torch.int16, device=device)
+
+
+def _new_state(num_lines: int, buffer_size: int, num_layers: int | None, device: torch.device) -> tuple[Tensor, Tensor]:
+    LIBRARY.check_swap_state_size(num_lines, buffer_size, num_layers)
+    state = _empty_state(num_lines, buffer_size, num_layers, device)
+    reset_swap_state(state)
+    return state
+
+
+_new_state_op = op(
+    "new_swap_state",
+    "(SymInt num_lines, SymInt buffer_size, SymInt? num_layers, Device device) -> (Tensor, Tensor)",
+    _new_state,
+    _empty_state,
+)
+
+
 def new_swap_state(
     num_lines: int, buffer_size: int, *, num_layers: int | None = None, device: DeviceLike = None
 ) -> SwapState:
@@ -40,7 +69,7 @@ def new_swap_state(
         num_layers: adds a first dimension, so that one `reset_swap_state` serves all layers.
     """
     call = "new_swap_state"
-    held, order = _swap_ops.new_swap_state(
+    held, order = _new_state_op(
         as_int(call, "num_lines", num_lines),
         as_int(call, "buffer_size", buffer_size),
         None if num_layers is None else as_int(call, "num_layers", num_layers),
@@ -49,6 +78,7 @@ def new_swap_state(
     return SwapState(held, order)
 
 
+@declare(_STATE, labels=_LABELS)
 def reset_swap_state(state: tuple[Tensor, Tensor], table_rows: Tensor | None = None, *, resident: int = 0) -> None:
     """Readies lines for new requests, in every layer that `state` has.
 
@@ -57,9 +87,14 @@ def reset_swap_state(state: tuple[Tensor, Tensor], table_rows: Tensor | None = N
         resident: says that the first so many entries already hold the positions of the same numbers, as they do when
             prefill wrote there. The other entries become empty.
     """
-    _swap_ops.reset_swap_state(*_as_state("reset_swap_state", state), table_rows, resident)
 
 
+def _new_picks(positions: Tensor) -> Tensor:
+    shape = positions.shape
+    return positions.new_empty((shape[0], shape[-1]) if len(shape) > 1 else (0, 0), dtype=torch.int32)
+
+
+@declare(_STATE, results={"out": _new_picks, "out_sources": _new_picks}, returns=lambda out: out, labels=_LABELS)
 def swap_in(
     cache: Tensor,
     host_cache: Tensor,
@@ -98,13 +133,9 @@ def swap_in(
     Returns:
         int32 [T, k] slots in `cache` that line up with `positions`, and -1 where there is no pick.
     """
-    slots, _ = _swap_ops.swap_in(
-        cache, host_cache, positions, seq_lens, host_table, buffer_slots, table_rows, num_rows, page_size,
-        *_as_state("swap_in", state), out, out_sources,
-    )  # fmt: skip
-    return slots
 
 
+@declare()
 def copy_mla_tokens(cache: Tensor, source: Tensor, slots: Tensor, source_slots: Tensor) -> None:
     """Copies the token in each of `source_slots` to its counterpart in `slots`. A pair with a -1 is skipped.
 
@@ -115,9 +146,13 @@ def copy_mla_tokens(cache: Tensor, source: Tensor, slots: Tensor, source_slots: 
         slots, source_slots: int32 or int64 [n] or [T, k], on the device that does the copy. No slot is written twice,
             or both read and written.
     """
-    _swap_ops.copy_mla_tokens(slots, source_slots, cache, source)
 
 
+def _new_slots(slots: Tensor) -> Tensor:
+    return slots.new_empty(0 if exceeds(slots.numel(), MAX_ROWS) else slots.shape, dtype=torch.int32)
+
+
+@declare(results={"out": _new_slots})
 def remap_slots(slots: Tensor, mapping: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Returns mapping[slots] as int32, and keeps -1.
 
@@ -126,4 +161,3 @@ def remap_slots(slots: Tensor, mapping: Tensor, *, out: Tensor | None = None) ->
         mapping: int32 or int64 [m], each logical slot's slot on the device, or -1.
         out: int32 in the shape of `slots`, to receive the result. It may be `slots` itself.
     """
-    return _swap_ops.remap_slots(slots, mapping, out)

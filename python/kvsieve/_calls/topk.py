@@ -1,12 +1,39 @@
-"""The public calls that select from given scores."""
+"""The calls that select from given scores."""
+
+import functools
+import math
 
 import torch
 from torch import Tensor
 
-from kvsieve._calls import topk_ops as _topk_ops
-from kvsieve._core.arguments import as_int
+from kvsieve._core.arguments import check_hint, count_rows, exceeds
+from kvsieve._core.declare import declare
+from kvsieve._core.library import LIBRARY, MAX_BLOCK_SIZE, MAX_K, MAX_ROWS
 
 
+@functools.lru_cache(maxsize=4096)
+def _scratch_bytes(device: int, shape: tuple[int, ...], k: int) -> int:
+    if not shape:
+        return 0
+    try:
+        return int(LIBRARY.topk_workspace_bytes(device, math.prod(shape[:-1]), shape[-1], k))
+    except ValueError:
+        return 0  # the call itself names the bad argument
+
+
+def _width(k: int) -> int:
+    return k if 0 < k <= MAX_K else 0
+
+
+def _new_picks(scores: Tensor, k: int) -> Tensor:
+    return scores.new_empty(count_rows(scores, 2, MAX_ROWS), _width(k), dtype=torch.int32)
+
+
+@declare(
+    {(): check_hint},
+    results={"out": _new_picks},
+    scratch_bytes=lambda scores, k: _scratch_bytes(scores.get_device(), scores.shape, k),
+)
 def topk(
     scores: Tensor,
     k: int,
@@ -47,14 +74,39 @@ def topk(
     Returns:
         int32 [T, k], in ascending position and then -1.
     """
-    if max_seq_len is not None:
-        as_int("topk", "max_seq_len", max_seq_len)
-    return _topk_ops.topk(
-        scores, lengths, starts, block_table, page_size, table_rows, table_starts, offsets, fill,
-        k, out, out_positions, workspace,
-    )  # fmt: skip
 
 
+def _with_adjacent_blocks(score: Tensor) -> Tensor:
+    """SGLang's MiniMax calls take any strides."""
+    is_dense = isinstance(score, Tensor) and score.layout == torch.strided and not score.is_nested
+    return score.contiguous() if is_dense and score.ndim == 3 and score.stride(2) != 1 else score
+
+
+def _minimax_scratch_bytes(score: Tensor, topk: int) -> int:
+    return _scratch_bytes(score.get_device(), score.shape, topk)
+
+
+def _heads_and_batch(score: Tensor) -> tuple[int, int]:
+    shape = score.shape
+    return (shape[0], shape[1]) if len(shape) == 3 and not exceeds(shape[0] * shape[1], MAX_ROWS) else (0, 0)
+
+
+def _new_blocks(score: Tensor, topk: int) -> Tensor:
+    return score.new_empty(*_heads_and_batch(score), _width(topk), dtype=torch.int32)
+
+
+def _new_page_table(score: Tensor, block_size: int, page_size: int, topk: int) -> Tensor:
+    heads, batch = _heads_and_batch(score)
+    pages_per_block = block_size // page_size if 0 < page_size <= block_size <= MAX_BLOCK_SIZE else 0
+    return score.new_empty(batch * heads, _width(topk) * pages_per_block, dtype=torch.int32)
+
+
+def _new_key_counts(score: Tensor) -> Tensor:
+    heads, batch = _heads_and_batch(score)
+    return score.new_empty(batch * heads, dtype=torch.int32)
+
+
+@declare({"score": _with_adjacent_blocks}, results={"out": _new_blocks}, scratch_bytes=_minimax_scratch_bytes)
 def minimax_decode_topk(
     score: Tensor, seq_lens: Tensor, block_size: int, topk: int, out: Tensor | None = None
 ) -> Tensor:
@@ -73,9 +125,13 @@ def minimax_decode_topk(
     Returns:
         int32 [heads, batch, topk] blocks, ascending and then -1.
     """
-    return _topk_ops.minimax_decode_topk(_with_adjacent_blocks(score), seq_lens, block_size, topk, out)
 
 
+@declare(
+    {"score": _with_adjacent_blocks},
+    results={"page_table": _new_page_table, "key_counts": _new_key_counts},
+    scratch_bytes=_minimax_scratch_bytes,
+)
 def minimax_decode_topk_page_table(
     score: Tensor, seq_lens: Tensor, req_to_token: Tensor, slot_ids: Tensor, block_size: int, topk: int, page_size: int
 ) -> tuple[Tensor, Tensor]:
@@ -94,12 +150,3 @@ def minimax_decode_topk_page_table(
         int32 [batch * heads, topk * block_size // page_size], the pages of the picked blocks in order and then -1; and
         int32 [batch * heads], the number of keys in those blocks.
     """
-    return _topk_ops.minimax_decode_topk_page_table(
-        _with_adjacent_blocks(score), seq_lens, block_size, req_to_token, slot_ids, page_size, topk, None, None
-    )
-
-
-def _with_adjacent_blocks(score: Tensor) -> Tensor:
-    """SGLang's MiniMax calls take any strides."""
-    is_dense = isinstance(score, Tensor) and score.layout == torch.strided and not score.is_nested
-    return score.contiguous() if is_dense and score.ndim == 3 and score.stride(2) != 1 else score

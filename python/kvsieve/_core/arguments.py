@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from kvsieve._core.library import MAX_QUERIES
+
 DeviceLike = torch.device | str | int | None
 
 
@@ -44,6 +46,12 @@ def as_int(call: str, name: str, value: Any) -> int:
     return number  # type: ignore[no-any-return]
 
 
+def check_hint(call: str, max_seq_len: Any) -> None:
+    """For a call that accepts the hint and does not need it."""
+    if max_seq_len is not None:
+        as_int(call, "max_seq_len", max_seq_len)
+
+
 def as_float(call: str, name: str, value: Any) -> float:
     """Accepts Python's, NumPy's and a tracer's real numbers, and no tensor."""
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
@@ -56,6 +64,12 @@ def count_rows(tensor: Tensor, rank: int, limit: int) -> int:
     then names the argument."""
     shape = tensor.shape
     return shape[0] if len(shape) == rank and not exceeds(shape[0], limit) else 0
+
+
+def rows_and_heads(vectors: Tensor, rank: int) -> tuple[int, int]:
+    """As `count_rows`, for the first dimension and the last but one."""
+    shape = vectors.shape
+    return (shape[0], shape[-2]) if len(shape) == rank and not exceeds(shape[0] * shape[-2], MAX_QUERIES) else (0, 0)
 
 
 def as_pair(call: str, name: str, value: tuple[Any, ...], parts: str = "values, scales") -> tuple[Any, Any]:

@@ -7,8 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kvsieve._calls import attention as _attention
-from kvsieve._calls.attention_ops import rows_and_heads
-from kvsieve._core.arguments import as_float, check_tensors
+from kvsieve._core.arguments import as_float, check_tensors, rows_and_heads
 from kvsieve._core.autograd import forbid_gradients
 from kvsieve._core.library import LATENT_DIM
 from kvsieve.distributed._ranks import Ranks

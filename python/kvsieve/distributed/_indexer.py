@@ -5,11 +5,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kvsieve._calls import indexer as _indexer
-from kvsieve._calls.indexer_ops import table_capacity
 from kvsieve._core.arguments import as_int, check_tensors, count_rows
 from kvsieve._core.autograd import forbid_gradients
 from kvsieve._core.library import MAX_K, MAX_ROWS
-from kvsieve.distributed._merge import Picks, plan_merge
+from kvsieve.distributed._merge import Picks, merge_candidates, plan_merge
 from kvsieve.distributed._ranks import Ranks
 
 
@@ -67,16 +66,18 @@ def index_topk(
             q, cache, weights, seq_lens, block_table, k, q_indptr=q_indptr, table_rows=table_rows,
             max_seq_len=max_seq_len, layout=layout, out_positions=positions, out_scores=scores, workspace=workspace,
         )  # fmt: skip
-        _write_lengths(seq_lens.reshape(rows), table_capacity(cache, block_table), lengths)
+        _write_lengths(seq_lens.reshape(rows), _indexer.table_capacity(cache, block_table), lengths)
 
         gathered = message.new_empty(ranks.size, len(message))
-        outputs = (out, out_counts, out_positions, out_scores)
-        merge = plan_merge(call, (*_parts(gathered, rows, k), slots), ranks.rank, interleave, outputs)
-        merge.check()
-        terms.update(rows=rows, k=k, interleave=merge.interleave, device=values.device.type)
+        positions, scores, lengths = _parts(gathered, rows, k)
+        merge = plan_merge(
+            call, ranks.rank, interleave, positions=positions, scores=scores, lengths=lengths, slots=slots,
+            out=out, out_counts=out_counts, out_positions=out_positions, out_scores=out_scores,
+        )  # fmt: skip
+        terms.update(rows=rows, k=k, interleave=merge["interleave"], device=values.device.type)
     ranks.gather(message, gathered)
     forbid_gradients(call, (values, weights), (out_scores,))
-    return merge.run()
+    return merge_candidates(**merge)
 
 
 def local_lengths(seq_lens: Tensor, rank: int, num_ranks: int, interleave: int) -> Tensor:

@@ -1,15 +1,13 @@
 """The step between the ranks' candidates and the picks. It knows no process group."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvsieve._core.arguments import as_int, check_tensors, exceeds
-from kvsieve._core.library import LIBRARY, MAX_K, MAX_ROWS
-from kvsieve.distributed import _ops
-
-_NAMES = ("positions", "scores", "lengths", "slots", "out", "out_counts", "out_positions", "out_scores")
+from kvsieve._core.declare import bind, declare
+from kvsieve._core.library import MAX_K, MAX_ROWS
 
 
 class Picks(NamedTuple):
@@ -27,56 +25,38 @@ class Picks(NamedTuple):
     counts: Tensor
 
 
-class Merge(NamedTuple):
-    """The library's arguments, in its order."""
-
-    positions: Tensor
-    scores: Tensor
-    lengths: Tensor
-    slots: Tensor
-    rank: int
-    interleave: int | None
-    out: Tensor
-    out_counts: Tensor
-    out_positions: Tensor
-    out_scores: Tensor | None
-
-    def check(self) -> None:
-        """Raises what `run` would for bad arguments, and reads no tensor."""
-        LIBRARY.check_merge_candidates(*self)
-
-    def run(self) -> Picks:
-        _ops.merge_candidates(*self)
-        return Picks(self.out_positions, self.out, self.out_counts)
+def _rows_and_k(positions: Tensor) -> tuple[int, int]:
+    shape = positions.shape
+    return (shape[1], shape[2]) if len(shape) == 3 and not exceeds(shape[1], MAX_ROWS) and shape[2] <= MAX_K else (0, 0)
 
 
-def plan_merge(
-    call: str,
-    candidates: tuple[Tensor, Tensor, Tensor, Tensor],
-    rank: int,
-    interleave: int | None,
-    outputs: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
-) -> Merge:
-    """Checks what kind of objects the arguments are, and allocates the outputs that are left out."""
-    check_tensors(call, _NAMES, candidates, outputs)
-    positions = candidates[0]
-    fits = positions.dim() == 3 and not exceeds(positions.shape[1], MAX_ROWS) and positions.shape[2] <= MAX_K
-    rows, k = positions.shape[1:] if fits else (0, 0)
-
-    def given_or_new(tensor: Tensor | None, *shape: int) -> Tensor:
-        return positions.new_empty(shape, dtype=torch.int32) if tensor is None else tensor
-
-    return Merge(
-        *candidates,
-        as_int(call, "rank", rank),
-        None if interleave is None else as_int(call, "interleave", interleave),
-        given_or_new(outputs[0], rows, k),
-        given_or_new(outputs[1], rows),
-        given_or_new(outputs[2], rows, k),
-        outputs[3],
-    )
+def _new_picks(positions: Tensor) -> Tensor:
+    return positions.new_empty(_rows_and_k(positions), dtype=torch.int32)
 
 
+def _new_counts(positions: Tensor) -> Tensor:
+    return positions.new_empty(_rows_and_k(positions)[0], dtype=torch.int32)
+
+
+_RESULTS = {"out": _new_picks, "out_counts": _new_counts, "out_positions": _new_picks}
+_check = bind("check_merge_candidates")
+
+
+def plan_merge(call: str, rank: int, interleave: int | None, **tensors: Any) -> dict[str, Any]:
+    """Returns all arguments of `merge_candidates`, outputs included. It raises what that would, and reads no tensor."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    check_tensors(call, tuple(given), tuple(given.values()))
+    arguments = {
+        **tensors,
+        **{name: new(tensors["positions"]) for name, new in _RESULTS.items() if name not in given},
+        "rank": as_int(call, "rank", rank),
+        "interleave": None if interleave is None else as_int(call, "interleave", interleave),
+    }
+    _check(**arguments)
+    return arguments
+
+
+@declare(results=_RESULTS, returns=lambda out_positions, out, out_counts: Picks(out_positions, out, out_counts))
 def merge_candidates(
     positions: Tensor,
     scores: Tensor,
@@ -102,5 +82,3 @@ def merge_candidates(
         rank: this rank.
         interleave, out, out_counts, out_positions, out_scores: as in `index_topk`.
     """
-    outputs = (out, out_counts, out_positions, out_scores)
-    return plan_merge("merge_candidates", (positions, scores, lengths, slots), rank, interleave, outputs).run()

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.cuda import Event, Stream
 
 import kvsieve
-from kvsieve._calls import indexer_ops as _indexer_ops
+from kvsieve._calls.indexer import check_picks
 from kvsieve._calls.prepare import HEAD_DIM, PreparedQueries, empty_queries, holds_fp4
 from kvsieve._core.arguments import DeviceLike, as_int, check_tensors
 from kvsieve._core.library import MAX_K
@@ -257,7 +257,8 @@ class Indexer(nn.Module):
             out = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
         if out_positions is None and needs_positions:
             out_positions = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
-        _indexer_ops.check_picks(x, *paging, self.k, out, out_positions, workspace)
+        tensors = dict(zip(_PICKING_NAMES, (*paging, out, out_positions, workspace), strict=True))
+        check_picks(self.k, q=x, **tensors)
         return out, out_positions
 
     def _project_queries(self, q_lora: Tensor, ready: Event | None) -> Tensor:

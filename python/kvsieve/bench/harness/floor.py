@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvsieve._calls import cache_ops as _cache_ops
+from kvsieve._calls.cache import read_pages
 
 from ..attention.inputs import AttentionBatch
 from ..distributed.inputs import MergeBatch
@@ -53,7 +53,7 @@ def _reader(page_ids: Tensor) -> Call:
     nothing = page_ids.new_empty(0)
 
     def read(layer: Tensor) -> Tensor:
-        _cache_ops.read_pages(layer, page_ids)
+        read_pages(layer, page_ids)
         return nothing
 
     return read

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve._calls import prepare_ops as _prepare_ops
+from kvsieve._calls.prepare import scale_weights
 from kvsieve._calls.rope import ROPE_VALUES
 from kvsieve._core.arguments import as_float, check_tensors
 
@@ -38,7 +38,7 @@ def fused_q_indexer_rope_hadamard_fp4_quant(
 def fused_scale(weight: Tensor, out_scale: float, q_scale: Tensor) -> Tensor:
     """Returns weight [B, H] * out_scale * q_scale [B, H, 1] as [B, H, 1], rounded once to their common dtype."""
     check_tensors("fused_scale", ("weight", "q_scale"), (weight, q_scale))
-    out: Tensor = _prepare_ops.scale_weights(weight, as_float("fused_scale", "out_scale", out_scale), q_scale, None)
+    out = scale_weights(weight, as_float("fused_scale", "out_scale", out_scale), q_scale)
     return out.to(weight.dtype) if weight.dtype == q_scale.dtype else out
 
 
