@@ -36,7 +36,8 @@ AttentionKernel sparse_kernel(const AttentionShape& shape, Backend backend, cons
   // The wide kernel rounds packed values.
   const bool prefers_narrow =
       shape.batch_invariant ? shape.is_packed : shape.queries() <= tuning.max_narrow_batch_queries;
-  if (shape.num_heads > kMostNarrowQueries && !prefers_narrow) return kWide;
+  // It also has no code for long lists, which would slow all others by a twentieth.
+  if (shape.num_heads > kMostNarrowQueries && !prefers_narrow && shape.max_length <= kSpanKeys) return kWide;
   const bool is_small = !shape.batch_invariant && shape.queries() <= tuning.max_half_tile_batch_queries;
   return shape.num_heads <= kFewQueries || is_small ? kNarrow16 : kNarrow32;
 }

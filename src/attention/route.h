@@ -11,6 +11,9 @@
 
 namespace kvsieve::gpu {
 
+// A row with more keys keeps its sums in two parts: see earlier_sums.cuh.
+inline constexpr int kSpanKeys = 8192;
+
 // Dense rows are split only in batches of up to this many requests.
 inline constexpr int kMaxSplitRequests = 2048;
 

@@ -105,6 +105,15 @@ struct PagedParams {
     if (q_indptr.data == nullptr) return row;
     int low = 0;
     int high = num_requests;
+    // So many requests are most often a few, padded with empty ones for a graph.
+    constexpr int kManyRequests = 256;
+    for (std::int64_t bound = 1; high > kManyRequests && bound < high; bound *= 16) {
+      if (q_indptr[bound] <= row) {
+        low = static_cast<int>(bound);
+      } else {
+        high = static_cast<int>(bound);
+      }
+    }
     while (high - low > 1) {
       const int middle = low + (high - low) / 2;
       if (q_indptr[middle] <= row) {

@@ -4,6 +4,8 @@
 // ones would add nothing at all. So the sums are set aside every so many keys, and start again from zero.
 #pragma once
 
+#include "attention/route.h"
+
 namespace kvsieve::gpu {
 
 // How far an item has come, by the keys before its current tile.
@@ -17,8 +19,6 @@ class Progress {
   __device__ bool ends_first_span() const { return keys_before_ == kSpanKeys; }
 
  private:
-  static constexpr int kSpanKeys = 8192;
-
   int keys_before_;
 };
 

@@ -102,6 +102,7 @@ template <class Half, bool kIsRegular>
 __global__ void __launch_bounds__(kPartialThreads, 2)
     merge_partials_kernel(const __grid_constant__ MergeLaunch params) {
   constexpr int kFours = kLatentDim / 4;
+  ptx::let_next_kernel_launch();  // the kernel before is ours, and has waited for all that came before the call
   wait_for_earlier_kernels(params);
 
   const AttentionScratch& scratch = params.scratch;

@@ -49,9 +49,6 @@ __device__ __forceinline__ void rescale(float (&sums)[kValues], float2 factors) 
   for (int i = 0; i < kValues; ++i) sums[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
 }
 
-// Beyond this size, in base 2, the rounding of a logit would matter to the weight that it gives.
-__device__ __forceinline__ bool is_huge(float logit) { return fabsf(logit) > 0x1p20F; }
-
 // The logarithm of a row's largest weight. float16 has so few exponents that weak keys need all of them.
 template <class Half>
 inline constexpr float kTopWeight = kIsBfloat<Half> ? 0.0F : 15.0F;
@@ -62,8 +59,8 @@ struct SoftmaxTotal {
   float top;    // the largest logit, likewise
 };
 
-// Its weights will be rounded to Half. Methods are called by whole warps.
-template <class Half>
+// Its weights will be rounded to Half. Methods are called by whole warps. kMayBeLong is for more than kSpanKeys keys.
+template <class Half, bool kMayBeLong = true>
 class OnlineSoftmax {
  public:
   // Turns logits into weights. Returns the factors that bring each row's earlier weights to the same unit.
@@ -78,53 +75,53 @@ class OnlineSoftmax {
         tops[0] = fmaxf(tops[0], logits[i]);
         tops[1] = fmaxf(tops[1], logits[i + 1]);
       }
-      const float top = fmaxf(__fmul_rn(row_max(fmaxf(tops[0], tops[1])), scale_log2), top_[row]);
-      factors[row] = ptx::exp2(top_[row] - top);
-      top_[row] = top;
-    }
+      const Base before(top_[row], scale_log2);
+      top_[row] = fmaxf(row_max(fmaxf(tops[0], tops[1])), top_[row]);
+      const Base base(top_[row], scale_log2);
+      factors[row] = ptx::exp2(before.value() - base.value());
 
-    // The fused multiply-add keeps what the top's product lost to rounding. Beside a huge top that would overflow, so
-    // such a row's logits are rounded first.
-    float scales[] = {scale_log2, scale_log2};
-    float shifts[] = {kTopWeight<Half> - top_[0], kTopWeight<Half> - top_[1]};
-    if (__builtin_expect(__any_sync(Warp::kAll, is_huge(top_[0]) || is_huge(top_[1])), false)) {
+      // The fused multiply-add below keeps what the top's product lost to rounding, which beside a huge top would
+      // overflow. The next power of two loses nothing, and moves no weight further than the logits' own rounding does.
+      const float power = __uint_as_float((__float_as_uint(scale_log2) + 0x007fffffU) & 0x7f800000U);
+      const float scale = base.is_huge() ? power : scale_log2;
+      const float shift = base.is_huge() ? fminf(-top_[row] * power, FLT_MAX) : -base.value();
+      float added = 0.0F;
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        const int row = i / 2 % 2;
-        if (!is_huge(top_[row])) continue;
-        logits[i] = __fmul_rn(logits[i], scale_log2) - top_[row];
-        scales[row] = 1.0F;
-        shifts[row] = kTopWeight<Half>;
+      for (int i = 2 * row; i < kValues; i += i % 2 == 0 ? 1 : 3) {
+        logits[i] = ptx::exp2(fmaf(logits[i], scale, shift));
+        added = i == 2 * row ? logits[i] : added + logits[i];
       }
-    }
-    float added[2];
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      const int row = i / 2 % 2;
-      logits[i] = ptx::exp2(fmaf(logits[i], scales[row], shifts[row]));
-      added[row] = i == 2 * row ? logits[i] : added[row] + logits[i];
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float before = __fmul_rn(sum_[row], factors[row]);
-      sum_[row] = before + added[row];
-      lost_[row] = fmaf(lost_[row], factors[row], (before - sum_[row]) + added[row]);
+      const float earlier = __fmul_rn(sum_[row], factors[row]);
+      sum_[row] = earlier + added;
+      if constexpr (kMayBeLong) lost_[row] = fmaf(lost_[row], factors[row], (earlier - sum_[row]) + added);
     }
     return {factors[0], factors[1]};
   }
 
   // Of the lane's first or second row. One that saw no key gets 0, and -inf twice.
-  __device__ SoftmaxTotal total(int row) const {
-    constexpr float kUnit = 1.0F / (1 << static_cast<int>(kTopWeight<Half>));
+  __device__ SoftmaxTotal total(int row, float scale_log2) const {
+    const Base base(top_[row], scale_log2);
+    const float unit = base.is_huge() ? 1.0F : 1.0F / (1 << static_cast<int>(kTopWeight<Half>));
     float sum = sum_[row] + lost_[row];
     sum += __shfl_xor_sync(Warp::kAll, sum, 1);
     sum += __shfl_xor_sync(Warp::kAll, sum, 2);
-    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), top_[row] + ptx::log2(sum * kUnit),
-            sum == 0.0F ? -INFINITY : top_[row]};
+    return {sum == 0.0F ? 0.0F : ptx::reciprocal(sum), base.top + ptx::log2(sum * unit),
+            sum == 0.0F ? -INFINITY : base.top};
   }
 
  private:
-  float top_[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that -inf less it is not NaN
+  // What a row's weights are relative to, in base 2.
+  struct Base {
+    __device__ Base(float unscaled_top, float scale_log2) : top(fmaxf(__fmul_rn(unscaled_top, scale_log2), -FLT_MAX)) {}
+
+    // From here on, float32 logits are whole numbers.
+    __device__ bool is_huge() const { return fabsf(top) >= 0x1p23F; }
+    __device__ float value() const { return is_huge() ? top : top - kTopWeight<Half>; }
+
+    float top;
+  };
+
+  float top_[2] = {-FLT_MAX, -FLT_MAX};  // unscaled, and finite so that -inf less it is not NaN
   float sum_[2] = {};
   float lost_[2] = {};  // to the rounding of sum_, which a long tail of weak keys would otherwise never move
 };

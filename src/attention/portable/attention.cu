@@ -139,7 +139,7 @@ class ItemAttention {
   }
 
   __device__ void write() {
-    const gpu::SoftmaxTotal totals[] = {softmax_.total(0), softmax_.total(1)};
+    const gpu::SoftmaxTotal totals[] = {softmax_.total(0, params_.scale_log2), softmax_.total(1, params_.scale_log2)};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = own_row() + 8 * row;

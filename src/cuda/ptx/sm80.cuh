@@ -16,8 +16,8 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Lets the next kernel start its prologue. It publishes nothing: that kernel still waits for this one to finish. Only a
-// kernel that is never the last of a call may do this before its own wait.
+// Lets the next kernel start its prologue. It publishes nothing: that kernel still waits for this one to finish. A
+// kernel may do this before its own wait only if another kernel of the same call does it after.
 __device__ __forceinline__ void let_next_kernel_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

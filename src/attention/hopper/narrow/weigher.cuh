@@ -65,6 +65,9 @@ class Weigher {
   static constexpr float kFirstWeight = Shared::kIsFp8 ? 7.0F : gpu::kTopWeight<Half>;
   static constexpr float kGrowth = Shared::kIsFp8 ? 8.0F : 0.0F;
 
+  // Beyond this size, the rounding of a base would matter to the weights.
+  static constexpr float kHuge = 0x1p20F;
+
   static constexpr float kMaxRatio = 128.0F;  // times the largest E4M3 value, it still fits float16
   static constexpr int kOwnGroups = Shared::kScaleGroups / 4;
 
@@ -237,7 +240,7 @@ class Weigher {
   __device__ void raise_bases(Values& logits, const float (&units)[2], Columns& heights) {
     float height = reduce(heights, max);
     const float unshifted = fmaxf(own_shift_ + own_base_, height);
-    const float shift = gpu::is_huge(unshifted) && unshifted > -FLT_MAX ? unshifted : 0.0F;
+    const float shift = fabsf(unshifted) > kHuge && unshifted > -FLT_MAX ? unshifted : 0.0F;
     if (__builtin_expect(__any_sync(Warp::kAll, shift != 0.0F || own_shift_ != 0.0F), false)) {
       own_base_ = fmaxf(own_base_ + (own_shift_ - shift), -FLT_MAX);
       own_shift_ = shift;

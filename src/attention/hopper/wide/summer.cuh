@@ -38,6 +38,7 @@ class Summer {
 
  private:
   static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
+  static constexpr bool kMayBeLong = gpu::kIsDense<Launch>;  // the route sends no long list of slots here
   static constexpr int kValues = kLatentDim / 2;
   static constexpr int kPanels = kLatentPanels / 2;
   static constexpr int kStages = Storage::kStages;
@@ -74,7 +75,7 @@ class Summer {
       const bool refills = position + kStages * kTileKeys < end_key;
       stage().weighed.wait(cursor_.phase());
       if (position > first_key) {
-        const gpu::Progress progress(position - first_key);
+        const gpu::Progress progress(kMayBeLong ? position - first_key : 0);
         const float2 factors = stage().factors[WarpRows::quad()];
         earlier.advance(progress, sums);
         earlier.rescale_rows(progress, factors);
@@ -98,7 +99,7 @@ class Summer {
       cursor_.advance();
       position += kTileKeys;
     } while (position < end_key);
-    if (gpu::Progress(end_key - 1 - first_key).is_long()) earlier.add_to(sums);
+    if (kMayBeLong && gpu::Progress(end_key - 1 - first_key).is_long()) earlier.add_to(sums);
   }
 
   // The second summer's loads overwrite the weights, which both read.

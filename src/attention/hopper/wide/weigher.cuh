@@ -54,7 +54,7 @@ class Weigher {
     __syncwarp();
 
     cursor_.rewind();
-    gpu::OnlineSoftmax<Half> softmax;
+    gpu::OnlineSoftmax<Half, gpu::kIsDense<Launch>> softmax;
     int position = item.first_key;
 #pragma unroll 1
     do {
@@ -74,8 +74,8 @@ class Weigher {
     } while (position < item.end_key);
     give_summers_turn();
 
-    const gpu::SoftmaxTotal first = softmax.total(0);
-    const gpu::SoftmaxTotal second = softmax.total(1);
+    const gpu::SoftmaxTotal first = softmax.total(0, params_.scale_log2);
+    const gpu::SoftmaxTotal second = softmax.total(1, params_.scale_log2);
     storage_.scales[WarpRows::quad()] = {result_scale(params_, item, rows_.held(), first),
                                          result_scale(params_, item, rows_.held() + 8, second)};
     Storage::hand_over();
