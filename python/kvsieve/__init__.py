@@ -18,6 +18,7 @@ from kvsieve._calls.prepare import (
     prepare_step,
 )
 from kvsieve._calls.rope import rope_table
+from kvsieve._calls.route import Card, Launch, route, sm_budget
 from kvsieve._calls.swap import SwapState, copy_mla_tokens, new_swap_state, remap_slots, reset_swap_state, swap_in
 from kvsieve._calls.topk import minimax_decode_topk, minimax_decode_topk_page_table, topk
 from kvsieve._core.lazy import lazy_submodules
@@ -28,7 +29,9 @@ __version__ = VERSION
 
 __all__ = [
     "BuildInfo",
+    "Card",
     "Compressor",
+    "Launch",
     "Norm",
     "PreparedQueries",
     "Rotation",
@@ -61,6 +64,8 @@ __all__ = [
     "remap_slots",
     "reset_swap_state",
     "rope_table",
+    "route",
+    "sm_budget",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",

@@ -13,6 +13,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+import kvsieve
 from kvsieve.bench import pages
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.demo import demo
@@ -128,6 +129,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: the best one present)")
         command.set_defaults(action=action, parser=command)
 
+    info.add_argument("--route", nargs="+", metavar=("CALL", "SIZE=N"), help="name the kernels of a call instead")
+    info.add_argument("--card", nargs=3, type=int, metavar=("CC", "SMS", "SHARED_BYTES"), help="a made-up GPU for it")
     demo.add_argument("--rows", type=int, choices=mooncake(), help="the batch (default: 64 on a GPU, 8 on a CPU)")
 
     add = bench.add_argument
@@ -177,7 +180,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _route(options: argparse.Namespace, console: Console) -> int:
+    call, *words = options.route
+    card = kvsieve.Card(*options.card) if options.card else options.device or machine.best_device()
+    sizes = {name: value for name, _, value in (word.partition("=") for word in words)}
+    if not all(value.isdecimal() for value in sizes.values()):
+        raise UsageError(f"--route got {' '.join(words)}, expected sizes such as rows=4")
+    try:
+        launches = kvsieve.route(call, card=card, **{name: int(value) for name, value in sizes.items()})
+    except TypeError as error:
+        raise UsageError(str(error)) from None
+    for kernel, choices in launches:
+        console.print(kernel, *(f"{name}={value}" for name, value in choices.items()))
+    return 0
+
+
 def _info(options: argparse.Namespace, console: Console) -> int:
+    if options.route:
+        return _route(options, console)
+    if options.card:
+        raise UsageError("--card needs --route")
     facts = machine.describe(options.device or machine.best_device())
     if problem := machine.cuda_problem():
         facts["gpu"] = f"none in use: {problem}"

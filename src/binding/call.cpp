@@ -8,6 +8,11 @@
 
 namespace kvsieve::ffi {
 
+int& max_sms() {
+  thread_local int count = 0;
+  return count;
+}
+
 void Call::remember_first(const char* name) {
   first_name_ = name;
   if (arguments_ != nullptr) first_ = Arguments(*arguments_).tensor();
@@ -22,7 +27,8 @@ Context Call::context() {
   // of that tensor's device and keeps it for this thread. Pinned memory counts too, so it must not come first.
   const Device device = first_.device;
   Context context{.stream = device.type == DeviceType::kCuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr,
-                  .num_threads = static_cast<int>(arguments_->integer())};
+                  .num_threads = static_cast<int>(arguments_->integer()),
+                  .max_sms = max_sms()};
   if (!arguments_->empty()) {
     context.workspace_is_clean = arguments_->integer() != 0;
     context.workspace = std::bit_cast<void*>(arguments_->integer());

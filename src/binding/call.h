@@ -17,6 +17,9 @@
 
 namespace kvsieve::ffi {
 
+// The budget of SMs for the calls of this thread, as Context takes it.
+int& max_sms();
+
 class Call {
  public:
   explicit Call(Arguments& arguments) : arguments_(&arguments) {}

@@ -97,6 +97,15 @@ std::int64_t Arguments::integer() {
   return *value;
 }
 
+std::string_view Arguments::text() {
+  const TVMFFIAny& value = next();
+  if (value.type_index == kTVMFFIRawStr) return value.v_c_str;
+  if (value.type_index == kTVMFFISmallStr) return {value.v_bytes, value.small_str_len};
+  if (value.type_index != kTVMFFIStr) fail<TypeError>(call_, "expected a string");
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(value.v_obj);
+  return {bytes->data, bytes->size};
+}
+
 std::optional<double> Arguments::optional_real() {
   const TVMFFIAny& value = next();
   if (value.type_index == kTVMFFINone) return std::nullopt;

@@ -24,6 +24,7 @@ class Arguments {
   std::optional<std::int64_t> optional_integer();
   double real();
   std::optional<double> optional_real();
+  std::string_view text();
   Device device();  // from a CUDA device's index, or -1 for the CPU
 
   [[nodiscard]] bool empty() const { return values_.empty(); }

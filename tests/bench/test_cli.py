@@ -40,6 +40,12 @@ def test_info_names_the_version_back_end_and_peers(command):
     assert all(module in done.out for module in peers.PACKAGES)
 
 
+def test_info_names_the_kernels_of_a_call(command):
+    question = ("info", "--card", 80, 108, 166_912, "--route", "topk", "rows=4", "width=100000")
+    assert command(*question, "k=2048").out == "select_kernel blocks=4 splits=0\n"
+    assert [command(*question, *more).code for more in ([], ["k"], ["k=0"])] == [2, 2, 1]
+
+
 def test_the_package_runs_as_a_module():
     done = subprocess.run([sys.executable, "-m", "kvsieve", "--help"], capture_output=True, text=True, check=True)
     assert "demo" in done.stdout

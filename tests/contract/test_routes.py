@@ -1,0 +1,204 @@
+"""Which kernels a call launches, on made-up cards, and what a budget of SMs changes."""
+
+import random
+import threading
+
+import pytest
+import torch
+
+import kvsieve
+from kvsieve import Card
+from support import attention_checks, attention_inputs
+from support.checks import assert_same_bits, check_picks, expected_picks, run_scores
+from support.given_scores import check_topk, mixed_rows
+from support.inputs import causal, make_batch, make_prefill
+from support.prefix_inputs import family, find_groups, make_shared_batch
+from support.routes import A100, CARDS, H100, first_choices, kernels
+from support.sparse_inputs import make_sparse_batch
+
+LONG = {"keys": 131_072, "k": 2048}
+HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
+
+
+@pytest.mark.parametrize(
+    ("call", "sizes", "expected"),
+    [
+        ("index_topk", {"rows": 64, **LONG}, "decode"),
+        ("index_topk", {"rows": 64, **LONG, "workspace_is_clean": False}, "clear decode"),
+        ("index_topk", {"rows": 64, "keys": 2048, "k": 2048, "workspace_is_clean": False}, "decode"),
+        ("index_topk", {"rows": 1025, **LONG}, "decode decode"),
+        ("index_topk", {"rows": 4, "requests": 1, **LONG}, "decode"),
+        ("index_topk", {"rows": 5, "requests": 1, **LONG}, "grouped select"),
+        ("index_topk", {"rows": 5, "requests": 1, **LONG, "max_seq_len": 8192}, "decode"),
+        ("index_topk", {"rows": 4097, "requests": 1, **LONG}, "grouped select grouped select"),
+        ("index_topk", {"rows": 500, "requests": 1, "keys": 2048, "k": 2048}, "grouped"),
+        ("index_topk", {"rows": 500, "requests": 500, **LONG}, "decode grouped select"),
+        ("index_topk", {"rows": 64, **LONG, "prefix_groups": True}, "grouped select decode"),
+        ("index_topk", {"rows": 2, **LONG, "prefix_groups": True}, "decode"),
+        (
+            "index_topk",
+            {"rows": 513, **LONG, "prefix_groups": True, "workspace_is_clean": False},
+            "grouped select clear decode grouped select decode",
+        ),
+        ("index_topk_flat", {"rows": 1, **LONG}, "grouped select"),
+        ("index_scores", {"rows": 64, "keys": 8192}, "decode"),
+        ("index_scores", {"rows": 4, "requests": 1, "keys": 8192}, "grouped"),
+        ("index_scores", {"rows": 4, "requests": 4, "keys": 8192}, "decode"),
+        ("index_scores", {"rows": 500, "requests": 500, "keys": 8192}, "decode grouped"),
+        ("topk", {"rows": 8, "width": 8192, "k": 64}, "tournament"),
+        ("topk", {"rows": 8, "width": 4096, "k": 65}, "one_pass"),
+        ("topk", {"rows": 8, "width": 4096, "k": 65, "fill": True}, "select"),
+        ("topk", {"rows": 8, "width": 100_000, "k": 2048}, "cluster"),
+        ("topk", {"rows": 8, "width": 100_000, "k": 2048, "card": A100}, "select"),
+        ("topk", {"rows": 8, "width": 100_000, "k": 2048, "card": Card(120, 170, 99 * 1024)}, "select"),
+        ("topk", {"rows": 8, "width": 1_000_000, "k": 2048, "workspace_is_clean": False}, "clear select"),
+        ("mla_attention", {"rows": 8, **HEADS_AND_KEYS}, "narrow merge_partials"),
+        ("mla_attention", {"rows": 8, "heads": 16, "keys": 192}, "narrow"),
+        ("mla_attention", {"rows": 8, "heads": 64, "keys": 8192}, "wide merge_partials"),
+        ("mla_attention", {"rows": 8, **HEADS_AND_KEYS, "batch_invariant": True}, "wide"),
+        ("mla_attention", {"rows": 8, **HEADS_AND_KEYS, "card": A100}, "attention merge_partials"),
+        ("mla_attention", {"rows": 300, "requests": 1, **HEADS_AND_KEYS}, "wide merge_partials"),
+        ("mla_attention", {"rows": 300, "requests": 300, "heads": 16, "keys": 100}, "narrow wide"),
+        ("sparse_mla_attention", {"rows": 8, "heads": 128, "k": 2048}, "narrow merge_partials"),
+        ("sparse_mla_attention", {"rows": 9, "heads": 128, "k": 2048}, "wide merge_partials"),
+        ("sparse_mla_attention", {"rows": 4096, "heads": 128, "k": 2048}, "wide"),
+        ("sparse_mla_attention", {"rows": 4096, "heads": 32, "k": 2048}, "narrow"),
+    ],
+)
+def test_an_h100_takes_these_routes(call, sizes, expected):
+    assert kernels(call, **sizes) == expected.split()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("heads", [8, 24, 128])
+@pytest.mark.parametrize(("call", "length"), [("mla_attention", "keys"), ("sparse_mla_attention", "k")])
+def test_batch_invariant_attention_has_one_unsplit_kernel_for_any_batch_and_budget(call, length, heads, packed):
+    seen = set()
+    for rows, budget in [(1, None), (9, 3), (300, None), (5000, 40)]:
+        with kvsieve.sm_budget(budget):
+            sizes = {"rows": rows, "heads": heads, length: 2048, "packed": packed}
+            (launch,) = kvsieve.route(call, card=H100, batch_invariant=True, **sizes)
+        seen.add((launch.kernel, launch.choices["tile_queries"]))
+    assert len(seen) == 1
+
+
+def random_call(rng):
+    rows, keys = (int(2 ** rng.uniform(0, most)) for most in (13, 21))
+    heads, k, requests = rng.randint(1, 128), rng.randint(1, 8192), rng.choice([1, rows // 4 + 1, rows])
+    return rng.choice(
+        [
+            ("index_topk", {"rows": rows, "keys": keys, "k": k, "prefix_groups": rng.random() < 0.5}),
+            ("index_topk", {"rows": rows, "keys": keys, "k": k, "requests": requests}),
+            ("index_scores", {"rows": rows, "keys": keys, "requests": requests}),
+            ("topk", {"rows": rows, "width": 8193 + keys, "k": k}),
+            ("mla_attention", {"rows": rows, "heads": heads, "keys": keys, "requests": requests}),
+            ("sparse_mla_attention", {"rows": rows, "heads": heads, "k": k}),
+        ]
+    )
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.compute_capability}_{card.num_sms}")
+def test_any_budget_bounds_the_blocks_and_leaves_out_no_row(card):
+    rng = random.Random(card.num_sms)
+    for _ in range(400):
+        call, sizes = random_call(rng)
+        budget = rng.choice([1, 2, rng.randrange(1, card.num_sms)])
+        with kvsieve.sm_budget(budget):
+            launches = kvsieve.route(call, card=card, **sizes)
+        assert all(1 <= launch.choices["blocks"] <= budget for launch in launches), (call, sizes, budget)
+        for name in {launch.kernel for launch in launches if "rows" in launch.choices}:
+            assert sum(launch.choices["rows"] for launch in launches if launch.kernel == name) == sizes["rows"]
+        with kvsieve.sm_budget(card.num_sms + rng.randrange(2)):
+            whole = kvsieve.route(call, card=card, **sizes)
+        assert whole == kvsieve.route(call, card=card, **sizes)
+
+
+def blocks():
+    return first_choices("index_topk", rows=64, **LONG)["blocks"]
+
+
+def test_a_budget_nests_ends_with_its_block_and_belongs_to_its_thread():
+    with kvsieve.sm_budget(40):
+        with kvsieve.sm_budget(None):
+            assert blocks() == H100.num_sms
+        with pytest.raises(KeyError), kvsieve.sm_budget(7):
+            raise KeyError(blocks())
+        seen = []
+        thread = threading.Thread(target=lambda: seen.append(blocks()))
+        thread.start()
+        thread.join()
+        assert (blocks(), seen) == (40, [H100.num_sms])
+    assert blocks() == H100.num_sms
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (-1, ValueError), (2**31, ValueError), (0.5, TypeError)])
+def test_a_bad_budget_is_refused(count, error):
+    with pytest.raises(error, match="sm_budget: count"), kvsieve.sm_budget(count):
+        pass
+    assert blocks() == H100.num_sms
+
+
+@pytest.mark.parametrize(
+    ("call", "sizes", "error", "message"),
+    [
+        ("top_k", {}, ValueError, "call is 'top_k'"),
+        ("topk", {"rows": 1, "k": 1}, TypeError, "width is missing"),
+        ("topk", {"rows": 1, "width": 1, "k": 1, "heads": 1}, TypeError, "got heads"),
+        ("topk", {"rows": 0, "width": 1, "k": 1}, ValueError, "rows is 0"),
+        ("topk", {"rows": 1.0, "width": 1, "k": 1}, TypeError, "rows has type float"),
+        ("topk", {"card": Card(num_sms=0)}, ValueError, "num_sms is 0"),
+        ("topk", {"card": Card(compute_capability=75)}, ValueError, "compute capability 7.5"),
+        ("topk", {"card": "cpu"}, ValueError, "expected a GPU"),
+    ],
+)
+def test_a_bad_question_is_refused(call, sizes, error, message):
+    with pytest.raises(error, match=f"route: .*{message}"):
+        kernels(call, **sizes)
+
+
+@pytest.mark.gpu
+def test_a_device_answers_with_its_own_facts(backend):
+    sms = torch.cuda.get_device_properties(backend.device).multi_processor_count
+    launch = kvsieve.route("mla_attention", card=backend.device, rows=4096, heads=64, keys=64)[0]
+    assert launch.kernel == ("wide_kernel" if backend.name == "hopper" else "attention_kernel")
+    assert launch.choices["blocks"] == sms
+    if backend.name == "hopper":
+        assert kernels("topk", backend.device, rows=1, width=100_000, k=2048) == ["cluster"]
+
+
+BUDGETS = pytest.mark.parametrize("budget", [1, 3, 50])
+
+
+@pytest.mark.gpu
+@BUDGETS
+@pytest.mark.parametrize("k", [512, 8192])
+def test_a_budget_changes_no_score_and_no_pick(backend, budget, k):
+    decode = make_batch(backend.device, [40_000, 0, 100, 9000, 23_456], heads=8)
+    prefill = make_prefill(backend.device, causal(200, 12_000), causal(3, 40_000), heads=8)
+    shared = make_shared_batch(backend.device, family(15, 100_000, [*range(0, 1500, 100)]), heads=8)
+    cases = [(decode, {}), (prefill, {}), (prefill.flat(), {}), (shared, {"prefix_groups": find_groups(shared)})]
+    for batch, keywords in cases:
+        scores, expected = run_scores(batch), expected_picks(batch, k)
+        with kvsieve.sm_budget(budget):
+            assert_same_bits(run_scores(batch), scores, batch)
+            check_picks(backend, batch, k, expected=expected, **keywords)
+
+
+@pytest.mark.gpu
+@BUDGETS
+@pytest.mark.parametrize("width", [20_000, 300_000])
+def test_topk_is_exact_under_a_budget(backend, budget, width):
+    with kvsieve.sm_budget(budget):
+        check_topk(backend, mixed_rows(backend.device, 3, width), 2048, batches=[1, None, 80])
+
+
+@pytest.mark.gpu
+@BUDGETS
+@pytest.mark.parametrize("heads", [6, 72])
+def test_attention_is_right_under_a_budget_and_invariant_if_asked(backend, budget, heads):
+    dense = attention_inputs.make_batch(backend.device, [(1, 3000), (1, 70), (2, 900)], heads=heads)
+    for batch in (dense, *(make_sparse_batch(backend.device, rows, 700, heads=heads) for rows in (2, 20))):
+        invariant = attention_checks.run(batch, batch_invariant=True)
+        with kvsieve.sm_budget(budget):
+            attention_checks.check(batch, workspace=backend.workspace)
+            attention_checks.assert_identical(attention_checks.run(batch, batch_invariant=True), invariant)
