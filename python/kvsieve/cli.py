@@ -10,19 +10,18 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import kvsieve
 from kvsieve.bench import pages
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.demo import demo
 from kvsieve.bench.harness import compare, machine, peers, runner, tables
+from kvsieve.bench.harness.progress import progress
 from kvsieve.bench.harness.report import Report, is_ours
 from kvsieve.bench.harness.shapes import mooncake
 from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.sglang import launcher, models, results, setups
-from kvsieve.bench.suites import GROUPS, SUITES
+from kvsieve.bench.suites import GROUPS, QUESTIONS, SUITES
 from kvsieve.integrations import flashinfer_bench
 from kvsieve.integrations._versions import UnsupportedError
 from kvsieve.soak.calls import RECIPES
@@ -31,7 +30,6 @@ from kvsieve.soak.summary import print_summary
 from kvsieve.soak.workers import HangError
 
 _BENCH_SGLANG = "bench sglang"
-_PIPE_COLUMNS = 200  # tables are never folded in a log
 _SOAK_CALLS = {"cpu": 50_000, "cuda": 1_000_000}
 
 
@@ -76,7 +74,7 @@ def _picture(text: str) -> Path:
     if not text.lower().endswith(".png"):
         raise argparse.ArgumentTypeError(f"{text!r} does not end in .png")
     if importlib.util.find_spec("matplotlib") is None:
-        raise argparse.ArgumentTypeError("plots need matplotlib: pip install matplotlib")
+        raise argparse.ArgumentTypeError("plots need matplotlib: pip install 'kvsieve[plot]'")
     return _writable(text)
 
 
@@ -89,12 +87,6 @@ def _saved_report(text: str) -> Report:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def _suite(text: str) -> str:
-    if text not in SUITES and text not in GROUPS:
-        raise argparse.ArgumentTypeError(f"unknown suite {text!r}; choose from {', '.join([*GROUPS, *SUITES])}")
-    return text
-
-
 def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least or (most is not None and int(text) > most):
@@ -105,23 +97,26 @@ def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     return parse
 
 
+def _listing() -> str:
+    lines = ["suites, in groups that can be named in their place:"]
+    for name, (question, suites) in QUESTIONS.items():
+        lines += [f"  {name:24}{question}", *(f"    {suite.name:22}{suite.title}" for suite in suites), ""]
+    lines.append(f"  {'published':24}The suites that docs/performance.md shows")
+    for title, ours in (("kvsieve's contenders", True), ("contenders to compare with", False)):
+        members = (contender for contender in CONTENDERS.values() if is_ours(contender.name) == ours)
+        lines += [f"\n{title}:", *(f"  {contender.name:24}{contender.title}" for contender in members)]
+    return "\n".join(lines)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvsieve", description="Exact top-k over a paged, quantised key cache.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="name the version, device, back end and installed peers")
     demo = commands.add_parser("demo", help="run, check and time a whole sparse-attention step on a real batch")
-    listing = [
-        "suites:",
-        *(f"  {suite.name:24}{suite.title}" for suite in SUITES.values()),
-        "\ngroups of suites:",
-        *(f"  {name:24}{' '.join(members)}" for name, members in GROUPS.items()),
-        "\ncontenders:",
-        *(f"  {contender.name:24}{contender.title}" for contender in CONTENDERS.values()),
-    ]
     bench = commands.add_parser(
         "bench",
         help="time suites beside the read floor and installed peers",
-        epilog="\n".join(listing),
+        epilog=_listing(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     soak = commands.add_parser("soak", help="mix all calls on several streams to find wrong rows, hangs and leaks")
@@ -134,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--rows", type=int, choices=mooncake(), help="the batch (default: 64 on a GPU, 8 on a CPU)")
 
     add = bench.add_argument
-    add("suites", nargs="*", type=_suite, metavar="SUITE", help="the suites or groups to run (default: all)")
+    add("suites", nargs="*", metavar="SUITE", help="the suites or groups to run (default: all)")
     add("--filter", action="append", default=[], metavar="GLOB", help="only cases named like 8x32K or 'mooncake*'")
     add("--contenders", metavar="LIST", help="only these, such as 'floor,kvsieve*' (default: all)")
     add("--no-peers", action="store_true", help="leave out the contenders that need another package")
@@ -180,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _route(options: argparse.Namespace, console: Console) -> int:
+def _route(options: argparse.Namespace) -> int:
     call, *words = options.route
     card = kvsieve.Card(*options.card) if options.card else options.device or machine.best_device()
     sizes = {name: value for name, _, value in (word.partition("=") for word in words)}
@@ -191,42 +186,41 @@ def _route(options: argparse.Namespace, console: Console) -> int:
     except TypeError as error:
         raise UsageError(str(error)) from None
     for kernel, choices in launches:
-        console.print(kernel, *(f"{name}={value}" for name, value in choices.items()))
+        print(kernel, *(f"{name}={value}" for name, value in choices.items()))
     return 0
 
 
-def _info(options: argparse.Namespace, console: Console) -> int:
+def _info(options: argparse.Namespace) -> int:
     if options.route:
-        return _route(options, console)
+        return _route(options)
     if options.card:
         raise UsageError("--card needs --route")
     facts = machine.describe(options.device or machine.best_device())
     if problem := machine.cuda_problem():
         facts["gpu"] = f"none in use: {problem}"
-    tables.print_facts(console, facts | {module: peers.describe(module) for module in peers.PACKAGES})
+    tables.print_facts(facts | {module: peers.describe(module) for module in peers.PACKAGES})
     return 0
 
 
-def _demo(options: argparse.Namespace, console: Console) -> int:
+def _demo(options: argparse.Namespace) -> int:
     device = options.device or machine.best_device()
     case = mooncake()[options.rows or (64 if device.type == "cuda" else 8)]
     facts, growth = demo(case, device)
-    tables.print_facts(console, facts)
-    tables.print_grid(console, growth)
+    tables.print_facts(facts)
+    tables.print_grid(growth)
     return 0
 
 
-def _soak(options: argparse.Namespace, console: Console) -> int:
+def _soak(options: argparse.Namespace) -> int:
     if os.environ.get("KVSIEVE_CHECK") == "1":
         raise UsageError("KVSIEVE_CHECK=1 refuses the bad values that a soak passes on purpose; unset it")
     device = options.device or machine.best_device()
     calls = options.calls or _SOAK_CALLS[device.type]
     settings = Settings(device, calls, options.seed, options.streams, options.timeout, tuple(options.only))
-    tables.print_facts(console, machine.describe(device) | {"command": settings.command})
-    with Progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=console, transient=True) as progress:
-        task = progress.add_task("", total=calls)
-        summary = soak(settings, lambda so_far: progress.update(task, completed=so_far.calls))
-    print_summary(console, summary)
+    tables.print_facts(machine.describe(device) | {"command": settings.command})
+    with progress(calls) as show:
+        summary = soak(settings, lambda so_far: show(so_far.calls, "calls"))
+    print_summary(summary)
     if summary.error is None:
         return 0
     print(f"kvsieve: {summary.failure}", file=sys.stderr, flush=True)
@@ -236,40 +230,40 @@ def _soak(options: argparse.Namespace, console: Console) -> int:
     return 1
 
 
-def _export(options: argparse.Namespace, console: Console) -> int:
+def _export(options: argparse.Namespace) -> int:
     result = flashinfer_bench.export(options.dataset, options.output)
     for path in result.written.values():
-        console.print(f"wrote {path}", soft_wrap=True)
+        print(f"wrote {path}")
     for name, reason in result.left_out.items():
-        console.print(f"left out {name}: {reason}", soft_wrap=True)
+        print(f"left out {name}: {reason}")
     return 0
 
 
-def _pages(options: argparse.Namespace, console: Console) -> int:
+def _pages(options: argparse.Namespace) -> int:
     if not pages.RESULTS.is_file():
         raise UsageError(f"there is no {pages.RESULTS}: run this in the root of a checkout")
     if importlib.util.find_spec("matplotlib") is None:
-        raise UsageError("the plot needs matplotlib: pip install matplotlib")
+        raise UsageError("the plot needs matplotlib: pip install 'kvsieve[plot]'")
     for line in pages.update(Path(), options.runs):
-        console.print(line, soft_wrap=True)
+        print(line)
     return 0
 
 
-def _bench(options: argparse.Namespace, console: Console) -> int:
+def _bench(options: argparse.Namespace) -> int:
     outputs = [path.resolve() for path in (options.json, options.markdown, options.plot) if path]
     if len(set(outputs)) < len(outputs):
         raise UsageError("--json, --markdown and --plot must name different files")
-    report = _loaded(options) if options.saved else _measured(options, console)
+    report = _loaded(options) if options.saved else _measured(options)
     try:
         _save(report, options)
     finally:
-        tables.print_report(console, report)
+        tables.print_report(report)
     failed = report.stopped_at or any(is_ours(name) or name == "floor" for name, _ in report.failures())
-    has_losses = options.compare and compare.print_losses(console, report, options.compare)
+    has_losses = options.compare and compare.print_losses(report, options.compare)
     return 1 if has_losses or (failed and not options.saved) else 0
 
 
-def _bench_sglang(options: argparse.Namespace, console: Console) -> int:
+def _bench_sglang(options: argparse.Namespace) -> int:
     try:
         jobs = setups.plan(options.setups, options.only, options.set)
     except ValueError as error:
@@ -285,12 +279,12 @@ def _bench_sglang(options: argparse.Namespace, console: Console) -> int:
     limits = launcher.Limits(torch.cuda.mem_get_info(device)[0] / 2**30, options.timeout, options.patience)
     logs = options.logs or Path(tempfile.mkdtemp(prefix="kvsieve-logs-"))
     logs.mkdir(parents=True, exist_ok=True)
-    console.print(f"The engines' logs are in {logs}", soft_wrap=True)
+    print(f"The engines' logs are in {logs}", flush=True)
 
     runs, report = {}, Report({})
     try:
         for job, record in launcher.run(jobs, limits, logs, lambda setup, path: models.write(setup, path, device)):
-            console.print(f"{job.name}: seconds {record.seconds}", *record.errors.values(), soft_wrap=True)
+            print(f"{job.name}: seconds {record.seconds}", *record.errors.values(), flush=True)
             runs[job.name] = job, record
             report = results.report_of([*runs.values()], facts)
             if options.json:
@@ -298,7 +292,7 @@ def _bench_sglang(options: argparse.Namespace, console: Console) -> int:
             if options.timeline:
                 options.timeline.write_text(results.timelines([*runs.values()]))
     finally:
-        results.print_report(console, report)
+        results.print_report(report)
     return 1 if report.failures() else 0
 
 
@@ -343,7 +337,10 @@ def _loaded(options: argparse.Namespace) -> Report:
     return report
 
 
-def _measured(options: argparse.Namespace, console: Console) -> Report:
+def _measured(options: argparse.Namespace) -> Report:
+    for name in options.suites:
+        if name not in SUITES and name not in GROUPS:
+            raise UsageError(f"unknown suite {name!r}; choose from {', '.join([*GROUPS, *SUITES])}")
     suites = [SUITES[name] for name in _suite_names(options) or SUITES]
     for glob in options.filter:
         if not any(runner.select_cases(suite, [glob], options.quick) for suite in suites):
@@ -356,13 +353,10 @@ def _measured(options: argparse.Namespace, console: Console) -> Report:
     if not jobs:
         raise UsageError(f"nothing to run on {device}: {'; '.join(report.notes)}")
 
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
-    # No refresh thread: it would take the interpreter from the calls being timed.
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("", total=len(jobs))
+    with progress(len(jobs)) as show:
         try:
             for done, name in enumerate(runner.run(report, jobs, device)):
-                progress.update(task, completed=done, description=name, refresh=True)
+                show(done, name)
                 if options.json:
                     report.save(options.json)
         except (KeyboardInterrupt, Exception) as error:  # what was measured is still shown and saved
@@ -376,9 +370,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[:2] == _BENCH_SGLANG.split():
         words[:2] = [_BENCH_SGLANG]
     options = _parser().parse_args(words)
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
     try:
-        return int(options.action(options, console))
+        return int(options.action(options))
     except UsageError as error:
         options.parser.error(str(error))
     except WrongResultError as error:

@@ -44,7 +44,7 @@ def test_every_attention_contender_passes_its_check_and_reports_its_error(comman
     assert done.code == 0 and not report.failures() and "torch-mla error" in done.out
     for case, row in zip(ATTENTION_CASES, report.sections[0].rows, strict=True):
         assert ("floor" in row.values) != case.has_prefill and ("torch-mla" in row.values) != case.apart
-        assert all(1e-4 < row.deviations[name] < 5e-3 for name in CONTENDERS if name.startswith("kvsieve-mla"))
+        assert all(1e-4 < row.deviations[name] < 5e-3 for name in ("kvsieve-mla", "kvsieve-default"))
 
 
 @pytest.mark.parametrize("case", ATTENTION_CASES, ids=lambda case: case.name)

@@ -26,7 +26,13 @@ def replace_call(monkeypatch, name, call):
 
 
 @pytest.fixture
-def torch_as_rival(monkeypatch):
+def short_suite(monkeypatch):
+    short = dataclasses.replace(SUITES["decode"], name="short", cases=lambda: iter([uniform(1, 2048)]))
+    monkeypatch.setitem(SUITES, "short", short)
+
+
+@pytest.fixture
+def torch_as_rival(monkeypatch, short_suite):
     """The usual rivals need a GPU."""
     for name in ("decode", "short"):
         monkeypatch.setitem(SUITES, name, dataclasses.replace(SUITES[name], contenders=("kvsieve", "torch")))
@@ -95,8 +101,8 @@ def test_a_hard_pattern_brings_its_normal_scores_along(command, tmp_path):
 @pytest.mark.skipif(machine.cuda_problem() is not None, reason="needs a GPU")
 def test_every_measurement_works_on_a_gpu(command, tmp_path):
     saved = tmp_path / "run.json"
-    cases = (f"--filter={name}" for name in ("1x4K", "8x2K", "1x64", "8x32K"))
-    suites = ("decode", "short", "portable", "host", "scratch")
+    cases = (f"--filter={name}" for name in ("1x4K", "1x64", "8x32K"))
+    suites = ("decode", "portable", "host", "scratch")
     done = command("bench", *suites, *cases, "--contenders", "floor,kvsieve*", "--json", saved)
     report = Report.load(saved)
     assert done.code == 0 and not report.failures()
@@ -104,9 +110,8 @@ def test_every_measurement_works_on_a_gpu(command, tmp_path):
 
 
 @pytest.mark.skipif(machine.cuda_problem() is not None, reason="needs a GPU")
-def test_the_suites_with_goals_work_on_a_gpu(command, tmp_path):
-    suites = [name for name, suite in SUITES.items() if suite.goals]
-    done = command("bench", *suites, "--quick", "--no-peers", "--json", tmp_path / "run.json")
+def test_the_suites_work_on_a_gpu(command, tmp_path):
+    done = command("bench", "--quick", "--no-peers", "--json", tmp_path / "run.json")
     report = Report.load(tmp_path / "run.json")
     assert done.code == 0 and not report.failures()
     assert all(section.rows and all(row.values for row in section.rows) for section in report.sections)
@@ -205,7 +210,7 @@ def test_a_peer_that_fails_slowly_is_not_tried_again_nor_are_others_that_need_it
     assert [(list(row.errors), list(row.values)) for row in section.rows] == [(names[:2], ["kvsieve"])] * 2
 
 
-def test_a_group_runs_its_suites_in_its_own_order(command, monkeypatch, tmp_path):
+def test_a_group_runs_its_suites_in_its_own_order(command, monkeypatch, tmp_path, short_suite):
     monkeypatch.setitem(GROUPS, "published", ("short", "decode"))
     cases = (*SMALL_RUN[2:], "--filter", "1x2K", "--contenders", "kvsieve")
     assert command("bench", "published", "short", *cases, "--json", tmp_path / "run.json").code == 0
@@ -234,4 +239,30 @@ def test_a_suite_has_distinct_names_known_contenders_and_quick_cases(name):
     assert any(case.quick for case in cases)
     names = [case.name for case in cases]
     assert all(case.baseline in (None, *names[:index]) for index, case in enumerate(cases))
-    assert all(goal.cases for goal in runner.plan([(SUITES[name], [])], [], CPU)[0].sections[0].goals)
+
+
+def test_the_help_lists_every_suite_under_its_question_and_every_contender(command):
+    lines = command("bench", "--help").out.partition("suites, in groups")[2].splitlines()
+    assert [line.split()[0] for line in lines if line.startswith("    ")] == list(SUITES)
+    assert {line.split()[0] for line in lines if line[:2] == "  " != line[2:4]} == {*GROUPS, *CONTENDERS}
+    assert not set(GROUPS) & set(SUITES)
+    assert {name for suite in SUITES.values() for name in suite.contenders} == set(CONTENDERS)
+
+
+def test_the_host_suite_times_and_checks_each_main_call_with_and_without_buffers(command, tmp_path):
+    assert command("bench", "host", "--device", "cpu", "--json", tmp_path / "run.json").code == 0
+    assert [list(row.values) for row in Report.load(tmp_path / "run.json").sections[0].rows] == [
+        [name, "kvsieve-default"] for name in ("kvsieve", "kvsieve-topk", "kvsieve-mla", "kvsieve-sparse")
+    ]
+
+
+def test_a_wrong_result_without_buffers_gets_no_figure(command, monkeypatch):
+    monkeypatch.setattr(kvsieve, "topk", lambda scores, k, *_, **__: torch.zeros(1, k, dtype=torch.int32))
+    done = command("bench", "host", "--device", "cpu", "--filter", "*-topk", "--contenders", "kvsieve-default")
+    assert done.code == 1 and "kvsieve-default: wrong result" in done.out
+
+
+def test_a_plot_without_matplotlib_names_the_extra(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    done = command(*SMALL_RUN, "--plot", tmp_path / "run.png")
+    assert done.code == 2 and "pip install 'kvsieve[plot]'" in done.err and not list(tmp_path.iterdir())

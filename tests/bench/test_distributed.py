@@ -22,7 +22,6 @@ def test_the_suite_measures_and_checks_each_case(backend):
     report, jobs = runner.plan([(SUITE, CASES)], CONTENDERS, backend.device)
     assert len(list(runner.run(report, jobs, backend.device))) == 7 and not report.failures()
     assert all(row.values["kvsieve-merge"] > 0 for row in report.sections[0].rows)
-    assert len(report.sections[0].goals[0].cases) == 3
 
 
 @pytest.mark.parametrize(("part", "complaint"), [(0, "positions of one card"), (1, "own slots"), (2, "miscounts")])

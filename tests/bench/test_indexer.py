@@ -46,7 +46,7 @@ def test_every_contender_passes_its_check_on_rows_that_share_keys(command, monke
     report = Report.load(tmp_path / "run.json")
     (row,) = report.sections[0].rows
     assert done.code == 0 and not row.errors and "deep_gemm" not in report.sections[0].machine
-    assert {"kvsieve", "kvsieve-apart", "kvsieve-scores"} <= set(row.values)
+    assert {"kvsieve", "kvsieve-default", "kvsieve-scores"} <= set(row.values)
     assert ("kvsieve-flat" in row.values) == ("kvsieve-scores-flat" in row.values) == case.is_one_prompt
 
 
@@ -173,12 +173,7 @@ def test_a_family_shares_its_prefix_and_no_more():
     case = with_prefix(uniform(6, 3072), 2048, family=3)
     batch = batch_of(case)
     assert len(batch.table.unique()) == case.num_pages == 2 * 32 + 6 * 16
-    groups = result_of("kvsieve-find-groups", batch)
-    assert groups[:, 1].tolist() == [0, 2048, 2048] * 2
-    Checker(batch).exact_groups(groups)
-    groups[4, 1] += 64
-    with pytest.raises(WrongResultError, match="shares another number of keys"):
-        Checker(batch).exact_groups(groups)
+    assert kvsieve.find_prefix_groups(batch.request_lens, batch.table)[:, 1].tolist() == [0, 2048, 2048] * 2
 
 
 def test_a_batch_has_shuffled_pages_of_its_own_and_weights_of_both_signs():

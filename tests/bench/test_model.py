@@ -43,13 +43,6 @@ def test_the_suites_measure_and_check_each_case(backend, name, monkeypatch):
     assert f"| {OURS} | {UNTOUCHED} | vs {UNTOUCHED} |" in tables.markdown(report)
 
 
-def test_the_goals_name_the_cases_at_real_width():
-    suites = [SUITES["transformers_time"], SUITES["transformers_memory"]]
-    report, _ = runner.plan([(suite, []) for suite in suites], CONTENDERS, CPU)
-    goals = [goal.cases for section in report.sections for goal in section.goals]
-    assert goals == [["8192on8K"], ["8192on8K"], ["131072on128K"]]
-
-
 def test_a_baseline_out_of_memory_is_reported_in_its_cell(monkeypatch):
     def fail(x):
         raise torch.OutOfMemoryError("no room")

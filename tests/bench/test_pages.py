@@ -131,12 +131,12 @@ def test_a_run_that_would_mislead_changes_nothing(command, checkout):
     cut_short.sections[0].rows.pop()
     for row in no_peer.sections[0].rows:
         del row.values["sglang-v2"]
-    released = Report.load(ROOT / "tests" / "stored" / "bench_results.json")
+    released = Report.load(Path(__file__).parent / "stored" / "bench_results.json")
     for run, reason in [
         (cut_short, "all of its cases"),
         (no_peer, "lose the figures of sglang-v2"),
         (released, "all of its cases"),
-        (run_of("short"), "no page shows it"),
+        (run_of("scores"), "no page shows it"),
     ]:
         out = publish(command, run)
         assert reason in out and "merged" not in out

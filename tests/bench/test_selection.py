@@ -4,30 +4,21 @@ import sys
 
 import pytest
 
-from bench.inputs import CPU, WHAT_MAKES_IT_HARD, install_chain, result_of
+from bench.inputs import CPU, install_chain, result_of
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.harness.report import Report
 from kvsieve.bench.indexer.check import WrongResultError
-from kvsieve.bench.indexer.patterns import PATTERNS
 from kvsieve.bench.selection.check import SelectionChecker
 from kvsieve.bench.selection.inputs import ScoreBatch
 from kvsieve.bench.selection.suites import given, minimax_blocks
 from kvsieve.compat import sglang
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_given_scores_follow_their_pattern(pattern):
-    batch = ScoreBatch(given(2, 8192, k=256, pattern=pattern), CPU)
-    assert all(WHAT_MAKES_IT_HARD[pattern](row) for row in batch.scores)
-    SelectionChecker(batch).exact_slots(result_of("kvsieve-topk", batch))
-
-
 def test_the_selection_suites_run_and_plot_on_a_cpu(command, tmp_path):
     pytest.importorskip("matplotlib")
-    suites = ("topk", "minimax", "topk_hard", "topk_half", "topk_limits")
-    cases = (f"--filter={name}" for name in ("8x4K*", "1x128K/equal", "1x128K-*16", "4096x1K-k32"))
+    suites = ("topk", "minimax")
     outputs = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
-    done = command("bench", *suites, *cases, "--device", "cpu", *outputs)
+    done = command("bench", *suites, "--filter=8x4K*", "--device", "cpu", *outputs)
     report = Report.load(tmp_path / "run.json")
     assert done.code == 0 and not report.failures() and len(report.sections) == len(suites)
     assert all(

@@ -1,7 +1,6 @@
 """`kvsieve bench sglang`, as far as it goes without SGLang or a GPU."""
 
 import gzip
-import io
 import json
 import math
 import sys
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from rich.console import Console
 
 import kvsieve
 from bench.engine_runs import report_of, runs_of
@@ -264,19 +262,19 @@ def test_a_profile_without_graphs_gives_no_figure(tmp_path):
         timing.typical_step(trace_of(tmp_path / "trace.json.gz", [("eager", 1, 4)] * 50))
 
 
-def test_the_results_keep_and_show_figures_findings_and_failures(command, tmp_path):
+def test_the_results_keep_and_show_figures_findings_and_failures(command, tmp_path, capsys):
     runs = runs_of("v32-h16-fp8")
     assert not report_of(runs).failures()  # though stock does not repeat
     runs["v32-h16-fp8.kvsieve"][1].findings["decode picks"] = Finding("margin 0.9", False)
     runs["v32-h16-fp8.stock"][1].errors["check"] = "Timeout: stopped"
     report_of(runs).save(tmp_path / "run.json")
-    report, screen = Report.load(tmp_path / "run.json"), io.StringIO()
+    report = Report.load(tmp_path / "run.json")
     assert [line for _, line in report.failures()] == [
         "sglang/v32-h16-fp8/check decode picks, kvsieve-sglang: wrong result: margin 0.9",
         "sglang/v32-h16-fp8/failures check, sglang: Timeout: stopped",
     ]
-    results.print_report(Console(file=screen, width=200, markup=False), report)
-    shown = " ".join(screen.getvalue().split())
+    results.print_report(report)
+    shown = " ".join(capsys.readouterr().out.split())
     assert "v32-h16-fp8 decode-32 2,000 1,000 us 2.00x" in shown and "topk(Params) 15.0" in shown
     assert "v32-h16-fp8.stock, repeats: 1 of 3 runs" in shown and shown.count("FAILED") == 2
     assert command("bench", "--from", tmp_path / "run.json").code == 0

@@ -18,7 +18,7 @@ from kvsieve.bench.attention import peers as attention_peers
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.harness import floor, measure, planning, runner
 from kvsieve.bench.harness.case import KEY_BYTES, Case
-from kvsieve.bench.harness.report import Report, Row, Section
+from kvsieve.bench.harness.report import Report, Section
 from kvsieve.bench.harness.shapes import causal, uniform, with_rows_alike
 from kvsieve.bench.indexer import inputs
 from kvsieve.bench.indexer.check import WrongResultError
@@ -223,49 +223,6 @@ def test_a_peer_that_raises_fails_its_own_cell_only(flash_mla):
     decode, prefill = measured(["flashmla-sparse", "kvsieve-sparse"], DECODE, PREFILL)
     assert "ZeroDivisionError" in decode.errors["flashmla-sparse"] and list(decode.values) == ["kvsieve-sparse"]
     assert not prefill.errors and len(prefill.values) == 2
-
-
-@pytest.mark.parametrize(
-    ("suite", "times", "verdicts"),
-    [
-        (
-            "sparse_dsa",
-            {"dsa-00-b1-h16-fp8": (2, 18), "dsa-06-b8-h16-fp8": (10, 18), "dsa-00-b1-h16-bf16": (11, 50)},
-            [
-                "2 of 12 | dsa-06-b8-h16-fp8 | 6.00 | 10.0 | 5.00 | met",
-                "1 of 12 | dsa-00-b1-h16-bf16 | 11.0 | 10.0 | 5.00 | MISSED",
-            ],
-        ),
-        (
-            "sparse_decode",
-            {"1x32K-h16-fp8": (5, 15), "1x32K-h64-fp8": (10, 20), "256x32K-h128-fp8": (500, 360)},
-            [
-                "1 of 6 | 1x32K-h16-fp8 | 3.00x | 1.50x | 2.50x | aim",
-                "2 of 12 | 256x32K-h128-fp8 | 1.20x | 1.00x | 1.40x | met",
-            ],
-        ),
-        (
-            "sparse_prefill",
-            {f"4096on32K-{name}": (100, 120) for name in ("h128-bf16", "h16-bf16", "h16-fp8")},
-            [
-                "1 of 1 | 4096on32K-h128-bf16 | 1.20x | 0.90x | 1.10x | aim",
-                "1 of 1 | 4096on32K-h16-bf16 | 1.20x | 1.00x | 1.30x | met",
-                "1 of 1 | 4096on32K-h16-fp8 | 1.20x | 1.30x | 2.00x | MISSED",
-            ],
-        ),
-        ("sparse_step", {"mooncake-b8": (40, 72)}, ["1 of 12 | mooncake-b8 | 1.80x | 1.50x | 2.20x | met"]),
-    ],
-)
-def test_goals_are_judged_against_the_peer_or_by_the_arithmetic_mean(tmp_path, suite, times, verdicts):
-    report, _ = runner.plan([(SUITES[suite], [])], CONTENDERS, CPU)
-    (section,) = report.sections
-    for name, pair in times.items():
-        values = dict(zip((section.subject, section.rivals[0]), pair, strict=True))
-        section.rows.append(Row(name, name, "normal", 1, 1, values=values))
-    report.save(tmp_path / "run.json")
-    assert cli.main(["bench", "--from", str(tmp_path / "run.json"), "--markdown", str(tmp_path / "run.md")]) == 0
-    lines = (tmp_path / "run.md").read_text().partition("**Goals")[2].splitlines()[4:]
-    assert [line.split(" | ", 2)[2].removesuffix(" |") for line in lines if " | " in line] == verdicts
 
 
 def test_arithmetic_counts_the_picks_and_not_the_context():

@@ -19,7 +19,6 @@ def test_the_suite_measures_and_checks_each_case(backend):
     report, jobs = runner.plan([(SUITES["swap"], CASES)], CONTENDERS, backend.device)
     assert len(list(runner.run(report, jobs, backend.device))) == 3 and not report.failures()
     assert [len(row.values) for row in report.sections[0].rows] == [2, 2, 1]
-    assert report.sections[0].goals[0].cases == ["32x12K-fp8-miss20", "32x12K-bf16-miss20"]
 
 
 def test_the_copy_moves_a_fifth_of_the_picked_bytes():

@@ -1,4 +1,4 @@
-"""The untuned suites draw the same ragged shapes on every run, and every contender can run such shapes."""
+"""The untuned suite draws the same ragged shapes on every run, and every contender can run such shapes."""
 
 import dataclasses
 import sys
@@ -15,36 +15,32 @@ from kvsieve.bench.indexer import inputs
 from kvsieve.bench.suites import SUITES
 from kvsieve.compat import flashinfer
 
-NAMES = ("untuned", "untuned_prefix")
+SUITE = SUITES["untuned"]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_shapes_are_the_same_on_every_run(name):
-    assert list(SUITES[name].cases()) == list(SUITES[name].cases())
+def test_the_shapes_are_the_same_on_every_run():
+    assert list(SUITE.cases()) == list(SUITE.cases())
 
 
 def test_the_decode_batches_are_odd_and_ragged_and_cover_every_model():
-    cases = [case for case in SUITES["untuned"].cases() if case.target]
+    cases = [case for case in SUITE.cases() if case.page_size == 64 and case.request_rows is None]
     sizes = [len(case.seq_lens) for case in cases]
     assert all(size % 2 for size in sizes) and min(sizes) == 1 and 200 < max(sizes) < 300
     assert all(len(set(case.seq_lens)) > len(case.seq_lens) // 2 and case.num_scored_pages for case in cases)
     assert {(case.heads, case.k) for case in cases} == {(heads, k) for heads in (32, 64) for k in (512, 1024, 2048)}
 
 
-def test_every_kind_of_batch_comes_on_other_pages_too_and_only_the_usual_ones_meet_the_chain():
-    cases = list(SUITES["untuned"].cases())
+def test_every_kind_of_batch_comes_on_other_pages_too():
+    cases = list(SUITE.cases())
     others = [case for case in cases if case.page_size != 64]
     assert {(case.request_rows is None, case.has_prefill) for case in others} == {(1, 0), (0, 0), (0, 1)}
     assert min(case.heads for case in others) < 32 and max(case.heads for case in others) > 64
-    report, _ = runner.plan([(SUITES["untuned"], [])], CONTENDERS, CPU)
-    assert report.sections[0].goals[0].cases == [case.name for case in cases if case.page_size == 64]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_on_an_h100_the_pool_and_the_graphs_stay_small(monkeypatch, name):
+def test_on_an_h100_the_pool_and_the_graphs_stay_small(monkeypatch):
     gpu = torch.device("cuda")
     assume_h100_l2(monkeypatch)
-    for case in SUITES[name].cases():
+    for case in SUITE.cases():
         assert inputs.pool_pages(case, gpu) * 64 * 132 < 2 << 30 and inputs.num_layers(case, gpu) < 1000
 
 
@@ -71,18 +67,16 @@ def shrunk(case):
         case,
         seq_lens=tuple(length // 64 for length in case.seq_lens[:rows]),
         request_rows=case.request_rows and case.request_rows[:13],
-        prefix=case.prefix // 64**2 * 64,
         k=case.k // 64,
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_every_contender_passes_its_check(monkeypatch, name):
+def test_every_contender_passes_its_check(monkeypatch):
     install_chain(monkeypatch)
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
     monkeypatch.setattr(measure, "_CPU_SECONDS", 0)
-    cases = [shrunk(case) for case in SUITES[name].cases() if case.quick or case.prefix or case.page_size != 64]
-    report, _ = runner.plan([(SUITES[name], [])], CONTENDERS, CPU)
+    cases = [shrunk(case) for case in SUITE.cases() if case.quick or case.page_size != 64]
+    report, _ = runner.plan([(SUITE, [])], CONTENDERS, CPU)
     (section,) = report.sections
     list(runner.run(report, [runner.Job(section, case, CPU, section.contenders) for case in cases], CPU))
     assert not report.failures()
@@ -90,4 +84,4 @@ def test_every_contender_passes_its_check(monkeypatch, name):
         assert "kvsieve" in row.values and ("chain" in row.values) == ("flashinfer" in row.values) == (
             case.page_size == 64
         )
-        assert ("floor" in row.values) == (name == "untuned" and not case.has_prefill)
+        assert ("floor" in row.values) == (not case.has_prefill)

@@ -8,8 +8,6 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
 import kvsieve
-from kvsieve.bench.harness.measure import count_launches
-from kvsieve.bench.prepare.inputs import fix_projections
 from support.layer_inputs import LAYERS, SIZES, Engine, make_engine, randomise
 from support.prepare_inputs import assert_same_bytes
 
@@ -236,11 +234,29 @@ def test_a_graph_with_padded_rows_follows_its_inputs(backend, model, ragged, num
     assert_same_engines(captured, eager)
 
 
+def fix_projections(layer, x, q_lora):
+    """Has each projection return its result for these inputs from now on, and launch nothing."""
+    for module in layer.modules():
+        if isinstance(module, torch.nn.Linear):
+            result = module(q_lora if module is layer.wq_b else x)
+            module.forward = lambda _, fixed=result: fixed
+
+
+def count_launches(call):
+    """The kernels, copies and fills that a call puts on the device, after its first time."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return sum(event.device_type.name == "CUDA" for event in profile.events())
+
+
 @pytest.mark.gpu
 def test_a_decode_step_takes_two_launches_beside_its_projections(backend, model):
     (engine,) = prefilled(model, backend.device, 1)
     batch, workspace, streams = engine.batch(DECODE, ragged=False), backend.workspace, [torch.cuda.Stream()]
     fix_projections(engine.layer, batch["x"], batch["q_lora"])
-    assert count_launches(lambda: engine.layer(**batch, workspace=workspace)).value == 2
-    assert count_launches(lambda: engine.layer(**batch, workspace=workspace, streams=streams)).value == 3
-    assert count_launches(lambda: engine.layer(**batch)).value <= 3
+    assert count_launches(lambda: engine.layer(**batch, workspace=workspace)) == 2
+    assert count_launches(lambda: engine.layer(**batch, workspace=workspace, streams=streams)) == 3
+    assert count_launches(lambda: engine.layer(**batch)) <= 3

@@ -3,8 +3,6 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from rich.console import Console
-
 from kvsieve.bench.harness.tables import Grid, print_facts, print_grid
 
 from .case import Case
@@ -43,10 +41,10 @@ def _memory_fact(readings: list[int]) -> str:
     return f"{', '.join(f'{median / MIB:,.1f}' for median in quarters(readings))} MiB in the run's quarters"
 
 
-def print_summary(console: Console, summary: Summary) -> None:
+def print_summary(summary: Summary) -> None:
     lines = [[call, *(f"{counts[column]:,}" for column in _COLUMNS)] for call, counts in summary.counts.items()]
     lines.append(["all", *(f"{summary.total(column):,}" for column in _COLUMNS)])
-    print_grid(console, Grid("Checked calls", ["call", *_COLUMNS], lines))
+    print_grid(Grid("Checked calls", ["call", *_COLUMNS], lines))
     facts = {
         "rounds": f"{summary.rounds:,}",
         "time": f"{summary.seconds:.1f} s, of which {summary.repeating_seconds:.1f} s repeating cases",
@@ -54,5 +52,5 @@ def print_summary(console: Console, summary: Summary) -> None:
         **{f"memory, {gauge}": _memory_fact(readings) for gauge, readings in summary.memory.items()},
         "result": "passed" if summary.error is None else "FAILED",
     }
-    console.print()
-    print_facts(console, facts)
+    print()
+    print_facts(facts)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
 
 from ..harness.case import LATENT_DIM, pages_of
 from ..harness.contender import Call, Contender, Result, shared_workspace
@@ -17,23 +16,18 @@ from .check import AttentionChecker
 from .inputs import SM_SCALE, AttentionBatch
 
 
-def _kvsieve(batch: AttentionBatch, *, own_buffers: bool = True, batch_invariant: bool = False) -> dict[str, Call]:
+def _kvsieve(batch: AttentionBatch, *, own_buffers: bool = True) -> dict[str, Call]:
     out, lse = batch.new_outputs() if own_buffers else (None, None)
     attend = partial(
         kvsieve.mla_attention,
         kv_lens=batch.kv_lens,
         max_seq_len=batch.longest,
-        batch_invariant=batch_invariant,
         out=out,
         lse=lse,
         workspace=shared_workspace(batch.device) if own_buffers else None,
     )
     indices = (batch.q_indptr if batch.case.request_rows else None, batch.kv_indptr, batch.kv_indices)
     return {"": lambda layer: attend(batch.q_nope, batch.q_pe, *batch.keys[layer], *indices, SM_SCALE)}
-
-
-def _wrapper(batch: AttentionBatch) -> dict[str, Call]:
-    return {"": peers.wrapper_call(BatchMLAPagedAttentionWrapper, "auto", batch)}
 
 
 def _torch(batch: AttentionBatch) -> dict[str, Call]:
@@ -78,11 +72,6 @@ _attention = partial(Contender, check=AttentionChecker.near, jobs=("attention",)
 
 ATTENTION_CONTENDERS = (
     _attention("kvsieve-mla", "kvsieve.mla_attention", _kvsieve),
-    _attention("kvsieve-mla-default", "kvsieve.mla_attention, default scratch", partial(_kvsieve, own_buffers=False)),
-    _attention(
-        "kvsieve-mla-invariant", "kvsieve.mla_attention, batch-invariant", partial(_kvsieve, batch_invariant=True)
-    ),
-    _attention("kvsieve-mla-wrapper", "kvsieve as FlashInfer's MLA wrapper", _wrapper),
     _attention("torch-mla", "PyTorch's attention", _torch, slow=True),
     _attention("flashinfer-mla", "FlashInfer's MLA", peers.flashinfer, peer_modules=("flashinfer",)),
     _attention(

@@ -30,8 +30,8 @@ def hopper_options(flash_mla_call: Any) -> dict[str, Any]:
     return {"use_legacy": True} if "use_legacy" in inspect.signature(flash_mla_call).parameters else {}
 
 
-def wrapper_call(wrapper_type: Any, backend: str, batch: AttentionBatch) -> Call:
-    """A call through FlashInfer's `BatchMLAPagedAttentionWrapper`, or through ours."""
+def _wrapper_call(wrapper_type: Any, backend: str, batch: AttentionBatch) -> Call:
+    """A call through FlashInfer's `BatchMLAPagedAttentionWrapper`."""
     case = batch.case
     out, lse = batch.new_outputs()
 
@@ -55,7 +55,7 @@ def wrapper_call(wrapper_type: Any, backend: str, batch: AttentionBatch) -> Call
 def flashinfer(batch: AttentionBatch) -> dict[str, Call]:
     wrapper_type = import_module("flashinfer").mla.BatchMLAPagedAttentionWrapper
     backends = ("fa3", "fa2") if is_hopper(batch.device) else ("fa2",)
-    return {backend: wrapper_call(wrapper_type, backend, batch) for backend in backends}
+    return {backend: _wrapper_call(wrapper_type, backend, batch) for backend in backends}
 
 
 def flash_mla(batch: AttentionBatch) -> dict[str, Call]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ..harness.case import PAGE_SIZE, Case
-from ..harness.report import Goal
 from ..harness.shapes import K, uniform
 from ..harness.suite import suite
 from .inputs import MergeCase
@@ -25,12 +24,7 @@ def _case(rows: int, ranks: int, sharding: str, ties: bool = False) -> MergeCase
     )
 
 
-@suite(
-    "Merge of the ranks' candidates",
-    ("kvsieve-merge",),
-    Goal("merge, 8 ranks, batch 64", "us", 20, 10, cases=[f"64x128K-8ranks-{name}" for name in _INTERLEAVES]),
-    rivals=(),
-)
+@suite("Merge of the ranks' candidates", ("kvsieve-merge",), rivals=())
 def distributed() -> Iterator[Case]:
     yield from (_case(64, 8, sharding) for sharding in _INTERLEAVES)
     yield _case(64, 8, "token", ties=True)

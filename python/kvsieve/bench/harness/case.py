@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Literal, NamedTuple
+from typing import Literal
 
 PAGE_SIZE = 64
 HEAD_DIM = 128
@@ -23,7 +23,7 @@ KEY_BYTES = {
 MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
 
-Metric = Literal["time", "host", "scratch", "memory", "launches"]
+Metric = Literal["time", "host", "scratch", "memory"]
 # Preparing queries and keys, scoring keys, selecting on given scores, MiniMax's form of that, dense or sparse
 # attention, a step (scoring keys and then attending to the picks), swapping picks in from the host, a model's layer,
 # or merging several ranks' candidates.
@@ -32,13 +32,6 @@ JobKind = Literal["prepare", "index", "topk", "minimax", "attention", "sparse", 
 
 def pages_of(length: int, page_size: int = PAGE_SIZE) -> int:
     return -(-length // page_size)
-
-
-class Target(NamedTuple):
-    """The time to stay under: `factor` times the read floor, plus `extra` microseconds."""
-
-    factor: float = 0.0
-    extra: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -63,9 +56,6 @@ class Case:
     device_type: Literal["cuda", "cpu"] | None = None  # None: the device that the run is on
     backend: str | None = None  # a value of KVSIEVE_BACKEND
     baseline: str | None = None  # an earlier case of the suite that this one is compared with
-    growth: float | None = None  # its work as a multiple of the baseline's, where that is what is compared
-    min_launches: int = 1  # in a replay, however long they take
-    target: Target | None = None
     quick: bool = False  # part of a quick run
 
     @property

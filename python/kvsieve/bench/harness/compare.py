@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from rich.console import Console
-
 from .report import Report, Row, Section, is_ours
-from .tables import Grid, cell, print_grid, times
+from .tables import Grid, cell, print_grid, print_title, times
 
 _MOST_GROWTH = 1.05
 
@@ -25,7 +23,7 @@ def _growth(row: Row, old: Row, name: str) -> float | None:
     return row.values[name] / old.values[name] if name in row.values and old.values.get(name) else None
 
 
-def print_losses(console: Console, run: Report, earlier: Report) -> bool:
+def print_losses(run: Report, earlier: Report) -> bool:
     """Returns whether there are any. Cards differ, so each loss comes with how the floor and the peers changed."""
     pairs = list(_pairs(run, earlier))
     if not pairs:
@@ -40,11 +38,11 @@ def print_losses(console: Console, run: Report, earlier: Report) -> bool:
 
     title = f"{len(lines)} of {len(pairs)} figures are more than {_MOST_GROWTH - 1:.0%} worse than before"
     if lines:
-        print_grid(console, Grid(title, ["suite", "case", "contender", "before", "now", "change", "the others"], lines))
+        print_grid(Grid(title, ["suite", "case", "contender", "before", "now", "change", "the others"], lines))
     else:
-        console.print(f"\n{title}", style="bold")
+        print_title(title)
     devices = {section.name: section.machine.get("device") for section in earlier.sections}
     for name, device in {section.name: section.machine.get("device") for section, *_ in pairs}.items():
         if device != devices[name]:
-            console.print(f"{name} ran on {device}, and before on {devices[name]}", style="yellow")
+            print(f"{name} ran on {device}, and before on {devices[name]}")
     return bool(lines)

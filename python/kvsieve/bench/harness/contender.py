@@ -28,7 +28,7 @@ class Contender:
 
     name: str
     title: str
-    prepare: Callable[[Any], dict[str, Call]]
+    prepare: Callable[..., dict[str, Call]]
     check: Callable[[Any, Any], float | None] | None
     peer_modules: tuple[str, ...] = ()
     slow: bool = False  # time only a few launches

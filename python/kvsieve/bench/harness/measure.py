@@ -1,4 +1,4 @@
-"""Measures a call: its time on the device, its time on the host, its scratch memory, or its launches."""
+"""Measures a call: its time on the device, its time on the host, or its scratch memory."""
 
 import statistics
 import time
@@ -40,7 +40,7 @@ def launch_order(batch: Batch | AttentionBatch | SparseBatch | StepBatch, slow: 
         return batch.layers[-_SLOW_LAUNCHES:]
     case = batch.case
     enough_reads = _REPLAY_BYTES // (max(case.num_scored_pages, 1) * case.page_bytes) + 2
-    launches = max(min(enough_reads, ENOUGH_LAUNCHES, most_launches(case)), case.min_launches)
+    launches = min(enough_reads, ENOUGH_LAUNCHES, most_launches(case))
     return batch.layers * -(-launches // len(batch.layers))
 
 
@@ -170,16 +170,3 @@ def peak_scratch(call: Call, layer: Tensor) -> Measurement:
     result = call(layer)
     stats = torch.cuda.memory_stats()
     return Measurement((stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]) / 2**20, result)
-
-
-def count_launches(call: Callable[[], Any]) -> Measurement:
-    """The kernels, copies and fills that a CUDA call puts on the device, after its first time."""
-    call()
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        result = call()
-        torch.cuda.synchronize()
-    count = sum(event.device_type.name == "CUDA" for event in profile.events())
-    if count == 0:
-        raise RuntimeError("PyTorch's profiler saw nothing on the device")
-    return Measurement(count, result)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -14,11 +13,11 @@ from ..model.inputs import ModelCase
 from ..prepare.case import PrepareCase
 from ..prepare.inputs import num_layers
 from ..selection.inputs import score_bytes
-from ..suites import Suite
 from . import machine, peers
 from .case import KEY_BYTES, PAGE_SIZE, Case
 from .contender import Contender
-from .report import Goal, Report, Section
+from .report import Report, Section
+from .suite import Suite
 from .workbench import pages_by_format
 
 # Pairs of a row and a key. Larger cases would take minutes.
@@ -49,15 +48,6 @@ def select_cases(suite: Suite, filters: Sequence[str], quick: bool) -> list[Case
     matches = [case for case in cases if any(fnmatchcase(case.name, glob) for glob in filters or ["*"])]
     names = {name for case in matches for name in (case.name, case.shape, case.baseline)}
     return [case for case in cases if case.name in names]
-
-
-def _goals(suite: Suite) -> list[Goal]:
-    """The suite's goals, each with its cases by name."""
-    names = [case.name for case in suite.cases()]
-    return [
-        replace(goal, cases=[name for name in names if any(fnmatchcase(name, glob) for glob in goal.cases)])
-        for goal in suite.goals
-    ]
 
 
 def _input_bytes(case: Case, device: torch.device) -> int:
@@ -99,7 +89,7 @@ def plan(
     jobs = []
     for suite, cases in selection:
         chosen = [name for name in suite.contenders if name in names]
-        section = Section(suite.name, suite.title, suite.metric, chosen, rivals=suite.rivals, goals=_goals(suite))
+        section = Section(suite.name, suite.title, suite.metric, chosen, rivals=suite.rivals)
         section.machine, section.num_cases = facts, sum(1 for _ in suite.cases())
         report.sections.append(section)
         skipped: Counter[str] = Counter()

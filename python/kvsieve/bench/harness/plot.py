@@ -19,10 +19,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "kvsieve": {"color": _BLUE, "marker": "o", "markersize": 6.5, "zorder": 5},
     "kvsieve-wide": {"color": _BLUE, "marker": "o", "markersize": 10, "markerfacecolor": "none", "zorder": 4},
     "kvsieve-default": {"color": "#5bb8e8", "marker": "D", "markersize": 5},
-    "kvsieve-wide-default": {"color": "#5bb8e8", "marker": "D", "markersize": 8, "markerfacecolor": "none"},
     "kvsieve-flat": {"color": "#0b7285", "marker": "P", "markersize": 6.5},
-    "kvsieve-flat-default": {"color": "#3bc9db", "marker": "P", "markersize": 6.5},
-    "kvsieve-apart": {"color": _GREY, "marker": "o", "markersize": 10, "markerfacecolor": "none"},
     "kvsieve-scores": {"color": _BLUE, "marker": "s", "markersize": 5},
     "kvsieve-scores-flat": {"color": "#0b7285", "marker": "s", "markersize": 8, "markerfacecolor": "none"},
     "torch": {"color": "#9ca3af", "marker": "x", "markersize": 6},
@@ -38,13 +35,8 @@ _STYLES |= {f"{name}-topk": _STYLES[name] for name in ("kvsieve", "torch", "flas
 _STYLES["kvsieve-padded"] = _STYLES["kvsieve-wide"]
 _STYLES["chain-step"] = _STYLES["chain"]
 _STYLES |= {f"{name}-minimax": _STYLES[name] for name in ("kvsieve", "sglang")}
-_STYLES["kvsieve-topk-default"] = _STYLES["kvsieve-default"]
 _STYLES |= {f"{name}-mla": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer")}
-_STYLES["kvsieve-mla-default"] = _STYLES["kvsieve-default"]
-_STYLES["kvsieve-mla-invariant"] = _STYLES["kvsieve-wide"]
-_STYLES["kvsieve-mla-wrapper"] = _STYLES["kvsieve-flat"]
 _STYLES |= {f"{name}-{job}": _STYLES[name] for name in ("kvsieve", "torch") for job in ("sparse", "step")}
-_STYLES["kvsieve-sparse-default"] = _STYLES["kvsieve-default"]
 _OTHER_STYLE: dict[str, Any] = {"color": "#2b8a3e", "marker": "v", "markersize": 6}
 _MAX_LABELLED_CASES = 40
 _LINE_INCHES = 0.24

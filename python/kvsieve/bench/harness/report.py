@@ -2,19 +2,16 @@
 
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean, geometric_mean
-from typing import Any, Literal, get_args
+from typing import Any
 
 from .case import NORMAL, Metric
 
 _FORMAT = 2
 BASELINE = "baseline"
 RIVALS = ("chain", "flashinfer", "torch")  # contenders that do all of index_topk's job
-
-Ratio = Literal["speedup", "slowdown", "slowdown per work", "share of target", "error"]
 
 
 def is_ours(contender: str) -> bool:
@@ -30,15 +27,16 @@ class Row:
     pattern: str
     num_rows: int
     num_keys: int
-    target: float | None = None
     values: dict[str, float] = field(default_factory=dict)
     algorithms: dict[str, str] = field(default_factory=dict)  # the fastest, where a contender has several
     errors: dict[str, str] = field(default_factory=dict)
     baseline: str | None = None  # the row that this one is compared with
-    growth: float | None = None  # its work as a multiple of that row's
     flop: int | None = None  # of attention or of a case with prefill rows, where arithmetic may be the bound
     deviations: dict[str, float] = field(default_factory=dict)  # from float64, as a share of the output's norm
     findings: dict[str, str] = field(default_factory=dict)  # of a check, in words. One that failed is also an error.
+    # Only in stored results: the time that the case was to stay under, and its work as a multiple of its baseline's.
+    target: float | None = None
+    growth: float | None = None
 
     def record(self, contender: str, algorithm: str, value: float, deviation: float | None = None) -> None:
         """Keeps the contender's best figure."""
@@ -52,47 +50,10 @@ class Row:
     def teraflops(self, contender: str) -> float | None:
         return self.flop / self.values[contender] / 1e6 if self.flop and self.values.get(contender) else None
 
-    def share_of_target(self, contender: str) -> float | None:
-        return self.values[contender] / self.target if self.target and contender in self.values else None
-
-    def error_ratio(self, contender: str, rival: str) -> float | None:
-        if contender in self.deviations and self.deviations.get(rival):
-            return self.deviations[contender] / self.deviations[rival]
-        return None
-
     def ratio(self, numerator: str, denominator: str) -> float | None:
         if numerator in self.values and self.values.get(denominator):
             return self.values[numerator] / self.values[denominator]
         return None
-
-
-@dataclass(frozen=True)
-class Goal:
-    """A figure that the worst of some cases must reach, and a better one to aim for."""
-
-    title: str
-    quantity: Ratio | Literal["TFLOP/s", "MiB", "us", "launches"]
-    must: float | None
-    aim: float | None = None
-    against: str = BASELINE  # what a speedup, slowdown or error compares with: a contender, or each case's baseline
-    cases: Sequence[str] = ("*",)  # globs in a suite, and in a report the names of all the cases that they match
-    mean: bool = False  # judge the cases' mean, not the worst
-    contender: str | None = None  # the only one of ours that it is about
-
-    @property
-    def is_ratio(self) -> bool:
-        return self.quantity in get_args(Ratio)
-
-    @property
-    def higher_is_better(self) -> bool:
-        return self.quantity in ("speedup", "TFLOP/s")
-
-    def average(self, figures: Collection[float]) -> float:
-        """Arithmetic for microseconds, and geometric for ratios and rates."""
-        return fmean(figures) if self.quantity == "us" else geometric_mean(figures)
-
-    def reaches(self, figure: float, bound: float | None) -> bool:
-        return bound is not None and (figure >= bound if self.higher_is_better else figure <= bound)
 
 
 @dataclass
@@ -105,7 +66,6 @@ class Section:
     contenders: list[str]
     rows: list[Row] = field(default_factory=list)
     rivals: Sequence[str] = RIVALS
-    goals: list[Goal] = field(default_factory=list)
     machine: dict[str, str] = field(default_factory=dict)  # the device and the versions that it ran on
     num_cases: int | None = None  # of the whole suite
 
@@ -151,35 +111,15 @@ class Section:
     def slowdown(self, row: Row, contender: str) -> float | None:
         return self.slowdowns(contender).get((row.pattern, row.shape))
 
-    def slowdown_per_work(self, row: Row, contender: str) -> float | None:
-        """The time of a unit of work as a multiple of the baseline's."""
-        slowdown = self.slowdown(row, contender)
-        return slowdown / row.growth if slowdown and row.growth else None
-
-    def figures(self, goal: Goal, contender: str) -> dict[str, float]:
-        """The goal's quantity on each of its cases for which everything that it needs was measured."""
-
-        def figure(row: Row) -> float | None:
-            if goal.quantity in ("MiB", "us", "launches"):
-                return row.values.get(contender)
-            if goal.quantity == "TFLOP/s":
-                return row.teraflops(contender)
-            if goal.quantity == "share of target":
-                return row.share_of_target(contender)
-            if goal.quantity == "error":
-                return row.error_ratio(contender, goal.against)
-            if goal.quantity == "slowdown per work":
-                return self.slowdown_per_work(row, contender)
-            own_baseline = goal.against == BASELINE
-            slowdown = self.slowdown(row, contender) if own_baseline else row.ratio(contender, goal.against)
-            return 1 / slowdown if slowdown and goal.quantity == "speedup" else slowdown
-
-        return {row.name: value for row in self.rows if row.name in goal.cases and (value := figure(row)) is not None}
+    def speedup(self, row: Row, contender: str, against: str) -> float | None:
+        """Against another contender, or against BASELINE."""
+        slowdown = self.slowdown(row, contender) if against == BASELINE else row.ratio(contender, against)
+        return 1 / slowdown if slowdown else None
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Section":
-        rows, goals = [Row(**row) for row in fields["rows"]], [Goal(**goal) for goal in fields.get("goals", ())]
-        return Section(**{**fields, "rows": rows, "goals": goals})
+        fields.pop("goals", None)  # in stored results. They hold no figure.
+        return Section(**{**fields, "rows": [Row(**row) for row in fields["rows"]]})
 
 
 @dataclass
@@ -212,7 +152,8 @@ class Report:
             fields = json.loads(path.read_text())
             format = fields.pop("format")
             if format == 1:
-                _upgrade(fields)
+                machine = fields.pop("machine")  # one for all suites
+                fields["sections"] = [section | {"machine": machine} for section in fields["sections"]]
             elif format != _FORMAT:
                 raise ValueError("unknown format")
             sections = [Section.from_json(section) for section in fields.pop("sections")]
@@ -221,17 +162,6 @@ class Report:
             raise ValueError(f"{path} was not written by this version of `kvsieve bench --json`") from error
 
 
-def _json_fields(part: Row | Goal | Section) -> dict[str, Any]:
+def _json_fields(part: Row | Section) -> dict[str, Any]:
     """A row leaves out the fields that hold nothing."""
     return {name: value for name, value in vars(part).items() if not isinstance(part, Row) or value not in (None, {})}
-
-
-def _upgrade(fields: dict[str, Any]) -> None:
-    """Format 1 names one machine for all suites, and its "chain" is another one, which gets its own name here."""
-    machine = fields.pop("machine")
-    for section in fields["sections"]:
-        section["machine"] = machine
-        for goal in section.get("goals", ()):
-            if "the chain" in goal["title"]:
-                peer = fields["titles"].get(goal["against"], "DeepGEMM + FlashInfer")
-                goal["title"] = goal["title"].replace("the chain", peer)

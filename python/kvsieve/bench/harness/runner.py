@@ -134,8 +134,7 @@ def _send_outcomes(jobs: Sequence[Job], device: torch.device, sender: Connection
 
 def _run_job(job: Job, bench: Bench, stalled: list[Contender]) -> _Outcome:
     case = job.case
-    row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys)
-    row.baseline, row.growth = case.baseline, case.growth
+    row = Row(case.name, case.shape, case.pattern, len(case.seq_lens), case.num_keys, baseline=case.baseline)
     if (case.has_prefill or case.attends) and case.job not in ("prepare", "model") and job.section.metric == "time":
         row.flop = case.flop
     try:
@@ -143,8 +142,6 @@ def _run_job(job: Job, bench: Bench, stalled: list[Contender]) -> _Outcome:
             _measure_contenders(job, bench, row, stalled)
     except _DeviceLostError as error:
         return _Outcome(row, str(error))
-    if case.target is not None and job.device.type == "cuda" and (case.target.factor == 0 or "floor" in row.values):
-        row.target = case.target.factor * row.values.get("floor", 0.0) + case.target.extra
     return _Outcome(row, None)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .case import Case, Metric
-from .report import RIVALS, Goal
+from .report import RIVALS
 
 CaseSource = Callable[[], Iterator[Case]]
 
@@ -16,12 +16,11 @@ class Suite:
     metric: Metric
     contenders: tuple[str, ...]
     rivals: tuple[str, ...]  # the contenders that ours are compared with
-    goals: tuple[Goal, ...]
     cases: CaseSource
 
 
 def suite(
-    title: str, contenders: tuple[str, ...], *goals: Goal, metric: Metric = "time", rivals: tuple[str, ...] = RIVALS
+    title: str, contenders: tuple[str, ...], *, metric: Metric = "time", rivals: tuple[str, ...] = RIVALS
 ) -> Callable[[CaseSource], Suite]:
     """Makes a suite of the function that yields its cases, under that function's name."""
-    return lambda cases: Suite(cases.__name__, title, metric, contenders, rivals, goals, cases)
+    return lambda cases: Suite(cases.__name__, title, metric, contenders, rivals, cases)

@@ -1,14 +1,11 @@
 """Shows a report as tables with summaries, in a terminal or as Markdown."""
 
+import sys
 from collections.abc import Iterator
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from .report import Goal, Report, Row, Section, is_ours
+from .report import Report, Row, Section, is_ours
 
 
 class Grid(NamedTuple):
@@ -54,7 +51,6 @@ def _case_grid(section: Section) -> Grid:
     columns["/ floor"] = [times(row.ratio(subject, "floor")) for row in rows]
     columns["/ baseline"] = [times(section.slowdown(row, ours)) if row.baseline else "" for row, ours in with_subjects]
     columns["work"] = [times(row.growth) for row in rows]
-    columns["time per work"] = [times(section.slowdown_per_work(row, ours)) for row, ours in with_subjects]
     for rival in [name for name in section.rivals if name in section.columns][:1]:
         columns[f"vs {rival}"] = [times(row.ratio(rival, subject)) for row in rows]
     for name in (subject, *section.rivals):
@@ -94,8 +90,6 @@ def _summary(section: Section, name: str) -> dict[str, str]:
     if name != "floor":
         cells["/ floor"] = _spread({row.name: row.ratio(name, "floor") for row in rows}, higher_is_worse=True)
     if is_ours(name) and name not in section.rivals:
-        met = [row.values[name] <= row.target for row in rows if row.target is not None]
-        cells["within target"] = f"{sum(met)} of {len(met)}" if met else ""
         for rival in section.rivals:
             cells[f"vs {rival}"] = _spread({row.name: row.ratio(rival, name) for row in rows}, higher_is_worse=False)
     return cells
@@ -106,43 +100,6 @@ def _summary_grid(section: Section) -> Grid:
     header = list(dict.fromkeys(key for summary in summaries for key, text in summary.items() if text))
     lines = [[summary.get(key, "") for key in header] for summary in summaries]
     return Grid(f"Summary of {section.name} (ratios are geometric means)", header, lines)
-
-
-def _verdict(goal: Goal, measured: float) -> str:
-    if goal.reaches(measured, goal.aim):
-        return "aim"
-    if goal.must is None:
-        return "short of aim"
-    return "met" if goal.reaches(measured, goal.must) else "MISSED"
-
-
-def _goal_line(section: Section, goal: Goal, contender: str) -> list[str] | None:
-    rows = [row for row in section.rows if row.name in goal.cases]
-    failed = any(contender in row.errors for row in rows)
-    if goal.contender not in (None, contender) or not (failed or any(contender in row.values for row in rows)):
-        return None
-    figures = section.figures(goal, contender)
-    show = times if goal.is_ratio else _optional
-    measured, worst, verdict = None, "", "FAILED" if failed else "not compared"
-    if figures:
-        worst = (min if goal.higher_is_better else max)(figures, key=figures.__getitem__)
-        measured = goal.average(figures.values()) if goal.mean else figures[worst]
-        if not failed:
-            verdict = _verdict(goal, measured)
-    counted = f"{len(figures)} of {len(goal.cases)}"
-    return [goal.title, contender, counted, worst, show(measured), show(goal.must), show(goal.aim), verdict]
-
-
-def _goal_grid(report: Report) -> Grid:
-    lines = [
-        line
-        for section in report.sections
-        for goal in section.goals
-        for contender in section.columns
-        if is_ours(contender) and contender not in section.rivals and (line := _goal_line(section, goal, contender))
-    ]
-    header = ["goal", "contender", "cases", "worst case", "measured", "must", "aim", "verdict"]
-    return Grid("Goals, as set for an H100", header, lines)
 
 
 def _blocks(report: Report) -> Iterator[Grid | dict[str, str]]:
@@ -159,8 +116,6 @@ def _blocks(report: Report) -> Iterator[Grid | dict[str, str]]:
             yield _case_grid(section)
         if section.metric == "time" and len(section.rows) > 1:
             yield _summary_grid(section)
-    if (goals := _goal_grid(report)).lines:
-        yield goals
 
 
 def _notes(report: Report) -> list[str]:
@@ -168,33 +123,30 @@ def _notes(report: Report) -> list[str]:
     return [*report.notes, *(line for _, line in report.failures()), *cut_short]
 
 
-def print_facts(console: Console, facts: dict[str, str]) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
+def print_title(title: str) -> None:
+    print(f"\n\033[1m{title}\033[0m" if sys.stdout.isatty() else f"\n{title}")
+
+
+def print_facts(facts: dict[str, str]) -> None:
     for name, fact in facts.items():
-        table.add_row(name, fact)
-    console.print(table)
+        print(f"{name:{max(map(len, facts))}}  {fact}", flush=True)
 
 
-def print_grid(console: Console, grid: Grid) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, header in enumerate(grid.header):
-        style = "bold cyan" if header == "kvsieve" else None
-        table.add_column(header, justify="right" if index else "left", style=style, overflow="fold")
-    for line in grid.lines:
-        table.add_row(*line)
-    console.print(f"\n{grid.title}", style="bold")
-    console.print(table)
+def print_grid(grid: Grid) -> None:
+    widths = [max(map(len, column)) for column in zip(grid.header, *grid.lines, strict=True)]
+    print_title(grid.title)
+    for first, *others in (grid.header, ["-" * width for width in widths], *grid.lines):
+        print("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip())
 
 
-def print_report(console: Console, report: Report) -> None:
+def print_report(report: Report) -> None:
     for block in _blocks(report):
         if isinstance(block, Grid):
-            print_grid(console, block)
+            print_grid(block)
         else:
-            print_facts(console, block)
+            print_facts(block)
     if notes := _notes(report):
-        console.print("", *notes, sep="\n", style="yellow")
+        print("", *notes, sep="\n")
 
 
 def markdown_table(header: list[str], lines: list[list[str]], text_columns: int = 1) -> str:

@@ -72,8 +72,6 @@ class Bench:
             return partial(measure.host_time, call, batch.layers[-1])
         if metric == "scratch":
             return partial(measure.peak_scratch, call, batch.layers[-1])
-        if metric == "launches":
-            return partial(measure.count_launches, lambda: call(batch.layers[-1]))
         if timer is None:
             return partial(measure.cpu_time, call, batch.layers[-1])
         if isinstance(batch, SwapBatch | PrepareBatch):

@@ -111,17 +111,6 @@ class Checker:
         good_enough = scores.gather(1, positions) >= threshold - _slack(scores)
         require(good_enough | ~picked, rows, "picks a key that is not among the best k")
 
-    def exact_groups(self, groups: Tensor) -> None:
-        """Requires every request once, with the keys that it shares with the one before."""
-        batch = self._batch
-        places = torch.arange(len(groups), device=batch.device)
-        order, shared = groups.long().unbind(dim=1)
-        require(order.sort().values == places, places, "is not in the order once")
-        table, lengths = batch.table[order], batch.request_lens[order]
-        equal_keys = (table[1:] == table[:-1]).cumprod(dim=1).sum(dim=1) * batch.case.page_size
-        expected = equal_keys.minimum(lengths[1:]).minimum(lengths[:-1])
-        require(shared[1:] == expected, order[1:], "shares another number of keys")
-
     def exact_scores(self, scores: Tensor) -> None:
         self._require_where_seen(scores[self._rows] == self._scores)
 

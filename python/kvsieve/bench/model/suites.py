@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..harness.case import Case
-from ..harness.report import Goal
 from ..harness.shapes import K, causal
 from ..harness.suite import suite
 from .inputs import ModelCase
@@ -25,23 +24,13 @@ def _prompts() -> Iterator[Case]:
     yield prompt(128 * K, device_type="cuda", runs_untouched=False)  # its scores alone would take 4 TiB
 
 
-@suite(
-    "Prefill of a DeepSeek-V3.2 attention layer of transformers",
-    _CONTENDERS,
-    Goal("a transformers layer at 8K: speed against untouched", "speedup", 3, 10, _UNTOUCHED, ["*on8K"]),
-    rivals=(_UNTOUCHED,),
-)
+@suite("Prefill of a DeepSeek-V3.2 attention layer of transformers", _CONTENDERS, rivals=(_UNTOUCHED,))
 def transformers_time() -> Iterator[Case]:
     return _prompts()
 
 
 @suite(
-    "Peak memory of a DeepSeek-V3.2 attention layer of transformers",
-    _CONTENDERS,
-    Goal("a transformers layer at 8K: memory against untouched", "slowdown", 0.25, None, _UNTOUCHED, ["*on8K"]),
-    Goal("a transformers layer at 128K: MiB", "MiB", 40 * K, cases=["*on128K"]),
-    metric="memory",
-    rivals=(_UNTOUCHED,),
+    "Peak memory of a DeepSeek-V3.2 attention layer of transformers", _CONTENDERS, metric="memory", rivals=(_UNTOUCHED,)
 )
 def transformers_memory() -> Iterator[Case]:
     return _prompts()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from ..harness.peers import PACKAGES
-from ..harness.report import Goal, Report, Row, Section, is_ours
+from ..harness.report import Report, Row, Section, is_ours
 from ..harness.tables import cell, figure, markdown_table, times
 from ..sglang.results import place_of
 from . import engine, layout
@@ -24,8 +24,8 @@ def _speedups(results: Report, line: Comparison) -> dict[str, float]:
     """By case, the worst first."""
     if (section := _section(results, line.suite)) is None:
         return {}
-    names = [row.name for row in section.rows if re.fullmatch(line.cases, row.name)]
-    figures = section.figures(Goal(line.work, "speedup", None, against=line.peer, cases=names), line.ours)
+    rows = (row for row in section.rows if re.fullmatch(line.cases, row.name))
+    figures = {row.name: speedup for row in rows if (speedup := section.speedup(row, line.ours, line.peer))}
     return dict(sorted(figures.items(), key=lambda pair: pair[1]))
 
 

@@ -8,7 +8,7 @@ import torch
 from ..harness.case import HEAD_DIM, KEY_BYTES, Case, JobKind
 
 Model = Literal["v32", "v4"]
-Part = Literal["queries", "keys", "both", "layer"]
+Part = Literal["queries", "keys", "both"]
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,6 @@ class PrepareChecker:
         if part != "keys":
             self._check_queries(result[part == "both" :])
 
-    def full_rows(self, slots: Tensor) -> None:
-        """Requires of a layer as many picks as each row can have."""
-        case = self._batch.case
-        counts = ((self._batch.positions + 1) // case.tokens_per_key).clamp(max=case.k)
-        require((slots >= 0).sum(dim=1) == counts, torch.arange(len(slots), device=slots.device), "lacks picks")
-
     def _check_keys(self, cache: Tensor) -> None:
         expected = torch.full_like(cache, POISON)
         reference.prepare_keys(**{**self._batch.key_arguments(cache), "cache": expected})

@@ -6,14 +6,10 @@ import torch
 from torch import Tensor
 
 import kvsieve
-from kvsieve.nn import DeepseekV4Indexer, DeepseekV32Indexer
 
-from ..harness.contender import Call, Contender, shared_workspace
+from ..harness.contender import Call, Contender
 from .check import PrepareChecker
-from .history import fill_state
-from .inputs import PrepareBatch, fix_projections
-
-_HIDDEN_SIZE = 128  # any will do, since the projections are left out
+from .inputs import PrepareBatch
 
 
 def _tensors(prepared: kvsieve.PreparedQueries) -> tuple[Tensor, ...]:
@@ -52,36 +48,9 @@ def _copy(batch: PrepareBatch) -> dict[str, Call]:
     }
 
 
-def _layer(batch: PrepareBatch, *, own_buffers: bool) -> dict[str, Call]:
-    case = batch.case
-    config = {
-        "hidden_size": _HIDDEN_SIZE,
-        "q_lora_rank": _HIDDEN_SIZE,
-        "index_n_heads": case.heads,
-        "index_topk": case.k,
-    }
-    layer_class = DeepseekV4Indexer if case.model == "v4" else DeepseekV32Indexer
-    layer = layer_class(config, max_positions=max(case.seq_lens), device=batch.device, dtype=case.dtype)
-    x = torch.randn(batch.rows, _HIDDEN_SIZE, device=batch.device, dtype=case.dtype)
-    fix_projections(layer, x, x)
-    state = None
-    if isinstance(layer, DeepseekV4Indexer):
-        state = layer.new_state(batch.rows)
-        fill_state(state, batch.starts, batch.rotation)
-    workspace = shared_workspace(batch.device) if own_buffers else None
-    return {"": lambda cache: layer(x, x, batch.positions, cache, batch.table, state=state, workspace=workspace)}
-
-
 _prepare = partial(Contender, jobs=("prepare",))
 
 PREPARE_CONTENDERS = (
     _prepare("kvsieve-prepare", "kvsieve, preparation", _kvsieve, PrepareChecker.prepared),
     _prepare("copy", "a copy of as many bytes", _copy, None),
-    _prepare("kvsieve-layer", "kvsieve.nn", partial(_layer, own_buffers=True), PrepareChecker.full_rows),
-    _prepare(
-        "kvsieve-layer-default",
-        "kvsieve.nn, default scratch",
-        partial(_layer, own_buffers=False),
-        PrepareChecker.full_rows,
-    ),
 )

@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import kvsieve
 from kvsieve._calls.prepare import empty_queries
-from kvsieve.nn import Indexer
 
 from ..harness.case import HEAD_DIM, PAGE_SIZE, pages_of
 from .case import PrepareCase
@@ -23,8 +22,6 @@ _MOST_LARGE_LAYERS = 16
 
 def num_layers(case: PrepareCase) -> int:
     """The launches of a graph."""
-    if case.part == "layer":
-        return 1
     if case.moved_bytes <= _SMALL_BYTES:
         return _SMALL_LAYERS
     return min(_COLD_BYTES // case.moved_bytes + 2, _MOST_LARGE_LAYERS)
@@ -99,11 +96,3 @@ class PrepareBatch:
         weights = normal(query_rows, case.heads, dtype=case.dtype)
         keys = normal(self.rows, case.token_values, dtype=case.dtype)
         return Layer(q, weights, keys, norm, compressor, empty_queries(q, query_rows, case.heads, case.format == "fp4"))
-
-
-def fix_projections(layer: Indexer, x: Tensor, q_lora: Tensor) -> None:
-    """Has each projection return its result for these inputs from now on, and launch nothing."""
-    for module in layer.modules():
-        if isinstance(module, nn.Linear):
-            result = module(q_lora if module is layer.wq_b else x)
-            module.forward = partial(lambda fixed, _: fixed, result)  # type: ignore[method-assign]

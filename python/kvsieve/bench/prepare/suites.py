@@ -1,13 +1,11 @@
-"""The suites of preparing queries and keys, and of the layers."""
+"""The suites of preparing queries and keys."""
 
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 import torch
 
 from ..harness.case import Case
-from ..harness.report import Goal
 from ..harness.shapes import K, causal, uniform
 from ..harness.suite import suite
 from .case import Model, Part, PrepareCase
@@ -22,13 +20,7 @@ def tokens(rows: Case, part: Part, model: Model, suffix: str = "", **conditions:
     return PrepareCase(name, rows.seq_lens, rows.request_rows, part=part, model=model, **conditions)
 
 
-@suite(
-    "Preparing 1 to 64 tokens",
-    ("kvsieve-prepare",),
-    Goal("preparing queries: us", "us", 3, 2, cases=["*-queries-*"]),
-    Goal("preparing keys: us", "us", 3, 2, cases=["*-keys-v32*"]),
-    Goal("compressing keys: us", "us", 3, 2, cases=["*-keys-v4*"]),
-)
+@suite("Preparing 1 to 64 tokens", ("kvsieve-prepare",))
 def prepare_small() -> Iterator[Case]:
     for rows in (uniform(1, 4 * K), uniform(16, 4 * K), uniform(64, 4 * K), causal(64, 64)):
         for part, model in (*_KERNELS, ("both", "v32"), ("both", "v4")):
@@ -37,14 +29,7 @@ def prepare_small() -> Iterator[Case]:
         yield tokens(uniform(64, 4 * K), part, model, "-fp4", format="fp4")
 
 
-@suite(
-    "Preparing 8,192 tokens, against a copy of as many bytes",
-    ("kvsieve-prepare", "copy"),
-    Goal(
-        "preparing over 16 MB: speed against a copy", "speedup", 0.7, 0.9, "copy", ["*-queries-*", "*-both-*", "*-fp32"]
-    ),
-    rivals=("copy",),
-)
+@suite("Preparing 8,192 tokens, against a copy of as many bytes", ("kvsieve-prepare", "copy"), rivals=("copy",))
 def prepare_large() -> Iterator[Case]:
     prompt = causal(8 * K, 8 * K)
     for model in _MODELS:
@@ -54,15 +39,3 @@ def prepare_large() -> Iterator[Case]:
     yield tokens(prompt, "queries", "v32", "-h32", heads=32)
     yield tokens(prompt, "queries", "v4", "-fp4", format="fp4")
     yield tokens(prompt, "keys", "v4", "-fp32", dtype=torch.float32)
-
-
-@suite(
-    "A layer's decode step, projections aside",
-    ("kvsieve-layer", "kvsieve-layer-default"),
-    Goal("a layer's decode step: launches", "launches", 3, 2),
-    metric="launches",
-)
-def layer_launches() -> Iterator[Case]:
-    for rows, model in product((1, 256), _MODELS):
-        k = 512 if model == "v4" else 2048
-        yield tokens(uniform(rows, 8 * K), "layer", model, k=k, device_type="cuda", quick=rows == 1)

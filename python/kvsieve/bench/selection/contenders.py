@@ -13,7 +13,7 @@ from .check import SelectionChecker
 from .inputs import ScoreBatch
 
 
-def _kvsieve(batch: ScoreBatch, *, own_buffers: bool) -> dict[str, Call]:
+def _kvsieve(batch: ScoreBatch, *, own_buffers: bool = True) -> dict[str, Call]:
     out, workspace = (batch.new_picks(), shared_workspace(batch.device)) if own_buffers else (None, None)
     top_k = partial(kvsieve.topk, block_table=batch.table, page_size=PAGE_SIZE, out=out, workspace=workspace)
     return {"": lambda scores: top_k(scores, batch.case.k, batch.seq_lens)}
@@ -32,13 +32,7 @@ _topk = partial(Contender, jobs=("topk",))
 _minimax = partial(Contender, check=SelectionChecker.block_pages, jobs=("minimax",))
 
 SELECTION_CONTENDERS = (
-    _topk("kvsieve-topk", "kvsieve.topk", partial(_kvsieve, own_buffers=True), SelectionChecker.exact_slots),
-    _topk(
-        "kvsieve-topk-default",
-        "kvsieve.topk, default scratch",
-        partial(_kvsieve, own_buffers=False),
-        SelectionChecker.exact_slots,
-    ),
+    _topk("kvsieve-topk", "kvsieve.topk", _kvsieve, SelectionChecker.exact_slots),
     _topk("torch-topk", "torch.topk", _torch, SelectionChecker.best_in_any_order),
     _topk("sglang-v2", "SGLang's top-k v2", peers.sglang_v2, SelectionChecker.best_slots, ("sglang",)),
     _minimax("kvsieve-minimax", "kvsieve, MiniMax", _kvsieve_minimax),

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..harness.case import KEY_BYTES, NORMAL, PAGE_SIZE, Case, pages_of
-from ..indexer.patterns import PATTERNS, Draw
+from ..harness.case import KEY_BYTES, PAGE_SIZE, Case, pages_of
 
 BLOCK_SIZE = 128  # the keys that one of MiniMax-M3's scores stands for
 _KEYS_SHORT_OF_A_BLOCK = 37
@@ -39,10 +38,6 @@ class ScoreBatch:
         )
         self.scores = self.pages.flatten()[:num_bytes].view(getattr(torch, case.format)).view(score_shape(case))
         self.scores.normal_(generator=generator)
-        if case.pattern != NORMAL:
-            position = torch.arange(self.width, dtype=torch.float32, device=device).expand_as(self.scores)
-            uniform = torch.rand(self.scores.shape, device=device, generator=generator)
-            self.scores.copy_(PATTERNS[case.pattern](Draw(position, self.scores.float(), uniform, case.k)))
         self.layers = (self.scores,)
 
         num_keys = self.width * BLOCK_SIZE - _KEYS_SHORT_OF_A_BLOCK if case.job == "minimax" else self.width

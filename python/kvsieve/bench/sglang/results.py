@@ -3,8 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from rich.console import Console
-
 from ..harness.case import NORMAL
 from ..harness.report import Report, Row, Section
 from ..harness.tables import Grid, cell, print_facts, print_grid, times
@@ -76,7 +74,7 @@ def _sections(runs: Sequence[Run], machine: dict[str, str]) -> Iterator[Section]
         contenders = [CONTENDERS[OURS], CONTENDERS[STOCK]]
         return Section(
             f"sglang/{name}/{part}", f"{name}: {title}", "memory" if part == MEMORY else "time", contenders, rows,
-            contenders[1:], [], machine, len(rows) if is_whole else None,
+            contenders[1:], machine, len(rows) if is_whole else None,
         )  # fmt: skip
 
     if timed := {job.side: record for job, record in runs if "time" in job.parts}:
@@ -128,14 +126,14 @@ def _line(row: Row) -> list[str]:
     return [row.name, *(cell(row, CONTENDERS[side]) for side in SIDES)]
 
 
-def print_report(console: Console, report: Report) -> None:
+def print_report(report: Report) -> None:
     """The profiles come first, so that the figures and the failures end up on the screen."""
     figures, findings = [], []
     for section in report.sections:
         setup = section.title.partition(":")[0]
         if section.name.endswith(CASES):
             lines = [*map(_line, section.rows[:_SHOWN_KERNELS])]
-            print_grid(console, Grid(f"{section.title} (us)", ["kernel", *SIDES], lines))
+            print_grid(Grid(f"{section.title} (us)", ["kernel", *SIDES], lines))
             continue
         for row in section.rows:
             found = ((side, row.findings.get(CONTENDERS[side])) for side in SIDES)
@@ -143,10 +141,10 @@ def print_report(console: Console, report: Report) -> None:
             if row.values:
                 speedup = times(row.ratio(CONTENDERS[STOCK], CONTENDERS[OURS]))
                 figures.append([setup, *_line(row), section.unit, speedup])
-    console.print("", *findings, "", sep="\n", soft_wrap=True)
+    print("", *findings, "", sep="\n")
     if report.sections:
-        print_facts(console, {name: fact for name, fact in report.sections[0].machine.items() if name != ARGUMENTS})
+        print_facts({name: fact for name, fact in report.sections[0].machine.items() if name != ARGUMENTS})
     if figures:
-        print_grid(console, Grid("Steps and peak memory", ["setup", "figure", *SIDES, "", "stock / kvsieve"], figures))
+        print_grid(Grid("Steps and peak memory", ["setup", "figure", *SIDES, "", "stock / kvsieve"], figures))
     for _, line in report.failures():
-        console.print(f"FAILED {line}", style="red", soft_wrap=True)
+        print(f"FAILED {line}")

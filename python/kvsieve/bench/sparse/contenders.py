@@ -17,7 +17,7 @@ from .inputs import SparseBatch, StepBatch
 from .peers import Attend
 from .tokens import widened
 
-Attender = Callable[[SparseBatch], Attend | None]  # does the untimed work; None if it cannot run the case
+Attender = Callable[..., Attend | None]  # does a batch's untimed work; None if it cannot run the case
 
 
 def _kvsieve(batch: SparseBatch, *, own_buffers: bool = True) -> Attend:
@@ -52,8 +52,8 @@ def _torch(batch: SparseBatch) -> Attend | None:
     return attend
 
 
-def _alone(attender: Attender, batch: SparseBatch) -> dict[str, Call]:
-    attend, slots = attender(batch), batch.slots
+def _alone(attender: Attender, batch: SparseBatch, **options: bool) -> dict[str, Call]:
+    attend, slots = attender(batch, **options), batch.slots
     return {} if attend is None else {"": lambda layer: attend(layer, slots)}
 
 
@@ -74,11 +74,6 @@ _sparse = partial(Contender, check=SparseChecker.near, jobs=("sparse",))
 
 SPARSE_CONTENDERS = (
     _sparse("kvsieve-sparse", "kvsieve.sparse_mla_attention", partial(_alone, _kvsieve)),
-    _sparse(
-        "kvsieve-sparse-default",
-        "kvsieve.sparse_mla_attention, default scratch",
-        partial(_alone, partial(_kvsieve, own_buffers=False)),
-    ),
     _sparse("torch-sparse", "PyTorch's sparse attention", partial(_alone, _torch), slow=True),
     _sparse(
         "flashmla-sparse",

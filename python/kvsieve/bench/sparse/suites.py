@@ -6,14 +6,13 @@ from itertools import product
 from typing import Any
 
 from ..harness.case import Case
-from ..harness.report import Goal
 from ..harness.shapes import K, causal, mooncake, uniform, with_rows_alike, workload
 from ..harness.suite import suite
 
 _FORMATS = {"fp8": "v32", "bf16": "bf16", "v4": "v4"}
 _CONTEXT = 32 * K
 _PEER = "flashmla-sparse"
-_SPARSE = ("kvsieve-sparse", "kvsieve-sparse-default", _PEER)
+_SPARSE = ("kvsieve-sparse", _PEER)
 
 
 def picking(case: Case, heads: int = 16, cache: str = "fp8", **conditions: Any) -> Case:
@@ -31,83 +30,40 @@ def _decode(rows: int, heads: int = 16, cache: str = "fp8", **conditions: Any) -
     return picking(uniform(rows, _CONTEXT), heads, cache, **conditions)
 
 
-def _prefill(heads: int, cache: str, **conditions: Any) -> Case:
-    return picking(causal(4 * K, _CONTEXT), heads, cache, **conditions)
-
-
 def _v4(rows: int, heads: int, **conditions: Any) -> Case:
     """V4 picks among compressed keys, one for every four tokens."""
     return picking(uniform(rows, _CONTEXT // 4), heads, "v4", k=512, window=128, **conditions)
 
 
-@suite(
-    "Sparse attention: FlashInfer-Bench's batches",
-    ("floor", *_SPARSE),
-    Goal("sparse, FlashInfer-Bench on FP8: mean us", "us", 10, 5, cases=["*-fp8"], mean=True),
-    Goal("sparse, FlashInfer-Bench on bfloat16: mean us", "us", 10, 5, cases=["*-bf16"], mean=True),
-    rivals=(_PEER,),
-)
+@suite("Sparse attention: FlashInfer-Bench's batches", ("floor", *_SPARSE), rivals=(_PEER,))
 def sparse_dsa() -> Iterator[Case]:
     for cache, (line, lengths) in product(("fp8", "bf16"), enumerate(workload("dsa_sparse_attention", "context_lens"))):
         yield picking(Case(f"dsa-{line:02}-b{len(lengths)}", lengths), cache=cache, quick=line in (2, 8))
 
 
-@suite(
-    "Sparse attention: decode on an FP8 cache",
-    ("floor", *_SPARSE),
-    Goal("sparse decode, 16 heads: mean speed against FlashMLA", "speedup", 1.5, 2.5, _PEER, ["*-h16-*"], mean=True),
-    Goal(
-        "sparse decode, 64 and 128 heads: mean speed against FlashMLA",
-        "speedup",
-        must=1.0,
-        aim=1.4,
-        against=_PEER,
-        cases=["*-h64-*", "*-h128-*"],
-        mean=True,
-    ),
-    rivals=(_PEER,),
-)
+@suite("Sparse attention: decode on an FP8 cache", ("floor", *_SPARSE), rivals=(_PEER,))
 def sparse_decode() -> Iterator[Case]:
     for heads, rows in product((8, 16, 64, 128), (1, 8, 32, 64, 128, 256)):
         yield _decode(rows, heads, quick=(rows, heads) in ((1, 16), (64, 16), (64, 128)))
 
 
-@suite(
-    "Sparse attention: prefill",
-    _SPARSE,
-    Goal("sparse prefill, 128 heads: speed against FlashMLA", "speedup", 0.9, 1.1, _PEER, ["*-h128-bf16"]),
-    Goal("sparse prefill, 16 heads on bfloat16: speed against FlashMLA", "speedup", 1.0, 1.3, _PEER, ["*-h16-bf16"]),
-    Goal("sparse prefill, 16 heads on FP8: speed against FlashMLA", "speedup", 1.3, 2, _PEER, ["*-h16-fp8"]),
-    rivals=(_PEER,),
-)
+@suite("Sparse attention: prefill", _SPARSE, rivals=(_PEER,))
 def sparse_prefill() -> Iterator[Case]:
     for cache, heads in product(("bf16", "fp8"), (128, 64, 16, 8)):
-        case = _prefill(heads, cache, quick=(heads, cache) in ((128, "bf16"), (16, "fp8")))
+        case = picking(causal(4 * K, _CONTEXT), heads, cache, quick=(heads, cache) in ((128, "bf16"), (16, "fp8")))
         yield from (case, with_rows_alike(case))
 
 
-@suite(
-    "The whole decode step: pick, then attend",
-    ("floor", "kvsieve-step", "chain-step"),
-    Goal("decode step: mean speed against the chain", "speedup", 1.5, 2.2, "chain-step", mean=True),
-    rivals=("chain-step",),
-)
+@suite("The whole decode step: pick, then attend", ("floor", "kvsieve-step", "chain-step"), rivals=("chain-step",))
 def sparse_step() -> Iterator[Case]:
     yield from map(stepping, mooncake().values())
 
 
-@suite("Sparse attention: decode with other caches and heads", ("floor", "kvsieve-sparse", _PEER), rivals=(_PEER,))
+@suite("Sparse attention: decode with other caches and heads", ("floor", *_SPARSE), rivals=(_PEER,))
 def sparse_variants() -> Iterator[Case]:
     yield from (_decode(rows, heads, "bf16") for rows, heads in ((1, 16), (64, 16), (64, 128)))
     yield from (_decode(rows, 32) for rows in (1, 64))
     yield from (_v4(rows, heads, quick=(rows, heads) == (64, 64)) for heads, rows in product((16, 64), (1, 64)))
-
-
-@suite("Sparse attention on the portable back end, forced", ("floor", "kvsieve-sparse", _PEER), rivals=(_PEER,))
-def sparse_portable() -> Iterator[Case]:
-    decode = (_decode(1), _decode(64, quick=True), _decode(64, 128), _decode(64, cache="bf16"), _v4(64, 64))
-    for case in (*decode, _prefill(16, "fp8"), _prefill(128, "bf16")):
-        yield replace(case, device_type="cuda", backend="portable")
 
 
 @suite(
@@ -118,20 +74,3 @@ def sparse_portable() -> Iterator[Case]:
 def sparse_cpu() -> Iterator[Case]:
     for cache in ("fp8", "bf16"):
         yield picking(uniform(8, 8 * K), cache=cache, device_type="cpu", quick=cache == "fp8")
-
-
-@suite("Host time of an eager sparse attention call", _SPARSE, metric="host", rivals=(_PEER,))
-def sparse_host() -> Iterator[Case]:
-    yield picking(uniform(1, 64), quick=True)
-
-
-@suite(
-    "Peak scratch memory in sparse attention",
-    ("kvsieve-sparse-default",),
-    Goal("sparse attention: MiB of scratch memory", "MiB", 128),
-    metric="scratch",
-)
-def sparse_scratch() -> Iterator[Case]:
-    decode = (_decode(rows, 128, quick=rows == 64) for rows in (1, 8, 64, 256))
-    for case in (*decode, _decode(256), _v4(64, 128), _prefill(16, "fp8"), _prefill(128, "fp8"), _prefill(128, "bf16")):
-        yield replace(case, device_type="cuda")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import product
 
 from ..harness.case import Case
-from ..harness.report import Goal
 from ..harness.shapes import K, uniform
 from ..harness.suite import suite
 from .inputs import SwapCase
@@ -13,12 +12,7 @@ _FORMATS = {"fp8": "v32", "bf16": "bf16"}
 _PICKS = 2048
 
 
-@suite(
-    "Swap-in from pinned host memory",
-    ("kvsieve-swap", "plain-copy"),
-    Goal("swap-in, 20% misses, batch 32: time against a copy", "slowdown", 2, 1.2, "plain-copy", ["32x*-miss20"]),
-    rivals=("plain-copy",),
-)
+@suite("Swap-in from pinned host memory", ("kvsieve-swap", "plain-copy"), rivals=("plain-copy",))
 def swap() -> Iterator[Case]:
     for rows, (cache, percent) in product((32, 1), (("fp8", 20), ("bf16", 20), ("fp8", 0))):
         batch = uniform(rows, 12 * K)

@@ -1,21 +1,18 @@
-"""The suites of seeded random shapes. They show whether the kernels' speed holds off the grid: tune nothing on them."""
+"""The suite of seeded random shapes. It shows whether the kernels' speed holds off the grid: tune nothing on it."""
 
 import random
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle, product
 
-from .harness.case import PAGE_SIZE, Case
-from .harness.report import Goal
-from .harness.shapes import K, M, causal, drafted, with_prefix
-from .harness.suite import suite
-from .indexer.suites import with_decode_target
+from ..harness.case import Case
+from ..harness.shapes import K, M, causal, drafted
+from ..harness.suite import suite
 
 _MOST_REQUESTS = 300
 _MOST_KEYS = 24 * M  # in a batch, were all its requests as long as they may be
 _RAGGEDNESS = 16  # the longest that a request may be, over the shortest
 _USUAL_K = (2048, 1024, 512)
-_USUAL_CASES = [f"*-k{k}" for k in _USUAL_K]
 
 
 class Shapes:
@@ -29,11 +26,11 @@ class Shapes:
         """Each doubling is equally likely."""
         return int(least * (most / least) ** self._random())
 
-    def ragged(self, least: float, most: float, prefix: int = 0) -> Case:
+    def ragged(self, least: float, most: float) -> Case:
         """An odd number of decode requests, named by their mean length like 37x~12K."""
         requests = self.between(least, most) | 1
-        longest = self.between(8 * K, 32 * K if prefix else min(256 * K, _MOST_KEYS // requests))
-        lengths = tuple(prefix + self.between(longest / _RAGGEDNESS, longest) for _ in range(requests))
+        longest = self.between(8 * K, min(256 * K, _MOST_KEYS // requests))
+        lengths = tuple(self.between(longest / _RAGGEDNESS, longest) for _ in range(requests))
         return Case(f"{requests}x~{round(sum(lengths) / requests / K)}K", lengths)
 
     def prompt(self, least_rows: int) -> Case:
@@ -51,16 +48,12 @@ class Shapes:
         return replace(case, shape=shape, heads=heads, k=k, page_size=page_size, quick=quick)
 
 
-@suite(
-    "Random ragged shapes that no kernel was tuned on",
-    ("floor", "kvsieve", "chain", "flashinfer"),
-    Goal("untuned shapes: speed against the chain on every one", "speedup", 1.0, None, "chain", _USUAL_CASES),
-)
+@suite("Random ragged shapes that no kernel was tuned on", ("floor", "kvsieve", "chain", "flashinfer"))
 def untuned() -> Iterator[Case]:
     shapes, steps = Shapes(seed=4), 16
     for step in range(steps):  # each from its own part of the range, so that all of it is covered
         least, most = (_MOST_REQUESTS ** (edge / steps) for edge in (step, step + 1))
-        yield with_decode_target(shapes.with_usual_model(shapes.ragged(least, most), quick=step % 8 == 4))
+        yield shapes.with_usual_model(shapes.ragged(least, most), quick=step % 8 == 4)
     for rows in (2, 3, 4):
         yield shapes.with_usual_model(drafted(shapes.ragged(4, 100), rows), quick=rows == 2)
     for least in (100, 400, 1600):
@@ -72,17 +65,3 @@ def untuned() -> Iterator[Case]:
         yield shapes.with_any_model(drafted(shapes.ragged(4, 100), rows), page_size, quick=False)
     for page_size in (8, 256):
         yield shapes.with_any_model(shapes.prompt(400), page_size, quick=False)
-
-
-@suite(
-    "Random shared prefixes that no kernel was tuned on",
-    ("kvsieve-groups", "kvsieve", "chain", "flashinfer"),
-    Goal("untuned prefixes: speed against the chain on every one", "speedup", 1.0, against="chain"),
-    rivals=("kvsieve", "chain", "flashinfer"),
-)
-def untuned_prefix() -> Iterator[Case]:
-    shapes = Shapes(seed=3)
-    for least, family in ((16, None), (32, 3), (64, None), (128, 11)):
-        prefix = shapes.between(16 * K, 128 * K) // PAGE_SIZE * PAGE_SIZE
-        case = with_prefix(shapes.ragged(least, 2 * least, prefix), prefix, family)
-        yield shapes.with_usual_model(case, quick=least == 16)
