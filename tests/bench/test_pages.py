@@ -67,7 +67,7 @@ def test_the_committed_pages_and_plot_are_what_the_committed_results_give():
 
 
 def test_no_time_or_speed_up_is_typed_by_hand():
-    speed = (ROOT / "README.md").read_text().partition("\n## Speed")[2].partition("\n## ")[0]
+    speed = (ROOT / "README.md").read_text().partition("\n## The kernels alone")[2].partition("\n## ")[0]
     for text in ((ROOT / PAGE).read_text(), speed):
         prose = re.sub(r"<!-- results.*?end of results -->|`[^`]*`", "", text, flags=re.DOTALL)
         assert "<!-- results" in text and not re.findall(r"\b\d+\.\d+x?|\d+(?:x\b|%| us\b| ms\b| TFLOP)", prose)
