@@ -30,6 +30,8 @@ def test_a_rule_may_name_only_values_of_its_call():
     def new_out(positions): ...
 
     with pytest.raises(TypeError, match=r"remap_slots: nothing gives \['positions'\], which new_out takes"):
+        declare({"out": new_out})(remap_slots)
+    with pytest.raises(TypeError, match=r"remap_slots: new_out takes \['positions'\], which the library does not"):
         declare(results={"out": new_out})(remap_slots)
 
 

@@ -56,7 +56,8 @@ def declare(
 ) -> Callable[[_Public], _Public]:
     """Decorates a function that has only a docstring. It then runs the library's call of its name, which becomes an op.
 
-    The functions below get the values that their parameters name. The value `call` is the call's name.
+    The functions below get the values that their parameters name. The value `call` is the call's name. `results` and
+    `scratch_bytes` may name only the library's parameters.
 
     Args:
         derived: computes the values of these names, in order, where the library's parameters are not the public ones.
@@ -109,6 +110,9 @@ class _Writer:
         lines += [f"{output} = None" for output in results if output not in self.known]
         self.known.update(results)
         self._require(self.used, "the library")
+        for rule in (*results.values(), *([scratch_bytes] if scratch_bytes else [])):  # the op runs these too
+            if others := sorted(set(Rule.of(rule).names) - {p.name for p in self.parameters}):
+                raise TypeError(f"{self.name}: {rule.__name__} takes {others}, which the library does not")
 
         allocations = [f"if {output} is None: {output} = {self._apply(new)}" for output, new in results.items()]
         returned = self._apply(returns) if returns else ", ".join(results)
