@@ -18,15 +18,6 @@ struct IndexLines {
   KVSIEVE_HOST_DEVICE IndexArray operator[](std::int64_t line) const { return first.shifted(line * stride); }
 };
 
-struct BlockTable : IndexLines {
-  std::int64_t num_lines = 0;
-
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool lacks(std::int64_t line) const { return line < 0 || line >= num_lines; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool has(RawIndex line) const {
-    return line.below(static_cast<int>(lesser<std::int64_t>(num_lines, INT32_MAX)));
-  }
-};
-
 KVSIEVE_HOST_DEVICE std::int64_t line_of(const IndexArray& table_rows, int request) {
   return table_rows.data != nullptr ? table_rows[request] : request;
 }
@@ -35,5 +26,19 @@ KVSIEVE_HOST_DEVICE std::int64_t line_of(const IndexArray& table_rows, int reque
 KVSIEVE_HOST_DEVICE RawIndex raw_line_of(const IndexArray& table_rows, int request) {
   return table_rows.raw_or(true, request, request);
 }
+
+struct BlockTable : IndexLines {
+  std::int64_t num_lines = 0;
+
+  // A request's line, or -1 if that is outside the table.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int64_t find_line(const IndexArray& table_rows, int request) const {
+    const std::int64_t line = line_of(table_rows, request);
+    return line >= 0 && line < num_lines ? line : -1;
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool has(RawIndex line) const {
+    return line.below(static_cast<int>(lesser<std::int64_t>(num_lines, INT32_MAX)));
+  }
+};
 
 }  // namespace kvsieve

@@ -56,7 +56,7 @@ void mirror_paging(const char* call, const Paging& paging, HostMirror& host, Ind
 void check_pages(const char* call, const IndexerParams& params, int request, int length, const char* noun, int index) {
   if (length == 0) return;
   const std::int64_t line = line_of(params.table_rows, request);
-  if (params.table.lacks(line)) {
+  if (params.table.find_line(params.table_rows, request) < 0) {
     fail(call, noun, " ", index, ": table_rows[", request, "] is ", line, ", expected one of block_table's ",
          params.table.num_lines, " lines");
   }

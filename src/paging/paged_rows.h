@@ -129,8 +129,9 @@ struct PagedParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine table_line(int row) const { return request_line(request(row)); }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE TableLine request_line(int owner) const {
+    // Going through find_line would cost the kernels more instructions.
     const std::int64_t line = line_of(table_rows, owner);
-    if (table.lacks(line)) return {};
+    if (line < 0 || line >= table.num_lines) return {};
     return {table[line]};
   }
 };

@@ -55,10 +55,7 @@ struct IndexTable : BlockTable {
   IndexArray lines;  // table_rows; optional
 
   // -1 if it is outside the table.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int64_t line_of(int request) const {
-    const std::int64_t line = kvsieve::line_of(lines, request);
-    return lacks(line) ? -1 : line;
-  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int64_t line_of(int request) const { return find_line(lines, request); }
 };
 
 // minimax_decode_topk_page_table's outputs, which take the place of SelectionParams::out.
