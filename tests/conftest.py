@@ -10,7 +10,8 @@ from support.backends import GPU_BACKENDS, SIMD_LEVELS, SWITCHES, Backend, defau
 
 MARKERS = (
     "gpu: runs on the GPU back ends only",
-    "slow: heavy, or starts a process; on the CPU it runs at the default SIMD level only",
+    "simd(*levels): reaches code with SIMD levels, so it runs at these, or at all, besides the default one",
+    "slow: too heavy for `simd`, so it runs at the default level only",
     "sanitizer: a few calls that reach every kernel path, for compute-sanitizer",
 )
 FAULTED_TEST = pytest.StashKey[str]()
@@ -24,15 +25,19 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
 
 
-def pytest_collection_modifyitems(items):
-    def applies(item):
-        name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if name is None or name in GPU_BACKENDS:
-            return True
-        if item.get_closest_marker("gpu"):
-            return False
-        return not item.get_closest_marker("slow") or name == f"cpu_{default_simd_level()}"
+def applies(item):
+    name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if item.get_closest_marker("gpu"):
+        if name is None:
+            raise pytest.UsageError(f"{item.nodeid} needs the backend fixture, or -k 'hopper or portable' misses it")
+        return name in GPU_BACKENDS
+    if name in (None, *GPU_BACKENDS, f"cpu_{default_simd_level()}"):
+        return True
+    simd = item.get_closest_marker("simd")
+    return simd and not item.get_closest_marker("slow") and name.removeprefix("cpu_") in (simd.args or SIMD_LEVELS)
 
+
+def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
 
 

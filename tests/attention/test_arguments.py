@@ -32,6 +32,7 @@ def test_indices_may_be_int64_or_strided(backend, form):
         assert_identical(run(spelling), expected, name)
 
 
+@pytest.mark.simd
 @pytest.mark.parametrize("page_size", [1, 16, 64])
 def test_queries_and_keys_may_be_any_view_with_adjacent_values(backend, page_size):
     batch = make_batch(backend.device, MIXED, heads=4, page_size=page_size)
@@ -50,6 +51,7 @@ def test_queries_and_keys_may_be_any_view_with_adjacent_values(backend, page_siz
     check(batch.replace(q_pe=batch.q_pe[:1, :1].expand_as(batch.q_pe)), "one q_pe for all")
 
 
+@pytest.mark.simd
 @pytest.mark.parametrize("length", [40, 1500])
 def test_outputs_may_be_strided(backend, length):
     batch = make_batch(backend.device, [(3, length), (2, 1)], heads=6, padding=(0, 1))
@@ -158,6 +160,7 @@ def test_bad_arguments(backend):
     check_refusals(kvsieve.mla_attention, good, cases + [(changes, ValueError, text) for changes, text in wrong_values])
 
 
+@pytest.mark.simd
 def test_only_a_gpu_needs_aligned_vectors(backend):
     batch = make_batch(backend.device, REQUESTS, heads=4)
     good, expected = vars(batch) | marked_outputs(batch), check(batch)

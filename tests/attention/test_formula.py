@@ -10,6 +10,8 @@ from kvsieve import reference
 from support.attention_checks import assert_close, assert_empty, assert_identical, check, run
 from support.attention_inputs import EITHER_FORM, EITHER_MASK, EVERY_DTYPE, LATENT, MIXED, make_batch
 
+pytestmark = pytest.mark.simd
+
 
 @EITHER_MASK
 def test_the_reference_agrees_with_pytorch(causal):

@@ -13,8 +13,6 @@ from support.inputs import seeded
 
 EVERY_DTYPE = pytest.mark.parametrize("dtype", [*DTYPES, torch.float32], ids=["bfloat16", "float16", "float32"])
 
-pytestmark = pytest.mark.slow  # the CPU has one loop for every SIMD level
-
 
 def make_states(device, rows, states, heads, dim, dtype=torch.bfloat16):
     generator = seeded(device)

@@ -19,6 +19,8 @@ from support.attention_checks import (
 from support.attention_inputs import EITHER_FORM, EITHER_MASK, MIXED, Batch, make_batch, one_row_each
 from support.sparse_inputs import FORMATS, split
 
+pytestmark = pytest.mark.simd
+
 EVERY_PACKING = pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4"])
 EXACT_PACKINGS = pytest.mark.parametrize("format", ["v32_pow2", "v4"])  # no back end rounds their keys
 

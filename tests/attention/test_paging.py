@@ -9,6 +9,8 @@ from kvsieve import reference
 from support.attention_checks import MARKER, assert_close, assert_empty, assert_identical, check, run
 from support.attention_inputs import EITHER_FORM, EVERY_DTYPE, MIXED, make_batch
 
+pytestmark = pytest.mark.simd
+
 INT32_MAX = 2**31 - 1
 BAD_INDICES = {torch.int32: [-1, -(2**31), INT32_MAX], torch.int64: [2**32 + 1, 1 - 2**32, 2**63 - 1, -(2**63)]}
 EITHER_WIDTH = pytest.mark.parametrize("index_dtype", BAD_INDICES, ids=["int32", "int64"])

@@ -9,6 +9,8 @@ from support.attention_checks import assert_identical, check, run
 from support.attention_inputs import DTYPES, make_batch
 from support.inputs import log_uniform, seeds
 
+pytestmark = pytest.mark.simd
+
 
 @pytest.mark.parametrize("seed", seeds(25, 150))
 def test_any_batch(backend, seed):

@@ -11,8 +11,6 @@ from support.attention_checks import assert_close, assert_identical, check, run
 from support.attention_inputs import make_batch
 from support.inputs import seeded
 
-pytestmark = pytest.mark.slow
-
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 
 

@@ -6,6 +6,8 @@ import torch
 from support.attention_checks import assert_identical, check, check_thread_counts, run
 from support.attention_inputs import EITHER_MASK, EVERY_DTYPE, MIXED, make_batch, one_row_each
 
+pytestmark = pytest.mark.simd
+
 
 def test_results_repeat_bit_for_bit(backend):
     scale = 20 if backend.is_gpu else 1

@@ -12,8 +12,6 @@ from support.attention_inputs import EITHER_FORM, EITHER_MASK, EVERY_DTYPE, LATE
 MIB = 1 << 20
 POOL = 4096  # keys that requests share
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("count", [1, 29, 30, 31, 32, 33, 34, 62, 63, 64, 65, 131, 133, 200, 500])
 def test_many_requests(backend, count):

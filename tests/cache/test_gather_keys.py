@@ -133,7 +133,6 @@ def test_nothing_to_gather(backend, missing):
     assert is_no_key(check_gather(batch, bounds(batch, [10] * len(batch.block_table)), 10)).all()
 
 
-@pytest.mark.slow
 def test_thousands_of_requests(backend):
     lengths = [request * 37 % 90 for request in range(5000)]
     batch = make_batch(backend.device, lengths, heads=1, page_size=16, shared_pages=500)

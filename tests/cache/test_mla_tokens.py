@@ -9,7 +9,7 @@ import torch
 
 import kvsieve
 from kvsieve import reference
-from support.attention_checks import DELAY_CYCLES, MARKER, check_refusals, exact, marked
+from support.attention_checks import MARKER, check_refusals, exact, marked
 from support.attention_inputs import spread, transposed
 from support.checks import assert_same
 from support.sparse_inputs import FORMATS, SparseBatch, make_cache, normal, split
@@ -181,23 +181,6 @@ def test_bad_arguments_write_nothing(backend, monkeypatch):
         with pytest.raises(error, match="^" + re.escape(f"store_mla_tokens: {message}")):
             kvsieve.store_mla_tokens(**{"cache": cache, "ckv": ckv, "kpe": kpe, "slots": slots} | changes)
     assert (memory == FILLER).all() and (v4_memory == FILLER).all()
-
-
-@pytest.mark.gpu
-@EITHER_PACKING
-def test_a_captured_store_reads_what_the_kernels_before_it_wrote(backend, format):
-    tokens, slots = normal(backend.device, 7, FORMATS[format].dim), 5 * torch.arange(7, device=backend.device)
-    late_tokens, late_slots = torch.zeros_like(tokens), torch.zeros_like(slots)
-    cache, memory = filled_cache(backend.device, format)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        torch.cuda._sleep(DELAY_CYCLES // 10)
-        late_slots.add_(slots)
-        late_tokens.add_(tokens)
-        kvsieve.store_mla_tokens(cache, *split(late_tokens), late_slots)
-    for _ in range(2):
-        memory.fill_(FILLER)
-        graph.replay()
-        assert torch.equal(memory.cpu(), check_store(format, *split(late_tokens), late_slots))
 
 
 def check_gather(cache, slots, **keywords):

@@ -116,7 +116,6 @@ def test_no_keys(backend):
     check_store(used_cache(backend, 1, 64), normal_keys(backend, 0), torch.arange(0, device=backend.device))
 
 
-@pytest.mark.slow
 def test_more_keys_than_a_grid_dimension_holds_past_4_gib(backend):
     count, num_pages = 70_000, 520_000
     cache = backend.uninitialised(num_pages * 64 * KEY_BYTES, torch.uint8).view(num_pages, 64, 1, KEY_BYTES)

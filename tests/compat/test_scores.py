@@ -336,7 +336,6 @@ def test_a_bad_argument_is_named(complaint):
         BAD_CALLS[complaint](Paged(cpu, 2), Flat(cpu))
 
 
-@pytest.mark.slow
 def test_the_calls_trace_under_torch_compile(backend):
     paged, flat = Paged(backend.device, 2), Flat(backend.device)
 

@@ -251,7 +251,6 @@ def calls_with_steps_in_pytorch(rows, q_indptr):
     )
 
 
-@pytest.mark.slow
 def test_the_calls_trace_under_torch_compile(backend):
     rows = Rows(backend.device)
     torch.compiler.reset()

@@ -36,8 +36,6 @@ FP4_KEY = 0x22  # two values of 1
 FP4_ONES = 0x7F7F7F7F  # four scales of 1
 MAP_NORESERVE = 0x4000
 
-pytestmark = pytest.mark.slow  # no limit depends on the SIMD level
-
 
 def vast_zeros(backend, *shape, dtype=torch.uint8):
     """On the CPU only the pages that are written take memory. A GPU holds no more than 1 GiB."""

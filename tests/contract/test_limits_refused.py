@@ -16,8 +16,6 @@ from support.prepare_inputs import TOKEN_VALUES
 
 MAX_BUFFER_SIZE = 1 << 14
 
-pytestmark = pytest.mark.slow  # no limit depends on the SIMD level
-
 
 class Calls:
     """Each call on inputs of any size that take no memory. Outputs are left to the call, unless `out_rows` is given."""

@@ -8,8 +8,6 @@ from support import attention_checks, attention_inputs
 from support.checks import assert_same, check_batch
 from support.inputs import causal, make_batch, make_prefill
 
-pytestmark = pytest.mark.slow
-
 
 def padded(batch, extra):
     """With `extra` more requests than rows. Half of the empty ones come first."""

@@ -7,6 +7,7 @@ import kvsieve
 from support.inputs import make_batch
 
 
+@pytest.mark.simd
 def test_the_forced_back_end_is_the_one_in_use(backend):
     in_use = kvsieve.backend(backend.device)
     assert backend.name == (in_use if backend.is_gpu else f"{in_use}_{kvsieve.build_info()['cpu_simd']}")

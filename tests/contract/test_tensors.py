@@ -1,57 +1,21 @@
 """What every call owes to PyTorch's tensors: autograd, version counters, aliases, views and workspaces."""
 
-from operator import attrgetter
-
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import kvsieve
-from kvsieve.soak.calls import RECIPES
-from kvsieve.soak.dice import Dice
-from kvsieve.soak.trial import Fixed, passed
+from contract.calls import CALLS_WITH_A_WORKSPACE, EVERY_CALL, Drawn, are_same, snapshot
 
-pytestmark = pytest.mark.slow  # none of it depends on the SIMD level
-
-CALLS = pytest.mark.parametrize("call", RECIPES)
 SEEDS = range(4)
-STORES = {"store_keys", "store_mla_tokens", "prepare_keys", "prepare_step", "prepare_mla", "swap_in", "copy_mla_tokens"}
-
-
-class Drawn:
-    """A call's arguments, as the soak draws them."""
-
-    def __init__(self, call, seed, device):
-        self.call, self.function = call, attrgetter(call)(kvsieve)
-        arguments = passed(RECIPES[call].draw(Dice(seed, 0, device, 1)).arguments)
-        self.arguments = {name: v.tensor if isinstance(v, Fixed) else v for name, v in arguments.items()}
-        leaves = {keystr(path): leaf for path, leaf in tree_flatten_with_path(self.arguments)[0]}
-        self.tensors = {path: leaf for path, leaf in leaves.items() if torch.is_tensor(leaf) and leaf.numel() > 0}
-        self.written = {path: tensor for path, tensor in self.tensors.items() if self._is_written(path)}
-        self.read = {path: tensor for path, tensor in self.tensors.items() if path not in self.written}
-
-    def _is_written(self, path):
-        name = path.split("'")[1]
-        is_cache = name == "cache" and self.call in STORES
-        return is_cache or name.startswith("out") or name in ("lse", "max_logits", "state") or path.endswith(".state")
-
-    def run(self, old=None, new=None, **keywords):
-        """With one tensor replaced."""
-        return self.function(
-            **tree_map(lambda leaf: new if leaf is old and old is not None else leaf, self.arguments), **keywords
-        )
-
-
-def snapshot(tensors):
-    return [tensor.detach().contiguous().view(torch.uint8).cpu().clone() for tensor in tensors]
 
 
 def is_wide_float(tensor):
     return torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
 
 
-@CALLS
+@EVERY_CALL
 def test_every_write_changes_the_tensors_version(backend, call):
     for seed in SEEDS:
         drawn = Drawn(call, seed, backend.device)
@@ -60,7 +24,15 @@ def test_every_write_changes_the_tensors_version(backend, call):
         assert {path for path, tensor in drawn.tensors.items() if tensor._version != before[path]} == set(drawn.written)
 
 
-@CALLS
+@EVERY_CALL
+def test_a_call_returns_the_outputs_that_it_is_given(backend, call):
+    for seed in SEEDS:
+        drawn = Drawn(call, seed, backend.device)
+        given = {id(tensor) for name, tensor in drawn.written.items() if name.split(".")[0] in ("out", "lse")}
+        assert given <= {id(tensor) for tensor in tree_leaves(drawn.run())}
+
+
+@EVERY_CALL
 def test_a_backward_pass_through_any_result_raises(backend, call):
     for seed in SEEDS:
         for path in [p for p, tensor in Drawn(call, seed, backend.device).read.items() if is_wide_float(tensor)]:
@@ -72,14 +44,6 @@ def test_a_backward_pass_through_any_result_raises(backend, call):
                     torch.autograd.grad(result, source, torch.ones_like(result), retain_graph=True)
 
 
-@CALLS
-def test_a_negated_view_is_refused(backend, call):
-    drawn = Drawn(call, 0, backend.device)
-    for tensor in drawn.tensors.values():
-        with pytest.raises(ValueError, match="negated view"):
-            drawn.run(tensor, torch._neg_view(tensor))
-
-
 def moved_into(tensor, other):
     """A view like `tensor` whose first byte is that of `other`, and `other` as such a view."""
     memory = torch.zeros(max(t.untyped_storage().nbytes() for t in (tensor, other)) + 16, dtype=torch.uint8)
@@ -88,16 +52,16 @@ def moved_into(tensor, other):
     return views
 
 
-@CALLS
+@EVERY_CALL
 def test_an_output_that_overlaps_any_other_tensor_is_refused(backend, call):
-    allowed = {("copy_mla_tokens", "['source']"), ("remap_slots", "['slots']")}  # in place; their own tests cover them
+    allowed = {("copy_mla_tokens", "source"), ("remap_slots", "slots")}  # in place; their own tests cover them
     for seed in SEEDS[:2]:
         drawn = Drawn(call, seed, backend.device)
         for output in drawn.written.values():
             for path, other in drawn.tensors.items():
                 if other is output or other.device != output.device or (call, path) in allowed:
                     continue
-                if call.startswith("minimax") and path == "['score']" and other.stride(2) != 1:
+                if call.startswith("minimax") and path == "score" and other.stride(2) != 1:
                     continue  # it is copied
                 moved = dict(zip((id(output), id(other)), moved_into(output, other), strict=True))
                 arguments = tree_map(lambda leaf, moved=moved: moved.get(id(leaf), leaf), drawn.arguments)
@@ -107,7 +71,7 @@ def test_an_output_that_overlaps_any_other_tensor_is_refused(backend, call):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("call", [call for call, recipe in RECIPES.items() if recipe.takes_workspace])
+@pytest.mark.parametrize("call", CALLS_WITH_A_WORKSPACE)
 @pytest.mark.parametrize("kind", ["ones", "written", "written through a view", "written in inference mode"])
 def test_a_workspace_may_hold_anything(backend, call, kind):
     workspace = torch.empty_like(backend.workspace) if kind == "ones" else kvsieve.new_workspace(backend.device)
@@ -117,7 +81,7 @@ def test_a_workspace_may_hold_anything(backend, call, kind):
         with torch.inference_mode(kind == "written in inference mode"):
             (workspace[:4096] if "view" in kind else workspace).fill_(1)
         got.run(workspace=workspace)
-        assert all(map(torch.equal, snapshot(got.written.values()), snapshot(expected.written.values())))
+        assert are_same(got.written.values(), expected.written.values())
 
 
 def attention_inputs(device):

@@ -23,7 +23,6 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("transport", "size"), GROUPS.values(), ids=GROUPS)
 def test_every_rank_passes_every_case(transport, size, tmp_path):
     if transport == "nccl" and (reason := why_missing("portable")):

@@ -1,7 +1,5 @@
 """The ranks' candidates merge into exactly the picks of one card. All ranks are played by this process."""
 
-import math
-
 import pytest
 import torch
 
@@ -44,7 +42,6 @@ def picks_by_token(arguments):
     return reference.topk(scores.permute(1, 2, 0).flatten(1), scores.shape[2])
 
 
-@pytest.mark.slow
 @INTERLEAVES
 def test_hard_rows_get_the_picks_of_one_card(backend, interleave):
     length, k = (30_000, 2048) if backend.is_gpu else (1500, 100)
@@ -58,7 +55,6 @@ def test_the_whole_length_decides_whether_a_row_is_short(backend, interleave):
     check_merge(make_batch(backend.device, scores=short_rows(backend.device, 150)), 150, 3, interleave)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("num_ranks", "k", "interleave"),
     [(1, 64, 1), (2, 1, 1), (5, 7, 3), (7, 2051, 16), (64, 33, 1), (4, 8192, None), (6, 8191, 1), (17, 2048, 64)],
@@ -70,7 +66,6 @@ def test_any_number_of_ranks_and_any_k(backend, num_ranks, k, interleave):
     check_merge(whole, k, num_ranks, interleave)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", ["fp8", "fp4"])
 def test_prefill_rows_on_uneven_shards_with_an_empty_rank(backend, format):
     whole = make_prefill(backend.device, range(60, 70), [], [900, 901], format=format, heads=8, page_size=16)
@@ -176,24 +171,6 @@ def test_bad_arguments_are_named_and_nothing_is_written(backend):
         with pytest.raises(error, match=f"merge_candidates: .*{message}"):
             merge_candidates(**arguments | {name: spoil(arguments)})
     assert all((output == -7).all() for output in outputs.values())
-
-
-@pytest.mark.gpu
-def test_a_graph_follows_its_inputs(backend):
-    arguments = candidates(backend.device)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        picks = merge_candidates(**arguments, interleave=1)
-    arguments["scores"].neg_()[0, 0] = math.nan
-    graph.replay()
-    assert_same(picks.positions, picks_by_token(arguments), "positions")
-
-
-@pytest.mark.slow
-def test_the_merge_traces_whole(backend):
-    arguments = candidates(backend.device)
-    compiled = torch.compile(lambda given: merge_candidates(**given, interleave=1), fullgraph=True, backend="aot_eager")
-    assert_same(compiled(arguments).positions, picks_by_token(arguments), "positions")
 
 
 @pytest.mark.parametrize("interleave", [1, 3, 64])

@@ -7,6 +7,8 @@ import kvsieve
 from support.checks import assert_same_picks, assert_unwritten, check_batch, expected_picks, poisoned_picks, run_topk
 from support.inputs import PAGE_SIZES, make_batch
 
+pytestmark = pytest.mark.simd
+
 INT32_MAX, INT32_MIN = 2**31 - 1, -(2**31)
 INDEX_DTYPES = pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 

@@ -24,6 +24,8 @@ from support.checks import (
 )
 from support.inputs import causal, make_prefill
 
+pytestmark = pytest.mark.simd
+
 FLAT_FORMATS = pytest.mark.parametrize("format", ["fp8", "fp4", "fnuz"])
 INDEX_DTYPES = pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 

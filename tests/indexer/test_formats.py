@@ -35,6 +35,8 @@ from support.inputs import (
     write_every_code,
 )
 
+pytestmark = pytest.mark.simd
+
 LENGTHS = [700, 1, 0, 64, 1301]
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 EVERY_FORM = pytest.mark.parametrize("form", FORMS)

@@ -1,4 +1,4 @@
-"""Contract point 8: calls can be captured in CUDA graphs, which stay right when the inputs change."""
+"""A graph of the indexer stays right when its replays take other routes than its capture."""
 
 import random
 
@@ -7,9 +7,8 @@ import torch
 
 import kvsieve
 from kvsieve import reference
-from support.checks import assert_same, assert_same_picks, expected_picks, poisoned_picks, run_scores, run_topk
-from support.inputs import HEAD_DIM, MAX_K, causal, make_batch, make_prefill, seeded
-from support.processes import run_in_new_process
+from support.checks import assert_same, assert_same_picks, expected_picks, poisoned_picks, run_scores
+from support.inputs import HEAD_DIM, causal, make_batch, seeded
 
 pytestmark = pytest.mark.gpu
 
@@ -54,15 +53,6 @@ def test_a_graph_follows_lengths_tables_and_keys(backend, workspace, captured_wi
         captured.check(f"replay {step}")
 
 
-def test_a_graph_follows_q_indptr_and_table_rows(backend, workspace):
-    batch = wide_batch(backend, LONG, rows_per_request=[2, 2, 2])
-    captured = Captured(batch.replace(table_rows=batch.ints([0, 1, 2])), scores=True, workspace=workspace)
-    for q_indptr, lines in [([0, 2, 4, 6], [0, 1, 2]), ([0, 0, 1, 3], [2, 2, 0]), ([0, 6, 6, 6], [1, 0, 0])]:
-        captured.batch.q_indptr.copy_(batch.ints(q_indptr))
-        captured.batch.table_rows.copy_(batch.ints(lines))
-        captured.check(f"q_indptr {q_indptr}")
-
-
 @pytest.mark.parametrize("format", ["fp8", "fp4"])
 def test_a_graph_follows_any_mix_of_decode_and_prefill_rows(backend, workspace, format):
     batch = wide_batch(backend, [10] * 100, rows_per_request=[20] * 5, format=format)
@@ -102,41 +92,6 @@ def test_a_graph_gathers_keys_and_follows_starts_and_ends(backend, workspace, fo
         assert_same_picks(picks, expected._replace(slots=expected.positions), flat, f"{first} and {second} keys")
 
 
-def test_two_graphs_replayed_in_turn(backend, workspace):
-    first = Captured(wide_batch(backend, LONG), workspace=workspace)
-    second = Captured(wide_batch(backend, MIXED * 3, heads=32), 5000, scores=True, workspace=workspace)
-    for turn in range(3):
-        first.check(f"first graph, turn {turn}")
-        second.check(f"second graph, turn {turn}")
-
-
-def test_two_graphs_captured_on_one_stream_replay_at_once_on_two(backend):
-    graphs = [Captured(wide_batch(backend, lengths), max_seq_len=4096) for lengths in (LONG, MIXED)]
-    streams = [torch.cuda.Stream() for _ in graphs]
-    results = [[], []]
-    torch.cuda.synchronize()
-    for _ in range(20):
-        for captured, stream, slots in zip(graphs, streams, results, strict=True):
-            with torch.cuda.stream(stream):
-                captured.picks.poison()
-                captured.graph.replay()
-                slots.append(captured.picks.slots.clone())
-    torch.cuda.synchronize()
-    for captured, slots in zip(graphs, results, strict=True):
-        assert_same(torch.cat(slots), expected_picks(captured.batch, K).slots.repeat(20, 1), "20 replays of 6 rows")
-
-
-def test_a_graph_survives_later_calls_that_need_more_scratch(backend, workspace):
-    captured = Captured(wide_batch(backend, LONG), 7, workspace=workspace)
-    larger = wide_batch(backend, LONG * 10)
-    got = run_topk(larger, MAX_K, workspace=workspace)
-    torch.cuda.empty_cache()
-    bystander = torch.full((1 << 26,), 0xFF, dtype=torch.uint8, device=backend.device)
-    captured.check("after a larger call")
-    assert_same_picks(got, expected_picks(larger, MAX_K), larger)
-    assert (bystander == 0xFF).all()
-
-
 def test_a_whole_decode_step_in_one_graph(backend, workspace):
     """Lengths grow and keys are stored right before the call, and its result is read right after it."""
     batch = make_batch(backend.device, [40_000, 2112, 128, 6464]).with_lengths([39_990, K - 3, 60, 6397])
@@ -158,33 +113,3 @@ def test_a_whole_decode_step_in_one_graph(backend, workspace):
         assert_same(scores, run_scores(batch), f"scores of step {step}", batch)
         reference.store_keys(expected_cache, keys, new_slots)
     assert torch.equal(batch.cache, expected_cache)
-
-
-def test_check_mode_does_not_break_a_capture(backend, monkeypatch):
-    monkeypatch.setenv("KVSIEVE_CHECK", "1")
-    Captured(wide_batch(backend, MIXED)).check("captured with KVSIEVE_CHECK=1")
-
-
-def capture_first(device):
-    """The body of a new process. The builder calls nothing of kvsieve, so every call here is the first of its kind."""
-    batch = make_batch(device, MIXED)
-    picks, keys, slots = poisoned_picks(batch, K), torch.ones(1, HEAD_DIM, device=device), batch.ints([64])
-    prefill = make_prefill(device, causal(9, 5000), format="fp4")
-    others = [prefill, prefill.flat()]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        other_slots = [other.call(kvsieve.index_topk, K) for other in others]
-        batch.call(kvsieve.index_topk, K, **picks.as_outputs())
-        scores = batch.call(kvsieve.index_scores)
-        kvsieve.store_keys(batch.cache, keys, slots)
-    graph.replay()  # stores the key, which the next replay scores
-    graph.replay()
-    assert_same_picks(picks, expected_picks(batch, K), batch)
-    assert_same(scores, run_scores(batch), "index_scores", batch)
-    for other, got in zip(others, other_slots, strict=True):
-        assert_same(got, expected_picks(other, K).slots, "slots", other)
-
-
-@pytest.mark.slow
-def test_the_first_call_of_a_process_is_made_during_capture(backend):
-    run_in_new_process(capture_first, backend.device)

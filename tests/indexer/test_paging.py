@@ -18,6 +18,8 @@ from support.checks import (
 )
 from support.inputs import E4M3_NAN, PAGE_SIZES, make_batch
 
+pytestmark = pytest.mark.simd
+
 LENGTHS = [1, 65, 0, 127, 1000, 3001, 256]
 
 

@@ -27,6 +27,8 @@ from support.checks import (
 from support.inputs import FORMATS, MAX_K, PAGE_SIZES, causal, make_batch, make_prefill
 from support.patterns import PATTERNS, pattern_scores
 
+pytestmark = pytest.mark.simd
+
 KS = (1, 7, 512, 2048, MAX_K)
 HEADS = (8, 24, 32, 64, 96, 128)
 MIB = 1 << 20

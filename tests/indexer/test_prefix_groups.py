@@ -36,7 +36,6 @@ def test_those_that_share_more_come_together_within_a_family(backend):
     assert sorted(shared.tolist()) == [0, *[32 * K] * 2, *[40 * K] * 9]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_forests(backend, seed):
     requests = random_forest(seed, 1500, 30_000)

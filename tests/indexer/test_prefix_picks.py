@@ -36,7 +36,6 @@ def check_with_groups(backend, batch, k, groups=None, shares=True, expected=None
         assert shared_its_reads(backend.workspace, k) == shares
 
 
-@pytest.mark.slow
 @pytest.mark.sanitizer
 def test_picks_are_the_best_of_the_scores(backend):
     batch = make_shared_batch(backend.device, FAMILIES, heads=8)
@@ -156,7 +155,6 @@ def test_groups_of_another_table_and_other_lengths(backend):
     check_with_groups(backend, batch.replace(table_rows=lines, block_table=batch.block_table.long()), 512, groups)
 
 
-@pytest.mark.slow
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("order", "shares"),
@@ -228,7 +226,6 @@ def test_calls_that_decide_differently_follow_each_other_closely(backend, worksp
         assert_same_picks(picks, expected[kind], batches[kind], f"call {index}")
 
 
-@pytest.mark.slow
 def test_both_calls_compile(backend):
     def step(batch):
         return batch.call(kvsieve.index_topk, 64, prefix_groups=find_groups(batch))

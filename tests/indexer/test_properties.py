@@ -10,6 +10,8 @@ from support.checks import assert_same_picks, check_picks, check_scores, run_top
 from support.inputs import HEAD_COUNTS, MAX_K, PAGE_SIZES, log_uniform, make_batch, seeds
 from support.patterns import PATTERNS, pattern_scores
 
+pytestmark = pytest.mark.simd
+
 
 @pytest.mark.parametrize("seed", seeds(25, 60))
 def test_any_shape(backend, seed):

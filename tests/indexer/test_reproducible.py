@@ -6,6 +6,8 @@ import torch
 from support.checks import assert_same_bits, assert_same_picks, run_scores, run_topk
 from support.inputs import make_batch
 
+pytestmark = pytest.mark.simd
+
 LENGTHS = [12_000, 300, 5000, 0, 2049, 9001]
 K = 2048
 

@@ -10,6 +10,8 @@ from kvsieve import reference
 from support.checks import assert_same, check_batch, check_picks, check_scores, poisoned, run_scores, run_topk
 from support.inputs import E4M3_NAN, E4M3_ONE, HEAD_COUNTS, HEAD_DIM, PAGE_SIZES, make_batch, seeded, write_every_code
 
+pytestmark = pytest.mark.simd
+
 LENGTHS = [700, 1, 0, 64, 1301]
 
 

@@ -11,6 +11,8 @@ from support.checks import Picks, assert_same, assert_same_picks, check_picks, p
 from support.inputs import MAX_K, PAGE_SIZES, make_batch
 from support.patterns import PATTERNS, pattern_scores
 
+pytestmark = pytest.mark.simd
+
 INF, NAN = math.inf, math.nan
 KS = (1, 7, 512, 2048, 2051, 2400, 3000, 4096, 5000, MAX_K)
 

@@ -26,8 +26,6 @@ from support.patterns import pattern_scores
 MIB = 1 << 20
 MILLION = 1 << 20
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("long_row", [0, 100, 255])
 def test_one_row_of_a_million_keys_among_255_of_ten(backend, long_row):

@@ -17,6 +17,8 @@ from support.checks import (
 )
 from support.inputs import make_batch
 
+pytestmark = pytest.mark.simd
+
 LENGTHS = [1500, 1501, 90, 0, 700]
 K = 128
 

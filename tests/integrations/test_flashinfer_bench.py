@@ -121,7 +121,6 @@ def assert_agree(outputs, expected):
         torch.testing.assert_close(output.float(), wanted.float(), atol=2e-2, rtol=1e-2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_an_exported_source_computes_its_definition(backend, tmp_path, name):
     solution = json.loads(export(write_dataset(tmp_path, describe(name))).written[name].read_text())
@@ -211,7 +210,6 @@ def real(request, backend, tmp_path, monkeypatch):
     builders.cleanup()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("real", NAMES, indirect=True)
 def test_a_solution_loads_in_the_real_package_and_agrees_with_the_real_reference(backend, real):
     _, definition, solution, real_reference = real
@@ -225,7 +223,6 @@ def test_a_solution_loads_in_the_real_package_and_agrees_with_the_real_reference
     assert_agree(*(result if isinstance(result, tuple) else (result,) for result in (outputs, expected)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("real", NAMES, indirect=True)
 def test_the_real_evaluator_passes_a_solution(backend, real, tmp_path, monkeypatch):
     package, definition, solution, real_reference = real

@@ -24,8 +24,6 @@ from integrations.model_inputs import (  # noqa: E402
 )
 from kvsieve.integrations.transformers import _chunks, enable  # noqa: E402
 
-pytestmark = pytest.mark.slow
-
 GREEDY = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
 
 

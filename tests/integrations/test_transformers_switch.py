@@ -11,8 +11,6 @@ transformers = pytest.importorskip("transformers", minversion="5.27")
 from integrations.model_inputs import FAMILIES, distance, make_model, make_pair, prompts, record_picks  # noqa: E402
 from kvsieve.integrations.transformers import UnsupportedError, disable, enable  # noqa: E402
 
-pytestmark = pytest.mark.slow
-
 INPUTS = prompts("cpu", 21)
 
 

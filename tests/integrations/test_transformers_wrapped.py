@@ -22,8 +22,6 @@ from integrations.model_inputs import (  # noqa: E402
 )
 from kvsieve.integrations.transformers import _chunks, disable, enable  # noqa: E402
 
-pytestmark = pytest.mark.slow
-
 DTYPE = torch.float16
 LIMIT = ROUNDING[DTYPE]
 

@@ -59,7 +59,6 @@ V4_FORMS = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "form"),
     [*((model, form) for model in LAYERS for form in ROPE_FORMS), *(("v4", form) for form in V4_FORMS)],
@@ -101,7 +100,6 @@ def test_a_context_that_is_already_scaled_is_not_scaled_again(model):
     assert len(LAYERS[model]({**SIZES, "rope_scaling": YARN}).rotation.table) == 512
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type",
     [

@@ -98,7 +98,6 @@ def test_padded_rows_and_empty_batches_pick_and_store_nothing(backend, model):
     assert_same_engines(padded, plain)
 
 
-@pytest.mark.slow
 def test_a_layer_traces(backend, model):
     traced, eager = prefilled(model, backend.device)
     torch.compiler.reset()

@@ -137,7 +137,6 @@ def test_the_state_is_sized_by_the_tokens_that_may_be_rejected():
     assert (layer.new_state(5).shape, layer.new_state(5).dtype) == ((5, 16, 512), torch.bfloat16)
 
 
-@pytest.mark.slow
 def test_subpackages_are_imported_when_they_are_first_used():
     program = """
 import sys, kvsieve

@@ -12,7 +12,6 @@ from support.inputs import seeded
 from support.layer_inputs import randomise
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
-pytestmark = pytest.mark.slow
 
 ROWS = 32  # the last of a prompt
 KEYS_FOR_EACH_PICK = 4

@@ -81,7 +81,6 @@ BAD_ARGUMENTS = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "edit", "error", "message"), BAD_ARGUMENTS, ids=[case[0] for case in BAD_ARGUMENTS])
 def test_a_bad_argument_is_named_and_nothing_is_written(backend, name, edit, error, message):
     step = make_step(backend.device, REQUESTS, compressed=True)

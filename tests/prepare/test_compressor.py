@@ -137,7 +137,6 @@ def test_gates_of_hundreds_do_not_overflow(backend):
     assert check_step(step) == 6
 
 
-@pytest.mark.slow
 def test_long_chunks_never_overwrite_state_that_is_still_to_be_read(backend):
     """More blocks than a GPU holds at once, so that some start after others have saved their tokens."""
     count = 1500 if backend.is_gpu else 40
@@ -146,3 +145,16 @@ def test_long_chunks_never_overwrite_state_that_is_still_to_be_read(backend):
     expected.run_keys(reference)
     step.run_keys()
     assert check_keys(step.copy("cpu"), expected) > 4 * count
+
+
+@pytest.mark.gpu
+def test_decode_steps_in_one_graph_each_see_the_last_ones_state(backend):
+    """Dependent launches follow one another with nothing in between."""
+    whole = make_step(backend.device, [(0, 64)], compressed=True)
+    step, graph = whole.copy(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for row in (slice(token, token + 1) for token in range(64)):
+            step.replace(keys=step.keys[row], positions=step.positions[row], q_indptr=None).run_keys()
+    graph.replay()
+    whole.run_keys()
+    assert_same_memory(step, whole)

@@ -42,7 +42,6 @@ def test_each_dtype_and_norm_matches_the_reference(backend, dtype, layer_norm):
     check_step(make_step(backend.device, REQUESTS, dtype=DTYPES[dtype], layer_norm=layer_norm))
 
 
-@pytest.mark.slow
 @pytest.mark.sanitizer
 @FORMATS
 @pytest.mark.parametrize(("dtype", "rope"), list(zip([*DTYPES, "bfloat16"], ROPES, strict=True)))
@@ -96,7 +95,6 @@ def test_slots_give_the_bytes_that_a_table_does(backend, format, page_size, layo
     assert_same_memory(keys_only, step)
 
 
-@pytest.mark.slow
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("compressed", [False, True], ids=["plain", "compressed"])
 @pytest.mark.parametrize("rope", ROPES)
@@ -177,7 +175,6 @@ def test_a_value_that_is_not_finite_spoils_its_own_vector_alone(backend, bad, fo
     assert spoilt.tolist() == [step.block_table[0, 0] * 16 + 2]
 
 
-@pytest.mark.slow
 def test_positions_near_a_million_keep_their_angles(backend):
     far = (1 << 20) - 3
     table = kvsieve.rope_table(far + 3, 160_000, device=backend.device)

@@ -47,7 +47,6 @@ def test_each_format_and_pairing_matches_the_reference(backend, format, interlea
     assert check_mla_step(make_mla_step(backend.device, format=format, interleaved=interleaved)) == 33
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", ["f16", "v32_pow2", "v4"])
 @pytest.mark.parametrize("norm_dtype", [*DTYPES, "no_norm"])
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -56,14 +55,12 @@ def test_each_dtype_and_norm_matches_the_reference(backend, dtype, norm_dtype, f
     assert check_mla_step(step) == 33
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("heads", "page_size"), [(1, 1), (16, 64), (37, 100), (128, 256)])
 def test_any_number_of_heads_and_any_page_size(backend, heads, page_size):
     step = make_mla_step(backend.device, [(0, 133), (255, 2)], heads=heads, page_size=page_size)
     assert check_mla_step(step) == 135
 
 
-@pytest.mark.slow
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("num_requests", [1, 33, 1100])
 def test_rows_find_their_request_among_many(backend, num_requests):
@@ -233,7 +230,6 @@ def test_a_graph_reads_what_the_kernels_before_it_wrote(backend, placement):
     assert torch.equal(gathered, kvsieve.gather_mla_tokens(step.cache, slots))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", ["v4", "bf16_pair"])
 def test_the_calls_trace_with_any_batch_size(backend, format):
     def both_ways(step, listed):

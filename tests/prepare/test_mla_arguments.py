@@ -153,7 +153,6 @@ def test_a_position_past_a_table_is_an_error(backend, placement, position, messa
         assert_same_caches(step, untouched)
 
 
-@pytest.mark.slow
 @pytest.mark.sanitizer
 @EVERY_TARGET_LAYOUT
 def test_random_indices_write_nothing_outside_the_cache(backend, format):

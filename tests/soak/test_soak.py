@@ -21,8 +21,6 @@ from kvsieve.soak.memory import MIB, GrowthError, check_growth
 from kvsieve.soak.runner import Settings, soak
 from kvsieve.soak.workers import HangError
 
-pytestmark = pytest.mark.slow
-
 CPU = torch.device("cpu")
 NO_KERNEL = {"backend", "build_info", "check_errors", "rope_table", "route", "sm_budget"}
 SMALL_RUN = ("soak", "--device", "cpu", "--calls", "20", "--seed", "5", "--streams", "2", "--only", "remap_slots")

@@ -48,6 +48,7 @@ def test_indices_may_be_int64_or_strided(backend, heads):
     check(batch.replace(slots=batch.slots[:1].expand(3, -1), sink=batch.sink[:1].expand(heads)), "one list for all")
 
 
+@pytest.mark.simd
 @EVERY_LAYOUT
 @FEW_OR_MANY_HEADS
 def test_queries_and_caches_may_be_views(backend, format, heads):
@@ -76,6 +77,7 @@ def test_queries_and_caches_may_be_views(backend, format, heads):
         assert_identical(run(spelling), expected, name)
 
 
+@pytest.mark.simd
 @pytest.mark.parametrize("k", [20, 900])
 @FEW_OR_MANY_HEADS
 def test_outputs_may_be_strided(backend, k, heads):
@@ -183,6 +185,7 @@ def test_bad_packed_caches(backend):
     check_refusals(kvsieve.sparse_mla_attention, good_arguments(v4), refusals([], wrong_values))
 
 
+@pytest.mark.simd
 @EVERY_LAYOUT
 def test_only_a_gpu_needs_aligned_tokens(backend, format):
     batch = full_batch(backend, format)

@@ -30,6 +30,8 @@ from support.sparse_inputs import (
     normal,
 )
 
+pytestmark = pytest.mark.simd
+
 
 def test_the_reference_follows_the_formula():
     batch = make_sparse_batch("cpu", 3, 9, heads=2, options=OPTIONS, extra_k=4)

@@ -10,6 +10,8 @@ from support.attention_inputs import spread
 from support.inputs import log_uniform, seeds
 from support.sparse_inputs import EVERY_LAYOUT, FORMATS, OPTIONS, make_sparse_batch
 
+pytestmark = pytest.mark.simd
+
 
 @pytest.mark.parametrize("seed", seeds(12, 150))
 def test_any_batch(backend, seed):

@@ -6,6 +6,8 @@ import torch
 from support.attention_checks import assert_close, assert_identical, check, check_with_max_logits, exact, run
 from support.sparse_inputs import EVERY_FORMAT, EVERY_LAYOUT, FORMATS, OPTIONS, make_sparse_batch, normal, split
 
+pytestmark = pytest.mark.simd
+
 # A few rows are split over blocks and merged, several hundred fill the GPU about once, and more come in waves.
 ROWS_AND_K = {"few_rows": (3, 2048), "hundreds_of_rows": (300, 330), "many_rows": (1100, 150)}
 

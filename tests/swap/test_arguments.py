@@ -9,9 +9,6 @@ import kvsieve
 from support.checks import assert_unwritten, poisoned
 from support.swap_inputs import assert_same_memory, make_tiers, placed, random_cache
 
-# No argument check depends on the CPU's SIMD level.
-pytestmark = pytest.mark.slow
-
 
 def swap_arguments(device, format="v32"):
     """Two rows on three lines, with buffers of 4 entries."""

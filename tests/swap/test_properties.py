@@ -9,8 +9,6 @@ from kvsieve import reference
 from support.inputs import MAX_K, log_uniform, seeded, seeds
 from support.swap_inputs import Twins, assert_same_memory, make_tiers, padded, random_cache
 
-pytestmark = pytest.mark.slow
-
 MAX_BUFFER_SIZE = 16384
 BAD_VALUES = (-1, -2, -(2**31), 2**31 - 1, 2**24, 2**32, 2**32 + 1, -(2**63))
 

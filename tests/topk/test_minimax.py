@@ -20,6 +20,8 @@ from support.given_scores import (
     random_ints,
 )
 
+pytestmark = pytest.mark.simd("scalar")  # every other level has the same scan
+
 INF, NAN = math.inf, math.nan
 
 

@@ -22,6 +22,8 @@ from support.given_scores import (
 )
 from support.inputs import MAX_K
 
+pytestmark = pytest.mark.simd("scalar")  # every other level has the same scan
+
 INF, NAN = math.inf, math.nan
 INT32_MAX, INT32_MIN = 2**31 - 1, -(2**31)
 # The int64 ones would be small if cut to 32 bits.

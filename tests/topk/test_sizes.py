@@ -23,6 +23,8 @@ from support.given_scores import (
 )
 from support.inputs import MAX_K
 
+pytestmark = pytest.mark.simd("scalar")  # every other level has the same scan
+
 KS = (1, 7, 512, 2048, 2051, MAX_K)
 SPLIT_WIDTH = 192 * 1024  # a GPU splits rows from here on, if there are at most 66
 CLUSTER_WIDTH = 10 * 1024  # unless a cluster holds each row: from here on, with up to 8 blocks

@@ -16,7 +16,7 @@ from .image import pack
 from .trial import Trial, passed
 
 VARIANTS = 3
-_SCALES = {"cpu": 1, "cuda": 32}
+SCALES = {"cpu": 1, "cuda": 32}
 
 
 def case_name(call: str, seed: int) -> str:
@@ -36,7 +36,7 @@ class Case:
         if self.uses_workspace and workspace is None:
             workspace = kvsieve.new_workspace(device)
 
-        trials = [recipe.draw(Dice(seed, variant, device, _SCALES[device.type])) for variant in range(VARIANTS)]
+        trials = [recipe.draw(Dice(seed, variant, device, SCALES[device.type])) for variant in range(VARIANTS)]
         layouts, images = zip(*(pack(trial.arguments, device) for trial in trials), strict=True)
         self.layout, self._finish = layouts[0], trials[0].finish
         assert all(map(self.layout.matches, layouts)), f"the variants of {self.name} differ in shape"

@@ -177,7 +177,8 @@ def _picking(dice: Dice, batch: _Batch, scorer: str, more: Arguments, pick: Call
         scores, exact = (getattr(module, scorer)(**inputs) for module in (kvsieve, reference))
         require(batch.is_right(scores, exact), dice.arange(rows), f"of {scorer} differs from the reference")
         positions = torch.empty_like(wanted["out"])
-        pick(scores, k, batch.lengths, out=wanted["out"], out_positions=positions)
+        ranked = scores.masked_fill((batch.lengths <= k)[:, None], 0.0)  # a short row gets its keys whatever they score
+        pick(ranked, k, batch.lengths, out=wanted["out"], out_positions=positions)
         if wanted.get("out_positions") is not None:
             wanted["out_positions"].copy_(positions)
         if (picked := wanted["out_scores"]) is not None:

@@ -1,4 +1,4 @@
-"""Contract point 8 for hierarchical caches: a whole step, graphs, streams and torch.compile."""
+"""Hierarchical caches over many steps: beside attention, in graphs, and with host memory among their tensors."""
 
 import pytest
 import torch
@@ -8,10 +8,7 @@ from kvsieve import reference
 from support.attention_checks import DELAY_CYCLES, assert_identical
 from support.checks import assert_same, poisoned
 from support.inputs import make_batch, seeded
-from support.processes import run_in_new_process
 from support.swap_inputs import Twins, assert_same_memory, make_tiers, placed
-
-pytestmark = pytest.mark.slow
 
 
 def model_cache(format, pages, device):
@@ -93,26 +90,6 @@ def test_graphs_follow_picks_lengths_lines_padding_and_the_host_cache(backend, f
         twins.reset([step % 6])
 
 
-def capture_first_calls(device):
-    expected = make_tiers(2, 64, 200, "v32")
-    expected.held.fill_(5)
-    tiers, picks, lengths = expected.to(device), torch.arange(100).view(2, 50), torch.tensor([200, 150])
-    inputs, mapping = (picks.to(device), lengths.to(device)), torch.arange(200, device=device) * 2
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        kvsieve.reset_swap_state(tiers.state)
-        doubled = kvsieve.remap_slots(tiers.swap(*inputs), mapping)
-    graph.replay()
-    reference.reset_swap_state(expected.state)
-    assert_same(doubled.cpu(), 2 * expected.swap(picks, lengths, reference.swap_in), "slots")
-    assert_same_memory(tiers.cache, expected.cache, "cache")
-
-
-@pytest.mark.gpu
-def test_the_first_calls_of_a_process_may_be_captured(backend):
-    run_in_new_process(capture_first_calls, backend.device)
-
-
 @pytest.mark.gpu
 def test_calls_run_on_the_current_stream_even_if_host_memory_comes_first(backend):
     twins = Twins(backend, make_tiers(1, 64, 200, "v32"))
@@ -169,11 +146,3 @@ def test_the_calls_trace_for_any_batch_size(backend, compiler):
         assert_same(got.cpu(), step(reference, tiers, second, *inputs), "slots")
         twins.compare(f"{rows} rows")
         assert_same_memory(got_second, second, "the second cache")
-
-
-def test_a_new_state_traces(backend):
-    torch.compiler.reset()
-    new = torch.compile(
-        lambda: kvsieve.new_swap_state(2, 3, device=backend.device), backend="aot_eager", fullgraph=True
-    )
-    assert [part.tolist() for part in new()] == [[[-1] * 3] * 2, [[0, 1, 2]] * 2]
