@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
 #include "cuda/runtime.h"
+#include "host_support.h"
 
 namespace kvsieve::gpu {
 
@@ -22,6 +24,25 @@ class CudaTest : public testing::Test {
     if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) GTEST_SKIP() << "no CUDA device";
     if (current_device_facts().compute_capability < 80) GTEST_SKIP() << "needs compute capability 8.0";
   }
+
+  // Calls test(workspace_is_clean) on each back end that the card runs, with both kinds of workspace.
+  template <class Test>
+  static void for_each_setup(Test test) {
+    for (const char* backend : {"hopper", "portable"}) {
+      if (std::strcmp(backend, "hopper") == 0 && current_device_facts().compute_capability != 90) continue;
+      const ScopedSwitch forced("KVSIEVE_BACKEND", backend);
+      for (const bool clean : {true, false}) {
+        SCOPED_TRACE(testing::Message() << backend << (clean ? ", clean workspace" : ", dirty workspace"));
+        test(clean);
+      }
+    }
+  }
+};
+
+struct Stream {
+  cudaStream_t handle = nullptr;
+  Stream() { check(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking), "creating a stream"); }
+  ~Stream() { cudaStreamDestroy(handle); }
 };
 
 template <class T>
@@ -41,10 +62,11 @@ class DeviceArray {
   std::size_t bytes() const { return size_ * sizeof(T); }
 
   // Waits for all work on the device first.
-  std::vector<T> to_host() const {
-    std::vector<T> values(size_);
+  std::vector<T> to_host() const { return to_host(size_); }
+  std::vector<T> to_host(std::size_t count) const {
+    std::vector<T> values(count);
     check(cudaDeviceSynchronize(), "running the kernels");
-    check(cudaMemcpy(values.data(), data_, bytes(), cudaMemcpyDefault), "copying to the host");
+    check(cudaMemcpy(values.data(), data_, count * sizeof(T), cudaMemcpyDefault), "copying to the host");
     return values;
   }
 
@@ -52,6 +74,12 @@ class DeviceArray {
   T* data_ = nullptr;
   std::size_t size_;
 };
+
+template <class T>
+void fill(const DeviceArray<T>& array, int byte) {
+  check(cudaMemset(array.data(), byte, array.bytes()), "cudaMemset");
+  check(cudaDeviceSynchronize(), "cudaMemset");
+}
 
 // The indices of the k best scores above -inf, ascending.
 inline std::vector<int> best_by_sorting(const std::vector<float>& scores, int k) {
