@@ -95,25 +95,16 @@ def test_bad_arguments(backend):
     no_outputs = {"out": None, "lse": None}
     table = {"kv_indptr": None, "kv_indices": pages.view(3, 2)}
     wrong_types = [
-        ({"q_nope": [1.0]}, "q_nope has type list, expected a torch.Tensor"),
         ({"q_nope": None} | no_outputs, "q_nope has type NoneType"),
         *(({name: None}, f"{name} is missing, expected a tensor") for name in ("q_pe", "kpe")),
-        ({"kv_lens": [40, 5, 20]}, "kv_lens has type list"),
         ({"q_nope": q.float()}, "q_nope has dtype float32, expected bfloat16 or float16"),
         *(
             ({name: good[name].half()}, f"{name} has dtype float16, expected bfloat16")
             for name in ("q_pe", "ckv", "kpe")
         ),
-        *(
-            ({name: good[name].short()}, f"{name} has dtype int16, expected int32 or int64")
-            for name in ("q_indptr", "kv_indptr", "kv_indices", "kv_lens")
-        ),
         ({"sm_scale": None}, "sm_scale has type NoneType, expected a float"),
-        ({"sm_scale": torch.tensor(0.1)}, "sm_scale has type Tensor, expected a float"),
         ({"max_seq_len": 1.5}, "max_seq_len has type float, expected an int"),
         ({"out": out.half()}, "out has dtype float16, expected bfloat16"),
-        ({"lse": lse.double()}, "lse has dtype float64, expected float32"),
-        ({"workspace": lse}, "workspace has dtype float32, expected uint8"),
     ]
     wrong_values = [
         ({"q_nope": q[0]} | no_outputs, "q_nope has shape [4, 512], expected [rows, heads, 512]"),
@@ -125,7 +116,6 @@ def test_bad_arguments(backend):
             "q_nope has shape [67108865, 4, 512], expected rows * heads of at most 268435456",
         ),
         ({"q_nope": q.repeat(1, 1, 2)[:, :, ::2]}, "q_nope has strides [4096, 1024, 2], expected a stride of 1"),
-        ({"q_nope": q.to("meta")}, "q_nope is on device meta"),
         ({"q_pe": batch.q_pe[:4]}, "q_pe has shape [4, 4, 64], expected [5, 4, 64] to match q_nope [5, 4, 512]"),
         ({"ckv": ckv[0]}, "ckv has shape [16, 512], expected [pages, page_size, 512]"),
         ({"ckv": ckv.view(7, 8, 2, 512)}, "ckv has shape [7, 8, 2, 512], expected [pages, page_size, 1, 512]"),
@@ -150,9 +140,7 @@ def test_bad_arguments(backend):
             for scale in (0.0, -1.0, math.nan, math.inf, 1e39, 1e-50)
         ),
         ({"out": out[:4]}, "out has shape [4, 4, 512], expected [5, 4, 512] to match q_nope"),
-        ({"out": out[:1].expand(5, 4, 512)}, "out has strides [0, 512, 1], expected strides under which no two"),
         ({"out": out.as_strided((5, 4, 512), (1024, 512, 1))}, "out has strides [1024, 512, 1], expected strides"),
-        ({"out": q}, "out and q_nope overlap"),
         ({"lse": lse.T}, "lse has shape [4, 5], expected [5, 4] to match q_nope"),
         ({"lse": lse[:, :1].expand(5, 4)}, "lse has strides [4, 0], expected strides under which no two"),
     ]
@@ -177,13 +165,11 @@ def test_only_a_gpu_needs_aligned_vectors(backend):
 
 
 @pytest.mark.gpu
-def test_bad_devices_and_workspaces(backend):
+def test_bad_workspaces(backend):
     batch = make_batch(backend.device, REQUESTS)
     good = vars(batch) | marked_outputs(batch) | {"workspace": backend.workspace}
-    others = ("q_pe", "ckv", "kpe", "q_indptr", "kv_indptr", "kv_indices", "kv_lens", "out", "lse")
-    cases = [({name: good[name].cpu()}, ValueError, f"{name} is on device cpu, expected cuda:0") for name in others]
     late = backend.workspace.new_empty(len(backend.workspace) + 8)[8:]
-    cases += [
+    cases = [
         ({"workspace": backend.workspace[:4096]}, ValueError, "workspace has 4096 bytes, expected at least"),
         ({"workspace": late}, ValueError, "workspace starts 8 bytes past a multiple of 16"),
     ]

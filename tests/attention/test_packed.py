@@ -105,7 +105,7 @@ def test_large_batches(backend, workspace, requests, format):
 def test_a_batch_invariant_row_has_the_bits_that_it_has_in_decode(backend, format):
     batch = packed(make_batch(backend.device, MIXED, heads=3, form="table"), format)
     together, is_rounded = run(batch, batch_invariant=True), backend.name == "hopper" and format == "v32"
-    assert_close(together, exact(batch), batch, rounded_keys=is_rounded)
+    assert_close(together, exact(batch), batch, rounded_at=batch.sm_scale if is_rounded else None)
     assert_identical(run(one_row_each(batch), batch_invariant=True), together)
 
 

@@ -62,7 +62,7 @@ def assert_right(out, lse, batch):
     """For results by row, whose lse is in base e and +inf without keys. The last row has none."""
     assert lse[-1].isposinf().all() and not lse.isneginf().any()
     got = out, lse.masked_fill(lse == math.inf, -math.inf)
-    assert_close(got, exact(batch, natural_lse=True), batch, rounded_keys=batch.has_rounded_keys)
+    assert_close(got, exact(batch, natural_lse=True), batch, rounded_at=batch.rounded_at)
 
 
 @EVERY_LAYOUT

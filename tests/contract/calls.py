@@ -12,13 +12,15 @@ from kvsieve.soak.calls import RECIPES
 from kvsieve.soak.dice import Dice
 from kvsieve.soak.trial import Fixed, passed
 
+CPU = torch.device("cpu")
 EVERY_CALL = pytest.mark.parametrize("call", RECIPES)
 CALLS_WITH_A_WORKSPACE = [call for call, recipe in RECIPES.items() if recipe.takes_workspace]
 
 
-def seeds_of(call):
-    """A call with more routes has more cases in the soak, and so more seeds here."""
-    return range(2 + 2 * RECIPES[call].cases)
+def seeds_of(call, device=CPU):
+    """The CPU's draw every format and option. A GPU gets more for a call with more routes."""
+    cases = RECIPES[call].cases
+    return range(2 * cases if device.type == "cuda" else 6 + cases)
 
 
 def is_written(call, name):

@@ -1,6 +1,7 @@
 """Contract point 6: a bad argument raises before anything is written, and the message names it.
 
-These flaws are wrong in any call. The shapes and limits of a call's own are in its family's folder.
+These flaws are wrong in any call. The shapes and limits of a call's own are in its family's folder. The checks are
+the same on every device.
 """
 
 import re
@@ -8,12 +9,12 @@ import re
 import pytest
 import torch
 
-from contract.calls import CALLS_WITH_A_WORKSPACE, EVERY_CALL, Drawn, are_same, seeds_of, snapshot
+from contract.calls import CALLS_WITH_A_WORKSPACE, CPU, EVERY_CALL, Drawn, are_same, seeds_of, snapshot
 
 
-def each_drawn(call, device):
+def each_drawn(call, device=CPU):
     """After each, checks that nothing was written."""
-    for seed in seeds_of(call):
+    for seed in seeds_of(call, device):
         drawn = Drawn(call, seed, device)
         before = snapshot(drawn.written.values())
         yield drawn
@@ -27,7 +28,7 @@ def refusal(drawn, error, name, complaint):
 
 
 def like(tensor, dtype):
-    return torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
+    return torch.zeros(tensor.shape, dtype=dtype)
 
 
 def is_index(tensor):
@@ -48,8 +49,8 @@ def tensor_flaws(tensor):
 
 
 @EVERY_CALL
-def test_a_tensor_of_the_wrong_kind(backend, call):
-    for drawn in each_drawn(call, backend.device):
+def test_a_tensor_of_the_wrong_kind(call):
+    for drawn in each_drawn(call):
         for name, tensor in drawn.tensors.items():
             if call == "mla_attention" and name == "ckv" and "q_pe" not in drawn.tensors:
                 continue  # only V4's cache needs no q_pe, so beside any other dtype that is what is missing
@@ -59,8 +60,8 @@ def test_a_tensor_of_the_wrong_kind(backend, call):
 
 
 @EVERY_CALL
-def test_a_number_of_the_wrong_kind(backend, call):
-    for drawn in each_drawn(call, backend.device):
+def test_a_number_of_the_wrong_kind(call):
+    for drawn in each_drawn(call):
         for name, value in drawn.arguments.items():
             if type(value) not in (int, float):
                 continue
@@ -71,8 +72,8 @@ def test_a_number_of_the_wrong_kind(backend, call):
 
 
 @EVERY_CALL
-def test_an_output_whose_rows_overlap(backend, call):
-    for drawn in each_drawn(call, backend.device):
+def test_an_output_whose_rows_overlap(call):
+    for drawn in each_drawn(call):
         for name, output in drawn.written.items():
             if len(output) > 1:
                 with refusal(drawn, ValueError, name, "has strides .*expected"):
@@ -80,10 +81,10 @@ def test_an_output_whose_rows_overlap(backend, call):
 
 
 @pytest.mark.parametrize("call", CALLS_WITH_A_WORKSPACE)
-def test_a_workspace_of_the_wrong_kind(backend, call):
-    for drawn in each_drawn(call, backend.device):
+def test_a_workspace_of_the_wrong_kind(call):
+    for drawn in each_drawn(call):
         with refusal(drawn, TypeError, "workspace", "has dtype float32, expected uint8"):
-            drawn.run(workspace=torch.zeros(4, device=backend.device))
+            drawn.run(workspace=torch.zeros(4))
 
 
 @pytest.mark.gpu

@@ -52,14 +52,18 @@ def check_traced(backend, traced, cases, dice=Dice):
         assert are_same(got, expected), case
 
 
+@pytest.fixture
+def cpu_only(backend):
+    if backend.is_gpu:
+        pytest.skip("this part of tracing does not depend on the device, and it is slow")
+
+
 @EVERY_CALL
-def test_a_call_traces_with_any_options(backend, call):
+def test_a_call_traces_with_any_options(backend, cpu_only, call):
     check_traced(backend, compiled(call_each), [(call, seed) for seed in seeds_of(call)])
 
 
-def test_inductor_compiles_every_call(backend):
-    if backend.is_gpu:
-        pytest.skip("what inductor does with an op does not depend on the device, and it is slow to start")
+def test_inductor_compiles_every_call(backend, cpu_only):
     check_traced(backend, compiled(call_each, "inductor"), [(call, seed) for call in RECIPES for seed in range(2)])
 
 
@@ -70,6 +74,9 @@ def sized(share):
         def __init__(self, seed, variant, device, scale):
             super().__init__(seed, variant, device, 4)
 
+        def pick(self, *options):
+            return options[int(self._shapes.random() * len(options))]  # one roll, however many they are
+
         def size(self, most):
             return max(round(share * most), min(most, 2), 1)
 
@@ -78,6 +85,8 @@ def sized(share):
 
 @EVERY_CALL
 def test_one_graph_serves_every_size(backend, call):
+    if backend.name == "hopper":
+        pytest.skip("tracing is the same for `portable`, which every card has")
     traced = compiled(call_each, dynamic=True)
     for stance, share in [("default", 0.5), ("fail_on_recompile", 0.8)]:
         # With duck shapes, sizes that happen to be equal would have to stay so.

@@ -1,6 +1,5 @@
 """Values that would make a result wrong raise: at once on the CPU, and from a GPU without a host synchronisation."""
 
-import contextlib
 import itertools
 import math
 
@@ -8,23 +7,22 @@ import pytest
 import torch
 
 import kvsieve
-from prepare.test_compressor import Conversation
-from support.checks import raise_faults
+from support.checks import faults, raise_faults
 from support.inputs import make_batch
 from support.layer_inputs import make_engine
-from support.prepare_inputs import NUM_POSITIONS, assert_same_bytes, assert_same_memory, check_step, indices, make_step
+from support.prepare_inputs import (
+    NUM_POSITIONS,
+    Conversation,
+    assert_same_bytes,
+    assert_same_memory,
+    check_step,
+    indices,
+    make_step,
+)
 from support.processes import run_in_new_process
 from support.swap_inputs import Twins, make_tiers, padded
 
 LACKS_TOKENS = "the compressor's state does not hold the tokens before position"
-
-
-@contextlib.contextmanager
-def faults(backend, message):
-    with pytest.raises(ValueError, match=message):
-        yield
-        raise_faults(backend.device)
-    raise_faults(backend.device)  # it is raised once
 
 
 @pytest.mark.sanitizer

@@ -20,7 +20,10 @@ def captured(function):
 @EVERY_CALL
 def test_a_graph_follows_every_input(backend, monkeypatch, call):
     """Odd seeds pass a workspace. KVSIEVE_CHECK=1 must not break a capture."""
-    cases = [recorded(draw_sample(call, seed, backend.device, i) for i in range(3)) for seed in seeds_of(call)]
+    cases = [
+        recorded(draw_sample(call, seed, backend.device, i) for i in range(3))
+        for seed in seeds_of(call, backend.device)
+    ]
     samples, workspace = [variants[0] for variants in cases], backend.workspace
     monkeypatch.setenv("KVSIEVE_CHECK", "1")
     graph = captured(lambda: [sample.run(workspace if seed % 2 else None) for seed, sample in enumerate(samples)])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvsieve
-from contract.calls import EVERY_CALL, Drawn, are_same, seeds_of
+from contract.calls import EVERY_CALL, Drawn, are_same
 from contract.samples import check_all, draw_every_call, in_lanes, recorded, repeat, scratch_users
 from support.attention_checks import DELAY_CYCLES
 from support.processes import run_in_new_process
@@ -41,12 +41,12 @@ def test_scratch_from_the_allocator_may_hold_anything(backend, byte):
 def test_calls_queue_on_the_current_stream_and_never_wait_for_it(backend, workspace):
     samples, _ = in_lanes(backend.device, 1)
     with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(2):  # Growing the allocator's pool may wait.
-            repeat(samples, workspace)
+        for sample in samples:  # Growing the allocator's pool may wait.
+            repeat([sample], workspace)
         # All the launches together might fill the stream's queue, and then the host would wait for that.
         for part in (samples[::2], samples[1::2]):
             torch.cuda.synchronize()
-            torch.cuda._sleep(50 * DELAY_CYCLES)
+            torch.cuda._sleep(20 * DELAY_CYCLES)
             delay = torch.cuda.current_stream().record_event()
             for sample in part:
                 repeat([sample], workspace)
@@ -101,7 +101,7 @@ def test_a_call_is_the_first_thing_that_a_thread_does(backend):
 
 @EVERY_CALL
 def test_inference_mode(backend, call):
-    for seed in seeds_of(call)[:2]:
+    for seed in range(2):
         expected, made_outside = (Drawn(call, seed, backend.device) for _ in range(2))
         expected.run()
         with torch.inference_mode():

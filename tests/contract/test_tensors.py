@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
 import kvsieve
-from contract.calls import CALLS_WITH_A_WORKSPACE, EVERY_CALL, Drawn, are_same, snapshot
+from contract.calls import CALLS_WITH_A_WORKSPACE, EVERY_CALL, Drawn, are_same, seeds_of, snapshot
 
 SEEDS = range(4)
 
@@ -55,7 +55,7 @@ def moved_into(tensor, other):
 @EVERY_CALL
 def test_an_output_that_overlaps_any_other_tensor_is_refused(backend, call):
     allowed = {("copy_mla_tokens", "source"), ("remap_slots", "slots")}  # in place; their own tests cover them
-    for seed in SEEDS[:2]:
+    for seed in seeds_of(call, backend.device):
         drawn = Drawn(call, seed, backend.device)
         for output in drawn.written.values():
             for path, other in drawn.tensors.items():

@@ -17,7 +17,7 @@ from support.processes import run_in_new_process
 @EVERY_CALL
 def test_the_effect_of_bad_values_is_the_references(backend, call):
     """The recipes draw lengths, pages, lines and slots far out of range. Making a case raises if it is wrong."""
-    for seed in range(2 * RECIPES[call].cases):
+    for seed in seeds_of(call, backend.device):
         Case(call, seed, backend.device, backend.workspace)
 
 
@@ -27,7 +27,7 @@ def indices_of(drawn):
 
 @EVERY_CALL
 def test_check_mode_raises_before_it_writes_or_changes_nothing(backend, monkeypatch, call):
-    for seed in seeds_of(call):
+    for seed in seeds_of(call, backend.device):
         drawn, unchecked = (Drawn(call, seed, backend.device) for _ in range(2))
         before = snapshot(drawn.written.values())
         unchecked.run()
@@ -53,7 +53,7 @@ def garbage_like(tensor, generator):
 def call_with_garbage(device):
     generator = torch.Generator().manual_seed(0)
     for call in RECIPES:
-        for seed in seeds_of(call):
+        for seed in seeds_of(call, device):
             drawn = Drawn(call, seed, device)
             sample = Sample(call, seed, drawn.trial, device)
             leaves = {name_of(path): leaf for path, leaf in tree_flatten_with_path(sample.arguments)[0]}

@@ -43,7 +43,6 @@ BAD_CACHES = [
 ]
 BAD_INPUTS = [
     *BAD_CACHES,
-    ("q", "list", lambda q: [1.0], TypeError),
     ("q", "bfloat16", torch.Tensor.bfloat16, TypeError),
     ("q", "e5m2", lambda q: q.view(torch.float8_e5m2), TypeError),
     ("q", "uint8", lambda q: q.view(torch.uint8), TypeError),
@@ -52,24 +51,16 @@ BAD_INPUTS = [
     ("q", "no_heads", lambda q: q[:, :0], ValueError),
     ("q", "129_heads", lambda q: q.new_empty(len(q), 129, HEAD_DIM), ValueError),
     ("q", "strided_values", every_other, ValueError),
-    ("weights", "float64", torch.Tensor.double, TypeError),
     ("weights", "sparse", lambda weights: weights.cpu().to_sparse(), TypeError),
     ("weights", "fewer_heads", lambda weights: weights[:, :4], ValueError),
     ("weights", "fewer_rows", lambda weights: weights[:2], ValueError),
-    ("weights", "on_meta", lambda weights: weights.to("meta"), ValueError),
-    ("seq_lens", "list", torch.Tensor.tolist, TypeError),
-    ("seq_lens", "float32", torch.Tensor.float, TypeError),
-    ("seq_lens", "int16", torch.Tensor.short, TypeError),
     ("seq_lens", "fewer_rows", lambda lengths: lengths[:2], ValueError),
     ("seq_lens", "two_columns", lambda lengths: lengths[:, None].expand(-1, 2), ValueError),
-    ("block_table", "float32", torch.Tensor.float, TypeError),
     ("block_table", "one_dimension", lambda table: table[0], ValueError),
     ("block_table", "fewer_lines", lambda table: table[:2], ValueError),
-    ("q_indptr", "float32", torch.Tensor.float, TypeError),
     ("q_indptr", "empty", lambda q_indptr: q_indptr[:0], ValueError),
     ("q_indptr", "fewer_requests", lambda q_indptr: q_indptr[:2], ValueError),
     ("q_indptr", "two_dimensions", lambda q_indptr: q_indptr[None], ValueError),
-    ("table_rows", "bool", torch.Tensor.bool, TypeError),
     ("table_rows", "fewer_requests", lambda lines: lines[:2], ValueError),
     ("layout", "unknown", lambda _: "shuffled", ValueError),
     ("layout", "none", lambda _: None, ValueError),
@@ -78,7 +69,6 @@ BAD_INPUTS = [
     ("max_seq_len", "negative", lambda _: -1, ValueError),
     ("max_seq_len", "float", lambda _: 100.0, TypeError),
     ("max_seq_len", "tensor", lambda _: torch.tensor(100), TypeError),
-    ("workspace", "float32", lambda workspace: workspace.new_zeros(4).view(torch.float32), TypeError),
 ]
 
 
@@ -88,7 +78,6 @@ def bad_outputs(name):
         (name, "narrower", lambda out: out[:, :-1], ValueError),
         (name, "fewer_rows", lambda out: out[:2], ValueError),
         (name, "strided_columns", every_other, ValueError),
-        (name, "overlapping_rows", lambda out: out[:1].expand_as(out), ValueError),
     ]
 
 
@@ -138,8 +127,6 @@ def spoil_scales(spoil):
         ("q", "float8", lambda q: (q[0].view(torch.float8_e4m3fn), q[1]), TypeError),
         ("q", "unpacked", lambda q: (q[0].repeat(1, 1, 2), q[1]), ValueError),
         ("q", "strided_values", lambda q: (every_other(q[0]), q[1]), ValueError),
-        ("q_scales", "list", spoil_scales(torch.Tensor.tolist), TypeError),
-        ("q_scales", "float32", spoil_scales(torch.Tensor.float), TypeError),
         ("q_scales", "fewer_heads", spoil_scales(lambda scales: scales[:, :4]), ValueError),
         ("cache", "fp8", lambda cache: kvsieve.new_cache(len(cache), device=cache.device), ValueError),
     ]
@@ -246,10 +233,6 @@ def test_the_outputs_of_gather_keys(backend, name, spoil, error):
 @pytest.mark.gpu
 @cases(
     [
-        *[
-            (name, "on_the_host", torch.Tensor.cpu, ValueError)
-            for name in ("q", "cache", "weights", "seq_lens", "block_table", "q_indptr", "table_rows", "out_scores")
-        ],
         ("q", "odd_address", lambda q: shifted(q, 8), ValueError),
         ("q", "odd_head_stride", lambda q: q.new_empty(3, 8, HEAD_DIM + 8)[..., :HEAD_DIM], ValueError),
         ("workspace", "on_the_host", lambda workspace: workspace[:16].cpu(), ValueError),
@@ -265,11 +248,8 @@ def test_index_topk_on_cuda(backend, name, spoil, error):
 @cases(
     [
         *BAD_CACHES,
-        ("keys", "float64", torch.Tensor.double, TypeError),
         ("keys", "head_dim_64", lambda keys: keys[:, :64], ValueError),
         ("keys", "one_dimension", lambda keys: keys[0], ValueError),
-        ("slots", "list", torch.Tensor.tolist, TypeError),
-        ("slots", "float32", torch.Tensor.float, TypeError),
         ("slots", "fewer", lambda slots: slots[:2], ValueError),
     ]
 )
@@ -298,13 +278,6 @@ def test_a_message_says_what_came_and_what_is_accepted(backend):
     with pytest.raises(ValueError) as raised:
         batch.replace(weights=batch.weights[:, :32]).call(kvsieve.index_topk, K)
     assert str(raised.value) == "index_topk: weights has shape [8, 32], expected [8, 64] to match q [8, 64, 128]"
-
-
-def test_outputs_may_not_overlap(backend):
-    out = poisoned(backend.device, 1, K, dtype=torch.int32)
-    with pytest.raises(ValueError, match="out and out_positions"):
-        make_batch(backend.device, [100]).call(kvsieve.index_topk, K, out=out, out_positions=out)
-    assert_unwritten(out, "out")
 
 
 def test_a_refused_call_leaves_the_workspace_usable(backend):

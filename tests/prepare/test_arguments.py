@@ -39,7 +39,6 @@ def gaps(tensor):
 
 
 BAD_ARGUMENTS = [
-    ("q", lambda q: q.double(), TypeError, "q has dtype float64"),
     ("q", lambda q: q[:, :, :64], ValueError, "q has shape [30, 3, 64], expected [rows, heads, 128]"),
     ("q", lambda q: q[:, 0], ValueError, "q has shape [30, 128]"),
     ("q", lambda q: q[:, :1].expand(-1, 129, -1), ValueError, "expected 1 to 128 heads"),
@@ -47,19 +46,14 @@ BAD_ARGUMENTS = [
     ("q", lambda q: None, TypeError, "q has type NoneType"),
     ("weights", lambda weights: weights[:, :2], ValueError, "weights has shape [30, 2], expected [30, 3] to match q"),
     ("weights", lambda weights: weights.int(), TypeError, "weights has dtype int32"),
-    ("weights", lambda weights: weights.tolist(), TypeError, "weights has type list"),
-    ("positions", lambda positions: positions.float(), TypeError, "positions has dtype float32"),
     ("positions", lambda positions: positions[1:], ValueError, "positions has shape [29], expected [30]"),
-    ("positions", lambda positions: positions.to("meta"), ValueError, "positions is on device meta"),
     ("keys", lambda keys: keys[:, :128], ValueError, "keys has shape [30, 128], expected [rows, 512]"),
     ("keys", gaps, ValueError, "keys has strides"),
     ("keys", lambda keys: keys[1:], ValueError, "keys has shape [29, 512], expected [30, 512] to match q"),
     ("q", lambda q: q.float(), TypeError, "keys has dtype bfloat16, expected float32"),
     ("cache", lambda cache: cache[..., :100], ValueError, "cache has shape"),
-    ("cache", lambda cache: "cache", TypeError, "cache has type str"),
     ("block_table", lambda table: table[:2], ValueError, "block_table has shape [2, 1], expected [3, 1]"),
     ("block_table", lambda table: None, TypeError, "got neither block_table nor slots"),
-    ("q_indptr", lambda indptr: indptr.short(), TypeError, "q_indptr has dtype int16"),
     ("rotation", lambda rotation: rotation.table, TypeError, "rotation has type Tensor, expected a kvsieve.Rotation"),
     ("rotation.table", lambda table: table.flatten(1), ValueError, "expected [positions, 32, 2]"),
     ("rotation.table", lambda table: table.half(), TypeError, "rotation.table has dtype float16"),
@@ -77,7 +71,6 @@ BAD_ARGUMENTS = [
     ("compressor.state", lambda state: state[:, :12], ValueError, "a power of two from 8"),
     ("compressor.state", lambda state: state[:, :4], ValueError, "a power of two from 8"),
     ("compressor.state", lambda state: state[:2], ValueError, "a line for each of the 3 requests"),
-    ("compressor.state", lambda state: state[:1].expand(3, -1, -1), ValueError, "so that lines do not overlap"),
 ]
 
 
@@ -116,7 +109,6 @@ def test_slots_stand_alone(backend):
         (step.replace(slots=listed.slots), ValueError, "got slots beside block_table, q_indptr or table_rows"),
         (listed.replace(table_rows=listed.slots), ValueError, "got slots beside block_table, q_indptr or table_rows"),
         (listed.replace(slots=listed.slots[1:]), ValueError, "slots has shape [29], expected [30]"),
-        (listed.replace(slots=listed.slots.short()), TypeError, "slots has dtype int16"),
         (
             make_step(backend.device, REQUESTS, compressed=True, page_size=64).by_slots(),
             ValueError,
@@ -142,13 +134,11 @@ def test_a_bad_slot_skips_its_key_or_raises_when_checked(backend, monkeypatch, s
 
 
 @pytest.mark.gpu
-def test_a_gpu_refuses_misaligned_queries_and_tensors_on_the_cpu(backend):
+def test_a_gpu_refuses_misaligned_queries(backend):
     step = make_step(backend.device, REQUESTS)
     shifted = torch.cat([step.q.flatten()[:1], step.q.flatten()])[1:].view_as(step.q)
     with pytest.raises(ValueError, match="q starts 2 bytes past a multiple of 16"):
         step.replace(q=shifted).run()
-    with pytest.raises(ValueError, match="positions is on device cpu"):
-        step.replace(positions=step.positions.cpu()).run()
 
 
 @pytest.mark.parametrize(

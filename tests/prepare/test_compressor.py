@@ -10,6 +10,8 @@ import torch
 from kvsieve import reference
 from support.prepare_inputs import (
     DTYPES,
+    V4,
+    Conversation,
     assert_same_bytes,
     assert_same_memory,
     check_keys,
@@ -17,33 +19,6 @@ from support.prepare_inputs import (
     indices,
     make_step,
 )
-
-V4 = {"compressed": True, "layer_norm": False, "interleaved": True, "last": True}
-
-
-class Conversation:
-    """Requests of known tokens, fed to the compressor in pieces."""
-
-    def __init__(self, device, lengths, **keywords):
-        self.whole = make_step(device, [(0, length) for length in lengths], **V4, **keywords)
-        self.whole.compressor.state.fill_(math.nan)
-        self.step = self.whole.copy()
-        self.tokens = self.whole.keys.split(lengths)
-        self.whole.run_keys()
-
-    def feed(self, pieces, ragged=True):
-        """Each piece is (request, first position, tokens)."""
-        device = self.step.keys.device
-        counts = [len(tokens) for _, _, tokens in pieces]
-        self.step.replace(
-            keys=torch.cat([tokens for _, _, tokens in pieces]),
-            positions=indices(device, [first + i for _, first, tokens in pieces for i in range(len(tokens))]),
-            q_indptr=indices(device, list(itertools.accumulate(counts, initial=0))) if ragged else None,
-            table_rows=indices(device, [request for request, _, _ in pieces]),
-        ).run_keys()
-
-    def piece(self, request, first, count):
-        return request, first, self.tokens[request][first : first + count]
 
 
 @pytest.mark.sanitizer

@@ -103,26 +103,18 @@ def test_bad_arguments(backend):
     good = good_arguments(batch)
     q, ckv, slots, out, lse = (good[name] for name in ("q_nope", "ckv", "slots", "out", "lse"))
     no_outputs, no_extra = {"out": None, "lse": None}, {name: None for name in good if name.startswith("extra")}
-    indices = ("slots", "slot_counts", "extra_slots", "extra_slot_counts")
     wrong_types = [
         ({"q_nope": None} | no_outputs, "q_nope has type NoneType"),
-        ({"slots": [[1]]}, "slots has type list, expected a torch.Tensor"),
-        ({"sink": 0.0}, "sink has type float"),
-        ({"max_logits": True}, "max_logits has type bool"),
         ({"q_nope": q.float()}, "q_nope has dtype float32, expected bfloat16 or float16"),
         *(({name: good[name].half()}, f"{name} has dtype float16, expected bfloat16") for name in ("q_pe", *CACHES)),
         ({"ckv": ckv.float()}, "ckv has dtype float32, expected bfloat16, uint8, int8 or float8_e4m3fn"),
-        *(({name: good[name].short()}, f"{name} has dtype int16, expected int32 or int64") for name in indices),
         (
             {"extra_ckv": kvsieve.new_mla_cache(1, device=backend.device), "extra_kpe": None},
             "extra_ckv has dtype uint8, expected bfloat16 to match ckv",
         ),
         ({"sink": batch.sink.bfloat16()}, "sink has dtype bfloat16, expected float32"),
-        ({"sm_scale": torch.tensor(0.1)}, "sm_scale has type Tensor, expected a float"),
         ({"max_seq_len": 1.5}, "max_seq_len has type float, expected an int"),
         ({"out": out.half()}, "out has dtype float16, expected bfloat16"),
-        ({"max_logits": lse.double()}, "max_logits has dtype float64, expected float32"),
-        ({"workspace": lse}, "workspace has dtype float32, expected uint8"),
     ]
     wrong_values = [
         ({"q_nope": q[0]} | no_outputs, "q_nope has shape [4, 512], expected [rows, heads, 512]"),
@@ -147,11 +139,8 @@ def test_bad_arguments(backend):
         ),
         ({"sink": batch.sink[:3]}, "sink has shape [3], expected [4] to match q_nope"),
         *(({"sm_scale": scale}, f"sm_scale is {scale:g}, expected a positive") for scale in (0.0, math.nan)),
-        ({"out": q}, "out and q_nope overlap"),
         ({"lse": lse.T}, "lse has shape [4, 3], expected [3, 4]"),
         ({"max_logits": lse.T}, "max_logits has shape [4, 3], expected [3, 4]"),
-        ({"max_logits": lse[:1].expand(3, 4)}, "max_logits has strides [0, 1], expected strides under which no two"),
-        ({"max_logits": lse}, "lse and max_logits overlap"),
     ]
     check_refusals(kvsieve.sparse_mla_attention, good, refusals(wrong_types, wrong_values))
 
@@ -204,11 +193,12 @@ def test_only_a_gpu_needs_aligned_tokens(backend, format):
 
 
 @pytest.mark.gpu
-def test_bad_devices_and_workspaces(backend):
+def test_bad_workspaces(backend):
     good = good_arguments(full_batch(backend)) | {"workspace": backend.workspace}
-    others = [name for name in good if name not in ("q_nope", "sm_scale")]
-    cases = [({name: good[name].cpu()}, ValueError, f"{name} is on device cpu, expected cuda:0") for name in others]
-    cases.append(({"workspace": backend.workspace[:4096]}, ValueError, "workspace has 4096 bytes, expected at least"))
+    cases = [
+        ({"workspace": backend.workspace[:4096]}, ValueError, "workspace has 4096 bytes, expected at least"),
+        ({"workspace": backend.workspace[:16].cpu()}, ValueError, "workspace is on device cpu, expected cuda:0"),
+    ]
     check_refusals(kvsieve.sparse_mla_attention, good, cases)
 
 

@@ -28,6 +28,7 @@ from support.sparse_inputs import (
     SparseBatch,
     make_sparse_batch,
     normal,
+    split,
 )
 
 pytestmark = pytest.mark.simd
@@ -192,7 +193,7 @@ def test_a_sink_scales_the_output_and_leaves_the_lse(backend, format):
     offsets = torch.tensor([-math.inf, -200, 0, math.log(3), 1e30, math.inf], device=backend.device)
     shares = torch.tensor([1, 1, 1 / 2, 1 / 4, 0, 0], device=backend.device)
     got = run(batch.replace(sink=lse[0].float() + offsets))
-    assert_close(got, (out * shares[:, None], lse / math.log(2)), rounded_keys=batch.has_rounded_keys)
+    assert_close(got, (out * shares[:, None], lse / math.log(2)), rounded_at=batch.rounded_at)
 
 
 @pytest.mark.parametrize("format", ["f16", "v32", "v4"])
@@ -200,7 +201,7 @@ def test_an_extra_list_is_more_of_the_same_softmax(backend, format):
     batch = make_sparse_batch(backend.device, 2, 150, format=format, heads=4)
     slots, extra_slots = batch.slots.split([101, 49], dim=1)
     got = run(batch.replace(slots=slots, extra_ckv=batch.ckv, extra_kpe=batch.kpe, extra_slots=extra_slots))
-    assert_close(got, exact(batch), rounded_keys=batch.has_rounded_keys)
+    assert_close(got, exact(batch), rounded_at=batch.rounded_at)
 
 
 @pytest.mark.parametrize("format", ["v32_pow2", "v4"])
@@ -267,7 +268,7 @@ def test_scales_may_differ_by_many_orders_of_magnitude(backend, format, pattern,
     wanted, wanted_lse = exact(batch)
     for is_whole in (False, True):
         out, lse = run(batch, batch_invariant=is_whole)
-        assert_close((out / columns, lse), (wanted / columns, wanted_lse), rounded_keys=batch.has_rounded_keys)
+        assert_close((out / columns, lse), (wanted / columns, wanted_lse), rounded_at=batch.rounded_at)
 
 
 @pytest.mark.parametrize("format", ["v32", "v4"])
@@ -289,3 +290,21 @@ def test_queries_may_be_zero_tiny_or_huge(backend, format, heads):
         check(batch.with_queries(lambda q, size=size: q * size).replace(sm_scale=batch.sm_scale / size), size)
     sizes = torch.tensor([1, 0, 2.0**-100, 2.0**-20], dtype=torch.bfloat16, device=backend.device)
     check(batch.with_queries(lambda q: q * sizes.repeat(heads)[:heads, None]), "each head a size of its own")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("sink",)], ids=["plain", "sink"])
+@pytest.mark.parametrize("k", [2, 64, 2048])
+def test_many_heads_on_fp8_at_deepseeks_own_softmax_scale(backend, k, options):
+    """The wide kernel rounds these keys to bfloat16. That is all that it loses, and the bound allows for it."""
+    rows = 64 if backend.is_gpu else 1 + 64 // k
+    batch = make_sparse_batch(backend.device, rows, k, format="v32", heads=128, options=options)
+    batch.sm_scale = 192**-0.5 * (1 + 0.1 * math.log(40)) ** 2
+    got = check_with_max_logits(batch)
+
+    tokens = reference.gather_mla_tokens(batch.ckv, torch.arange(batch.num_slots, device=backend.device))
+    ckv, kpe = split(tokens.float().bfloat16().unflatten(0, batch.ckv.shape[:2]))
+    rounded = batch.replace(format="bf16", ckv=ckv, kpe=kpe)
+    assert_close(run(rounded), exact(batch), "rounded beforehand", rounded_at=batch.sm_scale)
+    if batch.has_rounded_keys:
+        assert_close(got, exact(rounded), "against the rounded keys")

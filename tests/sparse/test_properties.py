@@ -31,7 +31,7 @@ def test_any_batch(backend, seed):
         holes=rng.choice([0, 0, 0.1, 0.9]),
         seed=seed,
     )
-    batch.sm_scale = rng.choice([0.01, 0.07] if batch.has_rounded_keys else [0.01, 0.07, 0.135, 0.4])
+    batch.sm_scale = rng.choice([0.01, 0.07, 0.135] if batch.has_rounded_keys else [0.01, 0.07, 0.135, 0.4])
     if rng.random() < 0.3:
         begin = rng.randint(0, k)
         batch.slots[::2, begin : rng.randint(begin, 2 * k)] = rng.choice([-1, batch.num_slots])

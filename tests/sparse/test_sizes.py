@@ -101,7 +101,7 @@ def test_the_longest_list(backend, heads):
     batch = make_sparse_batch(backend.device, 1, 64, format="v32", heads=heads)
     slots = batch.slots.new_full((1, 2**24), -1)
     slots[0, 2**18 - 1 :: 2**18] = batch.slots[0]
-    assert_close(run(batch.replace(slots=slots)), exact(batch), rounded_keys=batch.has_rounded_keys)
+    assert_close(run(batch.replace(slots=slots)), exact(batch), rounded_at=batch.rounded_at)
 
 
 @pytest.mark.gpu

@@ -17,8 +17,12 @@ MARKER = -768.0  # exact in every dtype
 TOLERANCES = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 LSE_TOLERANCE = 1e-3
 LOGIT_TOLERANCE = 4e-6  # the relative error of a float32 logit, which is an absolute one in its weight's exponent
-# What the two tolerances grow by for keys that are rounded to bfloat16, where logits have a standard deviation of 2.
-ROUNDED_KEY_FACTORS = (4.0, 40.0)
+
+# Rounding a dequantised key to bfloat16 changes its values by this share, in root mean square. With normal queries and
+# keys a logit's error is then normal, with a deviation of KEY_ROUNDING * sqrt(512) * sm_scale in base e.
+KEY_ROUNDING = 1.6e-3
+ROUNDED_KEY_TOLERANCE = 1.2e-2
+DEVIATIONS = 8  # which no logit of any test exceeds by chance
 
 DELAY_CYCLES = 20_000_000  # about 10 ms
 
@@ -55,24 +59,37 @@ def replay(graph, result):
     return tuple(output.clone() for output in result)
 
 
-def assert_close(got, expected, what="", *, rounded_keys=False):
-    """Compares (out, lse) with float64. NaN must be NaN, and a query without keys exactly zeros and -inf."""
+def lse_tolerance(rounded_at):
+    """An lse is off by no more than its logits are. In base 2, which is the larger."""
+    return LSE_TOLERANCE if rounded_at is None else max(logit_error(rounded_at) / math.log(2), 40 * LSE_TOLERANCE)
+
+
+def logit_error(sm_scale):
+    return DEVIATIONS * KEY_ROUNDING * math.sqrt(512) * sm_scale
+
+
+def assert_close(got, expected, what="", *, rounded_at=None):
+    """Compares (out, lse) with float64. NaN must be NaN, and a query without keys exactly zeros and -inf.
+
+    `rounded_at` is the call's sm_scale, if its keys may have been rounded to bfloat16.
+    """
     __tracebackhide__ = True
     (out, lse), (wanted, wanted_lse) = got, expected
     assert (out.shape, lse.shape, lse.dtype) == (wanted.shape, wanted_lse.shape, torch.float32), what
     if lse.numel() == 0:
         return
-    factors = ROUNDED_KEY_FACTORS if rounded_keys else (1.0, 1.0)
-    tolerance, lse_tolerance = factors[0] * TOLERANCES[out.dtype], factors[1] * LSE_TOLERANCE
+    tolerance = TOLERANCES[out.dtype] if rounded_at is None else ROUNDED_KEY_TOLERANCE
+    # Beside a strong sink, a logit's error is the whole vector's.
+    vector_tolerance = 2 * tolerance if rounded_at is None else max(2 * tolerance, logit_error(rounded_at))
     is_nan = wanted_lse.isnan()
     errors, sizes = (out - wanted).norm(dim=2), wanted.norm(dim=2)
     # A sink can scale a vector down to the dtype's subnormals.
     subnormal_error = torch.finfo(out.dtype).tiny * torch.finfo(out.dtype).eps * out.shape[2] ** 0.5 / 2
     errors = torch.where((errors <= subnormal_error) & (sizes > 0), 0.0, errors)
     slack = LOGIT_TOLERANCE * wanted_lse.abs().nan_to_num(0.0, posinf=0.0)
-    lse_is_right = (lse == wanted_lse) | ((lse - wanted_lse).abs() <= lse_tolerance + slack)
+    lse_is_right = (lse == wanted_lse) | ((lse - wanted_lse).abs() <= lse_tolerance(rounded_at) + slack)
     is_right = torch.where(
-        is_nan, out.isnan().all(dim=2) & lse.isnan(), lse_is_right & (errors <= (2 * tolerance + slack) * sizes)
+        is_nan, out.isnan().all(dim=2) & lse.isnan(), lse_is_right & (errors <= (vector_tolerance + slack) * sizes)
     )
     if not is_right.all():
         wrong = (~is_right).nonzero()
@@ -109,7 +126,7 @@ def check(batch, what="", **keywords):
     rows, heads, dim = batch.q_nope.shape
     out, lse = marked(batch.q_nope, rows + 2, heads, dim), marked(batch.q_nope, rows + 2, heads, dtype=torch.float32)
     got = batch.call(getattr(kvsieve, batch.CALL), out=out[1:-1], lse=lse[1:-1], **keywords)
-    assert_close(got, exact(batch, **keywords), (what, batch), rounded_keys=batch.has_rounded_keys)
+    assert_close(got, exact(batch, **keywords), (what, batch), rounded_at=batch.rounded_at)
     assert (out[:: rows + 1] == MARKER).all() & (lse[:: rows + 1] == MARKER).all(), f"wrote outside: {what} {batch}"
     return got
 
@@ -120,8 +137,8 @@ def check_with_max_logits(batch, what="", **keywords):
     rows, heads, _ = batch.q_nope.shape
     largest, wanted = marked(batch.q_nope, rows + 2, heads, dtype=torch.float32), marked_outputs(batch)["lse"]
     got = run(batch, max_logits=largest[1:-1], **keywords)
-    assert_close(got, exact(batch, max_logits=wanted, **keywords), (what, batch), rounded_keys=batch.has_rounded_keys)
-    allowed = LSE_TOLERANCE * (ROUNDED_KEY_FACTORS[1] if batch.has_rounded_keys else 1.0)
+    assert_close(got, exact(batch, max_logits=wanted, **keywords), (what, batch), rounded_at=batch.rounded_at)
+    allowed = lse_tolerance(batch.rounded_at)
     torch.testing.assert_close(largest[1:-1], wanted, atol=allowed, rtol=LOGIT_TOLERANCE)
     assert (largest[:: rows + 1] == MARKER).all(), f"wrote outside max_logits: {what} {batch}"
     return got

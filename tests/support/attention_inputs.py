@@ -28,6 +28,10 @@ class AttentionBatch:
     has_rounded_keys = False  # whether the back end may round the keys to bfloat16 as it dequantises them
 
     @property
+    def rounded_at(self):
+        return self.sm_scale if self.has_rounded_keys else None
+
+    @property
     def arguments(self):
         return vars(self)
 

@@ -1,9 +1,11 @@
 """What a right answer is. Comparisons run on the device and read one flag back, unless they fail."""
 
+import contextlib
 import itertools
 import math
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import kvsieve
@@ -272,3 +274,11 @@ def raise_faults(device):
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     kvsieve.check_errors()
+
+
+@contextlib.contextmanager
+def faults(backend, message):
+    with pytest.raises(ValueError, match=message):
+        yield
+        raise_faults(backend.device)
+    raise_faults(backend.device)  # it is raised once

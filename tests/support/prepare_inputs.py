@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 
 import torch
 
@@ -229,3 +230,31 @@ def check_step(step, layout="plain", **keywords):
     expected.run_keys(reference, layout=layout, **keywords)
     check_queries(step, step.run(layout=layout, **keywords), **keywords)
     return check_keys(step, expected, layout)
+
+
+V4 = {"compressed": True, "layer_norm": False, "interleaved": True, "last": True}
+
+
+class Conversation:
+    """Requests of known tokens, fed to the compressor in pieces."""
+
+    def __init__(self, device, lengths, **keywords):
+        self.whole = make_step(device, [(0, length) for length in lengths], **V4, **keywords)
+        self.whole.compressor.state.fill_(math.nan)
+        self.step = self.whole.copy()
+        self.tokens = self.whole.keys.split(lengths)
+        self.whole.run_keys()
+
+    def feed(self, pieces, ragged=True):
+        """Each piece is (request, first position, tokens)."""
+        device = self.step.keys.device
+        counts = [len(tokens) for _, _, tokens in pieces]
+        self.step.replace(
+            keys=torch.cat([tokens for _, _, tokens in pieces]),
+            positions=indices(device, [first + i for _, first, tokens in pieces for i in range(len(tokens))]),
+            q_indptr=indices(device, list(itertools.accumulate(counts, initial=0))) if ragged else None,
+            table_rows=indices(device, [request for request, _, _ in pieces]),
+        ).run_keys()
+
+    def piece(self, request, first, count):
+        return request, first, self.tokens[request][first : first + count]

@@ -45,20 +45,14 @@ def snapshot(tensor):
 BAD_ARGUMENTS = [
     ("cache", lambda t: t.float(), TypeError, "cache has dtype float32, expected bfloat16, float16, uint8"),
     ("cache", lambda t: t[..., :640], ValueError, "cache has shape [4, 4, 1, 640], expected [pages, page_size, 1, n]"),
-    ("cache", lambda t: t[:1].expand_as(t), ValueError, "cache has strides [0, 656, 656, 1], expected strides under"),
     ("host_cache", lambda t: None, TypeError, "host_cache has type NoneType, expected a torch.Tensor"),
     ("host_cache", lambda t: t.bfloat16(), TypeError, "host_cache has dtype bfloat16, expected uint8"),
     ("host_cache", lambda t: t[..., :584], ValueError, "host_cache has shape [24, 8, 1, 584], expected [pages, page_"),
-    ("positions", lambda t: t.tolist(), TypeError, "positions has type list, expected a torch.Tensor"),
-    ("positions", lambda t: t.float(), TypeError, "positions has dtype float32, expected int32 or int64"),
     ("positions", lambda t: t[0], ValueError, "positions has shape [3], expected [rows, k]"),
     ("positions", lambda t: t[:, :0], ValueError, "positions has shape [2, 0], expected 1 to 8192 picks"),
     ("positions", lambda t: t.repeat(1, 2), ValueError, "positions has shape [2, 6], expected no more picks in a row"),
     ("positions", lambda t: t[:1].expand(65537, 3), ValueError, "positions has shape [65537, 3], expected at most"),
     ("seq_lens", lambda t: t[:1], ValueError, "seq_lens has shape [1], expected [2] to match positions [2, 3]"),
-    ("seq_lens", lambda t: t.to("meta"), ValueError, "seq_lens is on device meta, expected cpu or cuda"),
-    ("table_rows", lambda t: t.short(), TypeError, "table_rows has dtype int16, expected int32 or int64"),
-    ("num_rows", lambda t: 2, TypeError, "num_rows has type int, expected a torch.Tensor"),
     ("num_rows", lambda t: t.repeat(2), ValueError, "num_rows has shape [2], expected [1]"),
     ("host_table", lambda t: t[:2], ValueError, "host_table has shape [2, 8], expected [3, pages] to match state.or"),
     ("page_size", lambda t: 0, ValueError, "page_size is 0, expected 1 to"),
@@ -68,12 +62,10 @@ BAD_ARGUMENTS = [
     ("buffer_slots", lambda t: t.T.contiguous().T, ValueError, "buffer_slots has strides [1, 3], expected a stride"),
     ("state", lambda t: None, TypeError, "state has type NoneType, expected a SwapState"),
     ("held", lambda t: t[:, :3], ValueError, "state.held has shape [3, 3], expected at least the 4 entries"),
-    ("held", lambda t: t[:1].expand_as(t), ValueError, "state.held has strides [0, 1], expected a first stride"),
     ("order", lambda t: t.int(), TypeError, "state.order has dtype int32, expected int16"),
     ("order", lambda t: t[None], ValueError, "state.order has shape [1, 3, 4], expected [lines, buffer_size]"),
     ("order", lambda t: t.new_zeros(3, 16385), ValueError, "state.order has shape [3, 16385], expected a buffer size"),
     ("out", lambda t: t.long(), TypeError, "out has dtype int64, expected int32"),
-    ("out", lambda t: t[:1].expand_as(t), ValueError, "out has strides [0, 1], expected a first stride of at least 3"),
     ("out_sources", lambda t: t[:, :2], ValueError, "out_sources has shape [2, 2], expected [2, 3] to match positions"),
 ]
 
@@ -84,14 +76,6 @@ BAD_ARGUMENTS = [
 def test_a_bad_argument_is_named_and_nothing_is_written(backend, name, spoil, error, message):
     arguments = swap_arguments(backend.device)
     assert_refused(arguments, {name: spoil(arguments.get(name))}, error, message)
-
-
-@pytest.mark.parametrize(
-    ("name", "other"), [("out", "positions"), ("out_sources", "positions"), ("out", "out_sources")]
-)
-def test_outputs_must_not_overlap(backend, name, other):
-    arguments = swap_arguments(backend.device)
-    assert_refused(arguments, {name: arguments[other]}, ValueError, f"{name} and {other} overlap")
 
 
 def test_arguments_that_disagree(backend):
@@ -116,7 +100,6 @@ def test_a_gpu_refuses_memory_that_it_cannot_read(backend):
     assert_refused(arguments, shifted, ValueError, "host_cache starts 2 bytes past a multiple of 16")
     odd = {"cache": cache[..., :7], "host_cache": host[..., :7]}
     assert_refused(arguments, odd, ValueError, "cache has shape [4, 4, 1, 7], expected a multiple of 8 values")
-    assert_refused(arguments, {"seq_lens": torch.tensor([30, 3])}, ValueError, "seq_lens is on device cpu")
     with pytest.raises(ValueError, match="copy_mla_tokens: cache is on device cuda:0, expected cpu"):
         kvsieve.copy_mla_tokens(cache, host, torch.tensor([0]), torch.tensor([0]))
     assert (swap(**arguments | {"host_cache": placed(pageable, backend.device)})[0] >= 0).all()
@@ -171,7 +154,6 @@ def test_the_other_calls_name_bad_arguments_and_values(backend, monkeypatch):
         (lambda: new(1, 16385), ValueError, "new_swap_state: buffer_size is 16385, expected 1 to 16384"),
         (lambda: new(1, 4, num_layers=0), ValueError, "new_swap_state: num_layers is 0, expected 1 to"),
         (lambda: new(1, "4"), TypeError, "new_swap_state: buffer_size has type str"),
-        (lambda: reset(state, [0]), TypeError, "reset_swap_state: table_rows has type list"),
         (lambda: reset(state, resident=5), ValueError, "reset_swap_state: resident is 5, expected 0 to 4"),
         (lambda: reset(state, flat, resident=4), ValueError, "reset_swap_state: row 3: table_rows[3] is 16"),
         (
@@ -190,7 +172,6 @@ def test_the_other_calls_name_bad_arguments_and_values(backend, monkeypatch):
             ValueError,
             "remap_slots: slots has shape [1, 2, 2], expected [n]",
         ),
-        (lambda: remap(slots, mapping.float()), TypeError, "remap_slots: mapping has dtype float32"),
         (lambda: remap(flat[:3], mapping, out=flat[1:]), ValueError, "remap_slots: out and slots overlap"),
         (lambda: remap(flat, mapping[3:]), ValueError, "remap_slots: row 3: slots[3] is 16, expected -1 to 13"),
         (lambda: remap(slots, mapping), ValueError, "remap_slots: row 0: mapping[0] is -3, expected -1 to"),
