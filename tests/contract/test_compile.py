@@ -88,7 +88,7 @@ def test_one_graph_serves_every_size(backend, call):
     if backend.name == "hopper":
         pytest.skip("tracing is the same for `portable`, which every card has")
     traced = compiled(call_each, dynamic=True)
-    for stance, share in [("default", 0.5), ("fail_on_recompile", 0.8)]:
+    for stance, share in [("default", 0.75), ("fail_on_recompile", 0.95)]:
         # With duck shapes, sizes that happen to be equal would have to stay so.
         with torch.compiler.set_stance(stance), shape_config.patch(use_duck_shape=False):
             check_traced(backend, traced, [(call, 0), (call, 1)], sized(share))
