@@ -72,7 +72,7 @@ class Arena {
   std::uint8_t* memory_;
   Device device_;
   std::vector<std::uint8_t> image_;
-  std::mt19937 random_{1};
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
   std::normal_distribution<float> normal_;
 };
 
