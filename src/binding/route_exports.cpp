@@ -36,7 +36,7 @@ TVMFFIAny describe_route(const Where& where, Arguments& arguments) {
     lines += launch.kernel;
     for (const auto& [name, value] : launch.choices)
       lines.append(" ").append(name).append("=").append(std::to_string(value));
-    lines += "\n";
+    lines += '\n';
   }
   return to_any(lines);
 }
