@@ -17,6 +17,7 @@ from support.attention_checks import (
     run,
 )
 from support.attention_inputs import EITHER_FORM, EITHER_MASK, MIXED, Batch, make_batch, one_row_each
+from support.routes import first_choices
 from support.sparse_inputs import FORMATS, split
 
 pytestmark = pytest.mark.simd
@@ -24,14 +25,21 @@ pytestmark = pytest.mark.simd
 EVERY_PACKING = pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4"])
 EXACT_PACKINGS = pytest.mark.parametrize("format", ["v32_pow2", "v4"])  # no back end rounds their keys
 
-# On `hopper`, decode with these takes the narrow kernel for 16 queries, that for 32, and the wide one.
+FEW_HEADS, *MORE_HEADS = 6, 24, 72
 EACH_KERNEL = pytest.mark.parametrize(
-    "heads", [6, pytest.param(24, marks=pytest.mark.gpu), pytest.param(72, marks=pytest.mark.gpu)]
+    "heads", [FEW_HEADS, *(pytest.param(heads, marks=pytest.mark.gpu) for heads in MORE_HEADS)]
 )
 
 
 class RoundedBatch(Batch):
     has_rounded_keys = True
+
+
+def test_the_head_counts_reach_each_of_hoppers_kernels():
+    routes = [
+        first_choices("mla_attention", rows=4, heads=heads, keys=999, packed=True) for heads in (FEW_HEADS, *MORE_HEADS)
+    ]
+    assert [choices["tile_queries"] for choices in routes] == [16, 32, 64]
 
 
 def packed(batch, format):

@@ -9,7 +9,7 @@ import torch
 import kvsieve
 from kvsieve import Card
 from support import attention_checks, attention_inputs
-from support.checks import assert_same_bits, check_picks, expected_picks, run_scores
+from support.checks import GROUPED_KEYS, assert_same_bits, check_picks, expected_picks, run_scores
 from support.given_scores import check_topk, mixed_rows
 from support.inputs import causal, make_batch, make_prefill
 from support.prefix_inputs import family, find_groups, make_shared_batch
@@ -80,6 +80,12 @@ def test_batch_invariant_attention_has_one_unsplit_kernel_for_any_batch_and_budg
             (launch,) = kvsieve.route(call, card=H100, batch_invariant=True, **sizes)
         seen.add((launch.kernel, launch.choices["tile_queries"]))
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("rows", [2, 7, 100, 900])
+def test_the_wide_table_of_check_picks_reaches_the_grouped_kernel(rows):
+    for card in CARDS:
+        assert kernels("index_topk", card, rows=rows, requests=1, keys=GROUPED_KEYS // rows, k=1)[0] == "grouped"
 
 
 def random_call(rng):

@@ -6,6 +6,7 @@ import kvsieve
 from support.checks import assert_same, check_forms, check_picks
 from support.inputs import FORMATS, MAX_K, UE8M0_NAN, causal, group_scales, make_batch, make_prefill
 from support.patterns import pattern_scores
+from support.routes import topk_kernels
 
 pytestmark = [pytest.mark.sanitizer, pytest.mark.gpu]
 
@@ -33,17 +34,23 @@ def test_each_loader_and_head_count(backend, page_size, offset_bytes, heads):
     ],
 )
 def test_each_way_to_merge_a_rows_pieces(backend, pattern, n, k):
-    check_picks(backend, make_batch(backend.device, scores=[pattern_scores(pattern, backend.device, n, k)]), k)
+    batch = make_batch(backend.device, scores=[pattern_scores(pattern, backend.device, n, k)])
+    assert topk_kernels(batch, k, backend.device) == ["decode"]
+    check_picks(backend, batch, k)
 
 
 @pytest.mark.parametrize(("pattern", "k"), [("noisy_rising", 2048), ("few_values", MAX_K)])
 def test_buffers_that_fill(backend, pattern, k):
     scores = [pattern_scores(pattern, backend.device, 30_000, k)]
-    check_picks(backend, make_batch(backend.device, [30_000] * 100, scores=scores, rows_per_request=[100]), k)
+    batch = make_batch(backend.device, [30_000] * 100, scores=scores, rows_per_request=[100])
+    assert topk_kernels(batch, k, backend.device) == ["grouped", "select"]
+    check_picks(backend, batch, k)
 
 
 def test_more_rows_than_one_launch_takes(backend):
-    check_picks(backend, make_batch(backend.device, [0, 3, 8, 70] * 1030, heads=8, shared_pages=50), 8)
+    batch = make_batch(backend.device, [0, 3, 8, 70] * 1030, heads=8, shared_pages=50)
+    assert topk_kernels(batch, 8, backend.device) == ["decode"] * 5
+    check_picks(backend, batch, 8)
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp4"])
@@ -100,6 +107,7 @@ def test_groups_that_are_cut_between_blocks_or_fill_their_buffers(backend, patte
 
 def test_thousands_of_prefill_rows_with_padding(backend):
     batch = make_batch(backend.device, [0, 3, 8, 70] * 1030, heads=8, rows_per_request=[4000, 0, 111], shared_pages=50)
+    assert topk_kernels(batch, 8, backend.device) == ["grouped", "select"] * 2
     check_forms(backend, batch, 8)
 
 

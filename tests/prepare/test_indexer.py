@@ -22,11 +22,16 @@ from support.prepare_inputs import (
     make_step,
     planar,
 )
+from support.routes import first_choices
 
 REQUESTS = [(0, 9), (700, 1), (0, 0), (29, 23)]
 FORMATS = pytest.mark.parametrize("format", ["fp8", "fp4"])
-# With 61 heads, a GPU of 80 to 140 SMs gives each query 32, 16 and 4 lanes.
-ROWS_FOR_EACH_KERNEL = (7, 41, 151)
+ROWS_FOR_EACH_KERNEL = (7, 41, 151)  # with 61 heads
+
+
+def test_the_row_counts_reach_each_kernel():
+    lanes = [first_choices("prepare_step", rows=rows, heads=61)["query_lanes"] for rows in ROWS_FOR_EACH_KERNEL]
+    assert lanes == [32, 16, 4]
 
 
 @FORMATS

@@ -4,12 +4,22 @@ import pytest
 import torch
 
 from support.attention_checks import assert_close, assert_identical, check, check_with_max_logits, exact, run
+from support.routes import first_choices
 from support.sparse_inputs import EVERY_FORMAT, EVERY_LAYOUT, FORMATS, OPTIONS, make_sparse_batch, normal, split
 
 pytestmark = pytest.mark.simd
 
-# A few rows are split over blocks and merged, several hundred fill the GPU about once, and more come in waves.
 ROWS_AND_K = {"few_rows": (3, 2048), "hundreds_of_rows": (300, 330), "many_rows": (1100, 150)}
+
+
+def test_the_shapes_reach_each_of_hoppers_kernels_split_and_whole():
+    routes = [
+        first_choices("sparse_mla_attention", rows=rows, heads=heads, k=k)
+        for rows, k in ROWS_AND_K.values()
+        for heads in (16, 24, 128)
+    ]
+    reached = {(choices["tile_queries"], choices["pieces"] > 1) for choices in routes}
+    assert reached >= {(16, True), (16, False), (32, True), (32, False), (64, False)}
 
 
 @pytest.mark.gpu

@@ -15,3 +15,10 @@ def kernels(call, card=H100, **sizes):
 
 def first_choices(call, card=H100, **sizes):
     return kvsieve.route(call, card=card, **sizes)[0].choices
+
+
+def topk_kernels(batch, k, card=H100, **sizes):
+    """Those of index_topk on a paged batch."""
+    if batch.q_indptr is not None:
+        sizes["requests"] = len(batch.q_indptr) - 1
+    return kernels("index_topk", card, rows=len(batch.q), keys=batch.table_keys, k=k, **sizes)

@@ -22,13 +22,24 @@ from support.given_scores import (
     random_table,
 )
 from support.inputs import MAX_K
+from support.routes import first_choices, kernels
 
 pytestmark = pytest.mark.simd("scalar")  # every other level has the same scan
 
 KS = (1, 7, 512, 2048, 2051, MAX_K)
-SPLIT_WIDTH = 192 * 1024  # a GPU splits rows from here on, if there are at most 66
-CLUSTER_WIDTH = 10 * 1024  # unless a cluster holds each row: from here on, with up to 8 blocks
-BLOCK_SCORES = 30_720  # of which each holds so many, with up to 6 placeholders in all
+SPLIT_WIDTH = 192 * 1024
+CLUSTER_WIDTH = 10 * 1024
+BLOCK_SCORES = 30_720  # in each block of a cluster, with up to 6 placeholders in all
+
+
+def test_the_route_changes_at_these_widths():
+    def either_side(rows, width):
+        return [kernels("topk", rows=rows, width=own, k=MAX_K)[0] for own in (width, width + 1)]
+
+    assert either_side(60, CLUSTER_WIDTH - 1) == ["select", "cluster"]
+    assert either_side(60, 2 * BLOCK_SCORES - 6) == either_side(3, 8 * BLOCK_SCORES - 6) == ["cluster", "select"]
+    shapes = [(66, SPLIT_WIDTH - 1), (66, SPLIT_WIDTH), (67, SPLIT_WIDTH)]
+    assert [first_choices("topk", rows=rows, width=width, k=512)["splits"] for rows, width in shapes] == [0, 1, 0]
 
 
 def around(*values):
