@@ -44,9 +44,9 @@ struct AttentionRequest {
 struct QueryParams {
   int num_rows = 0;  // times the heads, at most kMaxQueries
   Divisor num_heads;
-  DType dtype = DType::kBFloat16;             // or float16; of the queries, 16-bit keys and the output
-  TokenFormat format = TokenFormat::kHalves;  // of the keys. With FP8 the queries are bfloat16.
-  LatentVectors queries;  // [rows, heads]; `rope.data` is null if keys have only their latent values
+  DType dtype = DType::kBFloat16;    // or float16; of the queries, 16-bit keys and the output
+  TokenFormat format = kHalfTokens;  // of the keys. With FP8 the queries are bfloat16.
+  LatentVectors queries;             // [rows, heads]; `rope.data` is null if keys have only their latent values
 
   float scale_log2 = 1.0F;  // sm_scale * log2(e); positive and finite
   float lse_unit = 1.0F;    // multiplies the base-2 log-sum-exp: 1, or ln(2) for base e

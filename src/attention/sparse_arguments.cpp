@@ -33,7 +33,7 @@ CheckedCache check_half_cache(const Argument& q_nope, Argument ckv, const Sparse
   std::optional<Argument> kpe;
   if (has_rope) kpe = q_nope.sibling(names.kpe, keys.kpe);
   const LatentVectors vectors = check_half_keys(ckv, kpe ? &*kpe : nullptr, dtype);
-  return {TokenFormat::kHalves,
+  return {kHalfTokens,
           {vectors.latent, vectors.rope, static_cast<int>(ckv.size(1)), static_cast<int>(ckv.size(0) * ckv.size(1))}};
 }
 
@@ -75,12 +75,13 @@ SlotList check_extra(const Argument& q_nope, const SparseAttentionInputs& inputs
   }
   refuse_if(!extra.slots.given(), kExtraNames.ckv, kExtraNames.slots);
 
-  // Whether there is a q_pe tells the two packed formats apart.
-  if (is_packed(extra.ckv.dtype) != (format != TokenFormat::kHalves)) {
+  if (is_packed(extra.ckv.dtype) != (format != kHalfTokens)) {
     fail<TypeError>(q_nope.call(), "extra_ckv has dtype ", name(extra.ckv.dtype), ", expected ",
                     name(inputs.keys.ckv.dtype), " to match ckv");
   }
-  return check_slots(q_nope, extra, kExtraNames, check_cache(q_nope, inputs.q_pe, extra, kExtraNames).tokens);
+  const CheckedCache cache = check_cache(q_nope, inputs.q_pe, extra, kExtraNames);
+  if (cache.format != format) q_nope.sibling(kExtraNames.ckv, extra.ckv).fail_shape("tokens in the format of ckv");
+  return check_slots(q_nope, extra, kExtraNames, cache.tokens);
 }
 
 void check_list_values(const char* call, const SparseKeys& keys, const KeyNames& names, SlotList list, int num_rows,

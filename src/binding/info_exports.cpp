@@ -26,11 +26,11 @@ TVMFFIAny max_queries(Arguments& /*arguments*/) { return to_any(kMaxQueries); }
 TVMFFIAny max_merge_dim(Arguments& /*arguments*/) { return to_any(kMaxMergeDim); }
 TVMFFIAny latent_dim(Arguments& /*arguments*/) { return to_any(kLatentDim); }
 TVMFFIAny rope_dim(Arguments& /*arguments*/) { return to_any(kRopeDim); }
-TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(kFp8KeyBytes); }
-TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(kFp4KeyBytes); }
+TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(Fp8Key::kBytes); }
+TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(Fp4Key::kBytes); }
 TVMFFIAny v32_token_bytes(Arguments& /*arguments*/) { return to_any(V32Token::kBytes); }
 TVMFFIAny v4_token_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kBytes); }
-TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kValueBytes); }
+TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kPageMultiple); }
 
 }  // namespace
 }  // namespace kvsieve::ffi

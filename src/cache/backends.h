@@ -51,9 +51,9 @@ struct StoreTokensParams {
   int num_tokens = 0;
   DType dtype = DType::kFloat32;                  // float16 and bfloat16 too
   TokenValues latent;                             // kLatentDim values
-  TokenValues rope;                               // kRopeDim values, for V3.2
+  TokenValues rope;                               // kRopeDim values, if the format has them
   IndexArray slots;                               // a token is skipped unless its slot is below(cache.num_slots)
-  ScaleRounding rounding = ScaleRounding::kNone;  // of V3.2's scales
+  ScaleRounding rounding = ScaleRounding::kNone;  // of scales that allow a choice
 };
 
 // The scale of a flat key that holds no key of the cache. It is NaN as a float32 and as UE8M0 bytes.

@@ -23,8 +23,11 @@ GatherParams check_arguments(const GatherInputs& inputs, const Tensor& keys, con
   params.source.cache = check_cache(pool, inputs.layout);
 
   // The bytes are copied as they are, so an FP8 cache fills keys of either 8-bit format.
-  KeyFormat format = params.source.cache.format;
-  if (format == KeyFormat::kFp8 && keys.dtype == DType::kFloat8E4M3Fnuz) format = KeyFormat::kFp8Fnuz;
+  const KeyFormat stored = params.source.cache.format;
+  const auto fits = [&]<class Format>(Format) {
+    return Format::kBytes == key_bytes(stored) && Format::Code::kDType == keys.dtype;
+  };
+  const KeyFormat format = KeyFormats::find(fits).value_or(stored);
   const Argument flat_keys = pool.sibling("keys", keys);
   Argument flat_scales = pool.sibling("scales", scales);
   params.flat = check_flat_keys(flat_keys, flat_scales, format);

@@ -47,20 +47,16 @@ bool has_aligned_chunks(const PagedCache& cache) {
   return reinterpret_cast<std::uintptr_t>(cache.data) % kChunkBytes == 0 && cache.page_stride_bytes % kChunkBytes == 0;
 }
 
-template <KeyFormat kFormat>
-auto choose_kernel(const GatherParams& params) {
-  constexpr int kChunksPerKey = value_bytes(kFormat) / kChunkBytes;
-  const bool aligned = has_aligned_chunks(params.source.cache) && has_aligned_chunks(params.flat);
-  return aligned ? gather_keys_kernel<kChunksPerKey, kChunkBytes> : gather_keys_kernel<kChunksPerKey, 4>;
-}
-
 }  // namespace
 
 void gather_keys(const GatherParams& params, const Context& context) {
-  const auto kernel = params.flat.format == KeyFormat::kFp4 ? choose_kernel<KeyFormat::kFp4>(params)
-                                                            : choose_kernel<KeyFormat::kFp8>(params);
+  const bool aligned = has_aligned_chunks(params.source.cache) && has_aligned_chunks(params.flat);
   const auto blocks = static_cast<int>(ceil_div<std::int64_t>(params.flat.num_pages, kKeysPerBlock));
-  launch_in_order(kernel, {blocks, kKeysPerBlock}, context.stream, params);
+  KeyFormats::with(params.flat.format, [&]<class Format>(Format) {
+    constexpr int kChunks = Format::kValueBytes / kChunkBytes;
+    const auto kernel = aligned ? gather_keys_kernel<kChunks, kChunkBytes> : gather_keys_kernel<kChunks, 4>;
+    launch_in_order(kernel, {blocks, kKeysPerBlock}, context.stream, params);
+  });
 }
 
 }  // namespace kvsieve::gpu

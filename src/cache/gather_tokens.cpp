@@ -22,8 +22,8 @@ GatherTokensParams check_arguments(const Tensor& cache, const Tensor& slots, con
   params.slots = list.index_array();
   params.num_tokens = static_cast<int>(list.size(0));
 
-  const int width = kLatentDim + (params.cache.format == TokenFormat::kV32 ? kRopeDim : 0);
-  params.token_pieces = width / GatherTokensParams::kPieceValues;
+  const int width = TokenFormats::get(params.cache.format,
+                                      []<class Format>(Format) { return Format::kLatentValues + Format::kRopeValues; });
   Argument tokens = pool.sibling("out", out).dtype({DType::kBFloat16}).shape({list.size(0), width}, &list);
   tokens.contiguous_from(1).disjoint("tokens", width);
   if (tokens.on_cuda()) tokens.aligned(kCudaVectorAlignment, 1);
@@ -47,8 +47,10 @@ void gather_mla_tokens(const Tensor& cache, const Tensor& slots, const Tensor& o
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) return gpu::gather_mla_tokens(params, context);
   }
-  cpu::store_in_parallel(params.num_tokens, context, [&](std::int64_t token) {
-    for (int piece = 0; piece < params.token_pieces; ++piece) params.gather(static_cast<int>(token), piece);
+  TokenFormats::with(params.cache.format, [&]<PackedToken Format>(Format) {
+    cpu::store_in_parallel(params.num_tokens, context, [&](int token) {
+      for (int piece = 0; piece < GatherTokensParams::kPieces<Format>; ++piece) params.gather<Format>(token, piece);
+    });
   });
 }
 

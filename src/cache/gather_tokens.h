@@ -5,7 +5,6 @@
 
 #include "base/index_array.h"
 #include "formats/elements.h"
-#include "formats/fp4.h"
 #include "formats/packed_cache.h"
 #include "kvsieve/context.h"
 
@@ -14,37 +13,38 @@ namespace kvsieve {
 struct GatherTokensParams {
   static constexpr int kPieceValues = 16;
 
+  template <class Format>
+  static constexpr int kPieces = (Format::kLatentValues + Format::kRopeValues) / kPieceValues;
+
   PackedCache cache;
   IndexArray slots;
   int num_tokens = 0;
-  int token_pieces = 0;
   std::uint16_t* out = nullptr;  // on CUDA, every token is aligned to 16 bytes
   std::int64_t out_stride = 0;
 
+  template <class Format>
   KVSIEVE_HOST_DEVICE void gather(int token, int piece) const {
     const RawIndex slot = slots.raw(token);
     const int first = piece * kPieceValues;
-    store_as(out + token * out_stride + first, slot.below(cache.num_slots) ? unpack(slot.low, first) : Halves{});
+    store_as(out + token * out_stride + first,
+             slot.below(cache.num_slots) ? unpack<Format>(slot.low, first) : Halves{});
   }
 
  private:
   using Halves = Words<std::uint32_t, kPieceValues / 2>;
 
+  template <class Format>
   [[nodiscard]] KVSIEVE_HOST_DEVICE Halves unpack(int slot, int first) const {
-    const bool is_v4 = cache.format == TokenFormat::kV4;
+    constexpr int kBits = Format::Code::kBits;
+    static_assert(Format::kValuesPerScale % kPieceValues == 0);
     const std::uint8_t* const values = cache.values_of(slot);
-    if (const int num_codes = is_v4 ? V4Token::kFp8Values : kLatentDim; first >= num_codes) {
-      const int byte = (is_v4 ? V4Token::kFp8Values : V32Token::kRopeOffset) + 2 * (first - num_codes);
-      return load_as<Halves>(values + byte);
-    }
-    const auto codes = load_as<Words<std::uint32_t, kPieceValues / 4>>(values + first);
-    const std::uint8_t* const scales = cache.rest_of(slot);
-    const float scale = is_v4 ? ue8m0_to_float(scales[first / V4Token::kValuesPerScale])
-                              : load_as<float>(scales + first / V32Token::kValuesPerScale * sizeof(float));
+    if (first >= Format::kCodes) return load_as<Halves>(values + (Format::kPlainByte + 2 * (first - Format::kCodes)));
+    const auto codes = load_as<Words<std::uint32_t, kPieceValues * kBits / 32>>(values + first / (8 / kBits));
+    const float scale = Format::scale_of(cache.rest_of(slot), first);
     Halves halves{};
     KVSIEVE_UNROLL
     for (int i = 0; i < kPieceValues; ++i) {
-      const float value = e4m3_to_float(static_cast<std::uint8_t>(codes.at[i / 4] >> i % 4 * 8)) * scale;
+      const float value = Format::Code::to_float(codes.at[i * kBits / 32] >> i * kBits % 32) * scale;
       halves.at[i / 2] |= std::uint32_t{float_to_bfloat16(value)} << i % 2 * 16;
     }
     return halves;

@@ -8,9 +8,7 @@
 
 namespace kvsieve {
 
-KVSIEVE_HOST_DEVICE int bytes_per_page(const PagedCache& cache) {
-  return cache.page_size() * (value_bytes(cache.format) + kScaleBytes);
-}
+KVSIEVE_HOST_DEVICE int bytes_per_page(const PagedCache& cache) { return cache.page_size() * key_bytes(cache.format); }
 
 namespace cpu {
 void read_pages(const PagedCache& cache, const std::int32_t* page_ids, int count, const Context& context);

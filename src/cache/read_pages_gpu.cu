@@ -11,8 +11,8 @@
 namespace kvsieve::gpu {
 namespace {
 
-constexpr int kRingBytes = 11 * 64 * kFp8KeyBytes;
-constexpr int kMaxInFlight = kRingBytes / (64 * kFp4KeyBytes);
+constexpr int kRingBytes = 11 * 64 * Fp8Key::kBytes;
+constexpr int kMaxInFlight = kRingBytes / (64 * Fp4Key::kBytes);
 
 struct Ring {
   alignas(128) std::uint8_t bytes[kRingBytes];

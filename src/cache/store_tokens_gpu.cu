@@ -1,68 +1,31 @@
 // store_mla_tokens on sm_80 and later: a warp quantises a token, in runs of 128 adjacent values.
 #include "cache/backends.h"
 #include "cuda/launch.cuh"
-#include "formats/key_scale.h"
 #include "formats/quantise_gpu.cuh"
 
 namespace kvsieve::gpu {
 namespace {
 
 constexpr int kTokensPerBlock = 4;
-constexpr int kRunValues = kLanes * kValuesPerLane;
-constexpr int kRuns = kLatentDim / kRunValues;
-
-// A lane's part of a token.
-struct LaneToken {
-  LaneValues latent[kRuns];
-  float rope[2];  // for V3.2
-};
 
 // The host's conversion, since the device's own gives another NaN.
 __device__ std::uint32_t bfloat16_pair(const float* values) {
   return float_to_bfloat16(values[0]) | std::uint32_t{float_to_bfloat16(values[1])} << 16;
 }
 
-template <class Value, int kCount>
+template <DType kType, int kCount>
 __device__ void load(const TokenValues& source, std::int64_t token, int first, float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    values[i] = static_cast<float>(static_cast<const Value*>(source.data)[source.index(token, first + i)]);
+    values[i] = widen<kType>(static_cast<const Element<kType>*>(source.data)[source.index(token, first + i)]);
   }
 }
 
-__device__ void store_v32(const LaneToken& token, int lane, ScaleRounding rounding, std::uint8_t* bytes) {
-  static_assert(V32Token::kValuesPerScale == kRunValues && kRopeDim == 2 * kLanes);
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    const float scale = key_scale(group_amax_bits<kRunValues>(token.latent[run]), rounding);
-    reinterpret_cast<std::uint32_t*>(bytes)[run * kLanes + lane] = encode_e4m3(token.latent[run], scale);
-    if (lane == 0) reinterpret_cast<float*>(bytes + V32Token::kScalesOffset)[run] = scale;
-  }
-  reinterpret_cast<std::uint32_t*>(bytes + V32Token::kRopeOffset)[lane] = bfloat16_pair(token.rope);
-}
-
-// The last group stays in bfloat16, and the padding takes the place of its scale.
-__device__ void store_v4(const LaneToken& token, int lane, std::uint8_t* bytes, std::uint8_t* scales) {
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    const LaneValues& values = token.latent[run];
-    const float scale = key_scale(group_amax_bits<V4Token::kValuesPerScale>(values), ScaleRounding::kUpToPowerOfTwo);
-    const int first = run * kRunValues + lane * kValuesPerLane;
-    const bool is_fp8 = first < V4Token::kFp8Values;
-    if (is_fp8) {
-      *reinterpret_cast<std::uint32_t*>(bytes + first) = encode_e4m3(values, scale);
-    } else {
-      std::uint8_t* const halves = bytes + V4Token::kFp8Values + 2 * (first - V4Token::kFp8Values);
-      *reinterpret_cast<uint2*>(halves) = {bfloat16_pair(values), bfloat16_pair(values + 2)};
-    }
-    if (first % V4Token::kValuesPerScale == 0)
-      scales[first / V4Token::kValuesPerScale] = is_fp8 ? scale_byte(scale) : 0;
-  }
-}
-
-template <class Value>
+template <class Format, DType kType>
 __global__ void __launch_bounds__(kTokensPerBlock* kLanes) store_tokens_kernel(const StoreTokensParams params) {
-  const PackedCache& cache = params.cache;
+  constexpr int kRuns = Format::kLatentValues / kRunValues;
+  constexpr int kPaddingBytes = Format::kScaleBytes - Format::kUsedScaleBytes;
+  static_assert((!Format::kHasRope || Format::kRopeValues == 2 * kLanes) && kPaddingBytes <= kLanes);
   const std::int64_t index = std::int64_t{blockIdx.x} * kTokensPerBlock + threadIdx.x / kLanes;
   const int lane = static_cast<int>(threadIdx.x % kLanes);
   wait_for_earlier_kernels();
@@ -70,33 +33,38 @@ __global__ void __launch_bounds__(kTokensPerBlock* kLanes) store_tokens_kernel(c
 
   // Every load is issued before the slot is looked at, so that they make one trip to memory.
   const RawIndex slot = params.slots.raw(static_cast<int>(index));
-  LaneToken token{};
+  LaneValues latent[kRuns];
+  float rope[2] = {};
 #pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    load<Value>(params.latent, index, run * kRunValues + lane * kValuesPerLane, token.latent[run]);
-  }
-  if (cache.format == TokenFormat::kV32) load<Value>(params.rope, index, 2 * lane, token.rope);
+  for (int run = 0; run < kRuns; ++run)
+    load<kType>(params.latent, index, run * kRunValues + lane * kValuesPerLane, latent[run]);
+  if (Format::kHasRope) load<kType>(params.rope, index, 2 * lane, rope);
 
   // A warp's lanes share their slot, so they leave together.
-  if (!slot.below(cache.num_slots)) return;
-  std::uint8_t* const bytes = cache.values_of(slot.low);
-  if (cache.format == TokenFormat::kV4) return store_v4(token, lane, bytes, cache.rest_of(slot.low));
-  store_v32(token, lane, params.rounding, bytes);
+  if (!slot.below(params.cache.num_slots)) return;
+  const CodePlace place = params.cache.place(slot.low);
+  auto* const plain = reinterpret_cast<std::uint32_t*>(place.codes + Format::kPlainByte);
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const int first = run * kRunValues + lane * kValuesPerLane;
+    store_codes<Format>(latent[run], first, params.rounding, place);
+    if (first >= Format::kCodes)
+      store_as(plain + (first - Format::kCodes) / 2, uint2{bfloat16_pair(latent[run]), bfloat16_pair(latent[run] + 2)});
+  }
+  if (lane < kPaddingBytes) place.scales[Format::kUsedScaleBytes + lane] = 0;
+  if (Format::kHasRope) plain[lane] = bfloat16_pair(rope);
 }
 
 }  // namespace
 
 void store_mla_tokens(const StoreTokensParams& params, const Context& context) {
-  const DeviceFacts& device = current_device_facts();
   const auto blocks = static_cast<int>(ceil_div<std::int64_t>(params.num_tokens, kTokensPerBlock));
   const LaunchShape shape{blocks, kTokensPerBlock * kLanes};
-  if (params.dtype == DType::kFloat32) {
-    return launch_dependent<store_tokens_kernel<float>>(device, shape, context.stream, params);
-  }
-  if (params.dtype == DType::kFloat16) {
-    return launch_dependent<store_tokens_kernel<__half>>(device, shape, context.stream, params);
-  }
-  launch_dependent<store_tokens_kernel<__nv_bfloat16>>(device, shape, context.stream, params);
+  TokenFormats::with(params.cache.format, [&]<PackedToken Format>(Format) {
+    with_float_type(params.dtype, [&]<DType kType>() {
+      launch_dependent<store_tokens_kernel<Format, kType>>(current_device_facts(), shape, context.stream, params);
+    });
+  });
 }
 
 }  // namespace kvsieve::gpu

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "formats/format_names.h"
 #include "kvsieve/limits.h"
 
 namespace kvsieve {
@@ -13,34 +14,34 @@ bool is_page_size(std::int64_t keys) {
   return keys >= 1 && keys <= kMaxPageSize && std::has_single_bit(static_cast<unsigned>(keys));
 }
 
-// The width of a page tells its format, as no power of two times one key size is a multiple of the other.
-int key_bytes_of(const Argument& cache) {
+// The width of a page tells its format, as no power of two times one key size is a multiple of another.
+KeyFormat format_of(const Argument& cache) {
   const int rank = cache.tensor().rank;
-  for (const int key_bytes : {kFp8KeyBytes, kFp4KeyBytes}) {
-    if (rank == 2 && cache.size(1) % key_bytes == 0) return key_bytes;
-    if ((rank == 3 || (rank == 4 && cache.size(2) == 1)) && cache.size(rank - 1) == key_bytes) return key_bytes;
-  }
+  const auto format = KeyFormats::find([&]<StoredKey Format>(Format) {
+    if (rank == 2) return cache.size(1) % Format::kBytes == 0;
+    return (rank == 3 || (rank == 4 && cache.size(2) == 1)) && cache.size(rank - 1) == Format::kBytes;
+  });
+  if (format) return *format;
   cache.fail_shape("[pages, page_size, 1, n], [pages, page_size, n] or [pages, page_size * n], where n is ",
-                   kFp8KeyBytes, " for FP8 or ", kFp4KeyBytes, " for FP4");
+                   KeyFormats::alternatives([]<StoredKey Format>(Format) { return width_and_name<Format>(); }));
 }
 
 }  // namespace
 
 PagedCache check_cache(Argument cache, CacheLayout layout) {
   cache.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
-  const int key_bytes = key_bytes_of(cache);
-  const KeyFormat format = key_bytes == kFp4KeyBytes ? KeyFormat::kFp4 : KeyFormat::kFp8;
-  const std::int64_t page_size = cache.tensor().rank == 2 ? cache.size(1) / key_bytes : cache.size(1);
+  const KeyFormat format = format_of(cache);
+  const std::int64_t page_size = cache.tensor().rank == 2 ? cache.size(1) / key_bytes(format) : cache.size(1);
   if (!is_page_size(page_size)) {
     cache.fail_shape("a page size that is a power of two from 1 to ", kMaxPageSize, ", not ", page_size);
   }
   if (cache.size(0) > kMaxSlots / page_size) cache.fail_shape("at most ", kMaxSlots, " slots in all");
   const bool preshuffled = layout == CacheLayout::kPreshuffled;
-  if (preshuffled && (format == KeyFormat::kFp4 || page_size < kMinPreshuffledPageSize)) {
+  if (preshuffled && (value_bytes(format) != kHeadDim || page_size < kMinPreshuffledPageSize)) {
     cache.fail_shape("pages of at least ", kMinPreshuffledPageSize, " FP8 keys for the preshuffled layout");
   }
 
-  const std::int64_t page_bytes = page_size * key_bytes;
+  const std::int64_t page_bytes = page_size * key_bytes(format);
   cache.contiguous_from(1).disjoint("pages", page_bytes).aligned(alignof(float), 1);
   auto* data = static_cast<std::uint8_t*>(cache.tensor().data);
   return {.data = data,
@@ -54,8 +55,8 @@ PagedCache check_cache(Argument cache, CacheLayout layout) {
 }
 
 Argument& check_value_dtype(Argument& values, KeyFormat format) {
-  if (format == KeyFormat::kFp4) return values.dtype({DType::kInt8, DType::kUInt8});
-  return values.dtype({format == KeyFormat::kFp8Fnuz ? DType::kFloat8E4M3Fnuz : DType::kFloat8E4M3});
+  const DType dtype = KeyFormats::get(format, []<class Format>(Format) { return Format::Code::kDType; });
+  return dtype == DType::kUInt8 ? values.dtype({DType::kInt8, dtype}) : values.dtype({dtype});
 }
 
 PagedCache check_flat_keys(Argument keys, Argument scales, KeyFormat format) {
@@ -63,7 +64,7 @@ PagedCache check_flat_keys(Argument keys, Argument scales, KeyFormat format) {
   check_value_dtype(keys, format).shape({"n", bytes});
   if (keys.size(0) > kMaxSlots) keys.fail_shape("at most ", kMaxSlots, " keys");
   keys.contiguous_from(1).disjoint("keys", bytes).aligned(alignof(float), 1);
-  scales.dtype({format == KeyFormat::kFp4 ? DType::kInt32 : DType::kFloat32}).shape_or_column({keys.size(0)}, &keys);
+  scales.dtype({has_group_scales(format) ? DType::kInt32 : DType::kFloat32}).shape_or_column({keys.size(0)}, &keys);
   return {.data = static_cast<std::uint8_t*>(keys.tensor().data),
           .page_stride_bytes = keys.stride(0, bytes),
           .num_pages = static_cast<int>(keys.size(0)),
@@ -81,7 +82,7 @@ int check_page_shift(const char* call, std::int64_t page_size) {
 
 std::array<std::int64_t, 4> cache_shape(std::int64_t num_pages, std::int64_t page_size, CacheFormat format) {
   check_range("new_cache", "num_pages", num_pages, 0, kMaxSlots >> check_page_shift("new_cache", page_size));
-  return {num_pages, page_size, 1, format == CacheFormat::kFp4 ? kFp4KeyBytes : kFp8KeyBytes};
+  return {num_pages, page_size, 1, key_bytes(public_format<KeyFormats>("new_cache", format))};
 }
 
 }  // namespace kvsieve

@@ -9,7 +9,7 @@
 
 namespace kvsieve {
 
-// Accepts the shapes that kvsieve/cache.h lists. The format is kFp8 or kFp4: no shape tells e4m3fnuz.
+// Accepts the shapes that kvsieve/cache.h lists. The format is a StoredKey.
 PagedCache check_cache(Argument cache, CacheLayout layout = CacheLayout::kPlain);
 
 // The base-2 logarithm of a page size that is given as a number.

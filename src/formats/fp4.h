@@ -12,6 +12,7 @@
 namespace kvsieve {
 
 inline constexpr float kE2m1Max = 6.0F;
+inline constexpr int kFp4ValuesPerScale = 32;  // with UE8M0 scales
 
 // Without a table, so that a loop over it vectorises.
 constexpr float e2m1_to_float(std::uint32_t code) {

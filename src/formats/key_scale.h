@@ -28,9 +28,6 @@ inline constexpr float kSmallestAmax = 1e-4F;
 inline constexpr std::uint32_t kExponentMask = 0x7F800000U;
 inline constexpr std::uint32_t kMantissaMask = 0x007FFFFFU;
 
-// The UE8M0 byte of a power of two. An infinity and a NaN both give the NaN byte.
-KVSIEVE_HOST_DEVICE std::uint8_t scale_byte(float scale) { return magnitude_bits(scale) >> 23; }
-
 // The scale of an FP8 key, or of a group of a token's FP8 values: max(amax, 1e-4) / 448, for the largest magnitude_bits
 // among them.
 KVSIEVE_HOST_DEVICE float key_scale(std::uint32_t amax_bits, ScaleRounding rounding) {

@@ -10,9 +10,9 @@
 namespace kvsieve {
 
 // A token has two parts: its values, and the rest, which starts with its scales. Strides are in bytes. Every part
-// starts at an even address, and on CUDA at a multiple of 16 bytes, or of 8 for V4's scales.
+// starts at an even address, and on CUDA at a multiple of 16 bytes, or of 8 for scales that lie apart.
 struct PackedCache {
-  TokenFormat format = TokenFormat::kV32;
+  TokenFormat format = kHalfTokens;
   std::uint8_t* values = nullptr;  // those of slot 0
   std::uint8_t* rest = nullptr;
   std::int64_t page_stride = 0;
@@ -28,6 +28,8 @@ struct PackedCache {
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* rest_of(int slot) const {
     return rest + page_size.quotient(slot) * page_stride + page_size.remainder(slot) * rest_stride;
   }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE CodePlace place(int slot) const { return {values_of(slot), rest_of(slot)}; }
 };
 
 }  // namespace kvsieve

@@ -5,24 +5,9 @@
 #include <cstdint>
 
 #include "base/portability.h"
+#include "formats/key_formats.h"
 
 namespace kvsieve {
-
-inline constexpr int kHeadDim = 128;
-inline constexpr int kScaleBytes = 4;  // one float32, or for FP4 a UE8M0 byte for each group
-inline constexpr int kFp4ValuesPerScale = 32;
-inline constexpr int kFp8KeyBytes = kHeadDim + kScaleBytes;
-inline constexpr int kFp4KeyBytes = kHeadDim / 2 + kScaleBytes;
-
-// A key's values are contiguous in chunks of this many bytes, in every layout.
-inline constexpr int kChunkBytes = 16;
-
-// Queries have the format of the keys.
-enum class KeyFormat : std::uint8_t { kFp8, kFp8Fnuz, kFp4 };
-
-KVSIEVE_HOST_DEVICE constexpr int value_bytes(KeyFormat format) {
-  return format == KeyFormat::kFp4 ? kHeadDim / 2 : kHeadDim;
-}
 
 // Pointers and strides are multiples of 4, the page size is a power of two, and every slot fits an int32.
 struct PagedCache {
@@ -32,7 +17,7 @@ struct PagedCache {
   int page_shift = 0;
   std::uint8_t* scales = nullptr;  // those of page 0
   std::int64_t scales_stride_bytes = 0;
-  KeyFormat format = KeyFormat::kFp8;
+  KeyFormat format{};
   bool preshuffled = false;  // the chunks of 16 neighbouring keys are interleaved; 8-bit formats, pages of 16 or more
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int page_size() const { return 1 << page_shift; }
@@ -50,9 +35,13 @@ struct PagedCache {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int chunk_stride() const { return preshuffled ? 16 * kChunkBytes : kChunkBytes; }
 
-  // For FP4 these are four UE8M0 bytes, and no float.
+  // With group scales these are their bytes, and no float.
   [[nodiscard]] KVSIEVE_HOST_DEVICE float* scale(int slot) const {
     return reinterpret_cast<float*>(scales + page_of(slot) * scales_stride_bytes) + offset_of(slot);
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE CodePlace place(int slot) const {
+    return {values(slot), reinterpret_cast<std::uint8_t*>(scale(slot)), chunk_stride()};
   }
 };
 

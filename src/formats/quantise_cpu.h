@@ -6,8 +6,7 @@
 #include <span>
 
 #include "cpu/threads.h"
-#include "formats/elements.h"
-#include "formats/key_scale.h"
+#include "formats/codes.h"
 #include "kvsieve/context.h"
 #include "kvsieve/tensor.h"
 
@@ -23,9 +22,13 @@ inline std::uint32_t amax_bits(std::span<const float> values) {
   return bits;
 }
 
-// Writes the E4M3 codes of values / scale.
-inline void encode_e4m3(std::span<const float> values, float scale, std::uint8_t* codes) {
-  std::ranges::transform(values, codes, [scale](float value) { return e4m3_code(value / scale); });
+// Quantises the first Format::kCodes values.
+template <class Format>
+void store_codes(const float* values, ScaleRounding rounding, const CodePlace place) {
+  for (int first = 0; first < Format::kCodes; first += Format::kValuesPerScale) {
+    const typename Format::Group group(amax_bits({values + first, Format::kValuesPerScale}), rounding);
+    for (int i = first; i < first + Format::kValuesPerScale; i += 4) Format::store_four(group, values + i, i, place);
+  }
 }
 
 // Calls store(0) to store(count - 1) on the context's threads.

@@ -1,18 +1,15 @@
 // The steps that the GPU's store calls share. A warp takes a vector, four adjacent values to a lane.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-
 #include <cstdint>
 
-#include "formats/key_scale.h"
+#include "formats/codes.h"
 
 namespace kvsieve::gpu {
 
 inline constexpr int kLanes = 32;
 inline constexpr int kValuesPerLane = 4;
+inline constexpr int kRunValues = kLanes * kValuesPerLane;
 
 using LaneValues = float[kValuesPerLane];
 
@@ -35,14 +32,13 @@ __device__ __forceinline__ std::uint32_t group_amax_bits(const LaneValues& value
   return bits;
 }
 
-// The E4M3 codes of values / scale.
-__device__ __forceinline__ std::uint32_t encode_e4m3(const LaneValues& values, float scale) {
-  std::uint32_t codes = 0;
-#pragma unroll
-  for (int i = 0; i < kValuesPerLane; ++i) {
-    codes |= std::uint32_t{__nv_cvt_float_to_fp8(values[i] / scale, __NV_SATFINITE, __NV_E4M3)} << (8 * i);
-  }
-  return codes;
+// Quantises the lane's values, which are those from `first` on, if they are among the codes. The whole warp calls it.
+template <class Format>
+__device__ __forceinline__ void store_codes(const LaneValues& values, unsigned first, ScaleRounding rounding,
+                                            const CodePlace& place) {
+  static_assert(kRunValues % Format::kValuesPerScale == 0, "a warp holds whole groups");
+  const typename Format::Group group(group_amax_bits<Format::kValuesPerScale>(values), rounding);
+  if (first < Format::kCodes) Format::store_four(group, values, first, place);
 }
 
 }  // namespace kvsieve::gpu

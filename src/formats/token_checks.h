@@ -17,7 +17,7 @@ bool is_packed(DType dtype);
 // Accepts what kvsieve/mla_cache.h lists.
 PackedCache check_packed_cache(Argument& cache);
 
-// Throws unless the rope values are given for V3.2 and left out for V4.
+// Throws unless the rope values are given just if the packed format has some.
 void check_rope_matches(const Argument& cache, TokenFormat format, const char* rope_name, const Tensor& rope);
 
 }  // namespace kvsieve

@@ -1,34 +1,17 @@
-// How attention's caches hold a token. docs/attention.md describes the bytes.
+// The formats in which attention's caches hold a token.
 #pragma once
 
-#include <cstdint>
-
-#include "kvsieve/limits.h"
+#include "formats/format_list.h"
+#include "formats/tokens/half.h"
+#include "formats/tokens/v32.h"
+#include "formats/tokens/v4.h"
 
 namespace kvsieve {
 
-enum class TokenFormat : std::uint8_t {
-  kHalves,  // float16 or bfloat16 values
-  kV32,     // DeepSeek-V3.2's FP8
-  kV4,      // DeepSeek-V4's FP8
-};
+using TokenFormats = FormatList<HalfToken, V32Token, V4Token>;
+using TokenFormat = TokenFormats::Id;
 
-// E4M3 latent values, a float32 scale for each group of them, and bfloat16 rope values, in this order.
-struct V32Token {
-  static constexpr int kValuesPerScale = 128;
-  static constexpr int kScalesOffset = kLatentDim;
-  static constexpr int kRopeOffset = kScalesOffset + 4 * (kLatentDim / kValuesPerScale);
-  static constexpr int kBytes = kRopeOffset + 2 * kRopeDim;
-};
-
-// E4M3 values and then bfloat16 ones, kLatentDim in all. A page holds all of its tokens' values, and then for each
-// token a UE8M0 scale for each group of E4M3 values and a byte of padding.
-struct V4Token {
-  static constexpr int kValuesPerScale = 64;
-  static constexpr int kFp8Values = kLatentDim - kRopeDim;
-  static constexpr int kValueBytes = kFp8Values + 2 * kRopeDim;
-  static constexpr int kScaleBytes = 8;
-  static constexpr int kBytes = kValueBytes + kScaleBytes;
-};
+// That of every cache whose dtype has 16 bits. All others are packed.
+inline constexpr TokenFormat kHalfTokens = TokenFormats::kId<HalfToken>;
 
 }  // namespace kvsieve

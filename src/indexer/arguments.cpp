@@ -16,12 +16,16 @@ namespace {
 constexpr int kCudaQueryAlignment = 16;
 
 KeyFormat query_format(const Argument& q, const Tensor& q_scales) {
-  if (q_scales.given()) return KeyFormat::kFp4;
   const DType dtype = q.tensor().dtype;
-  if (dtype == DType::kFloat8E4M3) return KeyFormat::kFp8;
-  if (dtype == DType::kFloat8E4M3Fnuz) return KeyFormat::kFp8Fnuz;
-  fail<TypeError>(q.call(), "q has dtype ", name(dtype), ", expected ", name(DType::kFloat8E4M3), " or ",
-                  name(DType::kFloat8E4M3Fnuz), ", or FP4 values together with their scales");
+  const auto format = KeyFormats::find([&]<class Format>(Format) {
+    return Format::kHasGroupScales ? q_scales.given() : !q_scales.given() && Format::Code::kDType == dtype;
+  });
+  if (format) return *format;
+  const auto dtypes = KeyFormats::alternatives([]<class Format>(Format)
+                                                 requires(!Format::kHasGroupScales)
+                                               { return name(Format::Code::kDType); });
+  fail<TypeError>(q.call(), "q has dtype ", name(dtype), ", expected ", dtypes,
+                  ", or FP4 values together with their scales");
 }
 
 KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params) {
@@ -37,7 +41,7 @@ KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params
   params.q = static_cast<const std::uint8_t*>(q.tensor().data);
   params.q_head_stride_bytes = q.stride(1, value_bytes(format));
   params.q_row_stride_bytes = q.stride(0, params.num_heads * params.q_head_stride_bytes);
-  if (format == KeyFormat::kFp4) {
+  if (has_group_scales(format)) {
     const Argument scales =
         q.sibling("q_scales", q_scales).dtype({DType::kInt32}).shape_or_column({q.size(0), q.size(1)}, &q);
     params.q_scales = static_cast<const std::uint32_t*>(q_scales.data);
@@ -57,9 +61,9 @@ void check_weights(const Argument& q, const Tensor& tensor, IndexerParams& param
 
 PagedCache check_cache_format(const Argument& cache, CacheLayout layout, KeyFormat format) {
   PagedCache pages = check_cache(cache, layout);
-  if (value_bytes(pages.format) != value_bytes(format)) {
-    cache.fail_shape("keys of ", value_bytes(format) + kScaleBytes, " bytes to match q, which is ",
-                     format == KeyFormat::kFp4 ? "FP4" : "FP8");
+  if (key_bytes(pages.format) != key_bytes(format)) {
+    cache.fail_shape("keys of ", key_bytes(format), " bytes to match q, which is ",
+                     KeyFormats::get(format, []<class Format>(Format) { return Format::kName; }));
   }
   pages.format = format;
   return pages;

@@ -43,12 +43,12 @@ PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const Pr
       .rounding = inputs.rounding,
       .ratio_shift = std::countr_zero(static_cast<unsigned>(inputs.tokens_per_key))};
 
-  const KeyFormat format = out.q_scales.given() ? KeyFormat::kFp4 : KeyFormat::kFp8;
+  const KeyFormat format = out.q_scales.given() ? KeyFormats::kId<Fp4Key> : KeyFormats::kId<Fp8Key>;
   Argument values = q.sibling("out.q", out.q);
   check_value_dtype(values, format).shape({q.size(0), q.size(1), value_bytes(format)}, &q).contiguous_from(0);
   if (q.on_cuda()) values.aligned(kCudaVectorAlignment, 0);
   params.out_q = static_cast<std::uint8_t*>(out.q.data);
-  if (format == KeyFormat::kFp4) {
+  if (has_group_scales(format)) {
     params.out_scales = check_head_output<std::uint32_t>(q, "out.q_scales", out.q_scales, DType::kInt32);
   }
   params.out_weights = check_head_output<float>(q, "out.weights", out.weights, DType::kFloat32);

@@ -106,7 +106,7 @@ template <class Lanes>
 KVSIEVE_HOST_DEVICE void write_key(const Lanes& lanes, const PrepareKeyParams& params, const LaneVector<Lanes>& vector,
                                    float factor, std::uint8_t* values, std::uint8_t* scale) {
   std::uint32_t bits = 0;
-  if (params.cache.format == KeyFormat::kFp4) {
+  if (holds<E2m1>(params.cache.format)) {
     bits = store_fp4(lanes, vector, factor, values);
   } else {
     const int chunk_stride = params.cache.chunk_stride();

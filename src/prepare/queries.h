@@ -25,11 +25,11 @@ KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& 
   const PrepareQueryParams& queries = params.queries;
   const int row = queries.num_heads.quotient(index);
   const int head = index - row * queries.num_heads;
-  const bool is_fp4 = queries.out_scales != nullptr;
+  const bool has_nibbles = queries.out_scales != nullptr;
   const NearIndices::Place position_at = params.rotation.positions[row];
   const auto* const values_at = RawVector<kType, Lanes>::first_of(lanes, queries.q.at(row, head));
   const char* const weight_at = queries.weights.at(row, head);
-  std::uint8_t* const codes = queries.out_q + std::int64_t{index} * (is_fp4 ? kHeadDim / 2 : kHeadDim);
+  std::uint8_t* const codes = queries.out_q + std::int64_t{index} * (has_nibbles ? kHeadDim / 2 : kHeadDim);
   Rotator<Lanes> rotator(lanes, params.rotation);
   lanes.await(position_at.address, values_at, weight_at, codes, rotator.address());
 
@@ -44,7 +44,7 @@ KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& 
   LaneVector<Lanes> vector = raw.widened();
   const float factor = rotator.rotate(vector);
   float q_scale = 1.0F;
-  if (is_fp4) {
+  if (has_nibbles) {
     const std::uint32_t scales = store_fp4(lanes, vector, factor, codes);
     if (lanes.index == 0) queries.out_scales[index] = scales;
   } else {

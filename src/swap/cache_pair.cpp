@@ -19,7 +19,7 @@ PackedCache check_half_cache(Argument& cache) {
   const int num_slots = check_token_cache_shape(cache, "pages", "page_size", static_cast<int>(width(cache)));
   cache.contiguous_from(last_dim(cache));
   auto* const data = static_cast<std::uint8_t*>(cache.tensor().data);
-  return {.format = TokenFormat::kHalves,
+  return {.format = kHalfTokens,
           .values = data,
           .rest = data,
           .page_stride = 2 * cache.stride(0),
@@ -28,13 +28,18 @@ PackedCache check_half_cache(Argument& cache) {
           .num_slots = num_slots};
 }
 
+// Of a token, those that do not follow its values. A 16-bit cache is taken as it is, whatever its width.
+int bytes_apart(TokenFormat format) {
+  return TokenFormats::get(format, []<class Format>(Format) { return Format::kRestIsApart ? Format::kScaleBytes : 0; });
+}
+
 // A kernel moves 16 bytes at a time, in host memory too.
 void check_vectors(Argument& cache, TokenFormat format) {
   constexpr int kHalves = kCudaVectorAlignment / 2;
-  if (format == TokenFormat::kHalves && width(cache) % kHalves != 0) {
+  if (format == kHalfTokens && width(cache) % kHalves != 0) {
     cache.fail_shape("a multiple of ", kHalves, " values in a token");
   }
-  cache.aligned(kCudaVectorAlignment, format == TokenFormat::kV4 ? 1 : 2);
+  cache.aligned(kCudaVectorAlignment, bytes_apart(format) > 0 ? 1 : 2);
 }
 
 void map_to_device(const Argument& cache, PackedCache& tokens) {
@@ -70,14 +75,15 @@ CachePair check_cache_pair(Argument to, Argument from, Device device) {
   to.dtype({DType::kBFloat16, DType::kFloat16, DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
   CachePair pair;
   pair.to = check_cache(to, device);
-  if (pair.to.format == TokenFormat::kHalves) {
+  if (pair.to.format == kHalfTokens) {
     from.dtype({to.tensor().dtype});
   } else {
     from.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
   }
   check_token_cache_shape(from, "pages", "page_size", static_cast<int>(width(to)), &to);
   pair.from = check_cache(from, device);
-  pair.value_bytes = pair.has_scales_apart() ? V4Token::kValueBytes : static_cast<int>(width(to)) * to.element_bytes();
+  pair.rest_bytes = bytes_apart(pair.to.format);
+  pair.value_bytes = static_cast<int>(width(to)) * to.element_bytes() - pair.rest_bytes;
   return pair;
 }
 

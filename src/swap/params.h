@@ -30,13 +30,12 @@ struct Grid {
   }
 };
 
-// A token is `value_bytes` at values_of(), and in V4's format also its scales at rest_of().
+// A token is `value_bytes` at values_of(), and `rest_bytes`, a multiple of 8, at rest_of().
 struct CachePair {
   PackedCache to;
   PackedCache from;
   int value_bytes = 0;
-
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool has_scales_apart() const { return to.format == TokenFormat::kV4; }
+  int rest_bytes = 0;
 };
 
 struct CopyParams {

@@ -22,7 +22,7 @@ TEST(CpuDecoder, PairsOfBfloat16HoldFp4AndFnuzValuesExactly) {
   const std::array<std::uint8_t, 4> scales{79, 127, 130, 175};
   std::array<std::uint8_t, kHeadDim> bytes{};
   std::iota(bytes.begin(), bytes.end(), 0x81);
-  for (const KeyFormat format : {KeyFormat::kFp4, KeyFormat::kFp8Fnuz}) {
+  for (const KeyFormat format : {KeyFormats::kId<Fp4Key>, KeyFormats::kId<Fp8FnuzKey>}) {
     std::array<float, kHeadDim> floats{};
     std::array<float, kHeadDim / 2> pairs{};
     Decoder<Level<kHeadDim>>::decode(format, bytes.data(), kChunkBytes, scales.data(), floats.data());

@@ -26,7 +26,7 @@ struct Batch {
         table(ceil_div(width, 1 << page_shift)),
         q(std::size_t{kHeadDim} * num_heads),
         weights(num_heads),
-        pages((table.size() * kFp8KeyBytes) << page_shift, 0xFF) {
+        pages((table.size() * Fp8Key::kBytes) << page_shift, 0xFF) {
     params.num_rows = params.num_requests = static_cast<int>(lengths.size());
     params.num_heads = num_heads;
     params.q = q.data();
@@ -34,11 +34,11 @@ struct Batch {
     params.weights = weights.data();
     params.weights_head_stride = 1;
     params.cache = {pages.data(),
-                    kFp8KeyBytes << page_shift,
+                    Fp8Key::kBytes << page_shift,
                     static_cast<int>(table.size()),
                     page_shift,
                     pages.data() + (kHeadDim << page_shift),
-                    kFp8KeyBytes << page_shift};
+                    Fp8Key::kBytes << page_shift};
     params.seq_lens.data = lengths.data();
     params.max_length = width;
     params.table.data = table.data();

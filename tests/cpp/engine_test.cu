@@ -19,18 +19,18 @@ constexpr std::uint8_t kOne = 0x38;  // in E4M3
 // One row over the whole cache, in order, whose scores are the keys' scales.
 struct Problem {
   std::vector<float> scores;
-  std::vector<std::uint8_t> cache = std::vector<std::uint8_t>(kLength * kFp8KeyBytes);
+  std::vector<std::uint8_t> cache = std::vector<std::uint8_t>(kLength * Fp8Key::kBytes);
   std::vector<std::uint8_t> q = std::vector<std::uint8_t>(kHeadDim);
   std::vector<int> table = std::vector<int>(kPages);
 
   Problem() {
     std::mt19937 random(2);
     const PagedCache pages{cache.data(),
-                           kPageSize * kFp8KeyBytes,
+                           kPageSize * Fp8Key::kBytes,
                            kPages,
                            6,
                            cache.data() + kPageSize * kHeadDim,
-                           kPageSize * kFp8KeyBytes};
+                           kPageSize * Fp8Key::kBytes};
     for (int slot = 0; slot < kLength; ++slot) {
       scores.push_back(std::normal_distribution<float>()(random));
       *pages.values(slot) = kOne;
@@ -57,7 +57,7 @@ struct DeviceProblem {
   // A dirty workspace is the default.
   void run(const Stream& stream, bool workspace_is_clean) const {
     const IndexerInputs inputs{contiguous(q.data(), DType::kFloat8E4M3, {1, 1, kHeadDim}, kDevice),
-                               contiguous(cache.data(), DType::kUInt8, {kPages, kPageSize, 1, kFp8KeyBytes}, kDevice),
+                               contiguous(cache.data(), DType::kUInt8, {kPages, kPageSize, 1, Fp8Key::kBytes}, kDevice),
                                contiguous(weights.data(), DType::kFloat32, {1, 1}, kDevice),
                                contiguous(lengths.data(), DType::kInt32, {1}, kDevice),
                                contiguous(table.data(), DType::kInt32, {1, kPages}, kDevice)};

@@ -64,7 +64,7 @@ class FlatKeys : public testing::TestWithParam<Storage> {
     return out;
   }
 
-  alignas(4) std::array<std::uint8_t, std::size_t{32} * kFp8KeyBytes> pages{};
+  alignas(4) std::array<std::uint8_t, std::size_t{32} * Fp8Key::kBytes> pages{};
   alignas(4) std::array<std::uint8_t, std::size_t{6} * kHeadDim> keys{};
   std::array<std::int32_t, 6> scales{};
   std::array<std::uint8_t, std::size_t{2} * kHeadDim> q{};

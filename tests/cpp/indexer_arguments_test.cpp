@@ -16,7 +16,7 @@ namespace {
 // Two rows of 8 heads over a cache of 4 pages of 16 keys, with k = 3.
 class IndexerArguments : public testing::Test {
  protected:
-  static constexpr int kPageBytes = 16 * kFp8KeyBytes;
+  static constexpr int kPageBytes = 16 * Fp8Key::kBytes;
   static constexpr std::int32_t kPoison = -7;
 
   IndexerArguments() { out.fill(kPoison); }
@@ -100,13 +100,13 @@ TEST_F(IndexerArguments, EverySpellingOfACacheGivesTheSamePages) {
 
 TEST_F(IndexerArguments, TheQueryTellsTheFormatAndTheCacheMustMatchIt) {
   inputs.q.dtype = DType::kFloat8E4M3Fnuz;
-  EXPECT_EQ(params().cache.format, KeyFormat::kFp8Fnuz);
+  EXPECT_EQ(params().cache.format, KeyFormats::kId<Fp8FnuzKey>);
   inputs.q = contiguous(q.data(), DType::kInt8, {2, 8, 64});
   inputs.q_scales = contiguous(out.data(), DType::kInt32, {2, 8});
   EXPECT_EQ(refusal(),
             "index_topk: cache has shape [4, 16, 1, 132], expected keys of 68 bytes to match q, which is FP4");
-  inputs.cache = contiguous(cache.data(), DType::kUInt8, {4, std::int64_t{16} * kFp4KeyBytes});
-  EXPECT_EQ(params().cache.format, KeyFormat::kFp4);
+  inputs.cache = contiguous(cache.data(), DType::kUInt8, {4, std::int64_t{16} * Fp4Key::kBytes});
+  EXPECT_EQ(params().cache.format, KeyFormats::kId<Fp4Key>);
   EXPECT_EQ(params().cache.scales, &cache[1024]);
 }
 

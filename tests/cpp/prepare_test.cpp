@@ -54,7 +54,7 @@ struct Step {
   std::array<std::int32_t, kRows> positions{1, 3};
   std::array<std::int32_t, kRows> pages{};
 
-  std::vector<std::uint8_t> cache = std::vector<std::uint8_t>(std::size_t{kPageSize} * kFp8KeyBytes);
+  std::vector<std::uint8_t> cache = std::vector<std::uint8_t>(std::size_t{kPageSize} * Fp8Key::kBytes);
   std::vector<std::uint8_t> q = std::vector<std::uint8_t>(std::size_t{kRows} * kHeadDim);
   std::array<std::int32_t, kRows> q_scales{};
   std::array<float, kRows> weights{};
@@ -80,7 +80,7 @@ struct Step {
     rotation.interleaved = (variant & 1) != 0;
     rotation.last = (variant & 2) != 0;
     const bool is_fp4 = (variant & 4) != 0;
-    keys.cache = contiguous(cache.data(), DType::kUInt8, {1, kPageSize, is_fp4 ? kFp4KeyBytes : kFp8KeyBytes});
+    keys.cache = contiguous(cache.data(), DType::kUInt8, {1, kPageSize, is_fp4 ? Fp4Key::kBytes : Fp8Key::kBytes});
     keys.layout = variant == 1 ? CacheLayout::kPreshuffled : CacheLayout::kPlain;
     out.q = contiguous(q.data(), is_fp4 ? DType::kUInt8 : DType::kFloat8E4M3, {kRows, 1, is_fp4 ? 64 : 128});
     if (is_fp4) out.q_scales = contiguous(q_scales.data(), DType::kInt32, {kRows, 1});

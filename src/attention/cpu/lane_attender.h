@@ -37,7 +37,7 @@ class LaneAttender final : public Attender {
       const int row = query / params.num_heads;
       alignas(64) float values[kKeyDim];
       const Token token = token_at(params.queries.latent, params.queries.rope, row, query % params.num_heads);
-      Decoder::decode(token, TokenFormat::kHalves, params.dtype, values);
+      Decoder::template decode<HalfToken>(token, params.dtype, values);
       for (int dim = 0; dim < kKeyDim; ++dim) queries_[dim][lane] = values[dim];
       visible_[lane] = static_cast<float>(source.visible(tile, row));
     }

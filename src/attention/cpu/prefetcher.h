@@ -21,17 +21,10 @@ class KeyPrefetcher {
   void clear() { num_lines_ = num_fetched_ = 0; }
 
   void add(const Token& token, TokenFormat format) {
-    switch (format) {
-      case TokenFormat::kHalves:
-        add(token.values, kLatentDim);
-        if (token.rest != nullptr) add(token.rest, kRopeDim);
-        return;
-      case TokenFormat::kV32:
-        return add(token.values, V32Token::kBytes / 2);
-      case TokenFormat::kV4:
-        add(token.values, V4Token::kValueBytes / 2);
-        return add(token.rest, V4Token::kScaleBytes / 2);
-    }
+    TokenFormats::with(format, [&]<class Format>(Format) {
+      add(token.values, Format::kAdjacentBytes / 2);
+      if (Format::kRestIsApart && token.rest != nullptr) add(token.rest, Format::kRestBytes / 2);
+    });
   }
 
   void fetch(int count) {

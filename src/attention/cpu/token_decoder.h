@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "attention/cpu/key_source.h"
-#include "formats/fp4.h"
 #include "formats/token_formats.h"
 
 namespace kvsieve::cpu {
@@ -15,32 +14,24 @@ template <class Level>
 class TokenDecoder {
  public:
   // Writes kLatentDim + kRopeDim values. A token without rope values gets zeros for them.
-  KVSIEVE_TARGET static void decode(const Token& token, TokenFormat format, DType dtype, float* values) {
-    const auto* const codes = reinterpret_cast<const std::uint8_t*>(token.values);
-    const auto* const scales = reinterpret_cast<const std::uint8_t*>(token.rest);
-    const std::uint16_t* rope = nullptr;
-    switch (format) {
-      case TokenFormat::kHalves:
-        from_halves(token.values, dtype, kLatentDim, values);
-        rope = token.rest;
-        break;
-      case TokenFormat::kV32:
-        for (int first = 0; first < kLatentDim; first += V32Token::kValuesPerScale) {
-          float scale = 0;
-          std::memcpy(&scale, scales + first / V32Token::kValuesPerScale * sizeof scale, sizeof scale);
-          from_e4m3<V32Token::kValuesPerScale>(codes + first, scale, values + first);
-        }
-        rope = token.rest + (V32Token::kRopeOffset - V32Token::kScalesOffset) / 2;
-        break;
-      case TokenFormat::kV4:
-        for (int first = 0; first < V4Token::kFp8Values; first += V4Token::kValuesPerScale) {
-          const float scale = ue8m0_to_float(scales[first / V4Token::kValuesPerScale]);
-          from_e4m3<V4Token::kValuesPerScale>(codes + first, scale, values + first);
-        }
-        from_halves(token.values + V4Token::kFp8Values / 2, dtype, kRopeDim, values + V4Token::kFp8Values);
-        break;
+  static void decode(const Token& token, TokenFormat format, DType dtype, float* values) {
+    TokenFormats::with(format, [&]<class Format>(Format) { decode<Format>(token, dtype, values); });
+  }
+
+  template <class Format>
+  KVSIEVE_TARGET static void decode(const Token& token, DType dtype, float* values) {
+    if constexpr (Format::kIsPacked) {
+      const auto* const codes = reinterpret_cast<const std::uint8_t*>(token.values);
+      const auto* const scales = reinterpret_cast<const std::uint8_t*>(token.rest);
+      for (int first = 0; first < Format::kCodes; first += Format::kValuesPerScale) {
+        from_codes<Format::kValuesPerScale>(typename Format::Code{}, codes + first * Format::Code::kBits / 8,
+                                            Format::scale_of(scales, first), values + first);
+      }
     }
-    if (rope != nullptr) return from_halves(rope, dtype, kRopeDim, values + kLatentDim);
+    from_halves(token.values + Format::kCodeBytes / 2, dtype, Format::kLatentValues - Format::kCodes,
+                values + Format::kCodes);
+    if (Format::kHasRope && token.rest != nullptr)
+      return from_halves(token.rest + Format::kScaleBytes / 2, dtype, kRopeDim, values + kLatentDim);
     std::fill_n(values + kLatentDim, kRopeDim, 0.0F);
   }
 
@@ -63,7 +54,7 @@ class TokenDecoder {
   // An E4M3 code, moved into a float16's place, means 1/256 as much. Only the NaN code carries into the exponent's top
   // bit when one is added, and that bit makes it a NaN again.
   template <int kCount>
-  KVSIEVE_TARGET static void from_e4m3(const std::uint8_t* codes, float scale, float* values) {
+  KVSIEVE_TARGET static void from_codes(E4m3 /*code*/, const std::uint8_t* codes, float scale, float* values) {
     alignas(64) std::uint16_t halves[kCount];
     for (int i = 0; i < kCount; ++i) {
       const auto size = static_cast<std::uint16_t>((codes[i] & 0x7F) << 7);

@@ -95,7 +95,7 @@ class DenseSchedule {
   // Memory would be idle while the blocks divide the work. So four spare warps of each block fetch 64 16-bit keys from
   // the front of the list or of a line of the table, which some item very likely needs.
   __device__ static void prefetch_any_keys(const AttentionLaunch& params, int warp) {
-    if (params.format != TokenFormat::kHalves || params.table_rows.data != nullptr || params.num_requests == 0) return;
+    if (params.format != kHalfTokens || params.table_rows.data != nullptr || params.num_requests == 0) return;
     const unsigned lines = params.kv_indptr.data != nullptr ? 1 : params.num_requests;
     const WorkItem line{.request = {.first_page = blockIdx.x % lines * params.table_line_stride},
                         .end_key = params.max_length()};

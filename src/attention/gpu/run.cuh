@@ -17,15 +17,23 @@ void launch_attention(const DeviceFacts& device, const AttentionStep& step, void
                                              args...);
 }
 
-template <TokenFormat kFormat>
-using FormatConstant = std::integral_constant<TokenFormat, kFormat>;
-
-// Calls call(Half{}, FormatConstant{}).
+// Calls call(Half{}, Format{}). Packed tokens go with bfloat16 queries.
 template <class Call>
 void with_half_and_format(const QueryParams& params, Call call) {
-  if (params.format == TokenFormat::kV32) return call(__nv_bfloat16{}, FormatConstant<TokenFormat::kV32>{});
-  if (params.format == TokenFormat::kV4) return call(__nv_bfloat16{}, FormatConstant<TokenFormat::kV4>{});
-  with_half(params, [&](auto half) { call(half, FormatConstant<TokenFormat::kHalves>{}); });
+  TokenFormats::with(params.format, [&]<class Format>(Format format) {
+    if constexpr (Format::kIsPacked) {
+      // The tokens that all three kernels are written for.
+      using Scale = typename Format::Scale;
+      static_assert(std::is_same_v<typename Format::Code, E4m3> && Format::kPlainValues == kRopeDim);
+      static_assert((std::is_same_v<Scale, Float32Scale> && Format::kValuesPerScale == 128) ||
+                    (std::is_same_v<Scale, Ue8m0Scale> && Format::kValuesPerScale == 64));
+      static_assert(!Format::kRestIsApart || Format::kRestBytes <= 16);
+      static_assert(Format::kRestBytes == 8 || Format::kRestBytes % 16 == 0);
+      call(__nv_bfloat16{}, format);
+    } else {
+      with_half(params, [&](auto half) { call(half, format); });
+    }
+  });
 }
 
 }  // namespace kvsieve::gpu

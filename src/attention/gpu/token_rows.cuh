@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/gpu/halves.cuh"
 #include "base/portability.h"
@@ -12,16 +13,11 @@
 
 namespace kvsieve::gpu {
 
-template <TokenFormat kFormat, int kRows>
+template <class Format, int kRows>
 struct alignas(16) TokenRows {
-  static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
-  static constexpr bool kIsV4 = kFormat == TokenFormat::kV4;
-  static constexpr int kValueBytes = kIsV4 ? V4Token::kValueBytes : (kIsFp8 ? kLatentDim : 2 * kLatentDim);
-  static constexpr int kRestBytes =
-      kIsV4 ? V4Token::kScaleBytes : (kIsFp8 ? V32Token::kBytes - kLatentDim : 2 * kRopeDim);
-
-  // Where the last 64 values are, which have 16 bits in every format.
-  static constexpr int kPlainByte = kValueBytes + (kIsV4 ? 0 : kRestBytes) - 2 * kRopeDim;
+  static constexpr int kValueBytes = Format::kValueBytes;
+  static constexpr int kRestBytes = Format::kRestBytes;
+  static constexpr int kPlainByte = Format::kPlainByte;  // of the last 64 values, which have 16 bits in every format
 
   // An odd multiple of 16 puts the same chunk of eight rows in different banks.
   static constexpr int kRowBytes = round_up(kValueBytes + kRestBytes, 16) | 16;
@@ -38,7 +34,7 @@ struct alignas(16) TokenRows {
   template <class Half, int kThreads>
   __device__ void make_finite(int thread) {
     constexpr int kWords = kValueBytes / 4;
-    constexpr int kCodeWords = kIsFp8 ? (kIsV4 ? V4Token::kFp8Values : kLatentDim) / 4 : 0;
+    constexpr int kCodeWords = Format::kCodeBytes / 4;
     constexpr std::uint32_t kNanCodes = 0x7f7f7f7fU;
 #pragma unroll 1
     for (int i = thread; i < kRows * kWords; i += kThreads) {
@@ -50,7 +46,8 @@ struct alignas(16) TokenRows {
   // Of a group of FP8 values.
   __device__ float scale(int row, int group) const {
     const std::uint8_t* scales = rows[row] + kValueBytes;
-    return kIsV4 ? ue8m0_scale(scales[group], 0) : reinterpret_cast<const float*>(scales)[group];
+    constexpr bool kIsByte = std::is_same_v<typename Format::Scale, Ue8m0Scale>;
+    return kIsByte ? ue8m0_scale(scales[group], 0) : reinterpret_cast<const float*>(scales)[group];
   }
 };
 

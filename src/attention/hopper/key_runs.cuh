@@ -45,7 +45,7 @@ struct KeyRuns {
       return encode_tensor_map(target, tensor, {128, kKeys, 1}, CU_TENSOR_MAP_SWIZZLE_128B) == CUDA_SUCCESS;
     };
     KeyRuns runs{};
-    runs.are_mapped = params.format == TokenFormat::kHalves && map(runs.latent, params.keys.latent, kLatentDim) &&
+    runs.are_mapped = params.format == kHalfTokens && map(runs.latent, params.keys.latent, kLatentDim) &&
                       map(runs.rope, params.keys.rope, kRopeDim);
     return runs;
   }

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
     Weigher<Shared>(storage, params).run();
   } else {
     ptx::raise_registers<Shared::kHasSpareRegisters ? 112 : 128>();
-    if (Shared::kIsV4 && warpgroup == 4) return Summer<Shared, Shared::kIsV4>(storage, 1).run();
+    if (Shared::Format::kEndsPlain && warpgroup == 4)
+      return Summer<Shared, Shared::Format::kEndsPlain>(storage, 1).run();
     Summer<Shared>(storage, warpgroup - 3).run();
   }
 }
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
 template <gpu::AttentionKernel kWhich, class Launch>
 void launch(const gpu::DeviceFacts& device, const Launch& params, const gpu::AttentionStep& step, void* stream) {
   gpu::with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    using Shared = Storage<Half, Format::value, gpu::tile_of(kWhich).queries, Launch>;
+    using Shared = Storage<Half, Format, gpu::tile_of(kWhich).queries, Launch>;
     gpu::launch_attention<kWhich, narrow_kernel<Shared>, Shared>(device, step, stream, params, KeyRuns::of(params));
   });
 }

@@ -12,7 +12,7 @@
 namespace kvsieve::hopper::wide {
 namespace {
 
-template <class Half, TokenFormat kFormat, class Launch>
+template <class Half, class Format, class Launch>
 __global__ void __launch_bounds__(Storage::kThreads, 1)
     wide_kernel(const __grid_constant__ Launch params, const __grid_constant__ KeyRuns runs) {
   auto& storage = gpu::dynamic_shared<Storage>();
@@ -28,10 +28,10 @@ __global__ void __launch_bounds__(Storage::kThreads, 1)
   const int warpgroup = gpu::Warp::uniform_index() / kWarpgroupWarps;
   if (warpgroup == 0) {
     ptx::raise_registers<184>();
-    Weigher<Half, kFormat, Launch>(storage, params).run();
+    Weigher<Half, Format, Launch>(storage, params).run();
   } else {
     ptx::lower_registers<160>();
-    Summer<Half, kFormat, Launch>(storage, params, runs, warpgroup - 1).run();
+    Summer<Half, Format, Launch>(storage, params, runs, warpgroup - 1).run();
   }
 }
 
@@ -43,8 +43,8 @@ namespace kvsieve::gpu {
 template <class Launch>
 void launch_wide(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
   with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<Half, Format::value, Launch>,
-                     hopper::wide::Storage>(device, step, stream, params, hopper::KeyRuns::of(params));
+    launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<Half, Format, Launch>, hopper::wide::Storage>(
+        device, step, stream, params, hopper::KeyRuns::of(params));
   });
 }
 

@@ -15,9 +15,9 @@ namespace kvsieve::portable {
 namespace {
 
 // One item, by the whole block.
-template <class Half, TokenFormat kFormat, class Launch>
+template <class Half, class Format, class Launch>
 class ItemAttention {
-  using Shared = Storage<kFormat, Launch>;
+  using Shared = Storage<Format, Launch>;
 
  public:
   using Cursor = ptx::RingCursor<Shared::kStages>;
@@ -33,7 +33,7 @@ class ItemAttention {
     int position = Warp::from_lane(item_.first_key, 0);
     const int end_key = Warp::from_lane(item_.end_key, 0);
     const bool loads = squad() == Shared::kSquads - 1;  // with few queries it has nothing else to do
-    KeyLoader<kFormat, Launch> loader(params_, item_, warp_ % kSquadWarps);
+    KeyLoader<Format, Launch> loader(params_, item_, warp_ % kSquadWarps);
     start_loading_queries();
     Cursor refill = cursor;
     int refill_position = position;
@@ -49,13 +49,13 @@ class ItemAttention {
 
     const bool has_queries = squad() * kSquadQueries < Warp::from_lane(item_.num_queries, 0);
     const int common_end = gpu::kIsDense<Launch> ? Warp::from_lane(item_.common_end, 0) : end_key;
-    typename Quarter<Half, kFormat>::Earlier earlier;
+    typename Quarter<Half, Format>::Earlier earlier;
     int turn = 0;
 #pragma unroll 1
     for (; position < end_key; ++turn, position += kStageKeys, cursor.advance()) {
       const gpu::Progress progress(turn * kStageKeys);
       quarter_.advance(earlier, progress);
-      Tile<kFormat>& keys = storage_.keys[cursor.stage];
+      Tile<Format>& keys = storage_.keys[cursor.stage];
       storage_.stages[cursor.stage].landed.wait(cursor.parity);
       const unsigned seen = Warp::from_lane(storage_.stages[cursor.stage].seen_keys(), 0);
       const bool works = has_queries && seen != 0;
@@ -101,7 +101,7 @@ class ItemAttention {
     __syncthreads();  // they are read, and the logits take their place
   }
 
-  __device__ void multiply(Square& logits, const Tile<kFormat>& keys, int turn) {
+  __device__ void multiply(Square& logits, const Tile<Format>& keys, int turn) {
     quarter_.multiply(logits, keys);
 #pragma unroll
     for (int i = 0; i < 8; i += 4)
@@ -109,7 +109,7 @@ class ItemAttention {
   }
 
   // A key that only some queries see gets a weight of 0 from the others, which must not meet NaN or infinity.
-  __device__ static void sync_logits(const Square& logits, Tile<kFormat>& keys, bool is_ragged) {
+  __device__ static void sync_logits(const Square& logits, Tile<Format>& keys, bool is_ragged) {
     if (is_ragged) {
       if (__syncthreads_and(gpu::are_finite(logits)) != 0) return;
       keys.template make_finite<Half, Shared::kThreads>(threadIdx.x);
@@ -157,14 +157,14 @@ class ItemAttention {
   const Launch& params_;
   const gpu::WorkItem& item_;
   int warp_;
-  Quarter<Half, kFormat> quarter_;
+  Quarter<Half, Format> quarter_;
   gpu::OnlineSoftmax<Half> softmax_;
 };
 
-template <class Half, TokenFormat kFormat, class Launch>
-__global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
+template <class Half, class Format, class Launch>
+__global__ void __launch_bounds__((Storage<Format, Launch>::kThreads), 1)
     attention_kernel(const __grid_constant__ Launch params) {
-  using Shared = Storage<kFormat, Launch>;
+  using Shared = Storage<Format, Launch>;
   static_assert(sizeof(Shared) <= 99 * 1024);
   auto& storage = gpu::dynamic_shared<Shared>();
   const int warp = Warp::uniform_index();
@@ -173,12 +173,12 @@ __global__ void __launch_bounds__((Storage<kFormat, Launch>::kThreads), 1)
   gpu::wait_for_earlier_kernels(params);
   storage.schedule.first(params, storage.keys, storage.items[0]);
 
-  typename ItemAttention<Half, kFormat, Launch>::Cursor cursor;
+  typename ItemAttention<Half, Format, Launch>::Cursor cursor;
 #pragma unroll 1
   for (int turn = 0;; turn ^= 1) {
     __syncthreads();  // the item is written, and the last one's keys are read
     if (Warp::from_lane(storage.items[turn].num_queries, 0) == 0) return;
-    ItemAttention<Half, kFormat, Launch>(storage, params, storage.items[turn], warp).run(cursor);
+    ItemAttention<Half, Format, Launch>(storage, params, storage.items[turn], warp).run(cursor);
     if (warp == 0) storage.schedule.next(params, storage.items[turn ^ 1]);
     __syncwarp();
   }
@@ -192,8 +192,8 @@ namespace kvsieve::gpu {
 template <class Launch>
 void launch_portable(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
   with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    launch_attention<AttentionKernel::kPortable, portable::attention_kernel<Half, Format::value, Launch>,
-                     portable::Storage<Format::value, Launch>>(device, step, stream, params);
+    launch_attention<AttentionKernel::kPortable, portable::attention_kernel<Half, Format, Launch>,
+                     portable::Storage<Format, Launch>>(device, step, stream, params);
   });
 }
 

@@ -9,9 +9,9 @@
 
 namespace kvsieve::portable {
 
-template <TokenFormat kFormat, class Launch>
+template <class Format, class Launch>
 class KeyLoader {
-  using Keys = Tile<kFormat>;
+  using Keys = Tile<Format>;
 
  public:
   __device__ KeyLoader(const Launch& params, const gpu::WorkItem& item, int warp)

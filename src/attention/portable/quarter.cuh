@@ -55,13 +55,13 @@ class WeightUnit {
   float2 unit_{FLT_MIN, FLT_MIN};
 };
 
-template <class Half, TokenFormat kFormat>
+template <class Half, class Format>
 class Quarter {
-  using Keys = Tile<kFormat>;
+  using Keys = Tile<Format>;
   static constexpr int kSegments = 2;
   static constexpr int kSegmentValues = kLatentDim / kSquadWarps / kSegments;
   static constexpr int kSteps = kSegmentValues / 16;
-  static constexpr int kScaleGroups = Keys::kIsV4 ? 2 : 1;
+  static constexpr int kScaleGroups = kSegments * kSegmentValues / Format::kValuesPerScale;
   static constexpr int kSumsPerScale = kSegments * kSteps * 8 / kScaleGroups;
 
  public:
@@ -77,13 +77,13 @@ class Quarter {
         queries_[segment][i] = is_fp8 ? fours_of(tile, first_byte + 32 * i) : tile.square(first_byte + 32 * i);
       }
     });
-    if (!Keys::kIsV4) rope_query_ = tile.square(QueryTile::kValueBytes + 32 * index_);
-    if (Keys::kIsFp8) queries_to_half();
+    if (Format::kHasRope) rope_query_ = tile.square(QueryTile::kValueBytes + 32 * index_);
+    if (Format::kIsPacked) queries_to_half();
   }
 
   // This quarter's part of the logits.
   __device__ void multiply(Square& logits, const Keys& tile) {
-    if (Keys::kIsFp8) load_scales(tile);
+    if (Format::kIsPacked) load_scales(tile);
     Square parts[kSegments] = {};
     for_segments([&](int segment, auto is_fp8) {
 #pragma unroll
@@ -99,19 +99,19 @@ class Quarter {
       }
     });
     Square rope = {};
-    if (kFormat == TokenFormat::kV32 || (!Keys::kIsV4 && has_rope_)) {
+    if (Format::kHasRope && (Format::kIsPacked || has_rope_)) {
       const uint4 keys = tile.square(Keys::kPlainByte + 32 * index_);
-      add_product<Half>(Keys::kIsFp8 ? rope : parts[0], rope_query_, {keys.x, keys.z}, {keys.y, keys.w});
+      add_product<Half>(Format::kIsPacked ? rope : parts[0], rope_query_, {keys.x, keys.z}, {keys.y, keys.w});
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const auto scaled = [&](float part, int group, float rest) {
         return fmaf(part * of_row(query_units_[group], i), key_scale(group, i), rest);
       };
-      if constexpr (Keys::kIsV4) {
-        logits[i] = scaled(parts[0][i], 0, scaled(parts[1][i], 1, 0.0F));
+      if constexpr (kScaleGroups == 2) {
+        logits[i] = scaled(parts[0][i], 0, scaled(parts[1][i], 1, rope[i]));
       } else {
-        logits[i] = Keys::kIsFp8 ? scaled(parts[0][i] + parts[1][i], 0, rope[i]) : parts[0][i] + parts[1][i];
+        logits[i] = Format::kIsPacked ? scaled(parts[0][i] + parts[1][i], 0, rope[i]) : parts[0][i] + parts[1][i];
       }
     }
   }
@@ -119,7 +119,7 @@ class Quarter {
   // Those of the tile last multiplied.
   __device__ void make_scales_finite() {
 #pragma unroll
-    for (int i = 0; i < 4 * kScaleGroups && Keys::kIsFp8; ++i)
+    for (int i = 0; i < 4 * kScaleGroups && Format::kIsPacked; ++i)
       key_scales_[i / 4][i % 4] = gpu::finite_or_zero(key_scales_[i / 4][i % 4]);
   }
 
@@ -143,7 +143,7 @@ class Quarter {
       earlier[group].rescale_rows(progress, by);
     };
     uint4 packed[kScaleGroups];
-    if constexpr (Keys::kIsFp8) {
+    if constexpr (Format::kIsPacked) {
 #pragma unroll
       for (int group = 0; group < kScaleGroups; ++group) {
         Square scaled;
@@ -178,7 +178,7 @@ class Quarter {
   __device__ void write(int row, const gpu::ResultRow& target, float scale) {
     for_segments([&](int segment, auto is_fp8) {
       const float factor =
-          scale * (Keys::kIsFp8 ? of_row(weight_units_[segment % kScaleGroups].unit(), 2 * row) : 1.0F);
+          scale * (Format::kIsPacked ? of_row(weight_units_[segment % kScaleGroups].unit(), 2 * row) : 1.0F);
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         const float* own = sums(segment, i / 2) + 2 * row + i % 2 * (is_fp8 ? 1 : 4);
@@ -190,9 +190,9 @@ class Quarter {
   }
 
  private:
-  // V4's last segment is in bfloat16.
+  // A packed token's last segment may be in bfloat16.
   __device__ bool is_plain(int segment) const {
-    return !Keys::kIsFp8 || (Keys::kIsV4 && segment == kSegments - 1 && index_ == kSquadWarps - 1);
+    return !Format::kIsPacked || (Format::kEndsPlain && segment == kSegments - 1 && index_ == kSquadWarps - 1);
   }
 
   // Calls visit(segment, is_fp8), with a constant for the latter.
@@ -209,7 +209,7 @@ class Quarter {
   }
 
   __device__ int first_value(int segment) const { return (index_ * kSegments + segment) * kSegmentValues; }
-  __device__ int first_byte(int segment) const { return first_value(segment) * (Keys::kIsFp8 ? 1 : 2); }
+  __device__ int first_byte(int segment) const { return first_value(segment) * (Format::kIsPacked ? 1 : 2); }
 
   __device__ float* sums(int segment, int step) {
     return sums_[segment % kScaleGroups] + 8 * (segment / kScaleGroups * kSteps + step);

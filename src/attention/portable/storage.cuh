@@ -19,9 +19,9 @@ inline constexpr int kSquadWarps = 4;
 inline constexpr int kSquadQueries = 16;
 inline constexpr int kStageKeys = 16;
 
-template <TokenFormat kFormat>
-using Tile = gpu::TokenRows<kFormat, kStageKeys>;
-using QueryTile = Tile<TokenFormat::kHalves>;
+template <class Format>
+using Tile = gpu::TokenRows<Format, kStageKeys>;
+using QueryTile = Tile<HalfToken>;
 
 struct Stage {
   ptx::MemoryBarrier landed;
@@ -37,18 +37,18 @@ struct Stage {
   }
 };
 
-template <TokenFormat kFormat, class Launch>
+template <class Format, class Launch>
 struct Storage {
   static constexpr int kSquads = 2;
   static constexpr int kWarps = kSquads * kSquadWarps;
   static constexpr int kThreads = kWarps * Warp::kThreads;
   static constexpr int kTileQueries = kSquads * kSquadQueries;
   static constexpr int kTileKeys = 2 * kStageKeys;  // what the schedules count in
-  // The dense schedule borrows the ring, for which five stages of V4's tokens are too small.
-  static constexpr int kFp8Stages = kFormat == TokenFormat::kV4 && gpu::kIsDense<Launch> ? 6 : 5;
-  static constexpr int kStages = kFormat == TokenFormat::kHalves ? 3 : kFp8Stages;
+  // The dense schedule borrows the ring, for which five stages of tokens without rope values are too small.
+  static constexpr int kFp8Stages = !Format::kHasRope && gpu::kIsDense<Launch> ? 6 : 5;
+  static constexpr int kStages = Format::kIsPacked ? kFp8Stages : 3;
 
-  Tile<kFormat> keys[kStages];
+  Tile<Format> keys[kStages];
   union {
     QueryTile queries[kSquads];
     float4 logits[2][kWarps][2][Warp::kThreads];  // each warp's part, for stages in turn

@@ -17,7 +17,7 @@ template <class Level>
 class Decoder {
  public:
   // The factor in the words that decode() writes.
-  static float scale_of(KeyFormat format) { return format == KeyFormat::kFp8 ? Level::kDecodedScale : 1.0F; }
+  static float scale_of(KeyFormat format) { return holds<E4m3>(format) ? Level::kDecodedScale : 1.0F; }
 
   // The chunks of `values` lie `chunk_stride` apart. Only FP4 reads `group_scales`, and multiplies them in.
   KVSIEVE_TARGET static void decode(KeyFormat format, const std::uint8_t* values, int chunk_stride,
@@ -29,10 +29,10 @@ class Decoder {
       }
       values = adjacent;
     }
-    if (format == KeyFormat::kFp8) return Level::decode(values, words);
+    if (holds<E4m3>(format)) return Level::decode(values, words);
 
     alignas(64) float floats[kHeadDim];
-    if (format == KeyFormat::kFp4) {
+    if (holds<E2m1>(format)) {
       decode_fp4(values, static_cast<const std::uint8_t*>(group_scales), floats);
     } else {
       for (int i = 0; i < kHeadDim; ++i) floats[i] = kFnuzValues[values[i]];

@@ -37,7 +37,7 @@ float Query::weight(int head) const {
 }
 
 bool Query::is_extreme() const {
-  if (params_.cache.format != KeyFormat::kFp4) return false;
+  if (!has_group_scales(params_.cache.format)) return false;
   for (int head = 0; head < params_.num_heads; ++head) {
     if (has_extreme_scales(group_scales(head))) return true;
   }

@@ -123,13 +123,13 @@ class TiledScorer final : public RowScorer {
     for (int key = 0; key < kTileKeys; ++key) {
       const bool seen = tile.values[key] != kZeros.data();
       scores[key] = seen ? Level::sum_lanes(totals[key]) : 1.0F;
-      scales[key] = seen && cache_.format == KeyFormat::kFp4 ? 1.0F : *tile.scales[key];  // FP4's are in the sums
+      scales[key] = seen && has_group_scales(cache_.format) ? 1.0F : *tile.scales[key];  // those are in the sums
     }
     for (std::size_t key = 0; key < scores.size(); key += kLanes) {
       const Vector product = load(&scores[key]) * load(&scales[key]);
       std::memcpy(&scores[key], &product, sizeof(product));
     }
-    if (cache_.format == KeyFormat::kFp4) rescore_extremes(tile, scores);
+    if (has_group_scales(cache_.format)) rescore_extremes(tile, scores);
     return scores;
   }
 

@@ -13,10 +13,10 @@ inline constexpr int kMaxPaddedHeads = 128;
 inline constexpr int kChunksPerHead = kHeadDim / 16;
 
 // Values 16 * chunk .. 16 * chunk + 15 of a head.
-__device__ __forceinline__ uint4 load_query_chunk(const PagedParams& params, bool is_fp4, int row, int head,
+__device__ __forceinline__ uint4 load_query_chunk(const PagedParams& params, bool has_nibbles, int row, int head,
                                                   int chunk) {
   const bool is_padding = head >= params.num_heads;
-  if (!is_fp4) return is_padding ? uint4{} : reinterpret_cast<const uint4*>(params.query(row, head))[chunk];
+  if (!has_nibbles) return is_padding ? uint4{} : reinterpret_cast<const uint4*>(params.query(row, head))[chunk];
 
   const uint2 codes = is_padding ? uint2{} : reinterpret_cast<const uint2*>(params.query(row, head))[chunk];
   const E2m1Table table = Fp4Scales(load_query_scales(params, row, head)).table(chunk / 2);
@@ -26,9 +26,9 @@ __device__ __forceinline__ uint4 load_query_chunk(const PagedParams& params, boo
 }
 
 // The weight that goes with those values.
-__device__ __forceinline__ float load_query_weight(const PagedParams& params, bool is_fp4, int row, int head) {
+__device__ __forceinline__ float load_query_weight(const PagedParams& params, bool has_nibbles, int row, int head) {
   const float weight = load_weight(params, row, head);
-  return is_fp4 ? weight * Fp4Scales(load_query_scales(params, row, head)).factor() : weight;
+  return has_nibbles ? weight * Fp4Scales(load_query_scales(params, row, head)).factor() : weight;
 }
 
 }  // namespace kvsieve::gpu

@@ -5,20 +5,24 @@
 namespace kvsieve::hopper {
 namespace {
 
-// The tensor cores do not know e4m3fnuz.
-bool needs_portable(const PagedCache& cache) { return cache.format == KeyFormat::kFp8Fnuz; }
+template <class Format>
+concept ForTensorCores = Format::Code::kIsOcp;
 
-template <KeyFormat kFormat, class Call>
+bool needs_portable(const PagedCache& cache) {
+  return !KeyFormats::get(cache.format, []<class Format>(Format) { return ForTensorCores<Format>; });
+}
+
+template <class Format, class Call>
 void with_padded_heads(int num_heads, Call call) {
-  if (num_heads <= 32) return call(Kernels<kFormat, 32>{});
-  if (num_heads <= 64) return call(Kernels<kFormat, 64>{});
-  call(Kernels<kFormat, 128>{});
+  if (num_heads <= 32) return call(Kernels<Format, 32>{});
+  if (num_heads <= 64) return call(Kernels<Format, 64>{});
+  call(Kernels<Format, 128>{});
 }
 
 template <class Call>
 void with_kernels(const IndexerParams& params, Call call) {
-  if (params.cache.format == KeyFormat::kFp4) return with_padded_heads<KeyFormat::kFp4>(params.num_heads, call);
-  with_padded_heads<KeyFormat::kFp8>(params.num_heads, call);
+  KeyFormats::with(params.cache.format,
+                   [&]<ForTensorCores Format>(Format) { with_padded_heads<Format>(params.num_heads, call); });
 }
 
 }  // namespace

@@ -1,3 +1,3 @@
 #include "indexer/hopper/instances.cuh"
 
-template struct kvsieve::hopper::Kernels<kvsieve::KeyFormat::kFp4, 128>;
+template struct kvsieve::hopper::Kernels<kvsieve::Fp4Key, 128>;

@@ -1,3 +1,3 @@
 #include "indexer/hopper/instances.cuh"
 
-template struct kvsieve::hopper::Kernels<kvsieve::KeyFormat::kFp8, 32>;
+template struct kvsieve::hopper::Kernels<kvsieve::Fp8Key, 32>;

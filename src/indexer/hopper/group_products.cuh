@@ -19,10 +19,10 @@ inline constexpr int kGroupWarpgroups = 3;
 template <int kHeads>
 inline constexpr int kProductRows = kHeads > 64 ? 1 : 2;
 
-template <KeyFormat kFormat, int kHeads>
+template <class Format, int kHeads>
 union ProductQueries {
-  QueryOperand<kFormat, kHeads, kProductRows<kHeads>> full;
-  QueryOperand<kFormat, kHeads, 1> single;
+  QueryOperand<Format, kHeads, kProductRows<kHeads>> full;
+  QueryOperand<Format, kHeads, 1> single;
 
   // By a warpgroup.
   template <class Span>
@@ -55,9 +55,8 @@ __device__ __forceinline__ int own_product_row() { return Warp::lane() / 2 % 2; 
 
 // For FP8, each warpgroup has rows of its own, so that their weights stay in registers: reading them for every product
 // takes a tenth longer. If one product holds all the rows, the warpgroups take the tiles in turn.
-template <int kHeads>
+template <class Format, int kHeads>
 class DealtRows {
-  static constexpr KeyFormat kFormat = KeyFormat::kFp8;
   static constexpr int kRowsEach = kProductRows<kHeads>;
 
  public:
@@ -70,7 +69,7 @@ class DealtRows {
   }
 
   template <class Task>
-  __device__ static void run(const Task& task, ProductQueries<kFormat, kHeads>* all_queries) {
+  __device__ static void run(const Task& task, ProductQueries<Format, kHeads>* all_queries) {
     const Duty duty = duty_of(task.warpgroup, Warp::from_lane(task.span.num_rows, 0));
     auto& queries = all_queries[task.warpgroup];
     queries.load(task.params, task.span, duty.first_member, duty.num_rows);
@@ -98,9 +97,9 @@ class DealtRows {
   }
 
   template <class Keys, class Span, int kRows>
-  __device__ static void score(const GroupTask<Keys, Span>& task, const QueryOperand<kFormat, kHeads, kRows>& query,
+  __device__ static void score(const GroupTask<Keys, Span>& task, const QueryOperand<Format, kHeads, kRows>& query,
                                Duty duty) {
-    using Sum = HeadSum<kFormat, kRows>;
+    using Sum = HeadSum<Format, kRows>;
     constexpr int kColumns = kRows * kHeads;
     float4 weights[kColumns / 16];
 #pragma unroll
@@ -157,11 +156,10 @@ class DealtRows {
 };
 
 // For FP4, the warpgroups take the tiles in turn, so that each is unpacked once for all the rows.
-template <int kHeads>
+template <class Format, int kHeads>
 class DealtTiles {
-  static constexpr KeyFormat kFormat = KeyFormat::kFp4;
   static constexpr int kRowsEach = kProductRows<kHeads>;
-  using Queries = ProductQueries<kFormat, kHeads>;
+  using Queries = ProductQueries<Format, kHeads>;
 
  public:
   static constexpr int kReleases = kWarpgroupWarps;
@@ -185,13 +183,13 @@ class DealtTiles {
 #pragma unroll 1
     for (int tile = Warp::from_lane(task.begin_tile, 0) + task.warpgroup; tile < end_tile; tile += kGroupWarpgroups) {
       task.keys.wait_until_filled(cursor);
-      const KeyOperand<kFormat> keys(task.keys, cursor, held);
+      const KeyOperand<Format> keys(task.keys, cursor, held);
       const int slot = task.keys.slot(cursor, own_key());
       task.keys.release(cursor, 1);
       cursor.advance(kGroupWarpgroups);
 
       const int position = tile * kTileKeys + own_key();
-      const auto score_rows = [&]<int kRows>(const QueryOperand<kFormat, kHeads, kRows>& query, int product) {
+      const auto score_rows = [&]<int kRows>(const QueryOperand<Format, kHeads, kRows>& query, int product) {
         float dots[kRows * kHeads / 2];
         start_product(dots, keys.values, columns.shifted<sizeof(Queries)>(product));
         const int member = product * kRowsEach + own_product_row() % kRows;
@@ -199,7 +197,7 @@ class DealtTiles {
         float* const address = task.target.row(member) + position;
         finish_product(dots);
 
-        HeadSum<kFormat, kRows> sum;
+        HeadSum<Format, kRows> sum;
 #pragma unroll
         for (int i = 0; i < kRows * kHeads / 16; ++i) sum.add(dots + 8 * i, query.weights(16 * i));
         const float score = gpu::settle_fp4_score(task.params, task.span.row_of(member), is_within ? slot : -1,

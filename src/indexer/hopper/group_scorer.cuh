@@ -15,13 +15,13 @@
 namespace kvsieve::hopper {
 
 // The team's last warpgroup loads the keys for the other three.
-template <KeyFormat kFormat, int kHeads>
+template <class Format, int kHeads>
 class GroupScorer {
   static constexpr int kLoadWarps = kWarpgroupWarps;
-  static constexpr int kStages = 12 * kHeadDim / value_bytes(kFormat);
+  static constexpr int kStages = 12 * kHeadDim / Format::kValueBytes;
   static constexpr int kMaxRows = kGroupWarpgroups * kProductRows<kHeads>;
-  using Keys = KeyPipeline<kFormat, kStages>;
-  using Products = std::conditional_t<kFormat == KeyFormat::kFp4, DealtTiles<kHeads>, DealtRows<kHeads>>;
+  using Keys = KeyPipeline<Format, kStages>;
+  using Products = std::conditional_t<Format::kHasNibbles, DealtTiles<Format, kHeads>, DealtRows<Format, kHeads>>;
 
  public:
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
@@ -30,7 +30,7 @@ class GroupScorer {
   static gpu::GroupCosts costs(const IndexerParams& /*params*/) { return Products::costs(); }
 
   struct Storage {
-    ProductQueries<kFormat, kHeads> queries[kGroupWarpgroups];
+    ProductQueries<Format, kHeads> queries[kGroupWarpgroups];
     typename Keys::Storage keys;
   };
   static constexpr std::size_t kSpareBytes = offsetof(Storage, keys) + offsetof(typename Keys::Storage, filled);
@@ -74,7 +74,7 @@ class GroupScorer {
 #pragma unroll 1
       for (int head = Warp::lane(); head < params_.num_heads; head += Warp::kThreads) {
         ptx::prefetch_to_l2(params_.query(row, head));
-        ptx::prefetch_to_l2(params_.query(row, head) + value_bytes(kFormat) / 2);
+        ptx::prefetch_to_l2(params_.query(row, head) + Format::kValueBytes / 2);
         ptx::prefetch_to_l2(gpu::weight_address(params_, row, head));
       }
     }

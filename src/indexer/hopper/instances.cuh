@@ -8,15 +8,15 @@
 
 namespace kvsieve::hopper {
 
-template <KeyFormat kFormat, int kHeads>
-void Kernels<kFormat, kHeads>::topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
-                                    const Context& context) {
-  gpu::IndexerDispatch<Scorer<kFormat, kHeads>, GroupScorer<kFormat, kHeads>>(params, context).topk(topk, groups);
+template <class Format, int kHeads>
+void Kernels<Format, kHeads>::topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
+                                   const Context& context) {
+  gpu::IndexerDispatch<Scorer<Format, kHeads>, GroupScorer<Format, kHeads>>(params, context).topk(topk, groups);
 }
 
-template <KeyFormat kFormat, int kHeads>
-void Kernels<kFormat, kHeads>::scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
-  gpu::IndexerDispatch<Scorer<kFormat, kHeads>, GroupScorer<kFormat, kHeads>>(params, context).scores(scores);
+template <class Format, int kHeads>
+void Kernels<Format, kHeads>::scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
+  gpu::IndexerDispatch<Scorer<Format, kHeads>, GroupScorer<Format, kHeads>>(params, context).scores(scores);
 }
 
 }  // namespace kvsieve::hopper

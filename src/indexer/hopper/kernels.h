@@ -6,7 +6,7 @@
 
 namespace kvsieve::hopper {
 
-template <KeyFormat kFormat, int kHeads>
+template <class Format, int kHeads>
 struct Kernels {
   static void topk(const IndexerParams& params, const TopkParams& topk, const PrefixGroups& groups,
                    const Context& context);

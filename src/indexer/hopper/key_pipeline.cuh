@@ -27,9 +27,9 @@ struct TileRun {
 
 // The number of warpgroups that take the stages in turn, and of loading warps, must divide kStages: each then sees
 // every phase of its own.
-template <KeyFormat kFormat, int kStages>
+template <class Format, int kStages>
 class KeyPipeline {
-  static constexpr int kValueBytes = value_bytes(kFormat);
+  static constexpr int kValueBytes = Format::kValueBytes;
   using Route = KeySource::Route;
 
  public:
@@ -153,7 +153,7 @@ class KeyPipeline {
         filled.arrive_expecting(slot >= 0 ? box_keys * (kValueBytes + kScaleBytes) : 0);
         if (slot < 0) continue;
         void* target = &storage_.values[cursor.stage][own_key * kValueBytes];
-        if constexpr (kFormat == KeyFormat::kFp4) {
+        if constexpr (Format::kHasNibbles) {
           ptx::bulk_copy(target, values, box_keys * kValueBytes, filled, policy);
         } else {
           ptx::tensor_copy_3d(target, &source_.values, 0, cache.offset_of(slot), cache.page_of(slot), filled, policy);
@@ -234,7 +234,7 @@ class KeyPipeline {
 #pragma unroll 8
     for (int key = first_key; key < first_key + Warp::kThreads; ++key) {
       const auto* source = reinterpret_cast<const std::uint8_t*>(Warp::from_lane(own, key % Warp::kThreads));
-      const int offset = kFormat == KeyFormat::kFp4 ? key * kValueBytes + byte : swizzled_offset(key, byte);
+      const int offset = Format::kHasNibbles ? key * kValueBytes + byte : swizzled_offset(key, byte);
       if (source != nullptr && byte < kValueBytes)
         ptx::copy_async<4>(&storage_.values[stage][offset], source + source_byte);
     }

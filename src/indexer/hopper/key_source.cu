@@ -34,14 +34,14 @@ KeySource make_key_source(const IndexerParams& params) {
   const bool is_flat = params.is_flat();
   const auto box_keys = static_cast<cuuint32_t>(is_flat ? gpu::kTileKeys : std::min(cache.page_size(), gpu::kTileKeys));
   source.box_shift = std::countr_zero(box_keys);
-  const auto key_bytes = static_cast<cuuint32_t>(value_bytes(cache.format));
+  const auto row_bytes = static_cast<cuuint32_t>(value_bytes(cache.format));
   const ByteTensor keys{
       cache.data,
-      {key_bytes, static_cast<cuuint64_t>(cache.page_size()), static_cast<cuuint64_t>(cache.num_pages)},
-      {key_bytes, static_cast<cuuint64_t>(cache.page_stride_bytes)}};
-  const auto swizzle = cache.format == KeyFormat::kFp4 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
+      {row_bytes, static_cast<cuuint64_t>(cache.page_size()), static_cast<cuuint64_t>(cache.num_pages)},
+      {row_bytes, static_cast<cuuint64_t>(cache.page_stride_bytes)}};
+  const auto swizzle = holds<E2m1>(cache.format) ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
   const CUresult status =
-      encode_tensor_map(source.values, keys, {key_bytes, is_flat ? 1 : box_keys, is_flat ? box_keys : 1}, swizzle);
+      encode_tensor_map(source.values, keys, {row_bytes, is_flat ? 1 : box_keys, is_flat ? box_keys : 1}, swizzle);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed: error " + std::to_string(status));
   }

@@ -35,7 +35,7 @@ struct HeldKeys {
 };
 
 // A filled stage, for one warpgroup. `scale` is that of own_key().
-template <KeyFormat kFormat>
+template <class Format>
 struct KeyOperand {
   HeldOperand values;
   float scale;
@@ -46,8 +46,9 @@ struct KeyOperand {
 };
 
 // A dot product allows any order of its terms if both sides use it, so each of the four lanes unpacks one whole group.
-template <>
-struct KeyOperand<KeyFormat::kFp4> {
+template <class Format>
+  requires Format::kHasNibbles
+struct KeyOperand<Format> {
   RegisterOperand values;
   float scale;
 
@@ -75,17 +76,15 @@ struct KeyOperand<KeyFormat::kFp4> {
 
 // x + |x| is twice max(x, 0), and runs in another pipe. FP8 is fastest with every other head in each. Unpacking FP4
 // keeps the pipe busy that finds maxima.
-template <KeyFormat kFormat>
+template <class Format>
 __device__ constexpr bool is_doubled(int column) {
-  return kFormat == KeyFormat::kFp4 || column % 2 == 0;
+  return Format::kHasNibbles || column % 2 == 0;
 }
 
 // One or two query rows of kHeads padded heads each, in shared memory. Of the four lanes that share a key, two get all
 // the products of the first row, and two those of the second.
-template <KeyFormat kFormat, int kHeads, int kRows>
+template <class Format, int kHeads, int kRows>
 class QueryOperand {
-  static constexpr bool kIsFp4 = kFormat == KeyFormat::kFp4;
-
  public:
   static constexpr int kColumns = kRows * kHeads;
 
@@ -102,16 +101,16 @@ class QueryOperand {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int column = first_column + i * kColumnsPerPass;
-      chunks[i] = gpu::load_query_chunk(params, kIsFp4, row_of(first_column), head_of(column), chunk);
+      chunks[i] = gpu::load_query_chunk(params, Format::kHasNibbles, row_of(first_column), head_of(column), chunk);
     }
     const float weight =
-        thread < kColumns ? gpu::load_query_weight(params, kIsFp4, row_of(thread), head_of(thread)) : 0;
+        thread < kColumns ? gpu::load_query_weight(params, Format::kHasNibbles, row_of(thread), head_of(thread)) : 0;
 
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (first_column < kColumns) store(first_column + i * kColumnsPerPass, chunk, chunks[i]);
     }
-    if (thread < kColumns) weights_[weight_index(thread)] = is_doubled<kFormat>(thread) ? 0.5F * weight : weight;
+    if (thread < kColumns) weights_[weight_index(thread)] = is_doubled<Format>(thread) ? 0.5F * weight : weight;
     ptx::fence_async_proxy();  // the tensor cores read the query next
   }
 
@@ -135,7 +134,7 @@ class QueryOperand {
   }
 
   __device__ void store(int column, int chunk, uint4 words) {
-    if constexpr (kIsFp4) {
+    if constexpr (Format::kHasNibbles) {
       // In the order that KeyOperand gives the keys' values.
       int byte = chunk % 2 * 64 + chunk / 2 * 4;
       for (const std::uint32_t word : {words.x, words.y, words.z, words.w}) {
@@ -153,7 +152,7 @@ class QueryOperand {
 
 // The weighted sum over a query row's heads. Its order is part of the contract: it must not depend on where the key or
 // the row is. Each of four strands adds every fourth pair of heads, and the strands are then added in pairs.
-template <KeyFormat kFormat, int kRows>
+template <class Format, int kRows>
 class HeadSum {
  public:
   // The lane's products and weights for the next 16 columns of a QueryOperand.
@@ -162,7 +161,7 @@ class HeadSum {
     for (int i = 0; i < 8; ++i) {
       const float weight = i & 4 ? (i & 1 ? weights.z : weights.w) : (i & 1 ? weights.x : weights.y);
       float& sum = strands_[i / 2 % 2][i / 4 % kRows];
-      sum = fmaf(is_doubled<kFormat>(i) ? dots[i] + fabsf(dots[i]) : ptx::relu(dots[i]), weight, sum);
+      sum = fmaf(is_doubled<Format>(i) ? dots[i] + fabsf(dots[i]) : ptx::relu(dots[i]), weight, sum);
     }
   }
 

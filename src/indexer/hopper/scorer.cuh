@@ -19,13 +19,13 @@ using gpu::Team;
 inline constexpr std::size_t kSharedBytesLimit = 227 * 1024;
 
 // The team's four warpgroups take the block's tiles in turn; so do the warps that load them.
-template <KeyFormat kFormat, int kHeads>
+template <class Format, int kHeads>
 class Scorer {
   // One warp takes longer to ask for a tile than FP4 takes to arrive, or FP8 from L2. A short share of FP8 ends sooner
   // with one all the same.
-  static constexpr int kLoadWarps = kFormat == KeyFormat::kFp4 ? 4 : 2;
-  static constexpr int kShortShareTiles = kFormat == KeyFormat::kFp4 ? 0 : 256;
-  using Keys = KeyPipeline<kFormat, kFormat == KeyFormat::kFp4 ? 16 : 12>;
+  static constexpr int kLoadWarps = Format::kHasNibbles ? 4 : 2;
+  static constexpr int kShortShareTiles = Format::kHasNibbles ? 0 : 256;
+  using Keys = KeyPipeline<Format, Format::kHasNibbles ? 16 : 12>;
   static constexpr int kWarpgroups = Team::kWarps / kWarpgroupWarps;
   static constexpr int kHeadsPerProduct = lesser(kHeads, 64);
 
@@ -37,7 +37,7 @@ class Scorer {
   static Params make_params(const IndexerParams& params) { return make_key_source(params); }
 
   struct Storage {
-    QueryOperand<kFormat, kHeads, 1> query;
+    QueryOperand<Format, kHeads, 1> query;
     typename Keys::Storage keys;
   };
 
@@ -82,7 +82,7 @@ class Scorer {
       const int position = tile * kTileKeys + own_key();
       const int slot = keys_.slot(cursor_, own_key()) | (span.length - 1 - position) >> 31;  // -1 past the end
       float score = score_tile(held, query);
-      if constexpr (kFormat == KeyFormat::kFp4)
+      if constexpr (Format::kHasGroupScales)
         score = gpu::settle_fp4_score(params_, span.row, answers ? slot : -1, score);
       if (answers) take(position, slot, slot >= 0 ? score : -INFINITY);
     }
@@ -92,8 +92,8 @@ class Scorer {
  private:
   // The score of own_key() in the current tile, which it releases.
   __device__ float score_tile(const HeldKeys<Keys>& held, HeldOperand query) {
-    const KeyOperand<kFormat> keys(keys_, cursor_, held);
-    HeadSum<kFormat, 1> sum;
+    const KeyOperand<Format> keys(keys_, cursor_, held);
+    HeadSum<Format, 1> sum;
 #pragma unroll
     for (int first_head = 0; first_head < kHeads; first_head += kHeadsPerProduct) {
       float dots[kHeadsPerProduct / 2];

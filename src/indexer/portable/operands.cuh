@@ -34,11 +34,10 @@ KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.nu
 // The team loads row_at(0), row_at(1) and so on, and must sync before they are used.
 template <class RowAt>
 __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_rows, HeadOctet* octets) {
-  const bool is_fp4 = params.cache.format == KeyFormat::kFp4;
+  const bool has_nibbles = holds<E2m1>(params.cache.format);
   // Widened values are 2^-8 times their own. Queries are made 2^7 times theirs, the most that float16 holds.
   const auto pair = [&](std::uint32_t word, std::uint32_t widened) {
-    if (has_nan(params.cache.format == KeyFormat::kFp8Fnuz ? fnuz_nan_flags(word) : nan_flags(word)))
-      return 0x7fff7fffU;
+    if (has_nan(holds<E4m3Fnuz>(params.cache.format) ? fnuz_nan_flags(word) : nan_flags(word))) return 0x7fff7fffU;
     const __half2 gained = __hmul2(reinterpret_cast<const __half2&>(widened), __float2half2_rn(32768.0F));
     return reinterpret_cast<const std::uint32_t&>(gained);
   };
@@ -49,16 +48,16 @@ __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_ro
 
   // Four lanes share a key. Each holds 16 values of either half, or for FP4 one group.
   const int chunk = Team::thread() % gpu::kChunksPerHead;
-  const int quarter = is_fp4 ? chunk / 2 : chunk % 4;
-  const int half = is_fp4 ? chunk % 2 : chunk / 4;
+  const int quarter = has_nibbles ? chunk / 2 : chunk % 4;
+  const int half = has_nibbles ? chunk % 2 : chunk / 4;
   const unsigned heads = 8 * octets_of(params);
 #pragma unroll 1
   for (unsigned column = Team::thread() / gpu::kChunksPerHead; column < num_rows * heads;
        column += Team::kThreads / gpu::kChunksPerHead) {
     const int row = row_at(static_cast<int>(column / heads));
     const int head = static_cast<int>(column % heads);
-    const uint4 words = gpu::load_query_chunk(params, is_fp4, row, head, chunk);
-    const float weight = gpu::load_query_weight(params, is_fp4, row, head);
+    const uint4 words = gpu::load_query_chunk(params, has_nibbles, row, head, chunk);
+    const float weight = gpu::load_query_weight(params, has_nibbles, row, head);
     HeadOctet& octet = octets[column / 8];
     octet.fragments[2 * half][head % 8 * 4 + quarter] = fragments(words.x, words.y);
     octet.fragments[2 * half + 1][head % 8 * 4 + quarter] = fragments(words.z, words.w);
@@ -73,7 +72,7 @@ struct KeyOptions {
   static KeyOptions of(const PagedCache& cache) {
     const bool are_aligned =
         reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0;
-    return {are_aligned, are_aligned && cache.format == KeyFormat::kFp8 && !cache.preshuffled};
+    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled};
   }
 };
 
@@ -87,7 +86,7 @@ class KeyOperand {
   __device__ static void for_each(PagedCache cache, KeyOptions options, const TableLine& line, int begin_tile,
                                   int end_tile, int end_position, Visit visit) {
     if constexpr (kIsPlain) {
-      cache.format = KeyFormat::kFp8;
+      cache.format = KeyFormats::kId<Fp8Key>;
       cache.preshuffled = false;
       options.are_aligned = true;
     }
@@ -141,8 +140,8 @@ class KeyOperand {
     // Four lanes hold parts of four keys; lane c ends with key c.
     const float sum = Warp::fold(Warp::fold(sums[0], sums[1], 1), Warp::fold(sums[2], sums[3], 1), 2);
     // The products are half their value, and an e4m3fnuz value is half of what its bits mean in E4M3.
-    float score = sum * (format_ == KeyFormat::kFp8Fnuz ? 0.5F : 2.0F) * scale_;
-    if (format_ == KeyFormat::kFp4) score = gpu::settle_fp4_score(params, row, slot, score);
+    float score = sum * (holds<E4m3Fnuz>(format_) ? 0.5F : 2.0F) * scale_;
+    if (has_group_scales(format_)) score = gpu::settle_fp4_score(params, row, slot, score);
     return slot >= 0 ? score : -INFINITY;
   }
 
@@ -150,9 +149,8 @@ class KeyOperand {
   using Words = std::uint32_t[4][kSteps];  // this lane's quarter of four keys
 
   __device__ KeyOperand(KeyFormat format, Words& words, float scale) : format_(format), scale_(scale) {
-    if (format == KeyFormat::kFp4) unpack(words);
-    const unsigned has_nans =
-        format == KeyFormat::kFp8Fnuz ? find_nans(words, fnuz_nan_flags) : find_nans(words, nan_flags);
+    if (holds<E2m1>(format)) unpack(words);
+    const unsigned has_nans = holds<E4m3Fnuz>(format) ? find_nans(words, fnuz_nan_flags) : find_nans(words, nan_flags);
     if (has_nans >> Warp::lane() % 4 & 1U) scale_ = NAN;
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
@@ -175,7 +173,7 @@ class KeyOperand {
         const auto* source =
             reinterpret_cast<const uint4*>(values + (4 * half + Warp::lane() % 4) * cache.chunk_stride());
         const auto* parts = reinterpret_cast<const unsigned*>(source);
-        const bool reads = values != nullptr && (half == 0 || cache.format != KeyFormat::kFp4);
+        const bool reads = values != nullptr && (half == 0 || !holds<E2m1>(cache.format));
         uint4 four{};
         if (reads && options.are_aligned) four = kReadOnce ? __ldcs(source) : __ldcg(source);
         if (reads && !options.are_aligned)

@@ -44,7 +44,7 @@ TokenTarget check_half_target(Argument& cache, const MlaInputs& inputs) {
   Argument rest = is_split ? cache.sibling("kpe_cache", inputs.kpe_cache).dtype({inputs.cache.dtype}) : cache;
   if (is_split) check_halves(rest, cache.size(0), cache.size(1), kRopeDim, &cache);
   const int rest_offset = is_split || num_slots == 0 ? 0 : kBytes * (width - kRopeDim);
-  return {.parts = {.format = TokenFormat::kHalves,
+  return {.parts = {.format = kHalfTokens,
                     .values = static_cast<std::uint8_t*>(inputs.cache.data),
                     .rest = static_cast<std::uint8_t*>(rest.tensor().data) + rest_offset,
                     .page_stride = kBytes * cache.stride(0),

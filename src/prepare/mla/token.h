@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "formats/token_formats.h"
 #include "prepare/keys.h"
@@ -88,8 +89,8 @@ class LaneToken {
   // The addresses are those of the token's two parts.
   KVSIEVE_HOST_DEVICE void store(std::uint8_t* values, std::uint8_t* rest) const {
     const TokenFormat format = params_.target.parts.format;
-    if (format == TokenFormat::kV32) return store_v32(values, rest);
-    if (format == TokenFormat::kV4) return store_v4(values, rest);
+    if (format != kHalfTokens)
+      return TokenFormats::with(format, [&]<PackedToken Format>(Format) { store_packed<Format>(values, rest); });
     params_.target.dtype == DType::kFloat16 ? store_halves<DType::kFloat16>(values, rest)
                                             : store_halves<DType::kBFloat16>(values, rest);
   }
@@ -121,31 +122,27 @@ class LaneToken {
     for (int i = 0; i < 2 * kRun; ++i) rope_.at[i / kRun][i % kRun] = latent_[kLast].at[2 + i / kRun][i % kRun];
   }
 
-  KVSIEVE_HOST_DEVICE void store_v32(std::uint8_t* values, std::uint8_t* rest) const {
-    static_assert(V32Token::kValuesPerScale == kHeadDim);
-    Words<float, kLatentVectors> scales{};
-    KVSIEVE_UNROLL
-    for (int v = 0; v < kLatentVectors; ++v) {
-      scales.at[v] = store_fp8(lanes_, latent_[v], 1.0F, params_.rounding, values + std::ptrdiff_t{v} * kHeadDim);
-    }
+  template <class Format>
+  KVSIEVE_HOST_DEVICE void store_packed(std::uint8_t* values, std::uint8_t* rest) const {
+    static_assert(std::is_same_v<typename Format::Code, E4m3> && Format::kPlainValues == kRopeDim,
+                  "the values that RoPE turns stay in bfloat16, and the others become E4M3");
+    Words<std::uint32_t, Format::kScaleBytes / 4> scales{};
+    store_codes<Format>(values, scales.at);
     if (lanes_.index == 0) store_as(rest, scales);
-    store_groups<DType::kBFloat16>(lanes_, rope_.at, values + V32Token::kRopeOffset);
+    store_groups<DType::kBFloat16>(lanes_, rope_.at, values + Format::kPlainByte);
   }
 
-  KVSIEVE_HOST_DEVICE void store_v4(std::uint8_t* values, std::uint8_t* rest) const {
-    static_assert(V4Token::kValuesPerScale == kHeadDim / 2);
-    constexpr ScaleRounding kRounding = ScaleRounding::kUpToPowerOfTwo;
-    std::uint64_t scales = 0;
-    KVSIEVE_UNROLL
-    for (int v = 0; v < kLatentVectors; ++v) {
-      std::uint8_t* const codes = values + std::ptrdiff_t{v} * kHeadDim;
-      std::uint64_t pair = scale_byte(store_fp8<0, 2>(lanes_, latent_[v], 1.0F, kRounding, codes));
-      if (v < kLast)
-        pair |= std::uint64_t{scale_byte(store_fp8<2, 2>(lanes_, latent_[v], 1.0F, kRounding, codes))} << 8;
-      scales |= pair << 16 * v;
-    }
-    if (lanes_.index == 0) store_as(rest, scales);
-    store_groups<DType::kBFloat16>(lanes_, rope_.at, values + V4Token::kFp8Values);
+  // Stores the codes of scale kScale and of those after it, and adds the scales to their words.
+  template <class Format, int kScale = 0>
+  KVSIEVE_HOST_DEVICE void store_codes(std::uint8_t* values, std::uint32_t* scale_words) const {
+    using Scale = typename Format::Scale;
+    constexpr int kCount = Format::kValuesPerScale / kFp4ValuesPerScale;
+    static_assert(kGroups % kCount == 0 && Format::kValuesPerScale % kFp4ValuesPerScale == 0);
+    constexpr std::ptrdiff_t kVector = kScale * kCount / kGroups;
+    const float scale = store_fp8<kScale * kCount % kGroups, kCount>(
+        lanes_, latent_[kVector], 1.0F, Scale::rounding(params_.rounding), values + kVector * kHeadDim);
+    scale_words[kScale * Scale::kBits / 32] |= std::uint32_t{Scale::from_float(scale)} << kScale * Scale::kBits % 32;
+    if constexpr (kScale + 1 < Format::kScales) store_codes<Format, kScale + 1>(values, scale_words);
   }
 
   template <DType kType>

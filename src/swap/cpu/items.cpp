@@ -25,7 +25,7 @@ void copy_tokens(const CopyParams& params, const Context& context) {
     const auto [to, from] = params.move(item);
     if (to < 0) return;
     std::memmove(caches.to.values_of(to), caches.from.values_of(from), caches.value_bytes);
-    if (caches.has_scales_apart()) std::memmove(caches.to.rest_of(to), caches.from.rest_of(from), V4Token::kScaleBytes);
+    if (caches.rest_bytes > 0) std::memmove(caches.to.rest_of(to), caches.from.rest_of(from), caches.rest_bytes);
   });
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kBlocksPerSm = 4;
-constexpr int kChunkBytes = sizeof(uint4);
+static_assert(kChunkBytes == sizeof(uint4));
 constexpr int kLoads = 3;  // of a lane at once: enough for 576 16-bit values, however they are aligned
 
 // By a whole warp. The lanes line up with the source's 128-byte lines and not with the token, so that no line is
@@ -23,10 +23,9 @@ __device__ __forceinline__ void copy_token(const CachePair& caches, int to, int 
   const int num_chunks = caches.value_bytes / kChunkBytes;
   const auto lead = static_cast<int>(reinterpret_cast<std::uintptr_t>(source) % ptx::kLineBytes) / kChunkBytes;
 
-  static_assert(sizeof(uint2) == V4Token::kScaleBytes);
-  const bool moves_scales = caches.has_scales_apart() && Warp::lane() == 0;
+  const bool moves_scales = Warp::lane() * static_cast<int>(sizeof(uint2)) < caches.rest_bytes;
   uint2 scales{};
-  if (moves_scales) scales = *reinterpret_cast<const uint2*>(caches.from.rest_of(from));
+  if (moves_scales) scales = reinterpret_cast<const uint2*>(caches.from.rest_of(from))[Warp::lane()];
 #pragma unroll 1
   for (int first = -lead; first < num_chunks; first += kLoads * Warp::kThreads) {
     uint4 chunks[kLoads] = {};
@@ -41,7 +40,7 @@ __device__ __forceinline__ void copy_token(const CachePair& caches, int to, int 
       if (chunk >= 0 && chunk < num_chunks) target[chunk] = chunks[i];
     }
   }
-  if (moves_scales) *reinterpret_cast<uint2*>(caches.to.rest_of(to)) = scales;
+  if (moves_scales) reinterpret_cast<uint2*>(caches.to.rest_of(to))[Warp::lane()] = scales;
 }
 
 __global__ void __launch_bounds__(kWarps* Warp::kThreads, kBlocksPerSm)

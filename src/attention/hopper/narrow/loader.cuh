@@ -12,6 +12,7 @@ namespace kvsieve::hopper::narrow {
 template <class Shared>
 class Loader {
   using Launch = typename Shared::Launch;
+  using Format = typename Shared::Format;
 
  public:
   __device__ Loader(Shared& storage, const Launch& params, const KeyRuns& runs)
@@ -53,13 +54,14 @@ class Loader {
   template <class Keys>
   __device__ void start_loading_fp8(Keys& keys, typename Shared::Stage& stage, const std::uint16_t* looked_up,
                                     bool is_read_once) const {
-    constexpr int kBytes = Keys::kPlainByte + 2 * kRopeDim;  // that lie together
+    constexpr int kBytes = Format::kAdjacentBytes;
     const unsigned seen = __ballot_sync(Warp::kAll, looked_up != nullptr);
     const bool in_bulk = is_read_once && seen == Warp::kAll;
     std::uint8_t* own_row = keys.rows[rows_.looked_up()];
     if (!in_bulk) copy_chunks<kBytes / 16>(keys, looked_up);
-    if (Shared::kIsV4 && WarpRows::looks_up_rest())
-      ptx::copy_async_or_zero<V4Token::kScaleBytes>(own_row + Keys::kValueBytes, looked_up, looked_up != nullptr);
+    if (Format::kRestIsApart && WarpRows::looks_up_rest())
+      ptx::copy_async_or_zero<lesser(Format::kRestBytes, 16)>(own_row + Keys::kValueBytes, looked_up,
+                                                              looked_up != nullptr);
     stage.landed.arrive_after_copies();
     if (ptx::elect_one()) {
       stage.seen.set(rows_, seen);

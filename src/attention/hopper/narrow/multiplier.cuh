@@ -50,7 +50,7 @@ class Multiplier {
       const std::uint16_t* rope = query_vector(params_, params_.queries.rope, item, index);
       gpu::wait_for_earlier_kernels();
       storage_.queries.template start_loading<kLatentPanels>(0, index, latent);
-      if constexpr (!Shared::kIsV4) storage_.queries.template start_loading<1>(kLatentPanels, index, rope);
+      if constexpr (Shared::Format::kHasRope) storage_.queries.template start_loading<1>(kLatentPanels, index, rope);
     }
     ptx::commit_copies();
     ptx::wait_copies<0>();

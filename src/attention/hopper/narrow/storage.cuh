@@ -28,14 +28,14 @@ inline constexpr int kWeigherBarrier = 2;
 // A segment is 64 of a vector's latent values.
 inline constexpr int kSegments = kLatentPanels;
 
-template <class QueryHalf, TokenFormat kKeyFormat, int kQueries, class LaunchParams>
+template <class QueryHalf, class TokenType, int kQueries, class LaunchParams>
 struct Storage {
   using Half = QueryHalf;
   using Launch = LaunchParams;
-  static constexpr bool kIsFp8 = kKeyFormat != TokenFormat::kHalves;
-  static constexpr bool kIsV4 = kKeyFormat == TokenFormat::kV4;
-  static constexpr int kFp8Segments = kIsV4 ? kSegments - 1 : (kIsFp8 ? kSegments : 0);
-  static constexpr int kSegmentsPerScale = kIsV4 ? 1 : 2;  // that share a scale
+  using Format = TokenType;
+  static constexpr bool kIsFp8 = Format::kIsPacked;
+  static constexpr int kFp8Segments = Format::kCodes / kPanelValues;
+  static constexpr int kSegmentsPerScale = Format::kValuesPerScale / kPanelValues;  // that share a scale
   static constexpr int kScaleGroups = kSegments / kSegmentsPerScale;
 
   static constexpr int kThreads = 5 * kWarpgroupThreads;
@@ -67,16 +67,17 @@ struct Storage {
     }
   };
 
-  using Keys = std::conditional_t<kIsFp8, gpu::TokenRows<kKeyFormat, kTileKeys>, Tile>;
+  using Keys = std::conditional_t<kIsFp8, gpu::TokenRows<Format, kTileKeys>, Tile>;
 
   struct Tiles {
     Keys keys;
-    Panels<kIsV4 ? 2 : 1, kQueries> weights;  // a row for each query. With FP8 in float16, and for V4 in bfloat16 too.
+    // A row for each query. They are in float16 for FP8 values, and in bfloat16 too if plain ones follow those.
+    Panels<Format::kEndsPlain ? 2 : 1, kQueries> weights;
 
-    // On their way to the weigher, a thread's logits lie in its warp's rope values, or for V4 where the weights will.
+    // On their way to the weigher, a thread's logits lie in its warp's rope values, or else where the weights will.
     __device__ float4& four_logits(const WarpRows& rows, int index) {
       void* place;
-      if constexpr (kIsV4) {
+      if constexpr (!Format::kHasRope) {
         place = reinterpret_cast<float4*>(&weights) + index * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads;
       } else if constexpr (kIsFp8) {
         place = keys.rows[rows.looked_up()] + Keys::kPlainByte + 32 * index + Warp::lane() / 16 * 16;
@@ -119,7 +120,7 @@ struct Storage {
   };
 
   Tiles tiles[kStages];
-  Panels<kLatentPanels + !kIsV4, kQueries> queries;
+  Panels<kLatentPanels + Format::kHasRope, kQueries> queries;
   PerQuery query_units[kIsFp8 ? kScaleGroups : 1];
   PerQuery reduced[kWarpgroupWarps];  // over each weigher warp's keys
   Stage stages[kStages];

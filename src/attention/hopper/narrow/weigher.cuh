@@ -116,7 +116,7 @@ class Weigher {
       sums_[Shared::column_of(i)] += logits[i];
     }
     write_weights<std::conditional_t<Shared::kIsFp8, __half, Half>>(0, logits, {units[0], units[1]});
-    if (Shared::kIsV4) write_weights<Half>(1, logits, {1.0F, 1.0F});
+    if (Shared::Format::kEndsPlain) write_weights<Half>(1, logits, {1.0F, 1.0F});
   }
 
   __device__ static float at(const Values& values, int row, int column) {

@@ -15,7 +15,7 @@
 
 namespace kvsieve::hopper::wide {
 
-template <TokenFormat kFormat>
+template <class Format>
 class PackedHalf {
  public:
   __device__ PackedHalf(Tile& tile, int half, const WarpRows& rows)
@@ -34,8 +34,7 @@ class PackedHalf {
       };
       copy(row_of(0, row) + byte, 0);
       if (!ends_plain() || byte < kPanelValues) copy(row_of(2, row) + byte, 128);
-      if (half_ == 1)
-        copy(at(kIsV4 ? 3 : 4, row, byte), (kIsV4 ? V4Token::kFp8Values : V32Token::kRopeOffset) - kLatentDim / 2);
+      if (half_ == 1) copy(at(Format::kEndsPlain ? 3 : 4, row, byte), Format::kPlainByte - kLatentDim / 2);
     }
     if (WarpRows::looks_up_rest()) {
       ptx::copy_async_or_zero<2 * sizeof(Scales)>(at(1, Warp::lane() % WarpRows::kCount, 0), looked_up,
@@ -61,7 +60,7 @@ class PackedHalf {
 #pragma unroll
       for (int i = 0; i < kPanels; ++i) {
         const int panel = (i & 2) + (i % 2 ^ flip);
-        const float scale = scale_of(scales, kIsV4 ? panel : i);
+        const float scale = scale_of(scales, kHasByteScales ? panel : i);
         const uint2 low = scaled(packed[i].x, scale);
         const uint2 high = scaled(packed[i].y, scale);
         if (panel < kPanels - 1 || !ends_plain())
@@ -72,10 +71,10 @@ class PackedHalf {
 
  private:
   static constexpr int kPanels = kLatentPanels / 2;
-  static constexpr bool kIsV4 = kFormat == TokenFormat::kV4;
-  using Scales = std::conditional_t<kIsV4, std::uint32_t, float2>;  // of a half
+  static constexpr bool kHasByteScales = std::is_same_v<typename Format::Scale, Ue8m0Scale>;  // one for each panel
+  using Scales = std::conditional_t<kHasByteScales, std::uint32_t, float2>;                   // of a half
 
-  __device__ bool ends_plain() const { return kIsV4 && half_ == 1; }
+  __device__ bool ends_plain() const { return Format::kEndsPlain && half_ == 1; }
 
   __device__ std::uint8_t* row_of(int panel, int row) const { return rows_ + panel * Tile::kPanelBytes + row * 128; }
 

@@ -15,7 +15,7 @@
 
 namespace kvsieve::hopper::wide {
 
-template <class Half, TokenFormat kFormat, class Launch>
+template <class Half, class Format, class Launch>
 class Summer {
  public:
   __device__ Summer(Storage& storage, const Launch& params, const KeyRuns& runs, int half)
@@ -37,7 +37,7 @@ class Summer {
   }
 
  private:
-  static constexpr bool kIsFp8 = kFormat != TokenFormat::kHalves;
+  static constexpr bool kIsFp8 = Format::kIsPacked;
   static constexpr bool kMayBeLong = gpu::kIsDense<Launch>;  // the route sends no long list of slots here
   static constexpr int kValues = kLatentDim / 2;
   static constexpr int kPanels = kLatentPanels / 2;
@@ -127,7 +127,7 @@ class Summer {
   __device__ void start_loading(const KeyRows& source, const gpu::WorkItem& item) const {
     if constexpr (kIsFp8) {
       const unsigned seen = __ballot_sync(Warp::kAll, source.looked_up != nullptr);
-      PackedHalf<kFormat>(tile(), half_, rows_).start_loading(source.looked_up);
+      PackedHalf<Format>(tile(), half_, rows_).start_loading(source.looked_up);
       if (half_ == 1 && ptx::elect_one()) stage().seen.set(rows_, seen);
     } else {
       source.start_loading<kPanels>(
@@ -141,7 +141,7 @@ class Summer {
   __device__ void unpack(int index) const {
     ptx::wait_copies<kLater>();
     __syncwarp();
-    PackedHalf<kFormat>(storage_.tiles[index], half_, rows_).unpack();
+    PackedHalf<Format>(storage_.tiles[index], half_, rows_).unpack();
     __syncwarp();
     ptx::MemoryBarrier& landed = storage_.stages[index].landed[half_];
     if (ptx::kForSanitizer) landed.arrive();  // for the reason that WarpBarrier gives

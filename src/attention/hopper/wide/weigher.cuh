@@ -11,7 +11,7 @@
 
 namespace kvsieve::hopper::wide {
 
-template <class Half, TokenFormat kFormat, class Launch>
+template <class Half, class Format, class Launch>
 class Weigher {
  public:
   __device__ Weigher(Storage& storage, const Launch& params) : storage_(storage), params_(params) {}
@@ -28,7 +28,7 @@ class Weigher {
 
  private:
   static constexpr int kHeldSteps = (kLatentDim + kRopeDim) / 16 - Storage::kSharedSteps;
-  static constexpr int kSteps = (kLatentDim + (kFormat == TokenFormat::kV4 ? 0 : kRopeDim)) / 16;
+  static constexpr int kSteps = (Format::kLatentValues + Format::kRopeValues) / 16;
   static constexpr int kFirstHalfSteps = kLatentDim / 2 / 16;
   static constexpr int kTileKeys = Storage::kTileKeys;
   static constexpr int kBarrier = Storage::kWeigherBarrier;

@@ -1,0 +1,28 @@
+// What a key format is: its codes, its scales and its dimension, and what follows from them.
+#pragma once
+
+#include "formats/codes.h"
+
+namespace kvsieve {
+
+// The dimension that the scorers and the preparation are tiled for, and the size of a key's scales in a PagedCache.
+inline constexpr int kHeadDim = 128;
+inline constexpr int kScaleBytes = 4;
+
+template <class Code, class Scale, int kDimension, int kGroup = kDimension>
+struct KeyRecord : ScaledCodes<Code, Scale, kDimension, kGroup> {
+  static constexpr int kDim = kDimension;
+  static constexpr int kValueBytes = KeyRecord::kCodeBytes;
+  static constexpr int kBytes = kValueBytes + KeyRecord::kUsedScaleBytes;
+  static constexpr bool kHasNibbles = Code::kBits == 4;
+  static constexpr bool kHasGroupScales = kGroup < kDim;  // then queries have them too, and not in their weights
+  static constexpr bool kIsStored = true;                 // the store calls write it, and a cache's width tells it
+
+  static_assert(kDim == kHeadDim, "the scorers and the preparation have one dimension");
+  static_assert(KeyRecord::kUsedScaleBytes == kScaleBytes, "PagedCache has one word of scales for each key");
+};
+
+template <class Format>
+concept StoredKey = Format::kIsStored;
+
+}  // namespace kvsieve
