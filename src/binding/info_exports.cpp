@@ -1,6 +1,8 @@
 // The facts about this build, and the limits, that Python reads.
+#include <sstream>
+
 #include "binding/ffi.h"
-#include "formats/paged_cache.h"
+#include "formats/key_formats.h"
 #include "formats/token_formats.h"
 #include "kvsieve/errors.h"
 #include "kvsieve/info.h"
@@ -26,11 +28,22 @@ TVMFFIAny max_queries(Arguments& /*arguments*/) { return to_any(kMaxQueries); }
 TVMFFIAny max_merge_dim(Arguments& /*arguments*/) { return to_any(kMaxMergeDim); }
 TVMFFIAny latent_dim(Arguments& /*arguments*/) { return to_any(kLatentDim); }
 TVMFFIAny rope_dim(Arguments& /*arguments*/) { return to_any(kRopeDim); }
-TVMFFIAny fp8_key_bytes(Arguments& /*arguments*/) { return to_any(Fp8Key::kBytes); }
-TVMFFIAny fp4_key_bytes(Arguments& /*arguments*/) { return to_any(Fp4Key::kBytes); }
-TVMFFIAny v32_token_bytes(Arguments& /*arguments*/) { return to_any(V32Token::kBytes); }
-TVMFFIAny v4_token_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kBytes); }
-TVMFFIAny v4_value_bytes(Arguments& /*arguments*/) { return to_any(V4Token::kPageMultiple); }
+
+// A line "<name> <bytes>" for each format.
+TVMFFIAny key_formats(Arguments& /*arguments*/) {
+  std::ostringstream lines;
+  KeyFormats::for_each([&]<StoredKey Format>(Format) { lines << Format::kName << ' ' << Format::kBytes << '\n'; });
+  return to_any(lines.str());
+}
+
+// A line "<name> <bytes> <page multiple> <values>" for each format.
+TVMFFIAny token_formats(Arguments& /*arguments*/) {
+  std::ostringstream lines;
+  TokenFormats::for_each([&]<PackedToken Format>(Format) {
+    lines << Format::kName << ' ' << Format::kBytes << ' ' << Format::kPageMultiple << ' ' << Format::kValues << '\n';
+  });
+  return to_any(lines.str());
+}
 
 }  // namespace
 }  // namespace kvsieve::ffi
@@ -48,8 +61,5 @@ KVSIEVE_FFI_EXPORT(max_queries)
 KVSIEVE_FFI_EXPORT(max_merge_dim)
 KVSIEVE_FFI_EXPORT(latent_dim)
 KVSIEVE_FFI_EXPORT(rope_dim)
-KVSIEVE_FFI_EXPORT(fp8_key_bytes)
-KVSIEVE_FFI_EXPORT(fp4_key_bytes)
-KVSIEVE_FFI_EXPORT(v32_token_bytes)
-KVSIEVE_FFI_EXPORT(v4_token_bytes)
-KVSIEVE_FFI_EXPORT(v4_value_bytes)
+KVSIEVE_FFI_EXPORT(key_formats)
+KVSIEVE_FFI_EXPORT(token_formats)

@@ -22,8 +22,7 @@ GatherTokensParams check_arguments(const Tensor& cache, const Tensor& slots, con
   params.slots = list.index_array();
   params.num_tokens = static_cast<int>(list.size(0));
 
-  const int width = TokenFormats::get(params.cache.format,
-                                      []<class Format>(Format) { return Format::kLatentValues + Format::kRopeValues; });
+  const int width = TokenFormats::get(params.cache.format, []<class Format>(Format) { return Format::kValues; });
   Argument tokens = pool.sibling("out", out).dtype({DType::kBFloat16}).shape({list.size(0), width}, &list);
   tokens.contiguous_from(1).disjoint("tokens", width);
   if (tokens.on_cuda()) tokens.aligned(kCudaVectorAlignment, 1);

@@ -14,7 +14,7 @@ struct GatherTokensParams {
   static constexpr int kPieceValues = 16;
 
   template <class Format>
-  static constexpr int kPieces = (Format::kLatentValues + Format::kRopeValues) / kPieceValues;
+  static constexpr int kPieces = Format::kValues / kPieceValues;
 
   PackedCache cache;
   IndexArray slots;

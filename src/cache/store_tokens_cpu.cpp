@@ -13,7 +13,7 @@ void store_token(const StoreTokensParams& params, std::int64_t token) {
   const RawIndex slot = params.slots.raw(static_cast<int>(token));
   if (!slot.below(params.cache.num_slots)) return;
 
-  std::array<float, Format::kLatentValues + Format::kRopeValues> values{};
+  std::array<float, Format::kValues> values{};
   const auto load = [&](const TokenValues& source, int first, int count) {
     for (int i = 0; i < count; ++i) values[first + i] = load_value(source.data, params.dtype, source.index(token, i));
   };

@@ -18,6 +18,9 @@ bool is_page_size(std::int64_t keys) {
 KeyFormat format_of(const Argument& cache) {
   const int rank = cache.tensor().rank;
   const auto format = KeyFormats::find([&]<StoredKey Format>(Format) {
+    static_assert(KeyFormats::count([]<class Other>(Other) {
+                    return Other::kIsStored && kMaxPageSize * Other::kBytes % Format::kBytes == 0;
+                  }) == 1);
     if (rank == 2) return cache.size(1) % Format::kBytes == 0;
     return (rank == 3 || (rank == 4 && cache.size(2) == 1)) && cache.size(rank - 1) == Format::kBytes;
   });
@@ -37,7 +40,7 @@ PagedCache check_cache(Argument cache, CacheLayout layout) {
   }
   if (cache.size(0) > kMaxSlots / page_size) cache.fail_shape("at most ", kMaxSlots, " slots in all");
   const bool preshuffled = layout == CacheLayout::kPreshuffled;
-  if (preshuffled && (value_bytes(format) != kHeadDim || page_size < kMinPreshuffledPageSize)) {
+  if (preshuffled && (code_bits(format) != 8 || page_size < kMinPreshuffledPageSize)) {
     cache.fail_shape("pages of at least ", kMinPreshuffledPageSize, " FP8 keys for the preshuffled layout");
   }
 

@@ -7,7 +7,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <type_traits>
 
 #include "base/portability.h"
 #include "formats/elements.h"

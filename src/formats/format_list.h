@@ -32,12 +32,29 @@ class FormatList {
     static_cast<void>((visit_if<First>(id == kId<First>, visit) || ... || visit_if<Others>(id == kId<Others>, visit)));
   }
 
-  // property(Format{}) for the format `id`. It compiles to a comparison for each format that differs from the first.
+  // property(Format{}) for the format `id`.
   template <class Property>
   KVSIEVE_HOST_DEVICE static constexpr auto get(Id id, const Property& property) {
     auto value = property(First{});
     ((value = id == kId<Others> ? property(Others{}) : value), ...);
     return value;
+  }
+
+  // The same for a test. It compiles to a comparison for each format that passes, and no branch.
+  template <class Test>
+  KVSIEVE_HOST_DEVICE static constexpr bool is(Id id, Test /*test*/) {
+    return (passes<First, Test>(id) | ... | passes<Others, Test>(id)) != 0;
+  }
+
+  // How many formats pass a test.
+  template <class Test>
+  static constexpr int count(const Test& test) {
+    return (int{test(First{})} + ... + int{test(Others{})});
+  }
+
+  template <class Visit>
+  static void for_each(const Visit& visit) {
+    (visit_if<First>(true, visit), ..., visit_if<Others>(true, visit));
   }
 
   // The first format that passes a test.
@@ -64,9 +81,10 @@ class FormatList {
   }
 
  private:
-  template <class Visit>
-  static void for_each(const Visit& visit) {
-    (visit(First{}), ..., visit(Others{}));
+  template <class Format, class Test>
+  KVSIEVE_HOST_DEVICE static constexpr unsigned passes(Id id) {
+    if constexpr (Test{}(Format{})) return id == kId<Format>;
+    return 0;
   }
 
   template <class Format, class Visit>

@@ -18,17 +18,21 @@ KVSIEVE_HOST_DEVICE constexpr int value_bytes(KeyFormat format) {
   return KeyFormats::get(format, []<class Format>(Format) { return Format::kValueBytes; });
 }
 
+KVSIEVE_HOST_DEVICE constexpr int code_bits(KeyFormat format) {
+  return KeyFormats::get(format, []<class Format>(Format) { return Format::Code::kBits; });
+}
+
 constexpr int key_bytes(KeyFormat format) {
   return KeyFormats::get(format, []<class Format>(Format) { return Format::kBytes; });
 }
 
 KVSIEVE_HOST_DEVICE constexpr bool has_group_scales(KeyFormat format) {
-  return KeyFormats::get(format, []<class Format>(Format) { return Format::kHasGroupScales; });
+  return KeyFormats::is(format, []<class Format>(Format) { return Format::kHasGroupScales; });
 }
 
 template <class Code>
 KVSIEVE_HOST_DEVICE constexpr bool holds(KeyFormat format) {
-  return KeyFormats::get(format, []<class Format>(Format) { return std::is_same_v<typename Format::Code, Code>; });
+  return KeyFormats::is(format, []<class Format>(Format) { return std::is_same_v<typename Format::Code, Code>; });
 }
 
 }  // namespace kvsieve

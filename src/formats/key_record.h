@@ -1,6 +1,8 @@
 // What a key format is: its codes, its scales and its dimension, and what follows from them.
 #pragma once
 
+#include <type_traits>
+
 #include "formats/codes.h"
 
 namespace kvsieve {
@@ -18,6 +20,10 @@ struct KeyRecord : ScaledCodes<Code, Scale, kDimension, kGroup> {
   static constexpr bool kHasGroupScales = kGroup < kDim;  // then queries have them too, and not in their weights
   static constexpr bool kIsStored = true;                 // the store calls write it, and a cache's width tells it
 
+  static_assert(kHasGroupScales ? std::is_same_v<Code, E2m1> && std::is_same_v<Scale, Ue8m0Scale>
+                                : (std::is_same_v<Code, E4m3> || std::is_same_v<Code, E4m3Fnuz>) &&
+                                      std::is_same_v<Scale, Float32Scale>,
+                "the scorers and the preparation know no other codes and scales");
   static_assert(kDim == kHeadDim, "the scorers and the preparation have one dimension");
   static_assert(KeyRecord::kUsedScaleBytes == kScaleBytes, "PagedCache has one word of scales for each key");
 };

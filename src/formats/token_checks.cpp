@@ -27,7 +27,10 @@ PackedCache check_packed_cache(Argument& cache) {
   cache.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
   const int last_dim = cache.tensor().rank - 1;
   const std::int64_t width = last_dim >= 2 ? cache.size(last_dim) : 0;
-  const auto format = TokenFormats::find([&]<PackedToken Format>(Format) { return width == Format::kBytes; });
+  const auto format = TokenFormats::find([&]<PackedToken Format>(Format) {
+    static_assert(TokenFormats::count([]<class Other>(Other) { return Other::kBytes == Format::kBytes; }) == 1);
+    return width == Format::kBytes;
+  });
   if (!format) {
     cache.fail_shape("[pages, page_size, 1, n] or [pages, page_size, n], where n is ",
                      TokenFormats::alternatives([]<PackedToken Format>(Format) { return width_and_name<Format>(); }));
@@ -36,7 +39,7 @@ PackedCache check_packed_cache(Argument& cache) {
   const int value_bytes = TokenFormats::get(*format, []<class Format>(Format) { return Format::kValueBytes; });
 
   // With the rest apart, the shape only counts a page's bytes, so there is no stride between its tokens to choose.
-  const bool is_apart = TokenFormats::get(*format, []<class Format>(Format) { return Format::kRestIsApart; });
+  const bool is_apart = TokenFormats::is(*format, []<class Format>(Format) { return Format::kRestIsApart; });
   const int first_dense_dim = is_apart ? 1 : last_dim;
   cache.contiguous_from(first_dense_dim).aligned(cache.on_cuda() ? kCudaVectorAlignment : 2, first_dense_dim);
 

@@ -21,6 +21,7 @@ template <class Code, class Scale, TokenSizes kSizes>
 struct TokenRecord : ScaledCodes<Code, Scale, kSizes.codes, kSizes.values_per_scale> {
   static constexpr int kLatentValues = kSizes.latent_values;
   static constexpr int kRopeValues = kSizes.rope_values;
+  static constexpr int kValues = kLatentValues + kRopeValues;
   static constexpr bool kHasRope = kRopeValues > 0;
   static constexpr bool kIsPacked = kSizes.codes > 0;
   static constexpr bool kEndsPlain = kIsPacked && kSizes.codes < kLatentValues;

@@ -1,21 +1,13 @@
 """The calls that make the indexer's cache and attention's packed caches, fill them and read them."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
 from kvsieve._core.arguments import DeviceLike, as_device, as_int, as_pair, check_tensors, exceeds, is_preshuffled
 from kvsieve._core.declare import bind, declare
-from kvsieve._core.library import (
-    FP4_KEY_BYTES,
-    FP8_KEY_BYTES,
-    LATENT_DIM,
-    LIBRARY,
-    MAX_ROWS,
-    ROPE_DIM,
-    V4_TOKEN_BYTES,
-    V4_VALUE_BYTES,
-    V32_TOKEN_BYTES,
-)
+from kvsieve._core.library import FP4_KEY_BYTES, KEY_BYTES, LATENT_DIM, LIBRARY, MAX_ROWS, TOKEN_FORMATS
 from kvsieve._core.registry import op
 
 _SCALE_BYTES = 4
@@ -23,22 +15,27 @@ _MAX_KEYS = 2**31 - 1
 _PAGES = "SymInt num_pages, SymInt page_size, Device device"
 
 
+def _check_format(call: str, format: str, names: Collection[str]) -> str:
+    if format not in tuple(names):
+        raise ValueError(f"{call}: format is {format!r}, expected {' or '.join(map(repr, names))}")
+    return format
+
+
 def key_bytes_of(cache: Tensor) -> int:
     """The size of a key in a cache of any accepted shape. The library refuses the other shapes."""
-    return FP4_KEY_BYTES if cache.ndim > 0 and cache.shape[-1] % FP4_KEY_BYTES == 0 else FP8_KEY_BYTES
+    return FP4_KEY_BYTES if cache.ndim > 0 and cache.shape[-1] % FP4_KEY_BYTES == 0 else KEY_BYTES["fp8"]
 
 
-def _empty_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
-    key_bytes = FP4_KEY_BYTES if fp4 else FP8_KEY_BYTES
-    return torch.empty((num_pages, page_size, 1, key_bytes), dtype=torch.uint8, device=device)
+def _empty_cache(num_pages: int, page_size: int, device: torch.device, format: str = "fp8") -> Tensor:
+    return torch.empty((num_pages, page_size, 1, KEY_BYTES[format]), dtype=torch.uint8, device=device)
 
 
-def _new_cache(num_pages: int, page_size: int, device: torch.device, fp4: bool = False) -> Tensor:
+def _new_cache(num_pages: int, page_size: int, device: torch.device, format: str = "fp8") -> Tensor:
     LIBRARY.check_cache_size(num_pages, page_size)
-    return _empty_cache(num_pages, page_size, device, fp4).zero_()
+    return _empty_cache(num_pages, page_size, device, format).zero_()
 
 
-_new_cache_op = op("new_cache", f"({_PAGES}, bool fp4=False) -> Tensor", _new_cache, _empty_cache)
+_new_cache_op = op("new_cache", f'({_PAGES}, str format="fp8") -> Tensor', _new_cache, _empty_cache)
 
 
 def new_cache(num_pages: int, page_size: int = 64, *, format: str = "fp8", device: DeviceLike = None) -> Tensor:
@@ -51,13 +48,11 @@ def new_cache(num_pages: int, page_size: int = 64, *, format: str = "fp8", devic
         format: "fp8", where a key is 128 E4M3 values and a float32 scale, or "fp4", where it is 128 E2M1 values and a
             UE8M0 scale for each 32 of them.
     """
-    if format not in ("fp8", "fp4"):
-        raise ValueError(f"new_cache: format is {format!r}, expected 'fp8' or 'fp4'")
     cache: Tensor = _new_cache_op(
         as_int("new_cache", "num_pages", num_pages),
         as_int("new_cache", "page_size", page_size),
         as_device("new_cache", device),
-        format == "fp4",
+        _check_format("new_cache", format, KEY_BYTES),
     )
     return cache
 
@@ -129,8 +124,8 @@ def gather_keys(
     """
 
 
-def _zeroed_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
-    token_bytes, page_unit = (V4_TOKEN_BYTES, V4_VALUE_BYTES) if v4 else (V32_TOKEN_BYTES, 1)
+def _zeroed_mla_cache(num_pages: int, page_size: int, device: torch.device, format: str) -> Tensor:
+    token_bytes, page_unit, _ = TOKEN_FORMATS[format]
     page_stride = (page_size * token_bytes + page_unit - 1) // page_unit * page_unit
     memory = torch.zeros(num_pages * page_stride, dtype=torch.uint8, device=device)
     return memory.as_strided(
@@ -138,12 +133,12 @@ def _zeroed_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: 
     ).detach()
 
 
-def _new_mla_cache(num_pages: int, page_size: int, device: torch.device, v4: bool) -> Tensor:
+def _new_mla_cache(num_pages: int, page_size: int, device: torch.device, format: str) -> Tensor:
     LIBRARY.check_mla_cache_size(num_pages, page_size)
-    return _zeroed_mla_cache(num_pages, page_size, device, v4)
+    return _zeroed_mla_cache(num_pages, page_size, device, format)
 
 
-_new_mla_cache_op = op("new_mla_cache", f"({_PAGES}, bool v4) -> Tensor", _new_mla_cache, _zeroed_mla_cache)
+_new_mla_cache_op = op("new_mla_cache", f"({_PAGES}, str format) -> Tensor", _new_mla_cache, _zeroed_mla_cache)
 
 
 def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", device: DeviceLike = None) -> Tensor:
@@ -155,13 +150,11 @@ def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", d
             all of its tokens' values and then their scales, and its stride is padded to a multiple of 576 bytes.
     """
     call = "new_mla_cache"
-    if format not in ("v32", "v4"):
-        raise ValueError(f"{call}: format is {format!r}, expected 'v32' or 'v4'")
     cache: Tensor = _new_mla_cache_op(
         as_int(call, "num_pages", num_pages),
         as_int(call, "page_size", page_size),
         as_device(call, device),
-        format == "v4",
+        _check_format(call, format, TOKEN_FORMATS),
     )
     return cache
 
@@ -189,8 +182,11 @@ def store_mla_tokens(
 def _new_tokens(cache: Tensor, slots: Tensor) -> Tensor:
     """The library names a bad shape."""
     count = slots.shape[0] if slots.ndim > 0 and not exceeds(slots.shape[0], MAX_ROWS) else 0
-    is_v4 = cache.ndim > 0 and cache.shape[-1] == V4_TOKEN_BYTES
-    return cache.new_empty(count, LATENT_DIM if is_v4 else LATENT_DIM + ROPE_DIM, dtype=torch.bfloat16)
+    width = LATENT_DIM
+    for format in TOKEN_FORMATS.values():
+        if cache.ndim > 0 and cache.shape[-1] == format.num_bytes:
+            width = format.num_values
+    return cache.new_empty(count, width, dtype=torch.bfloat16)
 
 
 @declare(results={"out": _new_tokens})

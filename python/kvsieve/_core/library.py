@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import tvm_ffi
 
@@ -27,8 +28,21 @@ MAX_QUERIES: int = LIBRARY.max_queries()
 MAX_MERGE_DIM: int = LIBRARY.max_merge_dim()
 LATENT_DIM: int = LIBRARY.latent_dim()
 ROPE_DIM: int = LIBRARY.rope_dim()
-FP8_KEY_BYTES: int = LIBRARY.fp8_key_bytes()
-FP4_KEY_BYTES: int = LIBRARY.fp4_key_bytes()
-V32_TOKEN_BYTES: int = LIBRARY.v32_token_bytes()
-V4_TOKEN_BYTES: int = LIBRARY.v4_token_bytes()
-V4_VALUE_BYTES: int = LIBRARY.v4_value_bytes()
+
+
+class TokenFormat(NamedTuple):
+    """The sizes of a packed token."""
+
+    num_bytes: int
+    page_multiple: int  # in bytes, of the page stride of a new cache
+    num_values: int
+
+
+def _formats(lines: str) -> dict[str, list[int]]:
+    """Each format's numbers, by the name that `format=` takes: "V3.2" is "v32"."""
+    return {name.lower().replace(".", ""): [*map(int, sizes)] for name, *sizes in map(str.split, lines.splitlines())}
+
+
+KEY_BYTES = {name: num_bytes for name, (num_bytes,) in _formats(str(LIBRARY.key_formats())).items()}
+FP4_KEY_BYTES = KEY_BYTES["fp4"]
+TOKEN_FORMATS = {name: TokenFormat(*sizes) for name, sizes in _formats(str(LIBRARY.token_formats())).items()}

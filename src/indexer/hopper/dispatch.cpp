@@ -9,7 +9,7 @@ template <class Format>
 concept ForTensorCores = Format::Code::kIsOcp;
 
 bool needs_portable(const PagedCache& cache) {
-  return !KeyFormats::get(cache.format, []<class Format>(Format) { return ForTensorCores<Format>; });
+  return !KeyFormats::is(cache.format, []<class Format>(Format) { return ForTensorCores<Format>; });
 }
 
 template <class Format, class Call>

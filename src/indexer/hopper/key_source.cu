@@ -39,7 +39,7 @@ KeySource make_key_source(const IndexerParams& params) {
       cache.data,
       {row_bytes, static_cast<cuuint64_t>(cache.page_size()), static_cast<cuuint64_t>(cache.num_pages)},
       {row_bytes, static_cast<cuuint64_t>(cache.page_stride_bytes)}};
-  const auto swizzle = holds<E2m1>(cache.format) ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
+  const auto swizzle = code_bits(cache.format) == 4 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
   const CUresult status =
       encode_tensor_map(source.values, keys, {row_bytes, is_flat ? 1 : box_keys, is_flat ? box_keys : 1}, swizzle);
   if (status != CUDA_SUCCESS) {

@@ -34,7 +34,7 @@ KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.nu
 // The team loads row_at(0), row_at(1) and so on, and must sync before they are used.
 template <class RowAt>
 __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_rows, HeadOctet* octets) {
-  const bool has_nibbles = holds<E2m1>(params.cache.format);
+  const bool has_nibbles = code_bits(params.cache.format) == 4;
   // Widened values are 2^-8 times their own. Queries are made 2^7 times theirs, the most that float16 holds.
   const auto pair = [&](std::uint32_t word, std::uint32_t widened) {
     if (has_nan(holds<E4m3Fnuz>(params.cache.format) ? fnuz_nan_flags(word) : nan_flags(word))) return 0x7fff7fffU;

@@ -28,7 +28,7 @@ class Weigher {
 
  private:
   static constexpr int kHeldSteps = (kLatentDim + kRopeDim) / 16 - Storage::kSharedSteps;
-  static constexpr int kSteps = (Format::kLatentValues + Format::kRopeValues) / 16;
+  static constexpr int kSteps = Format::kValues / 16;
   static constexpr int kFirstHalfSteps = kLatentDim / 2 / 16;
   static constexpr int kTileKeys = Storage::kTileKeys;
   static constexpr int kBarrier = Storage::kWeigherBarrier;
