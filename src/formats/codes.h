@@ -133,12 +133,15 @@ struct ScaledCodes {
     return Scale::to_float(load_as<typename Scale::Bits>(scales + scale_offset(value)));
   }
 
-  // Stores the four values from `first` on. The first of a group bring its scale.
-  KVSIEVE_HOST_DEVICE static void store_four(const Group& group, const float* four, unsigned first,
-                                             const CodePlace& place) {
-    const unsigned byte = first / 4 * (Code::kBits / 2);
-    store_as(place.codes + (byte / kChunkBytes * place.chunk_stride + byte % kChunkBytes), group.codes(four));
-    if (first % kValuesPerScale == 0) store_as(place.scales + scale_offset(first), group.scale());
+  // Where the code of a value goes, which must start a byte.
+  KVSIEVE_HOST_DEVICE static std::uint8_t* code_address(unsigned value, const CodePlace& place) {
+    const unsigned byte = value / (8 / Code::kBits);
+    return place.codes + (byte / kChunkBytes * place.chunk_stride + byte % kChunkBytes);
+  }
+
+  // Of the group that starts at `first`.
+  KVSIEVE_HOST_DEVICE static void store_scale(const Group& group, unsigned first, const CodePlace& place) {
+    store_as(place.scales + scale_offset(first), group.scale());
   }
 
  private:

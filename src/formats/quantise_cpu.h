@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -25,9 +26,16 @@ inline std::uint32_t amax_bits(std::span<const float> values) {
 // Quantises the first Format::kCodes values.
 template <class Format>
 void store_codes(const float* values, ScaleRounding rounding, const CodePlace place) {
+  constexpr int kPiece = std::min(Format::kValuesPerScale, kChunkBytes * 8 / Format::Code::kBits);
   for (int first = 0; first < Format::kCodes; first += Format::kValuesPerScale) {
     const typename Format::Group group(amax_bits({values + first, Format::kValuesPerScale}), rounding);
-    for (int i = first; i < first + Format::kValuesPerScale; i += 4) Format::store_four(group, values + i, i, place);
+    for (int piece = first; piece < first + Format::kValuesPerScale; piece += kPiece) {
+      std::array<decltype(group.codes(values)), kPiece / 4> codes{};
+#pragma GCC unroll 1  // GCC vectorises the loop, but not its unrolled body
+      for (std::size_t i = 0; i < codes.size(); ++i) codes[i] = group.codes(values + piece + 4 * i);
+      store_as(Format::code_address(piece, place), codes);
+    }
+    Format::store_scale(group, first, place);
   }
 }
 

@@ -38,7 +38,9 @@ __device__ __forceinline__ void store_codes(const LaneValues& values, unsigned f
                                             const CodePlace& place) {
   static_assert(kRunValues % Format::kValuesPerScale == 0, "a warp holds whole groups");
   const typename Format::Group group(group_amax_bits<Format::kValuesPerScale>(values), rounding);
-  if (first < Format::kCodes) Format::store_four(group, values, first, place);
+  if (first >= Format::kCodes) return;
+  store_as(Format::code_address(first, place), group.codes(values));
+  if (first % Format::kValuesPerScale == 0) Format::store_scale(group, first, place);
 }
 
 }  // namespace kvsieve::gpu

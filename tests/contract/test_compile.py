@@ -130,7 +130,7 @@ def test_the_ops_that_make_tensors(backend):
     ]:
         torch.library.opcheck(op.default, arguments)
     torch.library.opcheck(
-        ops.new_mla_cache.default, (3, 5, device, True), test_utils=("test_schema", "test_faketensor")
+        ops.new_mla_cache.default, (3, 5, device, "v4"), test_utils=("test_schema", "test_faketensor")
     )
 
 

@@ -111,12 +111,19 @@ class LaneAttender final : public Attender {
 
   KVSIEVE_TARGET void start_fetching(const KeyBlock& block) {
     prefetcher_.clear();
-    for (int key = 0; key < block.num_keys; ++key) prefetcher_.add(block.tokens[key], format_);
+    TokenFormats::with(format_, [&]<class Format>(Format) {
+      for (int key = 0; key < block.num_keys; ++key) prefetcher_.template add<Format>(block.tokens[key]);
+    });
   }
 
-  KVSIEVE_TARGET void decode_keys(const KeyBlock& block) {
+  void decode_keys(const KeyBlock& block) {
+    TokenFormats::with(format_, [&]<class Format>(Format format) { this->decode_keys(block, format); });
+  }
+
+  template <class Format>
+  KVSIEVE_TARGET void decode_keys(const KeyBlock& block, Format /*format*/) {
     for (int key = 0; key < block.num_keys; ++key)
-      Decoder::decode(block.tokens[key], format_, params_.dtype, keys_[key]);
+      Decoder::template decode<Format>(block.tokens[key], params_.dtype, keys_[key]);
     for (int key = block.num_keys; key % kLinesAtOnce != 0; ++key) std::ranges::fill(keys_[key], 0.0F);
   }
 

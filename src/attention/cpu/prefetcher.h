@@ -20,11 +20,10 @@ class KeyPrefetcher {
 
   void clear() { num_lines_ = num_fetched_ = 0; }
 
-  void add(const Token& token, TokenFormat format) {
-    TokenFormats::with(format, [&]<class Format>(Format) {
-      add(token.values, Format::kAdjacentBytes / 2);
-      if (Format::kRestIsApart && token.rest != nullptr) add(token.rest, Format::kRestBytes / 2);
-    });
+  template <class Format>
+  void add(const Token& token) {
+    add(token.values, Format::kAdjacentBytes / 2);
+    if (Format::kRestIsApart && token.rest != nullptr) add(token.rest, Format::kRestBytes / 2);
   }
 
   void fetch(int count) {

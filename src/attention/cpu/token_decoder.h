@@ -14,10 +14,6 @@ template <class Level>
 class TokenDecoder {
  public:
   // Writes kLatentDim + kRopeDim values. A token without rope values gets zeros for them.
-  static void decode(const Token& token, TokenFormat format, DType dtype, float* values) {
-    TokenFormats::with(format, [&]<class Format>(Format) { decode<Format>(token, dtype, values); });
-  }
-
   template <class Format>
   KVSIEVE_TARGET static void decode(const Token& token, DType dtype, float* values) {
     if constexpr (Format::kIsPacked) {
