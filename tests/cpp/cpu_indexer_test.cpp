@@ -41,8 +41,8 @@ struct Batch {
                     Fp8Key::kBytes << page_shift};
     params.seq_lens.data = lengths.data();
     params.max_length = width;
-    params.table.data = table.data();
-    params.num_table_lines = params.num_rows;
+    params.table.first.data = table.data();
+    params.table.num_lines = params.num_rows;
 
     std::mt19937 random(num_heads);
     std::uniform_real_distribution<float> uniform(-1, 1);
