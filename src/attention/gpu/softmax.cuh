@@ -112,7 +112,9 @@ class OnlineSoftmax {
  private:
   // What a row's weights are relative to, in base 2.
   struct Base {
-    __device__ Base(float unscaled_top, float scale_log2) : top(fmaxf(__fmul_rn(unscaled_top, scale_log2), -FLT_MAX)) {}
+    __device__ Base(float unscaled_top, float scale_log2) {
+      top = fmaxf(__fmul_rn(unscaled_top, scale_log2), -FLT_MAX);
+    }
 
     // From here on, float32 logits are whole numbers.
     __device__ bool is_huge() const { return fabsf(top) >= 0x1p23F; }
