@@ -29,7 +29,7 @@ std::set<std::intptr_t> bytes_of(const Tensor& tensor) {
 
 TEST(Overlap, AgreesWithListingEveryByte) {
   std::vector<char> memory(1 << 14);
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
   const auto draw = [&] {
     const DType dtype = std::vector{DType::kUInt8, DType::kInt16, DType::kFloat32, DType::kInt64}[between(0, 3)];
