@@ -37,7 +37,9 @@ demo: library ## Run the main job on the best device here and check it
 bench: library ## Time the benchmark suites (ARGS="--help")
 	$(PYTHON) -m kvsieve bench $(ARGS)
 
-test: test-cpp test-example test-python lint ## Run all the tests and linters
+# pytest keeps to one thread, and the linters run beside it.
+test: test-cpp test-example ## Run all the tests and linters
+	OMP_NUM_THREADS=1 $(MAKE) --no-print-directory -o environment -o library -o configure-tests -j2 test-python lint
 
 test-cpp: configure-tests ## Run the C++ unit tests
 	$(CMAKE) --build $(BUILD)
