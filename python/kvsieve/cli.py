@@ -110,6 +110,7 @@ def _listing() -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvsieve", description="Exact top-k over a paged, quantised key cache.")
+    parser.add_argument("--version", action="version", version=f"kvsieve {kvsieve.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="name the version, device, back end and installed peers")
     demo = commands.add_parser("demo", help="run, check and time a whole sparse-attention step on a real batch")

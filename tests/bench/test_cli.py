@@ -38,6 +38,11 @@ def torch_as_rival(monkeypatch, short_suite):
         monkeypatch.setitem(SUITES, name, dataclasses.replace(SUITES[name], contenders=("kvsieve", "torch")))
 
 
+def test_version_prints_one_line(command):
+    done = command("--version")
+    assert (done.code, done.out) == (0, f"kvsieve {kvsieve.__version__}\n")
+
+
 def test_info_names_the_version_back_end_and_peers(command):
     done = command("info")
     assert done.code == 0
