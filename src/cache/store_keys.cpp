@@ -18,8 +18,7 @@ StoreParams check_arguments(const Tensor& cache, const Tensor& keys, const Tenso
                             CacheLayout layout) {
   const Argument pool(kCall, "cache", cache);
   const PagedCache pages = check_cache(pool, layout);
-  const int dim = KeyFormats::get(pages.format, []<class Format>(Format) { return Format::kDim; });
-  const Argument values = pool.sibling("keys", keys).floats().shape({"n", dim});
+  const Argument values = pool.sibling("keys", keys).floats().shape({"n", key_dim(pages.format)});
   return {.cache = pages,
           .num_keys = values.count(0, kMaxRows, "keys"),
           .keys = keys.data,

@@ -1,4 +1,4 @@
-// store_keys on sm_80 and later: a warp quantises a key, four adjacent values to a lane.
+// store_keys on sm_80 and later: a warp quantises a key.
 #include "cache/backends.h"
 #include "cuda/launch.cuh"
 #include "formats/quantise_gpu.cuh"
@@ -10,7 +10,7 @@ constexpr int kKeysPerBlock = 8;
 
 template <class Format, DType kType>
 __global__ void __launch_bounds__(kKeysPerBlock* kLanes) store_keys_kernel(const StoreParams params) {
-  static_assert(Format::kDim == kRunValues);
+  constexpr int kValuesPerLane = Format::kDim / kLanes;
   // A warp's lanes share their key and slot, so they leave together.
   const std::int64_t key = std::int64_t{blockIdx.x} * kKeysPerBlock + threadIdx.x / kLanes;
   if (key >= params.num_keys) return;
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kKeysPerBlock* kLanes) store_keys_kernel(const
 
   const unsigned first = threadIdx.x % kLanes * kValuesPerLane;
   const auto* const source = static_cast<const Element<kType>*>(params.keys) + key * params.key_stride;
-  LaneValues values;
+  float values[kValuesPerLane];
 #pragma unroll
   for (int i = 0; i < kValuesPerLane; ++i) values[i] = widen<kType>(source[(first + i) * params.value_stride]);
   store_codes<Format>(values, first, params.rounding, params.cache.place(slot));

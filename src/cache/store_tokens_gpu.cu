@@ -7,6 +7,8 @@ namespace kvsieve::gpu {
 namespace {
 
 constexpr int kTokensPerBlock = 4;
+constexpr int kValuesPerLane = 4;
+constexpr int kRunValues = kLanes * kValuesPerLane;
 
 // The host's conversion, since the device's own gives another NaN.
 __device__ std::uint32_t bfloat16_pair(const float* values) {
@@ -25,7 +27,6 @@ template <class Format, DType kType>
 __global__ void __launch_bounds__(kTokensPerBlock* kLanes) store_tokens_kernel(const StoreTokensParams params) {
   constexpr int kRuns = Format::kLatentValues / kRunValues;
   constexpr int kPaddingBytes = Format::kScaleBytes - Format::kUsedScaleBytes;
-  static_assert(Format::kLatentValues % kRunValues == 0);
   static_assert((!Format::kHasRope || Format::kRopeValues == 2 * kLanes) && kPaddingBytes <= kLanes);
   const std::int64_t index = std::int64_t{blockIdx.x} * kTokensPerBlock + threadIdx.x / kLanes;
   const int lane = static_cast<int>(threadIdx.x % kLanes);
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(kTokensPerBlock* kLanes) store_tokens_kernel(c
 
   // Every load is issued before the slot is looked at, so that they make one trip to memory.
   const RawIndex slot = params.slots.raw(static_cast<int>(index));
-  LaneValues latent[kRuns];
+  float latent[kRuns][kValuesPerLane];
   float rope[2] = {};
 #pragma unroll
   for (int run = 0; run < kRuns; ++run)

@@ -53,13 +53,13 @@ class FormatList {
   }
 
   template <class Visit>
-  static void for_each(const Visit& visit) {
+  static constexpr void for_each(const Visit& visit) {
     (visit_if<First>(true, visit), ..., visit_if<Others>(true, visit));
   }
 
   // The first format that passes a test.
   template <class Test>
-  static std::optional<Id> find(const Test& test) {
+  static constexpr std::optional<Id> find(const Test& test) {
     std::optional<Id> found;
     for_each([&]<class Format>(Format format) {
       if constexpr (std::is_invocable_v<Test, Format>) {
@@ -88,7 +88,7 @@ class FormatList {
   }
 
   template <class Format, class Visit>
-  KVSIEVE_HOST_DEVICE static bool visit_if(bool is_wanted, const Visit& visit) {
+  KVSIEVE_HOST_DEVICE static constexpr bool visit_if(bool is_wanted, const Visit& visit) {
     if constexpr (std::is_invocable_v<Visit, Format>) {
       if (is_wanted) visit(Format{});
       return is_wanted;

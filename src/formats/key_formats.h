@@ -13,11 +13,11 @@ namespace kvsieve {
 using KeyFormats = FormatList<Fp8Key, Fp8FnuzKey, Fp4Key>;
 using KeyFormat = KeyFormats::Id;
 
-// For the code that is compiled once for all formats: the portable and the CPU's scorers, and the preparation.
-inline constexpr int kHeadDim = Fp8Key::kDim;
-static_assert(KeyFormats::count([]<class Format>(Format) { return Format::kDim != kHeadDim; }) == 0);
-
 // For code that learns the format at run time.
+KVSIEVE_HOST_DEVICE constexpr int key_dim(KeyFormat format) {
+  return KeyFormats::get(format, []<class Format>(Format) { return Format::kDim; });
+}
+
 KVSIEVE_HOST_DEVICE constexpr int value_bytes(KeyFormat format) {
   return KeyFormats::get(format, []<class Format>(Format) { return Format::kValueBytes; });
 }

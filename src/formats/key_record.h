@@ -19,7 +19,8 @@ struct KeyRecord : ScaledCodes<Code, Scale, kDimension, kScaleBlock> {
   static constexpr bool kHasBlockScales = kScaleBlock < kDim;  // then queries have them too, and not in their weights
   static constexpr bool kIsStored = true;                      // the store calls write it, and a cache's width tells it
 
-  static_assert(kHasBlockScales ? std::is_same_v<Code, E2m1> && std::is_same_v<Scale, Ue8m0Scale>
+  static_assert(kDim == 128 || kDim == 256, "a warp stores whole runs of 128, and a query must fit shared memory");
+  static_assert(kHasBlockScales ? kHasNibbles && std::is_same_v<Scale, Ue8m0Scale> && kScaleBlock == kFp4ValuesPerScale
                                 : (std::is_same_v<Code, E4m3> || std::is_same_v<Code, E4m3Fnuz>) &&
                                       std::is_same_v<Scale, Float32Scale>,
                 "the scorers and the preparation know no other codes and scales");

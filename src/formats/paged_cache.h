@@ -29,7 +29,7 @@ struct PagedCache {
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* values(int slot) const {
     const int offset = offset_of(slot);
     const int byte =
-        preshuffled ? (offset & ~15) * kHeadDim + (offset & 15) * kChunkBytes : offset * value_bytes(format);
+        preshuffled ? (offset & ~15) * key_dim(format) + (offset & 15) * kChunkBytes : offset * value_bytes(format);
     return page(page_of(slot)) + byte;
   }
 

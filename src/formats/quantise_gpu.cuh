@@ -1,4 +1,4 @@
-// The steps that the GPU's store calls share. A warp takes a vector, four adjacent values to a lane.
+// The steps that the GPU's store calls share. A warp takes a vector, and a lane four or eight adjacent values.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,12 @@
 namespace kvsieve::gpu {
 
 inline constexpr int kLanes = 32;
-inline constexpr int kValuesPerLane = 4;
-inline constexpr int kRunValues = kLanes * kValuesPerLane;
-
-using LaneValues = float[kValuesPerLane];
 
 // The largest magnitude_bits in this lane's scale block of kValuesPerScale values. The whole warp calls it.
-template <int kValuesPerScale>
-__device__ __forceinline__ std::uint32_t shared_amax_bits(const LaneValues& values) {
+template <int kValuesPerScale, int kCount>
+__device__ __forceinline__ std::uint32_t shared_amax_bits(const float (&values)[kCount]) {
   constexpr unsigned kAllLanes = 0xFFFFFFFFU;
-  constexpr int kLanesPerScale = kValuesPerScale / kValuesPerLane;
+  constexpr int kLanesPerScale = kValuesPerScale / kCount;
   std::uint32_t bits = 0;
 #pragma unroll
   for (const float value : values) bits = greater(bits, magnitude_bits(value));
@@ -33,13 +29,14 @@ __device__ __forceinline__ std::uint32_t shared_amax_bits(const LaneValues& valu
 }
 
 // Quantises the lane's values, which are those from `first` on, if they are among the codes. The whole warp calls it.
-template <class Format>
-__device__ __forceinline__ void store_codes(const LaneValues& values, unsigned first, ScaleRounding rounding,
+template <class Format, int kCount>
+__device__ __forceinline__ void store_codes(const float (&values)[kCount], unsigned first, ScaleRounding rounding,
                                             const CodePlace& place) {
-  static_assert(kRunValues % Format::kValuesPerScale == 0, "a warp holds whole scale blocks");
+  static_assert(kLanes * kCount % Format::kValuesPerScale == 0, "a warp holds whole scale blocks");
   const typename Format::BlockQuantiser quantiser(shared_amax_bits<Format::kValuesPerScale>(values), rounding);
   if (first >= Format::kCodes) return;
-  store_as(Format::code_address(first, place), quantiser.codes(values));
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) store_as(Format::code_address(first + i, place), quantiser.codes(values + i));
   if (first % Format::kValuesPerScale == 0) Format::store_scale(quantiser, first, place);
 }
 

@@ -15,17 +15,19 @@ namespace {
 
 constexpr int kCudaQueryAlignment = 16;
 
+// If no format has the width of q, it is the first with its codes, whose shape the error then names.
 KeyFormat query_format(const Argument& q, const Tensor& q_scales) {
   const DType dtype = q.tensor().dtype;
-  const auto format = KeyFormats::find([&]<class Format>(Format) {
+  const auto has_codes = [&]<class Format>(Format) {
     return Format::kHasBlockScales ? q_scales.given() : !q_scales.given() && Format::Code::kDType == dtype;
-  });
-  if (format) return *format;
-  const auto dtypes = KeyFormats::alternatives([]<class Format>(Format)
-                                                 requires(!Format::kHasBlockScales)
-                                               { return name(Format::Code::kDType); });
-  fail<TypeError>(q.call(), "q has dtype ", name(dtype), ", expected ", dtypes,
-                  ", or FP4 values together with their scales");
+  };
+  const auto fits = [&]<class Format>(Format format) {
+    return has_codes(format) && q.tensor().rank == 3 && q.size(2) == Format::kValueBytes;
+  };
+  if (const auto format = KeyFormats::find(fits)) return *format;
+  if (const auto format = KeyFormats::find(has_codes)) return *format;
+  fail<TypeError>(q.call(), "q has dtype ", name(dtype), ", expected ", name(E4m3::kDType), " or ",
+                  name(E4m3Fnuz::kDType), ", or FP4 values together with their scales");
 }
 
 KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params) {

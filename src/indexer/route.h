@@ -17,7 +17,7 @@ namespace kvsieve::gpu {
 
 // Hopper's scorers are compiled for each of these formats and each padded head count. The portable one takes any.
 template <class Format>
-concept ForHopper = Format::Code::kIsOcp;
+concept ForHopper = Format::Code::kIsOcp && Format::kDim == 128;
 
 struct ScorerRoute {
   Backend backend;

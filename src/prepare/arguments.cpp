@@ -28,12 +28,12 @@ T* check_head_output(const Argument& source, const char* name, const Tensor& ten
 }
 
 PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const PreparedQueries& out) {
-  q.floats().shape({"rows", "heads", kHeadDim}).contiguous_from(2);
+  q.floats().shape({"rows", "heads", kVectorDim}).contiguous_from(2);
   if (q.on_cuda()) q.aligned(kCudaVectorAlignment, 2);
   if (inputs.tokens_per_key != 1 && inputs.tokens_per_key != kCompressionRatio) {
     fail(q.call(), "tokens_per_key is ", inputs.tokens_per_key, ", expected 1 or ", kCompressionRatio);
   }
-  const double usual_scale = 1 / std::sqrt(static_cast<double>(kHeadDim) * static_cast<double>(q.size(1)));
+  const double usual_scale = 1 / std::sqrt(static_cast<double>(kVectorDim) * static_cast<double>(q.size(1)));
   PrepareQueryParams params{
       .num_queries = count_heads(q),
       .num_heads = static_cast<int>(q.size(1)),
@@ -84,25 +84,27 @@ CompressorParams check_compressor(const Argument& keys, const Compressor& compre
           .num_state_lines = line_count(state.size(0)),
           .state_tokens = static_cast<int>(tokens),
           .second_half_tokens = static_cast<int>(tokens) - kCompressionRatio,
-          .note_offset_bytes = static_cast<int>((tokens - 1) * kTokenValues + kHeadDim) * state.element_bytes(),
+          .note_offset_bytes = static_cast<int>((tokens - 1) * kTokenValues + kVectorDim) * state.element_bytes(),
           .state_rows = lines,
           .prefix_lens = prefix_lens};
 }
 
 PrepareKeyParams check_keys(Argument keys, const KeyInputs& inputs) {
-  keys.floats().shape({"rows", inputs.compressor ? kTokenValues : kHeadDim}).contiguous_from(1);
+  keys.floats().shape({"rows", inputs.compressor ? kTokenValues : kVectorDim}).contiguous_from(1);
   if (keys.size(0) > kMaxQueries) keys.fail_shape("at most ", kMaxQueries, " rows");
-  const PagedCache cache = check_cache(keys.sibling("cache", inputs.cache), inputs.layout);
+  const Argument pool = keys.sibling("cache", inputs.cache);
+  const PagedCache cache = check_cache(pool, inputs.layout);
+  if (key_dim(cache.format) != kVectorDim) pool.fail_shape("keys of ", kVectorDim, " values; store_keys takes others");
   PrepareKeyParams params{.cache = cache,
                           .batch = check_placement(keys, placement_of(inputs), cache.page_size()),
                           .keys = static_cast<const char*>(inputs.keys.data),
                           .row_bytes = step_bytes(keys, 0),
-                          .norm_weight = check_parameter(keys.sibling("norm.weight", inputs.norm.weight), {kHeadDim}),
+                          .norm_weight = check_parameter(keys.sibling("norm.weight", inputs.norm.weight), {kVectorDim}),
                           .eps = check_eps(keys.call(), inputs.norm.eps),
                           .rounding = inputs.rounding,
                           .compressor = {}};
   if (inputs.norm.bias.given()) {
-    params.norm_bias = check_parameter(keys.sibling("norm.bias", inputs.norm.bias), {kHeadDim});
+    params.norm_bias = check_parameter(keys.sibling("norm.bias", inputs.norm.bias), {kVectorDim});
   }
   if (inputs.compressor && inputs.slots.given()) fail(keys.call(), "got slots and a compressor, expected block_table");
   if (inputs.compressor) params.compressor = check_compressor(keys, *inputs.compressor, params.batch);

@@ -71,7 +71,7 @@ struct ChannelBias {
     for (int i = 0; i < kPooledTokens; ++i) at[i] = first[i % kCompressionRatio * kGatesOffset + half_offset(i)];
   }
 
-  KVSIEVE_HOST_DEVICE static constexpr int half_offset(int token) { return token < kCompressionRatio ? 0 : kHeadDim; }
+  KVSIEVE_HOST_DEVICE static constexpr int half_offset(int token) { return token < kCompressionRatio ? 0 : kVectorDim; }
 };
 
 template <DType kType, TaskKind kKind>
@@ -189,7 +189,7 @@ class CompressorTask {
  private:
   using Value = Element<kType>;
   static constexpr std::ptrdiff_t kTokenStep = kTokenValues;
-  static constexpr std::ptrdiff_t kQuarterStep = kHeadDim;
+  static constexpr std::ptrdiff_t kQuarterStep = kVectorDim;
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const CompressorParams& compressor() const { return params_.keys.compressor; }
 

@@ -25,8 +25,8 @@ template <class Task>
 void store_pooled_key(const PrepareParams& params, const Task& task) {
   const CachePlace place = task.place();
   if (!place.exists()) return;
-  std::array<float, kHeadDim> pooled{};
-  for (int channel = 0; channel < kHeadDim; ++channel) {
+  std::array<float, kVectorDim> pooled{};
+  for (int channel = 0; channel < kVectorDim; ++channel) {
     pooled[channel] = task.pool(channel, ChannelBias(params.keys.compressor, channel));
   }
   LaneVector<OneLane> vector = load_floats(kLane, pooled.data()).widened();
@@ -50,7 +50,7 @@ void prepare_keys(const PrepareParams& params, const Context& context) {
     task.locate(find_request);
     store_pooled_key(params, task);
     if constexpr (kKind != TaskKind::kInner) {
-      for (int channel = 0; channel < kHeadDim; ++channel) task.save(channel);
+      for (int channel = 0; channel < kVectorDim; ++channel) task.save(channel);
     }
   };
   store_in_parallel(num_compressor_tasks(batch), context, [&](int task) { with_task(batch, task, compress); });

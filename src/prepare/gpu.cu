@@ -14,7 +14,7 @@ namespace kvsieve::gpu {
 namespace {
 
 // In a compressor's block a thread pools each channel, and one more warp stores the key.
-constexpr int kThreads = kHeadDim + kWarpLanes;
+constexpr int kThreads = kVectorDim + kWarpLanes;
 constexpr int kWarps = kThreads / kWarpLanes;
 
 // Starts a row on its way from memory, while an inner task finds out which tokens it pools.
@@ -27,7 +27,7 @@ __device__ __forceinline__ void prefetch_row(const PrepareKeyParams& keys, int r
 }
 
 template <DType kType, TaskKind kKind>
-__device__ __forceinline__ void compress(const PrepareParams& params, int index, float (&pooled)[kHeadDim]) {
+__device__ __forceinline__ void compress(const PrepareParams& params, int index, float (&pooled)[kVectorDim]) {
   static_assert(kWarps - 1 == kCompressionRatio);
   const PrepareKeyParams& keys = params.keys;
   const auto find = [&](int row) { return find_request(keys.batch, row); };
@@ -68,7 +68,7 @@ __device__ __forceinline__ void compress(const PrepareParams& params, int index,
 
 template <DType kType>
 __device__ __forceinline__ void compress_block(const PrepareParams& params, int block) {
-  __shared__ float pooled[kHeadDim];
+  __shared__ float pooled[kVectorDim];
   with_task(params.keys.batch, block,
             [&]<TaskKind kKind>(int index) { compress<kType, kKind>(params, index, pooled); });
 }

@@ -20,7 +20,8 @@
 
 namespace kvsieve {
 
-inline constexpr int kScaleBlocks = kHeadDim / kFp4ValuesPerScale;
+inline constexpr int kScaleBlocks = 4;  // the sums and the Hadamard transform are written for so many
+inline constexpr int kVectorDim = kScaleBlocks * kFp4ValuesPerScale;
 
 template <class Lanes>
 inline constexpr int kRunOf = kFp4ValuesPerScale / Lanes::kCount;
@@ -113,7 +114,7 @@ KVSIEVE_HOST_DEVICE float mean_of(const Lanes& lanes, const LaneVector<Lanes>& v
   }
   KVSIEVE_UNROLL
   for (int distance = 1; distance < Lanes::kCount; distance *= 2) sums[0] += exchange(lanes, sums[0], distance);
-  return product(sums[0], 1.0F / kHeadDim);
+  return product(sums[0], 1.0F / kVectorDim);
 }
 
 }  // namespace kvsieve

@@ -10,6 +10,7 @@
 #include "kvsieve/limits.h"
 #include "kvsieve/prepare.h"
 #include "paging/paged_rows.h"
+#include "prepare/lane_vector.h"
 
 namespace kvsieve {
 
@@ -33,7 +34,7 @@ struct KeyPaging {
 };
 
 // A token for the compressor: two halves of values, then two halves of gates.
-inline constexpr int kGatesOffset = 2 * kHeadDim;
+inline constexpr int kGatesOffset = 2 * kVectorDim;
 inline constexpr int kTokenValues = 2 * kGatesOffset;
 inline constexpr int kPooledTokens = 2 * kCompressionRatio;
 

@@ -29,7 +29,7 @@ KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& 
   const NearIndices::Place position_at = params.rotation.positions[row];
   const auto* const values_at = RawVector<kType, Lanes>::first_of(lanes, queries.q.at(row, head));
   const char* const weight_at = queries.weights.at(row, head);
-  std::uint8_t* const codes = queries.out_q + std::int64_t{index} * (has_nibbles ? kHeadDim / 2 : kHeadDim);
+  std::uint8_t* const codes = queries.out_q + std::int64_t{index} * (has_nibbles ? kVectorDim / 2 : kVectorDim);
   Rotator<Lanes> rotator(lanes, params.rotation);
   lanes.await(position_at.address, values_at, weight_at, codes, rotator.address());
 

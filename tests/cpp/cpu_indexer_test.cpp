@@ -15,26 +15,24 @@
 namespace kvsieve::cpu {
 namespace {
 
+constexpr int kDim = Fp8Key::kDim;
+
 // A random row with a shuffled table line.
 struct Batch {
   Batch(int length, int num_heads, int page_shift)
       : width(length),
         table(ceil_div(width, 1 << page_shift)),
-        q(std::size_t{kHeadDim} * num_heads),
+        q(std::size_t{kDim} * num_heads),
         weights(num_heads),
         pages((table.size() * Fp8Key::kBytes) << page_shift, 0xFF) {
     params.num_rows = params.num_requests = 1;
     params.num_heads = num_heads;
     params.q = q.data();
-    params.q_head_stride_bytes = kHeadDim;
+    params.q_head_stride_bytes = kDim;
     params.weights = weights.data();
     params.weights_head_stride = 1;
-    params.cache = {pages.data(),
-                    Fp8Key::kBytes << page_shift,
-                    static_cast<int>(table.size()),
-                    page_shift,
-                    pages.data() + (kHeadDim << page_shift),
-                    Fp8Key::kBytes << page_shift};
+    params.cache = {pages.data(), Fp8Key::kBytes << page_shift,        static_cast<int>(table.size()),
+                    page_shift,   pages.data() + (kDim << page_shift), Fp8Key::kBytes << page_shift};
     params.seq_lens.data = &width;
     params.max_length = width;
     params.table.first.data = table.data();
@@ -48,7 +46,7 @@ struct Batch {
     std::ranges::generate(q, byte);
     std::ranges::generate(weights, [&] { return uniform(random); });
     for (int position = 0; position < width; ++position) {
-      std::generate_n(key(position), kHeadDim, byte);
+      std::generate_n(key(position), kDim, byte);
       scale(position) = 1.5F + uniform(random);
     }
   }
@@ -91,8 +89,8 @@ TEST_P(CpuIndexer, ScoresMatchFloat64ForEveryHeadCountAndPageSize) {
       double magnitude = 0;
       for (int head = 0; head < num_heads; ++head) {
         double dot = 0;
-        for (int i = 0; i < kHeadDim; ++i) {
-          const double product = e4m3_to_float(batch.q[head * kHeadDim + i]) * e4m3_to_float(batch.key(position)[i]);
+        for (int i = 0; i < kDim; ++i) {
+          const double product = e4m3_to_float(batch.q[head * kDim + i]) * e4m3_to_float(batch.key(position)[i]);
           dot += product;
           magnitude += std::abs(product * batch.weights[head]);
         }
@@ -108,11 +106,11 @@ TEST_P(CpuIndexer, EveryByteDecodesExactlyAndTinyScoresSurvive) {
   Batch batch(256, 2, 6);
   batch.weights[0] = 1;  // relu(x) - relu(-x) = x
   batch.weights[1] = -1;
-  std::fill_n(batch.q.begin(), kHeadDim, float_to_e4m3(1));
-  std::fill_n(batch.q.begin() + kHeadDim, kHeadDim, float_to_e4m3(-1));
+  std::fill_n(batch.q.begin(), kDim, float_to_e4m3(1));
+  std::fill_n(batch.q.begin() + kDim, kDim, float_to_e4m3(-1));
   for (int byte = 0; byte < 256; ++byte) {
-    std::fill_n(batch.key(byte), kHeadDim, 0);
-    batch.key(byte)[byte % kHeadDim] = static_cast<std::uint8_t>(byte);
+    std::fill_n(batch.key(byte), kDim, 0);
+    batch.key(byte)[byte % kDim] = static_cast<std::uint8_t>(byte);
     batch.scale(byte) = kScale;
   }
   const std::vector<float> scores = batch.scores();

@@ -20,7 +20,7 @@ constexpr std::uint8_t kOne = 0x38;  // in E4M3
 struct Problem {
   std::vector<float> scores;
   std::vector<std::uint8_t> cache = std::vector<std::uint8_t>(kLength * Fp8Key::kBytes);
-  std::vector<std::uint8_t> q = std::vector<std::uint8_t>(kHeadDim);
+  std::vector<std::uint8_t> q = std::vector<std::uint8_t>(Fp8Key::kDim);
   std::vector<int> table = std::vector<int>(kPages);
 
   Problem() {
@@ -29,7 +29,7 @@ struct Problem {
                            kPageSize * Fp8Key::kBytes,
                            kPages,
                            6,
-                           cache.data() + kPageSize * kHeadDim,
+                           cache.data() + kPageSize * Fp8Key::kDim,
                            kPageSize * Fp8Key::kBytes};
     for (int slot = 0; slot < kLength; ++slot) {
       scores.push_back(std::normal_distribution<float>()(random));
@@ -56,7 +56,7 @@ struct DeviceProblem {
 
   // A dirty workspace is the default.
   void run(const Stream& stream, bool workspace_is_clean) const {
-    const IndexerInputs inputs{contiguous(q.data(), DType::kFloat8E4M3, {1, 1, kHeadDim}, kDevice),
+    const IndexerInputs inputs{contiguous(q.data(), DType::kFloat8E4M3, {1, 1, Fp8Key::kDim}, kDevice),
                                contiguous(cache.data(), DType::kUInt8, {kPages, kPageSize, 1, Fp8Key::kBytes}, kDevice),
                                contiguous(weights.data(), DType::kFloat32, {1, 1}, kDevice),
                                contiguous(lengths.data(), DType::kInt32, {1}, kDevice),

@@ -48,25 +48,25 @@ struct ThreadLanes {
 
 // One request of two rows with one head, and all that a step writes.
 struct Step {
-  std::vector<std::uint16_t> values = std::vector<std::uint16_t>(std::size_t{kRows} * kHeadDim);
-  std::vector<float> floats = std::vector<float>(std::size_t{kRows} * kHeadDim);
+  std::vector<std::uint16_t> values = std::vector<std::uint16_t>(std::size_t{kRows} * Fp8Key::kDim);
+  std::vector<float> floats = std::vector<float>(std::size_t{kRows} * Fp8Key::kDim);
   std::array<std::int32_t, kRows> positions{1, 3};
   std::array<std::int32_t, kRows> pages{};
 
   std::vector<std::uint8_t> cache = std::vector<std::uint8_t>(std::size_t{kPageSize} * Fp8Key::kBytes);
-  std::vector<std::uint8_t> q = std::vector<std::uint8_t>(std::size_t{kRows} * kHeadDim);
+  std::vector<std::uint8_t> q = std::vector<std::uint8_t>(std::size_t{kRows} * Fp8Key::kDim);
   std::array<std::int32_t, kRows> q_scales{};
   std::array<float, kRows> weights{};
   std::array<std::int32_t, kRows> seq_lens{};
 
   Tensor rows = contiguous(positions.data(), DType::kInt32, {kRows});
   Rotation rotation{contiguous(floats.data(), DType::kFloat32, {4, 32, 2})};
-  QueryInputs queries{contiguous(values.data(), DType::kBFloat16, {kRows, 1, kHeadDim}),
+  QueryInputs queries{contiguous(values.data(), DType::kBFloat16, {kRows, 1, Fp8Key::kDim}),
                       contiguous(floats.data(), DType::kFloat32, {kRows, 1})};
-  KeyInputs keys{.keys = contiguous(values.data(), DType::kBFloat16, {kRows, kHeadDim}),
+  KeyInputs keys{.keys = contiguous(values.data(), DType::kBFloat16, {kRows, Fp8Key::kDim}),
                  .block_table = contiguous(pages.data(), DType::kInt32, {kRows, 1}),
-                 .norm = {contiguous(floats.data(), DType::kFloat32, {kHeadDim}),
-                          contiguous(&floats[kHeadDim], DType::kFloat32, {kHeadDim})}};
+                 .norm = {contiguous(floats.data(), DType::kFloat32, {Fp8Key::kDim}),
+                          contiguous(&floats[Fp8Key::kDim], DType::kFloat32, {Fp8Key::kDim})}};
   PreparedQueries out{.weights = contiguous(weights.data(), DType::kFloat32, {kRows, 1}),
                       .seq_lens = contiguous(seq_lens.data(), DType::kInt32, {kRows})};
 

@@ -23,7 +23,10 @@ def _check_format(call: str, format: str, names: Collection[str]) -> str:
 
 def key_bytes_of(cache: Tensor) -> int:
     """The size of a key in a cache of any accepted shape. The library refuses the other shapes."""
-    return FP4_KEY_BYTES if cache.ndim > 0 and cache.shape[-1] % FP4_KEY_BYTES == 0 else KEY_BYTES["fp8"]
+    for key_bytes in KEY_BYTES.values():
+        if cache.ndim > 0 and cache.shape[-1] % key_bytes == 0:
+            return key_bytes
+    return KEY_BYTES["fp8"]
 
 
 def _empty_cache(num_pages: int, page_size: int, device: torch.device, format: str = "fp8") -> Tensor:

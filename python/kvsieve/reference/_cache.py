@@ -104,8 +104,8 @@ class _Pages:
 
     def __init__(self, cache: Tensor, layout: str) -> None:
         page_bytes = math.prod(cache.shape[1:])
-        self.is_fp4 = page_bytes % (_VALUE_BYTES["fp4"] + _SCALE_BYTES) == 0
-        self.value_bytes = _VALUE_BYTES["fp4" if self.is_fp4 else "fp8"]
+        format = next(name for name, size in _VALUE_BYTES.items() if page_bytes % (size + _SCALE_BYTES) == 0)
+        self.is_fp4, self.value_bytes = format == "fp4", _VALUE_BYTES[format]
         self.count, self.size = len(cache), page_bytes // (self.value_bytes + _SCALE_BYTES)
         pages = cache.view(torch.uint8).view(self.count, page_bytes)
         values, scales = pages.split([self.size * self.value_bytes, self.size * _SCALE_BYTES], dim=1)

@@ -12,13 +12,13 @@ namespace {
 struct Avx2 {
   using Vector = __m256;
   static constexpr int kKeysAtOnce = 6;
-  static constexpr int kWords = kHeadDim;
+  static constexpr int kValuesPerWord = 1;
   static constexpr float kDecodedScale = 0x1p-8F;
 
   // Sign-extended and shifted left by 7, a byte is the float16 of its value / 256, subnormals included, but for a copy
   // of the sign in the exponent's top bit. Adding 0x80 flips that bit for NaN alone, so the xor sets it for NaN alone.
-  KVSIEVE_TARGET static void decode(const std::uint8_t* bytes, float* words) {
-    for (int i = 0; i < kHeadDim; i += 16) {
+  KVSIEVE_TARGET static void decode(const std::uint8_t* bytes, int count, float* words) {
+    for (int i = 0; i < count; i += 16) {
       const __m128i packed = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes + i));
       const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(packed), 7);
       const __m256i flipped = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
@@ -42,7 +42,7 @@ struct Avx2 {
 }  // namespace
 
 std::unique_ptr<RowScorer> make_avx2_scorer(const IndexerParams& params, int row) {
-  return std::make_unique<TiledScorer<Avx2>>(params, row);
+  return make_tiled_scorer<Avx2>(params, row);
 }
 
 }  // namespace kvsieve::cpu

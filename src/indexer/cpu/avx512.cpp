@@ -12,12 +12,12 @@ namespace {
 struct Avx512 {
   using Vector = __m512;
   static constexpr int kKeysAtOnce = 12;
-  static constexpr int kWords = kHeadDim;
+  static constexpr int kValuesPerWord = 1;
   static constexpr float kDecodedScale = 0x1p-8F;
 
   // By way of float16, as avx2.cpp explains.
-  KVSIEVE_TARGET static void decode(const std::uint8_t* bytes, float* words) {
-    for (int i = 0; i < kHeadDim; i += 32) {
+  KVSIEVE_TARGET static void decode(const std::uint8_t* bytes, int count, float* words) {
+    for (int i = 0; i < count; i += 32) {
       const __m256i packed = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + i));
       const __m512i shifted = _mm512_slli_epi16(_mm512_cvtepi8_epi16(packed), 7);
       const __m512i flipped = _mm512_add_epi16(shifted, _mm512_set1_epi16(0x80));
@@ -37,7 +37,7 @@ struct Avx512 {
 }  // namespace
 
 std::unique_ptr<RowScorer> make_avx512_scorer(const IndexerParams& params, int row) {
-  return std::make_unique<TiledScorer<Avx512>>(params, row);
+  return make_tiled_scorer<Avx512>(params, row);
 }
 
 }  // namespace kvsieve::cpu

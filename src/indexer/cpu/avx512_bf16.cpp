@@ -26,7 +26,7 @@ alignas(64) constexpr auto kHighBytes = byte_table(24);
 struct Avx512Bf16 {
   using Vector = __m512;
   static constexpr int kKeysAtOnce = 12;
-  static constexpr int kWords = kHeadDim / 2;  // a word is two bfloat16 values
+  static constexpr int kValuesPerWord = 2;  // in bfloat16
   static constexpr float kDecodedScale = 1.0F;
 
   // Ignores the top bit of each code, the sign.
@@ -34,8 +34,8 @@ struct Avx512Bf16 {
     return _mm512_permutex2var_epi8(_mm512_load_si512(table.data()), codes, _mm512_load_si512(table.data() + 64));
   }
 
-  KVSIEVE_TARGET static void decode(const std::uint8_t* bytes, float* words) {
-    for (int i = 0; i < kWords; i += 32, bytes += 64) {
+  KVSIEVE_TARGET static void decode(const std::uint8_t* bytes, int count, float* words) {
+    for (int i = 0; i < count / 2; i += 32, bytes += 64) {
       const __m512i codes = _mm512_loadu_si512(bytes);
       const __m512i low = look_up(kLowBytes, codes);
       const __m512i high = look_up(kHighBytes, codes) | (codes & _mm512_set1_epi8(-0x80));
@@ -54,7 +54,7 @@ struct Avx512Bf16 {
 }  // namespace
 
 std::unique_ptr<RowScorer> make_avx512_bf16_scorer(const IndexerParams& params, int row) {
-  return std::make_unique<TiledScorer<Avx512Bf16>>(params, row);
+  return make_tiled_scorer<Avx512Bf16>(params, row);
 }
 
 }  // namespace kvsieve::cpu

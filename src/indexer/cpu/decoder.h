@@ -13,35 +13,37 @@
 
 namespace kvsieve::cpu {
 
-template <class Level>
+template <class Level, int kDim>
 class Decoder {
  public:
+  static constexpr int kWords = kDim / Level::kValuesPerWord;
+
   // The factor in the words that decode() writes.
   static float scale_of(KeyFormat format) { return holds<E4m3>(format) ? Level::kDecodedScale : 1.0F; }
 
   // The chunks of `values` lie `chunk_stride` apart. Only FP4 reads `block_scales`, and multiplies them in.
   KVSIEVE_TARGET static void decode(KeyFormat format, const std::uint8_t* values, int chunk_stride,
                                     const void* block_scales, float* words) {
-    alignas(64) std::uint8_t adjacent[kHeadDim];
+    alignas(64) std::uint8_t adjacent[kDim];
     if (chunk_stride != kChunkBytes) {
-      for (std::ptrdiff_t chunk = 0; chunk < kHeadDim / kChunkBytes; ++chunk) {
+      for (std::ptrdiff_t chunk = 0; chunk < kDim / kChunkBytes; ++chunk) {
         std::memcpy(adjacent + chunk * kChunkBytes, values + chunk * chunk_stride, kChunkBytes);
       }
       values = adjacent;
     }
-    if (holds<E4m3>(format)) return Level::decode(values, words);
+    if (holds<E4m3>(format)) return Level::decode(values, kDim, words);
 
-    alignas(64) float floats[kHeadDim];
+    alignas(64) float floats[kDim];
     if (holds<E2m1>(format)) {
       decode_fp4(values, static_cast<const std::uint8_t*>(block_scales), floats);
     } else {
-      for (int i = 0; i < kHeadDim; ++i) floats[i] = kFnuzValues[values[i]];
+      for (int i = 0; i < kDim; ++i) floats[i] = kFnuzValues[values[i]];
     }
     pack(floats, words);
   }
 
  private:
-  static constexpr int kHalf = kHeadDim / 2;
+  static constexpr int kHalf = kDim / 2;
   static constexpr int kScaleBlockBytes = kFp4ValuesPerScale / 2;
   static constexpr auto kFnuzValues = byte_values(e4m3fnuz_to_float);
 
@@ -61,10 +63,9 @@ class Decoder {
 
   // A word is one float32, or two bfloat16 values, which have bits enough for every format.
   KVSIEVE_TARGET static void pack(const float* floats, float* words) {
-    for (int i = 0; i < Level::kWords; ++i) {
+    for (int i = 0; i < kWords; ++i) {
       auto word = std::bit_cast<std::uint32_t>(floats[i]);
-      if constexpr (Level::kWords == kHalf)
-        word = word >> 16 | (std::bit_cast<std::uint32_t>(floats[kHalf + i]) & ~0xFFFFU);
+      if constexpr (kWords == kHalf) word = word >> 16 | (std::bit_cast<std::uint32_t>(floats[kHalf + i]) & ~0xFFFFU);
       words[i] = std::bit_cast<float>(word);
     }
   }

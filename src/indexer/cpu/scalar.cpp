@@ -10,11 +10,11 @@ constexpr auto kE4m3Values = byte_values(e4m3_to_float);
 struct Scalar {
   using Vector [[gnu::vector_size(16)]] = float;
   static constexpr int kKeysAtOnce = 6;
-  static constexpr int kWords = kHeadDim;
+  static constexpr int kValuesPerWord = 1;
   static constexpr float kDecodedScale = 1.0F;
 
-  static void decode(const std::uint8_t* bytes, float* words) {
-    for (int i = 0; i < kHeadDim; ++i) words[i] = kE4m3Values[bytes[i]];
+  static void decode(const std::uint8_t* bytes, int count, float* words) {
+    for (int i = 0; i < count; ++i) words[i] = kE4m3Values[bytes[i]];
   }
 
   static Vector dot(Vector sums, Vector query, float word) { return sums + query * word; }
@@ -25,7 +25,7 @@ struct Scalar {
 }  // namespace
 
 std::unique_ptr<RowScorer> make_scalar_scorer(const IndexerParams& params, int row) {
-  return std::make_unique<TiledScorer<Scalar>>(params, row);
+  return make_tiled_scorer<Scalar>(params, row);
 }
 
 }  // namespace kvsieve::cpu

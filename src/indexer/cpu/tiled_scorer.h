@@ -1,12 +1,13 @@
 // The scoring loop of every SIMD level: a matrix product with heads in the lanes and a tile of keys in the registers.
 //
-// A level's file defines KVSIEVE_TARGET as its target attribute, includes this header, and instantiates TiledScorer
+// A level's file defines KVSIEVE_TARGET as its target attribute, includes this header, and calls make_tiled_scorer
 // with a type in its anonymous namespace, so that no code for one instruction set is ever linked in for another:
 //
 //   Vector                      float lanes, with the compiler's vector operators
 //   kKeysAtOnce                 the keys whose sums for two vectors of heads fit the registers; divides kTileKeys
-//   kWords, kDecodedScale       decode() turns kHeadDim values into kWords 32-bit words, scaled by kDecodedScale
-//   decode(bytes, words)        from E4M3, exact, NaN kept; the order of the values is the level's own
+//   kValuesPerWord              1 or 2, in each 32-bit word that decode() writes
+//   kDecodedScale               a factor in those values
+//   decode(bytes, count, words) from E4M3, exact, NaN kept; the order of the values is the level's own
 //   dot(sums, query, word)      adds, in each lane, the product of that head's word and one word of a key
 //   sum_lanes(vector)           in a fixed order
 #pragma once
@@ -25,7 +26,7 @@
 
 namespace kvsieve::cpu {
 
-template <class Level>
+template <class Level, int kDim>
 class TiledScorer final : public RowScorer {
  public:
   KVSIEVE_TARGET TiledScorer(const IndexerParams& params, int row)
@@ -58,12 +59,13 @@ class TiledScorer final : public RowScorer {
 
  private:
   using Vector = typename Level::Vector;
+  using Decoder = cpu::Decoder<Level, kDim>;
 
   static constexpr int kLanes = sizeof(Vector) / sizeof(float);
-  static constexpr int kWords = Level::kWords;
+  static constexpr int kWords = Decoder::kWords;
   static constexpr int kMaxVectors = kMaxHeads / kLanes;
   static constexpr float kUnseenScale = -std::numeric_limits<float>::infinity();
-  alignas(64) static constexpr std::array<std::uint8_t, 16 * kHeadDim> kZeros{};  // as far as a preshuffled key reaches
+  alignas(64) static constexpr std::array<std::uint8_t, 16 * kDim> kZeros{};  // as far as a preshuffled key reaches
 
   using TileScores = std::array<float, round_up(kTileKeys, kLanes)>;
 
@@ -75,8 +77,8 @@ class TiledScorer final : public RowScorer {
 
   KVSIEVE_TARGET void decode_head(int head, float* words) const {
     const KeyFormat format = cache_.format;
-    Decoder<Level>::decode(format, source_.values(head), kChunkBytes, source_.block_scales(head), words);
-    if (const float scale = Decoder<Level>::scale_of(format); scale != 1.0F) {
+    Decoder::decode(format, source_.values(head), kChunkBytes, source_.block_scales(head), words);
+    if (const float scale = Decoder::scale_of(format); scale != 1.0F) {
       // The query undoes both its own scale and the keys'. They are powers of two, so this is exact.
       for (int word = 0; word < kWords; ++word) words[word] *= 1.0F / (scale * scale);
     }
@@ -100,9 +102,8 @@ class TiledScorer final : public RowScorer {
 
   KVSIEVE_TARGET TileScores score_tile(const Tile& tile, const Tile& next) {
     for (int key = 0; key < kTileKeys; ++key) {
-      Decoder<Level>::decode(cache_.format, tile.values[key], cache_.chunk_stride(), tile.scales[key], keys_[key]);
-      __builtin_prefetch(next.values[key]);
-      __builtin_prefetch(next.values[key] + kHeadDim / 2);
+      Decoder::decode(cache_.format, tile.values[key], cache_.chunk_stride(), tile.scales[key], keys_[key]);
+      for (int byte = 0; byte < kDim; byte += 64) __builtin_prefetch(next.values[key] + byte);
       __builtin_prefetch(next.scales[key]);
     }
 
@@ -173,5 +174,15 @@ class TiledScorer final : public RowScorer {
   alignas(64) float keys_[kTileKeys][kWords];
   alignas(64) float query_[kMaxVectors][kWords][kLanes];
 };
+
+// Formats of one dimension share a scorer.
+template <class Level>
+std::unique_ptr<RowScorer> make_tiled_scorer(const IndexerParams& params, int row) {
+  std::unique_ptr<RowScorer> scorer;
+  KeyFormats::with(params.cache.format, [&]<class Format>(Format) {
+    scorer = std::make_unique<TiledScorer<Level, Format::kDim>>(params, row);
+  });
+  return scorer;
+}
 
 }  // namespace kvsieve::cpu

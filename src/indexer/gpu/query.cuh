@@ -10,7 +10,6 @@
 namespace kvsieve::gpu {
 
 inline constexpr int kMaxPaddedHeads = 128;
-inline constexpr int kChunksPerHead = kHeadDim / 16;
 
 // Values 16 * chunk .. 16 * chunk + 15 of a head.
 __device__ __forceinline__ uint4 load_query_chunk(const PagedParams& params, bool has_nibbles, int row, int head,

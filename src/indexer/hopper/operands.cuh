@@ -87,16 +87,17 @@ template <class Format, int kHeads, int kRows>
 class QueryOperand {
  public:
   static constexpr int kColumns = kRows * kHeads;
+  static constexpr int kChunksPerHead = Format::kDim / 16;
   static_assert(Format::kDim == 128, "a head is one row of the 128-byte swizzle, and four wgmma steps");
 
   // By threads 0 .. kThreads - 1, which must sync before the operand is used. row_at(i) is the i-th row.
   template <int kThreads, class RowAt>
   __device__ void load(const PagedParams& params, RowAt row_at, unsigned thread) {
-    constexpr int kColumnsPerPass = kThreads / gpu::kChunksPerHead;
+    constexpr int kColumnsPerPass = kThreads / kChunksPerHead;
     constexpr int kPasses = ceil_div(kColumns, kColumnsPerPass);
     const auto row_of = [&](unsigned column) { return row_at(kRows > 1 ? column / 4 % 2 : 0); };
-    const int first_column = thread / gpu::kChunksPerHead;
-    const int chunk = thread % gpu::kChunksPerHead;
+    const int first_column = thread / kChunksPerHead;
+    const int chunk = thread % kChunksPerHead;
 
     uint4 chunks[kPasses];
 #pragma unroll

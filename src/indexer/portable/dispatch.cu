@@ -1,16 +1,21 @@
-// The portable kernels. The format and the head count are run-time values here.
+// The portable kernels. They are compiled for each dimension, and take the format and the head count at run time.
 #include "indexer/backends.h"
 #include "indexer/gpu/dispatch.cuh"
 #include "indexer/portable/scorer.cuh"
 
 namespace kvsieve::portable {
 
+template <int kDim>
+using Dispatch = gpu::IndexerDispatch<Scorer<kDim>, GroupScorer<kDim>>;
+
 void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order, const Context& context) {
-  gpu::IndexerDispatch<Scorer, GroupScorer>(params, context).topk(topk, order);
+  KeyFormats::with(params.cache.format,
+                   [&]<class Format>(Format) { Dispatch<Format::kDim>(params, context).topk(topk, order); });
 }
 
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
-  gpu::IndexerDispatch<Scorer, GroupScorer>(params, context).scores(scores);
+  KeyFormats::with(params.cache.format,
+                   [&]<class Format>(Format) { Dispatch<Format::kDim>(params, context).scores(scores); });
 }
 
 }  // namespace kvsieve::portable

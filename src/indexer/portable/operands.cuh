@@ -21,19 +21,19 @@ namespace kvsieve::portable {
 using gpu::Team;
 using gpu::Warp;
 
-inline constexpr int kSteps = kHeadDim / 16;  // one for each 32-bit word that a lane holds of a key
-
 // Eight heads.
+template <int kDim>
 struct HeadOctet {
-  uint4 fragments[kSteps / 2][Warp::kThreads];  // for two steps each
+  uint4 fragments[kDim / 32][Warp::kThreads];  // for two steps of 16 values each
   float2 weights[4];
 };
 
 KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.num_heads + 7) >> 3; }
 
 // The team loads row_at(0), row_at(1) and so on, and must sync before they are used.
-template <class RowAt>
-__device__ void load_queries(const PagedParams& params, RowAt row_at, int num_rows, HeadOctet* octets) {
+template <int kDim, class RowAt>
+__device__ void load_queries(const PagedParams& params, RowAt row_at, int num_rows, HeadOctet<kDim>* octets) {
+  constexpr int kChunksPerHead = kDim / 16;
   const bool has_nibbles = code_bits(params.cache.format) == 4;
   // Widened values are 2^-8 times their own. Queries are made 2^7 times theirs, the most that float16 holds.
   const auto pair = [&](std::uint32_t word, std::uint32_t widened) {
@@ -46,23 +46,28 @@ __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_ro
                  pair(second, widen_even_bytes(second)), pair(second, widen_odd_bytes(second))};
   };
 
-  // Four lanes share a key. Each holds 16 values of either half, or for FP4 one scale block.
-  const int chunk = Team::thread() % gpu::kChunksPerHead;
+  // Four lanes share a key. Each holds 16 values of every run of 64, or for FP4 one scale block.
+  const int chunk = Team::thread() % kChunksPerHead;
   const int quarter = has_nibbles ? chunk / 2 : chunk % 4;
-  const int half = has_nibbles ? chunk % 2 : chunk / 4;
+  const int run = has_nibbles ? chunk % 2 : chunk / 4;
   const unsigned heads = 8 * octets_of(params);
 #pragma unroll 1
-  for (unsigned column = Team::thread() / gpu::kChunksPerHead; column < num_rows * heads;
-       column += Team::kThreads / gpu::kChunksPerHead) {
+  for (unsigned column = Team::thread() / kChunksPerHead; column < num_rows * heads;
+       column += Team::kThreads / kChunksPerHead) {
     const int row = row_at(static_cast<int>(column / heads));
     const int head = static_cast<int>(column % heads);
     const uint4 words = gpu::load_query_chunk(params, has_nibbles, row, head, chunk);
     const float weight = gpu::load_query_weight(params, has_nibbles, row, head);
-    HeadOctet& octet = octets[column / 8];
-    octet.fragments[2 * half][head % 8 * 4 + quarter] = fragments(words.x, words.y);
-    octet.fragments[2 * half + 1][head % 8 * 4 + quarter] = fragments(words.z, words.w);
+    HeadOctet<kDim>& octet = octets[column / 8];
+    octet.fragments[2 * run][head % 8 * 4 + quarter] = fragments(words.x, words.y);
+    octet.fragments[2 * run + 1][head % 8 * 4 + quarter] = fragments(words.z, words.w);
     if (chunk == 0) reinterpret_cast<float*>(octet.weights)[head % 8] = weight;
   }
+}
+
+constexpr KeyFormat e4m3_format(int dim) {
+  const auto fits = [&]<class Format>(Format) { return Format::kDim == dim && Format::Code::kDType == E4m3::kDType; };
+  return KeyFormats::find(fits).value_or(KeyFormat{});  // without one, no keys of this dimension are plain
 }
 
 struct KeyOptions {
@@ -78,7 +83,7 @@ struct KeyOptions {
 
 // A warp's 32 keys, as two fragments of 16 rows. Each lane answers for one, and four neighbours load theirs together.
 // Plain keys get code of their own, without the branches for the others.
-template <bool kReadOnce, bool kIsPlain>
+template <int kDim, bool kReadOnce, bool kIsPlain>
 class KeyOperand {
  public:
   // Calls visit(position, slot, keys) for each position of these tiles, in whole warps of the team.
@@ -86,7 +91,7 @@ class KeyOperand {
   __device__ static void for_each(PagedCache cache, KeyOptions options, const TableLine& line, int begin_tile,
                                   int end_tile, int end_position, Visit visit) {
     if constexpr (kIsPlain) {
-      cache.format = KeyFormats::kId<Fp8Key>;
+      cache.format = kPlainFormat;
       cache.preshuffled = false;
       options.are_aligned = true;
     }
@@ -105,7 +110,8 @@ class KeyOperand {
       const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
       next_page = page_at(position + 2 * Team::kThreads);
       if (next_slot >= 0) {
-        ptx::prefetch_to_l2(cache.values(next_slot));
+#pragma unroll
+        for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(next_slot) + byte);
         ptx::prefetch_to_l2(cache.scale(next_slot));
       }
 
@@ -116,10 +122,10 @@ class KeyOperand {
 
   // The score of this lane's key for a row whose query is loaded. The order of the sum is part of the contract: it must
   // not depend on where the key or the row is.
-  __device__ float score(const PagedParams& params, const HeadOctet* query, int row, int slot) const {
+  __device__ float score(const PagedParams& params, const HeadOctet<kDim>* query, int row, int slot) const {
     float sums[4] = {};
 #pragma unroll 1
-    for (const HeadOctet* octet = query; octet != query + octets_of(params); ++octet) {
+    for (const HeadOctet<kDim>* octet = query; octet != query + octets_of(params); ++octet) {
       float dots[2][4] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
@@ -146,6 +152,8 @@ class KeyOperand {
   }
 
  private:
+  static constexpr int kSteps = kDim / 16;  // one for each 32-bit word that a lane holds of a key
+  static constexpr KeyFormat kPlainFormat = e4m3_format(kDim);
   using Words = std::uint32_t[4][kSteps];  // this lane's quarter of four keys
 
   __device__ KeyOperand(KeyFormat format, Words& words, float scale) : format_(format), scale_(scale) {
@@ -169,19 +177,19 @@ class KeyOperand {
     for (int key = 0; key < 4; ++key) {
       const auto* values = reinterpret_cast<const std::uint8_t*>(__shfl_sync(Warp::kAll, own, key, 4));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int run = 0; run < kDim / 64; ++run) {
         const auto* source =
-            reinterpret_cast<const uint4*>(values + (4 * half + Warp::lane() % 4) * cache.chunk_stride());
+            reinterpret_cast<const uint4*>(values + (4 * run + Warp::lane() % 4) * cache.chunk_stride());
         const auto* parts = reinterpret_cast<const unsigned*>(source);
-        const bool reads = values != nullptr && (half == 0 || !holds<E2m1>(cache.format));
+        const bool reads = values != nullptr && (run == 0 || !holds<E2m1>(cache.format));
         uint4 four{};
         if (reads && options.are_aligned) four = kReadOnce ? __ldcs(source) : __ldcg(source);
         if (reads && !options.are_aligned)
           four = {__ldca(parts), __ldca(parts + 1), __ldca(parts + 2), __ldca(parts + 3)};
-        words[key][4 * half] = four.x;
-        words[key][4 * half + 1] = four.y;
-        words[key][4 * half + 2] = four.z;
-        words[key][4 * half + 3] = four.w;
+        words[key][4 * run] = four.x;
+        words[key][4 * run + 1] = four.y;
+        words[key][4 * run + 2] = four.z;
+        words[key][4 * run + 3] = four.w;
       }
     }
   }
@@ -221,10 +229,10 @@ class KeyOperand {
   float scale_;
 };
 
-template <bool kReadOnce, class... Arguments>
+template <int kDim, bool kReadOnce, class... Arguments>
 __device__ void for_each_key(const PagedCache& cache, KeyOptions options, const Arguments&... arguments) {
-  if (options.are_plain) return KeyOperand<kReadOnce, true>::for_each(cache, options, arguments...);
-  KeyOperand<kReadOnce, false>::for_each(cache, options, arguments...);
+  if (options.are_plain) return KeyOperand<kDim, kReadOnce, true>::for_each(cache, options, arguments...);
+  KeyOperand<kDim, kReadOnce, false>::for_each(cache, options, arguments...);
 }
 
 }  // namespace kvsieve::portable

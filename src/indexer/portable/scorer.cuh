@@ -13,6 +13,7 @@ namespace kvsieve::portable {
 
 inline constexpr std::size_t kSharedBytesLimit = 99 * 1024;  // that of sm_86, sm_89 and sm_120
 
+template <int kDim>
 class Scorer {
  public:
   static constexpr int kThreads = Team::kThreads;
@@ -22,7 +23,7 @@ class Scorer {
   static Params make_params(const PagedParams& params) { return KeyOptions::of(params.cache); }
 
   struct Storage {
-    HeadOctet query[gpu::kMaxPaddedHeads / 8];
+    HeadOctet<kDim> query[gpu::kMaxPaddedHeads / 8];
   };
 
   __device__ Scorer(Storage& storage, const PagedParams& params, const Params& options)
@@ -37,10 +38,10 @@ class Scorer {
 
   template <class Take>
   __device__ void score(const gpu::RowSpan& span, int begin_tile, int end_tile, Take take) const {
-    for_each_key<true>(params_.cache, options_, params_.table_line(span.row), begin_tile, end_tile, span.end_position(),
-                       [&](int position, int slot, const auto& keys) {
-                         take(position, slot, keys.score(params_, storage_.query, span.row, slot));
-                       });
+    for_each_key<kDim, true>(params_.cache, options_, params_.table_line(span.row), begin_tile, end_tile,
+                             span.end_position(), [&](int position, int slot, const auto& keys) {
+                               take(position, slot, keys.score(params_, storage_.query, span.row, slot));
+                             });
   }
 
  private:
@@ -50,6 +51,7 @@ class Scorer {
 };
 
 // The rows share the loading and widening of each key.
+template <int kDim>
 class GroupScorer {
  public:
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
@@ -64,11 +66,11 @@ class GroupScorer {
   }
 
   struct Storage {
-    alignas(HeadOctet) std::byte queries[kSpareBytes];
+    alignas(HeadOctet<kDim>) std::byte queries[kSpareBytes];
   };
 
   __device__ GroupScorer(Storage& storage, const IndexerParams& params, const Params& options)
-      : queries_(reinterpret_cast<HeadOctet*>(storage.queries)), params_(params), options_(options) {}
+      : queries_(reinterpret_cast<HeadOctet<kDim>*>(storage.queries)), params_(params), options_(options) {}
 
   __device__ void init() {}
 
@@ -87,15 +89,15 @@ class GroupScorer {
         if (is_within) target.row(member)[position] = score;
       }
     };
-    for_each_key<false>(params_.cache, options_, span.line, begin_tile, end_tile,
-                        lesser(span.max_length, end_tile * gpu::kTileKeys), score_rows);
+    for_each_key<kDim, false>(params_.cache, options_, span.line, begin_tile, end_tile,
+                              lesser(span.max_length, end_tile * gpu::kTileKeys), score_rows);
     Team::sync();  // the scores are written
   }
 
  private:
-  static constexpr int kMaxOctets = kSpareBytes / sizeof(HeadOctet);
+  static constexpr int kMaxOctets = kSpareBytes / sizeof(HeadOctet<kDim>);
 
-  HeadOctet* queries_;
+  HeadOctet<kDim>* queries_;
   const IndexerParams& params_;
   const Params& options_;
 };

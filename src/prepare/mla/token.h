@@ -11,7 +11,7 @@
 
 namespace kvsieve {
 
-inline constexpr int kLatentVectors = kLatentDim / kHeadDim;
+inline constexpr int kLatentVectors = kLatentDim / kVectorDim;
 
 // A lane's part of the 64 values that RoPE turns, as two scale blocks of a LaneVector.
 template <class Lanes>
@@ -73,7 +73,7 @@ class LaneToken {
     using Raw = RawVector<kType, Lanes>;
     KVSIEVE_UNROLL
     for (int v = 0; v < kLatentVectors; ++v) {
-      latent_[v] = Raw(Raw::first_of(lanes_, params_.latent.at(row)) + std::ptrdiff_t{v} * kHeadDim).widened();
+      latent_[v] = Raw(Raw::first_of(lanes_, params_.latent.at(row)) + std::ptrdiff_t{v} * kVectorDim).widened();
     }
     rope_.template load<kType>(lanes_, params_.rope.at(row));
   }
@@ -106,7 +106,7 @@ class LaneToken {
     float means[kLatentVectors];
     KVSIEVE_UNROLL
     for (int v = 0; v < kLatentVectors; ++v) {
-      weights[v] = Raw(Raw::first_of(lanes_, params_.norm_weight) + std::ptrdiff_t{v} * kHeadDim);
+      weights[v] = Raw(Raw::first_of(lanes_, params_.norm_weight) + std::ptrdiff_t{v} * kVectorDim);
       means[v] = mean_of(lanes_, latent_[v], [](float value) { return product(value, value); });
     }
     const float variance = product((means[0] + means[1]) + (means[2] + means[3]), 1.0F / kLatentVectors);
@@ -140,7 +140,7 @@ class LaneToken {
     static_assert(kScaleBlocks % kCount == 0 && Format::kValuesPerScale % kFp4ValuesPerScale == 0);
     constexpr std::ptrdiff_t kVector = kScale * kCount / kScaleBlocks;
     const float scale = store_fp8<kScale * kCount % kScaleBlocks, kCount>(
-        lanes_, latent_[kVector], 1.0F, Scale::rounding(params_.rounding), values + kVector * kHeadDim);
+        lanes_, latent_[kVector], 1.0F, Scale::rounding(params_.rounding), values + kVector * kVectorDim);
     scale_words[kScale * Scale::kBits / 32] |= std::uint32_t{Scale::from_float(scale)} << kScale * Scale::kBits % 32;
     if constexpr (kScale + 1 < Format::kScales) store_codes<Format, kScale + 1>(values, scale_words);
   }
@@ -150,7 +150,7 @@ class LaneToken {
     KVSIEVE_UNROLL
     for (int v = 0; v < kLatentVectors; ++v) {
       const int count = v < kLast || params_.has_kpe ? kScaleBlocks : kScaleBlocks - 2;
-      store_runs<kType>(lanes_, latent_[v].at, values + v * sizeof(Element<kType>[kHeadDim]), count);
+      store_runs<kType>(lanes_, latent_[v].at, values + v * sizeof(Element<kType>[kVectorDim]), count);
     }
     store_runs<kType>(lanes_, rope_.at, rest);
   }
