@@ -20,9 +20,8 @@ void check_keys(const Argument& q_nope, const AttentionInputs& inputs, Attention
     q_nope.sibling("q_pe", inputs.q_pe).dtype({params.dtype});
     q_nope.sibling("kpe", inputs.kpe).dtype({params.dtype});
   }
-  const CheckedCache cache = check_cache(q_nope, inputs.q_pe, ckv, "kpe", inputs.kpe);
-  params.format = cache.format;
-  params.keys = {cache.tokens.values, cache.tokens.rest};
+  const TokenCache cache = check_cache(params.format, q_nope, inputs.q_pe, ckv, "kpe", inputs.kpe);
+  params.keys = {cache.values, cache.rest};
   params.num_pages = static_cast<int>(ckv.size(0));
   params.page_size = static_cast<int>(ckv.size(1));
 }
@@ -108,7 +107,7 @@ void check_request_values(const char* call, const AttentionParams& params, int i
 AttentionParams check_attention(const char* call, const AttentionInputs& inputs, const AttentionOutputs& outputs) {
   AttentionParams params;
   Argument q_nope(call, "q_nope", inputs.q_nope);
-  check_queries(q_nope, inputs.q_pe, params);
+  check_queries(q_nope, inputs.q_pe, inputs.ckv, params);
   check_keys(q_nope, inputs, params);
   check_page_ids(q_nope, inputs, params);
 

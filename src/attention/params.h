@@ -30,8 +30,8 @@ struct Vectors {
 
 // Queries or keys, as the bits of float16 or bfloat16.
 struct LatentVectors {
-  Vectors<const std::uint16_t> latent;  // kLatentDim values
-  Vectors<const std::uint16_t> rope;    // kRopeDim values
+  Vectors<const std::uint16_t> latent;
+  Vectors<const std::uint16_t> rope;
 };
 
 struct AttentionRequest {
@@ -54,7 +54,7 @@ struct QueryParams {
   bool batch_invariant = false;
   Vectors<const float> sinks;  // optional, [1, heads] of one logit, in base e
 
-  Vectors<std::uint16_t> out;  // [rows, heads] of kLatentDim values
+  Vectors<std::uint16_t> out;  // [rows, heads] of the format's latent values
   Vectors<float> lse;          // [rows, heads] of one value
   Vectors<float> max_logits;   // optional; like `lse`, and in its unit
 

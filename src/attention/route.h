@@ -34,6 +34,16 @@ inline constexpr int kMaxVotes = 64;  // one for each group that is sampled
 // Of clustered_kernel. More than eight need most of a GPC.
 inline constexpr int kMaxClusteredBlocks = 16;
 
+// The tokens that Hopper's kernels are tiled for. The portable kernel takes the others.
+template <class Format>
+concept HopperToken = Format::kLatentValues == 512 && Format::kPlainValues == 64;
+
+// `backend` is a GPU's.
+inline Backend route_format(Backend backend, TokenFormat format) {
+  return TokenFormats::is(format, []<class Format>(Format) { return HopperToken<Format>; }) ? backend
+                                                                                            : Backend::kPortable;
+}
+
 enum class AttentionKernel : std::uint8_t {
   kNarrow16,
   kNarrow32,

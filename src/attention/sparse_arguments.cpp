@@ -20,11 +20,10 @@ struct KeyNames {
 constexpr KeyNames kNames{"ckv", "kpe", "slots", "slot_counts"};
 constexpr KeyNames kExtraNames{"extra_ckv", "extra_kpe", "extra_slots", "extra_slot_counts"};
 
-CheckedCache check_keys(const Argument& q_nope, const Tensor& q_pe, const SparseKeys& keys, const KeyNames& names) {
-  return check_cache(q_nope, q_pe, check_cache_dtype(q_nope, names.ckv, keys.ckv), names.kpe, keys.kpe);
-}
-
-SlotList check_slots(const Argument& q_nope, const SparseKeys& keys, const KeyNames& names, const TokenCache& cache) {
+SlotList check_keys(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, const SparseKeys& keys,
+                    const KeyNames& names) {
+  const TokenCache cache =
+      check_cache(format, q_nope, q_pe, check_cache_dtype(q_nope, names.ckv, keys.ckv), names.kpe, keys.kpe);
   const std::int64_t rows = q_nope.size(0);
   const Argument slots = q_nope.sibling(names.slots, keys.slots).indices().shape_or_head({rows, "k"}, &q_nope);
   const int last_dim = keys.slots.rank - 1;
@@ -45,13 +44,11 @@ SlotList check_extra(const Argument& q_nope, const SparseAttentionInputs& inputs
   }
   refuse_if(!extra.slots.given(), kExtraNames.ckv, kExtraNames.slots);
 
-  if (is_packed(extra.ckv.dtype) != (format != kHalfTokens)) {
+  if (is_packed(extra.ckv.dtype) != is_packed(format)) {
     fail<TypeError>(q_nope.call(), "extra_ckv has dtype ", name(extra.ckv.dtype), ", expected ",
                     name(inputs.keys.ckv.dtype), " to match ckv");
   }
-  const CheckedCache cache = check_keys(q_nope, inputs.q_pe, extra, kExtraNames);
-  if (cache.format != format) q_nope.sibling(kExtraNames.ckv, extra.ckv).fail_shape("tokens in the format of ckv");
-  return check_slots(q_nope, extra, kExtraNames, cache.tokens);
+  return check_keys(format, q_nope, inputs.q_pe, extra, kExtraNames);
 }
 
 void check_list_values(const char* call, const SparseKeys& keys, const KeyNames& names, SlotList list, int num_rows,
@@ -76,12 +73,9 @@ SparseParams check_sparse_attention(const char* call, const SparseAttentionInput
                                     const SparseAttentionOutputs& outputs) {
   SparseParams params;
   Argument q_nope(call, "q_nope", inputs.q_nope);
-  check_queries(q_nope, inputs.q_pe, params);
-
-  const CheckedCache cache = check_keys(q_nope, inputs.q_pe, inputs.keys, kNames);
-  params.format = cache.format;
-  params.lists[0] = check_slots(q_nope, inputs.keys, kNames, cache.tokens);
-  params.lists[1] = check_extra(q_nope, inputs, cache.format);
+  check_queries(q_nope, inputs.q_pe, inputs.keys.ckv, params);
+  params.lists[0] = check_keys(params.format, q_nope, inputs.q_pe, inputs.keys, kNames);
+  params.lists[1] = check_extra(q_nope, inputs, params.format);
 
   params.scale_log2 = check_scale(call, inputs.sm_scale);
   params.lse_unit = lse_unit(inputs.natural_lse);

@@ -116,7 +116,8 @@ int slab_rows(const AttentionShape& shape, Backend backend, const Card& card) {
     return has_tail && rounds >= card.tuning.max_sparse_rounds ? rounds * card.sms / row_items : shape.num_rows;
   }
   // What is left over holds the votes, and aligns the parts.
-  const std::size_t room = sizeof(float) * kLatentDim * (max_partials(card.sms) - partials_beside_unions(card) - 1);
+  const std::size_t room =
+      sizeof(float) * kMaxLatentValues * (max_partials(card.sms) - partials_beside_unions(card) - 1);
   const auto most_groups = static_cast<int>(room / (each * Unions::row_bytes(shape.max_length)));
   const int groups = ceil_div(shape.num_rows, each);
   if (groups <= most_groups) return shape.num_rows;

@@ -9,34 +9,29 @@
 namespace kvsieve {
 namespace {
 
-static_assert(TokenFormats::count([]<class Format>(Format) {
-                return Format::kLatentValues != kLatentDim || (Format::kHasRope && Format::kRopeValues != kRopeDim);
-              }) == 0,
-              "attention and prepare_mla are tiled for one dimension");
-
 Vectors<const std::uint16_t> check_halves(Argument& vectors) {
   check_layout(vectors, kCudaVectorAlignment);
   return vectors_of<const std::uint16_t>(vectors);
 }
 
-CheckedCache check_half_cache(const Argument& q_nope, const Tensor& q_pe, Argument ckv, const char* kpe_name,
-                              const Tensor& kpe) {
+TokenCache check_half_cache(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, Argument ckv,
+                            const char* kpe_name, const Tensor& kpe) {
   if (kpe.given() != q_pe.given()) {
     fail(ckv.call(), "got ", q_pe.given() ? "q_pe" : kpe_name, " without ", q_pe.given() ? kpe_name : "q_pe",
          ", expected both or neither for a 16-bit cache");
   }
-  const int num_slots = check_token_cache_shape(ckv, "pages", "page_size", HalfToken::kLatentValues);
+  const int num_slots = check_token_cache_shape(ckv, "pages", "page_size", latent_values(format));
   TokenCache tokens{check_halves(ckv), {}, static_cast<int>(ckv.size(1)), num_slots};
   if (kpe.given()) {
     Argument rope = q_nope.sibling(kpe_name, kpe).dtype({q_nope.tensor().dtype});
-    check_token_cache_shape(rope, ckv.size(0), ckv.size(1), HalfToken::kRopeValues, &ckv);
+    check_token_cache_shape(rope, ckv.size(0), ckv.size(1), rope_values(format), &ckv);
     tokens.rest = check_halves(rope);
   }
-  return {kHalfTokens, tokens};
+  return tokens;
 }
 
-CheckedCache check_fp8_cache(const Argument& q_nope, const Tensor& q_pe, Argument ckv, const char* kpe_name,
-                             const Tensor& kpe) {
+TokenCache check_fp8_cache(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, Argument ckv,
+                           const char* kpe_name, const Tensor& kpe) {
   const PackedCache cache = check_packed_cache(ckv);
   if (kpe.given()) fail(ckv.call(), kpe_name, " is given, expected none since ", ckv.name(), " is a packed cache");
   check_rope_matches(ckv, cache.format, "q_pe", q_pe);
@@ -48,9 +43,9 @@ CheckedCache check_fp8_cache(const Argument& q_nope, const Tensor& q_pe, Argumen
     return Vectors<const std::uint16_t>{reinterpret_cast<const std::uint16_t*>(data), cache.page_stride / 2,
                                         stride / 2};
   };
-  return {
-      cache.format,
-      {part(cache.values, cache.values_stride), part(cache.rest, cache.rest_stride), cache.page_size, cache.num_slots}};
+  if (cache.format != format) ckv.fail_shape("tokens in the format of ckv");
+  return {part(cache.values, cache.values_stride), part(cache.rest, cache.rest_stride), cache.page_size,
+          cache.num_slots};
 }
 
 }  // namespace
@@ -67,8 +62,9 @@ void check_query_count(const Argument& source, std::int64_t rows, std::int64_t h
   }
 }
 
-void check_queries(Argument& q_nope, const Tensor& q_pe, QueryParams& params) {
-  q_nope.dtype({DType::kBFloat16, DType::kFloat16}).shape({"rows", "heads", kLatentDim});
+void check_queries(Argument& q_nope, const Tensor& q_pe, const Tensor& ckv, QueryParams& params) {
+  params.format = token_format_of(ckv).value_or(kHalfTokens);
+  q_nope.dtype({DType::kBFloat16, DType::kFloat16}).shape({"rows", "heads", latent_values(params.format)});
   if (q_nope.size(1) < 1 || q_nope.size(1) > kMaxHeads) q_nope.fail_shape("1 to ", kMaxHeads, " heads");
   check_query_count(q_nope, q_nope.size(0), q_nope.size(1));
   params.num_rows = static_cast<int>(q_nope.size(0));
@@ -78,16 +74,16 @@ void check_queries(Argument& q_nope, const Tensor& q_pe, QueryParams& params) {
   if (!q_pe.given()) return;
 
   Argument rope = q_nope.sibling("q_pe", q_pe).dtype({params.dtype});
-  params.queries.rope = check_halves(rope.shape({q_nope.size(0), q_nope.size(1), kRopeDim}, &q_nope));
+  params.queries.rope = check_halves(rope.shape({q_nope.size(0), q_nope.size(1), rope_values(params.format)}, &q_nope));
 }
 
 Argument check_cache_dtype(const Argument& q_nope, const char* name, const Tensor& ckv) {
   return q_nope.sibling(name, ckv).dtype({q_nope.tensor().dtype, DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
 }
 
-CheckedCache check_cache(const Argument& q_nope, const Tensor& q_pe, const Argument& ckv, const char* kpe_name,
-                         const Tensor& kpe) {
-  return (is_packed(ckv.tensor().dtype) ? check_fp8_cache : check_half_cache)(q_nope, q_pe, ckv, kpe_name, kpe);
+TokenCache check_cache(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, const Argument& ckv,
+                       const char* kpe_name, const Tensor& kpe) {
+  return (is_packed(ckv.tensor().dtype) ? check_fp8_cache : check_half_cache)(format, q_nope, q_pe, ckv, kpe_name, kpe);
 }
 
 float lse_unit(bool natural_lse) { return natural_lse ? std::numbers::ln2_v<float> : 1.0F; }
@@ -112,8 +108,8 @@ Vectors<float> check_statistic(const Argument& source, const char* name, const T
 }
 
 void check_results(const Argument& q_nope, const AttentionOutputs& outputs, QueryParams& params) {
-  params.out = vectors_of<std::uint16_t>(
-      check_out(q_nope, outputs.out, params.num_rows, params.num_heads, kLatentDim, kCudaVectorAlignment));
+  params.out = vectors_of<std::uint16_t>(check_out(q_nope, outputs.out, params.num_rows, params.num_heads,
+                                                   latent_values(params.format), kCudaVectorAlignment));
   params.lse = check_statistic(q_nope, "lse", outputs.lse, params.num_rows, params.num_heads);
 }
 

@@ -20,20 +20,16 @@ void check_layout(Argument& vectors, int cuda_alignment);
 
 void check_query_count(const Argument& source, std::int64_t rows, std::int64_t heads);
 
-// Sets the sizes, the dtype and the queries. `q_pe` is left out if keys have only their latent values.
-void check_queries(Argument& q_nope, const Tensor& q_pe, QueryParams& params);
-
-struct CheckedCache {
-  TokenFormat format;
-  TokenCache tokens;
-};
+// Sets the sizes, the dtype, the queries, and the format that `ckv` tells; check_cache refuses a cache that tells none.
+// `q_pe` is left out if keys have only their latent values.
+void check_queries(Argument& q_nope, const Tensor& q_pe, const Tensor& ckv, QueryParams& params);
 
 // A cache is in the dtype of the queries, or packed.
 Argument check_cache_dtype(const Argument& q_nope, const char* name, const Tensor& ckv);
 
 // `ckv` comes from check_cache_dtype.
-CheckedCache check_cache(const Argument& q_nope, const Tensor& q_pe, const Argument& ckv, const char* kpe_name,
-                         const Tensor& kpe);
+TokenCache check_cache(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, const Argument& ckv,
+                       const char* kpe_name, const Tensor& kpe);
 
 // These return QueryParams::scale_log2 and QueryParams::lse_unit.
 float check_scale(const char* call, double sm_scale);

@@ -1,6 +1,4 @@
 // store_mla_tokens: checks the arguments, then hands them to a back end.
-#include <array>
-
 #include "base/checks.h"
 #include "base/overlap.h"
 #include "cache/backends.h"
@@ -27,16 +25,16 @@ StoreTokensParams check_arguments(const Tensor& cache, const Tensor& ckv, const 
   params.cache = check_packed_cache(pool);
   pool.disjoint_grid(pool.size(cache.rank - 1));
 
-  const auto [latent_values, rope_values] = TokenFormats::get(
-      params.cache.format, []<class Format>(Format) { return std::array{Format::kLatentValues, Format::kRopeValues}; });
+  const TokenFormat format = params.cache.format;
   Argument latent = pool.sibling("ckv", ckv).floats();
-  params.latent = check_vectors(latent, "n", latent_values);
+  params.latent = check_vectors(latent, "n", latent_values(format));
   params.num_tokens = latent.count(0, kMaxRows, "tokens");
   params.dtype = ckv.dtype;
 
-  check_rope_matches(pool, params.cache.format, "kpe", kpe);
+  check_rope_matches(pool, format, "kpe", kpe);
   if (kpe.given())
-    params.rope = check_vectors(pool.sibling("kpe", kpe).dtype({ckv.dtype}), latent.size(0), rope_values, &latent);
+    params.rope =
+        check_vectors(pool.sibling("kpe", kpe).dtype({ckv.dtype}), latent.size(0), rope_values(format), &latent);
   params.slots = pool.sibling("slots", slots).indices().shape_or_column({latent.size(0)}, &latent).index_array();
   return params;
 }

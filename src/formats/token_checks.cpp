@@ -19,18 +19,25 @@ int check_token_cache_shape(Argument& cache, Size pages, Size page_size, int wid
 
 bool is_packed(DType dtype) { return dtype == DType::kUInt8 || dtype == DType::kInt8 || dtype == DType::kFloat8E4M3; }
 
+std::optional<TokenFormat> token_format_of(const Tensor& cache) {
+  if (cache.rank != 3 && cache.rank != 4) return std::nullopt;
+  return TokenFormats::find([&]<class Format>(Format) {
+    static_assert(TokenFormats::count([]<class Other>(Other) {
+                    return Other::kIsPacked == Format::kIsPacked && Other::kWidth == Format::kWidth;
+                  }) == 1);
+    return Format::kIsPacked == is_packed(cache.dtype) && Format::kWidth == cache.shape[cache.rank - 1];
+  });
+}
+
 PackedCache check_packed_cache(Argument& cache) {
   cache.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
-  const int last_dim = cache.tensor().rank - 1;
-  const std::int64_t width = last_dim >= 2 ? cache.size(last_dim) : 0;
-  const auto format = TokenFormats::find([&]<PackedToken Format>(Format) {
-    static_assert(TokenFormats::count([]<class Other>(Other) { return Other::kBytes == Format::kBytes; }) == 1);
-    return width == Format::kBytes;
-  });
+  const auto format = token_format_of(cache.tensor());
   if (!format) {
     cache.fail_shape("[pages, page_size, 1, n] or [pages, page_size, n], where n is ",
                      TokenFormats::alternatives([]<PackedToken Format>(Format) { return width_and_name<Format>(); }));
   }
+  const int last_dim = cache.tensor().rank - 1;
+  const std::int64_t width = cache.size(last_dim);
   const int num_slots = check_token_cache_shape(cache, "pages", "page_size", static_cast<int>(width));
   const int value_bytes = TokenFormats::get(*format, []<class Format>(Format) { return Format::kValueBytes; });
 

@@ -1,6 +1,8 @@
 // The one reading of the arguments that hold attention's tokens.
 #pragma once
 
+#include <optional>
+
 #include "base/checks.h"
 #include "formats/packed_cache.h"
 
@@ -13,6 +15,9 @@ int check_token_cache_shape(Argument& cache, Size pages, Size page_size, int wid
 
 // Whether a cache of this dtype holds bytes, and no 16-bit values.
 bool is_packed(DType dtype);
+
+// What the dtype and the width of a cache tell.
+std::optional<TokenFormat> token_format_of(const Tensor& cache);
 
 // Accepts what kvsieve/mla_cache.h lists.
 PackedCache check_packed_cache(Argument& cache);

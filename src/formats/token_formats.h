@@ -11,7 +11,21 @@ namespace kvsieve {
 using TokenFormats = FormatList<HalfToken, V32Token, V4Token>;
 using TokenFormat = TokenFormats::Id;
 
-// That of every cache whose dtype has 16 bits. All others are packed.
+// The calls that only copy tokens take every 16-bit cache for this, whatever its width.
 inline constexpr TokenFormat kHalfTokens = TokenFormats::kId<HalfToken>;
+
+// For code that learns the format at run time.
+constexpr bool is_packed(TokenFormat format) {
+  return TokenFormats::is(format, []<class Format>(Format) { return Format::kIsPacked; });
+}
+
+constexpr int latent_values(TokenFormat format) {
+  return TokenFormats::get(format, []<class Format>(Format) { return Format::kLatentValues; });
+}
+
+// Those of a query, which a token has too or else lacks.
+constexpr int rope_values(TokenFormat format) {
+  return TokenFormats::get(format, []<class Format>(Format) { return QueryOf<Format>::kRopeValues; });
+}
 
 }  // namespace kvsieve

@@ -6,6 +6,9 @@
 
 namespace kvsieve {
 
+// Attention's sums and its workspace have room for so many, whatever the format.
+inline constexpr int kMaxLatentValues = 512;
+
 struct TokenSizes {
   int latent_values = kLatentDim;
   int rope_values = 0;  // beside the latent ones
@@ -32,16 +35,28 @@ struct TokenRecord : ScaledCodes<Code, Scale, kSizes.codes, kSizes.values_per_sc
   static constexpr int kValueBytes = TokenRecord::kCodeBytes + 2 * (kLatentValues - kSizes.codes);
   static constexpr int kRestBytes = kScaleBytes + 2 * kRopeValues;
   static constexpr int kBytes = kValueBytes + kRestBytes;
+  static constexpr int kWidth = kIsPacked ? kBytes : kLatentValues;  // a cache's last dimension, which tells its format
   static constexpr int kAdjacentBytes = kRestIsApart ? kValueBytes : kBytes;  // from the first value on
 
   // The 16-bit values that follow the codes, or the rope values, and where they start if the rest follows the values.
   static constexpr int kPlainValues = kHasRope ? kRopeValues : kLatentValues - kSizes.codes;
   static constexpr int kPlainByte = kHasRope ? kValueBytes + kScaleBytes : TokenRecord::kCodeBytes;
 
+  static_assert(kLatentValues == 128 || kLatentValues == 256 || kLatentValues == kMaxLatentValues);
   static_assert(kScaleBytes >= TokenRecord::kUsedScaleBytes);
   static_assert(kAdjacentBytes % 16 == 0 && kPlainByte % 16 == 0 && kScaleBytes % 8 == 0, "a GPU moves whole words");
   static_assert(!(kIsPacked && kHasRope && (kEndsPlain || kRestIsApart)), "the 16-bit values are all at kPlainByte");
 };
+
+// Tokens in float16 or bfloat16. A call may leave the rope values out.
+template <int kLatentValues, int kRopeValues = kRopeDim>
+struct HalfRecord
+    : TokenRecord<Absent, Absent,
+                  TokenSizes{.latent_values = kLatentValues, .rope_values = kRopeValues, .rest_is_apart = true}> {};
+
+// The queries that go with a format. If it has no rope values, theirs read as zeros.
+template <class Format>
+using QueryOf = HalfRecord<Format::kLatentValues, Format::kHasRope ? Format::kRopeValues : kRopeDim>;
 
 template <class Format>
 concept PackedToken = Format::kIsPacked;

@@ -9,8 +9,14 @@ from kvsieve._core.library import LATENT_DIM, MAX_MERGE_DIM, MAX_REQUESTS
 from kvsieve._core.workspace import attention_bytes
 
 
+def _width(vectors: Tensor, rank: int, most: int) -> int:
+    """The library names a bad shape."""
+    shape = vectors.shape
+    return shape[-1] if len(shape) == rank and shape[-1] <= most else 0
+
+
 def _new_out(q_nope: Tensor) -> Tensor:
-    return q_nope.new_empty(*rows_and_heads(q_nope, 3), LATENT_DIM)
+    return q_nope.new_empty(*rows_and_heads(q_nope, 3), _width(q_nope, 3, LATENT_DIM))
 
 
 def _new_lse(q_nope: Tensor) -> Tensor:
@@ -23,7 +29,7 @@ def _dense_queries(q_nope: Tensor, q_indptr: Tensor | None) -> tuple[int, int]:
 
 
 def _new_dense_out(q_nope: Tensor, q_indptr: Tensor | None) -> Tensor:
-    return q_nope.new_empty(*_dense_queries(q_nope, q_indptr), LATENT_DIM)
+    return q_nope.new_empty(*_dense_queries(q_nope, q_indptr), _width(q_nope, 3, LATENT_DIM))
 
 
 def _new_dense_lse(q_nope: Tensor, q_indptr: Tensor | None) -> Tensor:
@@ -31,7 +37,7 @@ def _new_dense_lse(q_nope: Tensor, q_indptr: Tensor | None) -> Tensor:
 
 
 def _new_merged_out(v: Tensor) -> Tensor:
-    return v.new_empty(*rows_and_heads(v, 4), v.shape[3] if v.dim() == 4 and v.shape[3] <= MAX_MERGE_DIM else 0)
+    return v.new_empty(*rows_and_heads(v, 4), _width(v, 4, MAX_MERGE_DIM))
 
 
 def _new_merged_lse(v: Tensor) -> Tensor:

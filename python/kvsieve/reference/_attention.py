@@ -11,7 +11,6 @@ from torch import Tensor
 from kvsieve.reference._mla_cache import read_packed
 
 _MAX_ROW_KEYS = 1 << 24
-_LATENT_DIM = 512
 
 
 def mla_attention(
@@ -65,7 +64,7 @@ def mla_attention(
                 held = pages.clamp(0, num_pages - 1)
                 seen = (pages == held) & (positions < visible) if causal else (pages == held)[None]
                 keys = _read(ckv, kpe, held, positions % page_size)
-                block = _softmax_sum(_logits(queries, keys, seen), keys)
+                block = _softmax_sum(_logits(queries, keys, seen), keys[..., : q_nope.shape[2]])
                 if state is not None:
                     block = _merge(torch.stack([state[0], block[0]], dim=1), torch.stack([state[1], block[1]], dim=1))
                 state = block
@@ -115,10 +114,10 @@ def sparse_mla_attention(
     for first in range(0, num_rows, rows_at_once):
         rows = slice(first, first + rows_at_once)
         queries = _queries(q_nope, q_pe, rows) * sm_scale
-        values, total = torch.zeros_like(queries[:, :, :_LATENT_DIM]), torch.full_like(natural[rows], -math.inf)
+        values, total = torch.zeros_like(q_nope[rows], dtype=torch.float64), torch.full_like(natural[rows], -math.inf)
         for keys, seen in itertools.chain(*(entry.blocks(rows, keys_at_once) for entry in lists)):
             logits = _logits(queries, keys, seen)
-            block_values, block_lse = _softmax_sum(logits, keys)
+            block_values, block_lse = _softmax_sum(logits, keys[..., : q_nope.shape[2]])
             values, total = _merge(torch.stack([values, block_values], dim=1), torch.stack([total, block_lse], dim=1))
             largest[rows] = largest[rows].maximum(logits.amax(dim=2))
         if sink is not None:
@@ -214,10 +213,10 @@ def _logits(queries: Tensor, keys: Tensor, seen: Tensor) -> Tensor:
     return logits.masked_fill_(~seen[:, None], -math.inf)
 
 
-def _softmax_sum(logits: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax_sum(logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the output and the natural lse."""
     lse = logits.logsumexp(dim=2)
-    return _weights(logits, lse[:, :, None]) @ keys[..., :_LATENT_DIM], lse
+    return _weights(logits, lse[:, :, None]) @ values, lse
 
 
 def _merge(values: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:

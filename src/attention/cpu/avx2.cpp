@@ -32,7 +32,7 @@ struct Avx2 {
 
 std::unique_ptr<Attender> make_avx2_attender(const QueryParams& params, const KeySource& source,
                                              const QueryTile& tile) {
-  return std::make_unique<LaneAttender<Avx2>>(params, source, tile);
+  return make_lane_attender<Avx2>(params, source, tile);
 }
 
 }  // namespace kvsieve::cpu

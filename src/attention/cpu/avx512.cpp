@@ -32,7 +32,7 @@ struct Avx512 {
 
 std::unique_ptr<Attender> make_avx512_attender(const QueryParams& params, const KeySource& source,
                                                const QueryTile& tile) {
-  return std::make_unique<LaneAttender<Avx512>>(params, source, tile);
+  return make_lane_attender<Avx512>(params, source, tile);
 }
 
 }  // namespace kvsieve::cpu

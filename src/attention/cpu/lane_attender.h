@@ -1,7 +1,7 @@
 // The attention loop of every SIMD level: two matrix products and an online softmax, with queries in the vector lanes.
 // Lanes never mix, so a query's bits do not depend on its neighbours.
 //
-// A level's file defines KVSIEVE_TARGET as its target attribute, includes this header, and instantiates LaneAttender
+// A level's file defines KVSIEVE_TARGET as its target attribute, includes this header, and calls make_lane_attender
 // with a type in its anonymous namespace, so that no code for one instruction set is ever linked in for another:
 //
 //   Vector                              float lanes, with the compiler's vector operators
@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #include "attention/cpu/attender.h"
 #include "attention/cpu/prefetcher.h"
@@ -22,7 +23,10 @@
 
 namespace kvsieve::cpu {
 
-template <class Level>
+template <class Format, class Query>
+concept KeyFor = std::is_same_v<QueryOf<Format>, Query>;
+
+template <class Level, class Query>
 class LaneAttender final : public Attender {
  public:
   KVSIEVE_TARGET LaneAttender(const QueryParams& params, const KeySource& source, const QueryTile& tile)
@@ -35,12 +39,13 @@ class LaneAttender final : public Attender {
     for (int lane = 0; lane < num_vectors_ * kLanes; ++lane) {
       const int query = tile.first_query + std::min(lane, tile.num_queries - 1);
       const int row = query / params.num_heads;
-      alignas(64) float values[kKeyDim];
+      alignas(64) float values[kKeyDim] = {};
       const Token token = token_at(params.queries.latent, params.queries.rope, row, query % params.num_heads);
-      Decoder::template decode<HalfToken>(token, params.dtype, values);
+      Decoder::template decode<Query>(token, params.dtype, values);
       for (int dim = 0; dim < kKeyDim; ++dim) queries_[dim][lane] = values[dim];
       visible_[lane] = static_cast<float>(source.visible(tile, row));
     }
+    for (auto& key : keys_) std::fill(key + Query::kValues, key + kKeyDim, 0.0F);
   }
 
   KVSIEVE_TARGET void attend(int segment, SoftmaxState& state) override {
@@ -66,18 +71,20 @@ class LaneAttender final : public Attender {
   using Vector = typename Level::Vector;
   using Decoder = TokenDecoder<Level>;
   using Lanes = SoftmaxState::Lanes;
+  using Prefetcher = KeyPrefetcher<kBlockKeys, Query::kValues>;
 
   static constexpr int kLanes = sizeof(Vector) / sizeof(float);
   static constexpr int kVectorsAtOnce = Level::kVectorsAtOnce;
   static constexpr int kLinesAtOnce = Level::kLinesAtOnce;
-  static constexpr int kKeyDim = kLatentDim + kRopeDim;
-  static constexpr int kKeyStride = kKeyDim + 16;  // an odd number of cache lines, so that keys use every set
+  static constexpr int kKeyDim = round_up(Query::kValues, kBlockKeys);  // padded with zeros to whole steps
+  static constexpr int kValueDim = round_up(Query::kLatentValues, 12);
+  static constexpr int kKeyStride = kKeyDim | 16;  // an odd number of cache lines, so that keys use every set
   // Both products go in steps of about kBlockKeys terms, and each step fetches its share of the next block.
-  static constexpr int kStepsPerBlock = (kKeyDim + SoftmaxState::kDims) / kLinesAtOnce;
-  static constexpr int kFetchesPerStep = ceil_div(KeyPrefetcher<kBlockKeys>::kMaxLines, kStepsPerBlock);
+  static constexpr int kStepsPerBlock = (kKeyDim + kValueDim) / kLinesAtOnce;
+  static constexpr int kFetchesPerStep = ceil_div(Prefetcher::kMaxLines, kStepsPerBlock);
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  static_assert(kSegmentKeys % kBlockKeys == 0 && kKeyDim % kBlockKeys == 0 && kBlockKeys % kLinesAtOnce == 0);
-  static_assert(SoftmaxState::kDims % kLinesAtOnce == 0 && SoftmaxState::kDims <= kKeyDim);
+  static_assert(kSegmentKeys % kBlockKeys == 0 && kBlockKeys % kLinesAtOnce == 0);
+  static_assert(kValueDim % kLinesAtOnce == 0 && kValueDim <= kKeyDim);
 
   template <int kVectors>
   using Sums = Vector[kLinesAtOnce][kVectors];
@@ -111,13 +118,13 @@ class LaneAttender final : public Attender {
 
   KVSIEVE_TARGET void start_fetching(const KeyBlock& block) {
     prefetcher_.clear();
-    TokenFormats::with(format_, [&]<class Format>(Format) {
+    TokenFormats::with(format_, [&]<KeyFor<Query> Format>(Format) {
       for (int key = 0; key < block.num_keys; ++key) prefetcher_.template add<Format>(block.tokens[key]);
     });
   }
 
   void decode_keys(const KeyBlock& block) {
-    TokenFormats::with(format_, [&]<class Format>(Format format) { this->decode_keys(block, format); });
+    TokenFormats::with(format_, [&]<KeyFor<Query> Format>(Format format) { this->decode_keys(block, format); });
   }
 
   template <class Format>
@@ -135,7 +142,7 @@ class LaneAttender final : public Attender {
     Vector rescales[kVectors];
     for (int i = 0; i < kVectors; ++i) rescales[i] = to_weights(block, lane + i * kLanes, state);
 
-    for (int dim = 0; dim < SoftmaxState::kDims; dim += kLinesAtOnce) {
+    for (int dim = 0; dim < kValueDim; dim += kLinesAtOnce) {
       prefetcher_.fetch(kFetchesPerStep);
       add_values<kVectors>(block, dim, lane, rescales, state);
     }
@@ -239,11 +246,22 @@ class LaneAttender final : public Attender {
   TokenFormat format_;
   QueryTile tile_;
   int num_vectors_;
-  KeyPrefetcher<kBlockKeys> prefetcher_;
+  Prefetcher prefetcher_;
   alignas(64) Lanes visible_;  // how many keys each query sees; it never falls
   alignas(64) Lanes queries_[kKeyDim];
   alignas(64) Lanes weights_[kBlockKeys];
   alignas(64) float keys_[kBlockKeys][kKeyStride];
 };
+
+// Formats of the same dimensions share an attender.
+template <class Level>
+std::unique_ptr<Attender> make_lane_attender(const QueryParams& params, const KeySource& source,
+                                             const QueryTile& tile) {
+  std::unique_ptr<Attender> attender;
+  TokenFormats::with(params.format, [&]<class Format>(Format) {
+    attender = std::make_unique<LaneAttender<Level, QueryOf<Format>>>(params, source, tile);
+  });
+  return attender;
+}
 
 }  // namespace kvsieve::cpu

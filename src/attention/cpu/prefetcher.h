@@ -7,16 +7,15 @@
 
 #include "attention/cpu/key_source.h"
 #include "formats/token_formats.h"
-#include "kvsieve/limits.h"
 
 namespace kvsieve::cpu {
 
-template <int kMaxKeys>
+template <int kMaxKeys, int kKeyValues>
 class KeyPrefetcher {
   static constexpr int kValuesPerLine = 32;
 
  public:
-  static constexpr int kMaxLines = kMaxKeys * (kLatentDim + kRopeDim) / kValuesPerLine;
+  static constexpr int kMaxLines = kMaxKeys * kKeyValues / kValuesPerLine;
 
   void clear() { num_lines_ = num_fetched_ = 0; }
 

@@ -32,7 +32,7 @@ struct Scalar {
 
 std::unique_ptr<Attender> make_scalar_attender(const QueryParams& params, const KeySource& source,
                                                const QueryTile& tile) {
-  return std::make_unique<LaneAttender<Scalar>>(params, source, tile);
+  return make_lane_attender<Scalar>(params, source, tile);
 }
 
 }  // namespace kvsieve::cpu

@@ -26,8 +26,8 @@ struct QueryTile {
 struct alignas(64) SoftmaxState {
   using Lanes = std::array<float, kTileQueries>;
 
-  // Whole steps of every SIMD level. The values past kLatentDim are never used.
-  static constexpr int kDims = round_up(kLatentDim, 12);
+  // Whole steps of every SIMD level. The values past a format's latent ones are never used.
+  static constexpr int kDims = round_up(kMaxLatentValues, 12);
 
   Lanes max;                        // the largest logit, in base 2
   Lanes sum;                        // of 2^(logit - max)

@@ -13,7 +13,7 @@ namespace kvsieve::cpu {
 template <class Level>
 class TokenDecoder {
  public:
-  // Writes kLatentDim + kRopeDim values. A token without rope values gets zeros for them.
+  // Writes as many values as QueryOf<Format> has. A token without rope values gets zeros for them.
   template <class Format>
   KVSIEVE_TARGET static void decode(const Token& token, DType dtype, float* values) {
     if constexpr (Format::kIsPacked) {
@@ -26,9 +26,10 @@ class TokenDecoder {
     }
     from_halves(token.values + Format::kCodeBytes / 2, dtype, Format::kLatentValues - Format::kCodes,
                 values + Format::kCodes);
+    float* const rope = values + Format::kLatentValues;
     if (Format::kHasRope && token.rest != nullptr)
-      return from_halves(token.rest + Format::kScaleBytes / 2, dtype, kRopeDim, values + kLatentDim);
-    std::fill_n(values + kLatentDim, kRopeDim, 0.0F);
+      return from_halves(token.rest + Format::kScaleBytes / 2, dtype, Format::kRopeValues, rope);
+    std::fill_n(rope, QueryOf<Format>::kRopeValues, 0.0F);
   }
 
  private:

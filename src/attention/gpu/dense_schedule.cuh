@@ -103,7 +103,7 @@ class DenseSchedule {
                                           static_cast<int>(blockIdx.x / lines) * 64 + 16 * warp + Warp::lane() % 16);
     const bool is_rest = Warp::lane() >= 16;
     const std::uint16_t* part = place.part(params, is_rest);
-    if (part != nullptr) ptx::prefetch_to_l2(part, 2 * (is_rest ? kRopeDim : kLatentDim));
+    if (part != nullptr) ptx::prefetch_to_l2(part, 2 * (is_rest ? HalfToken::kRopeValues : HalfToken::kLatentValues));
     __syncwarp();
   }
 

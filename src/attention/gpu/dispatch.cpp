@@ -15,7 +15,7 @@ AttentionShape shape_of(const QueryParams& params, int max_length, std::optional
           .num_heads = params.num_heads,
           .max_length = max_length,
           .num_requests = num_requests,
-          .is_packed = params.format != kHalfTokens,
+          .is_packed = is_packed(params.format),
           .batch_invariant = params.batch_invariant,
           .workspace_is_clean = context.workspace_is_clean};
 }
@@ -91,6 +91,7 @@ void attend_slab(const DeviceFacts& device, const SparseParams& params, const Sp
 }  // namespace
 
 void attend(Backend backend, const AttentionParams& params, const Context& context) {
+  backend = route_format(backend, params.format);
   const DeviceFacts& device = current_device_facts();
   const auto run_step = [&](const AttentionStep& step) {
     AttentionLaunch dense{params, AttentionScratch::at(context.workspace, step.partials), step.items};
@@ -109,6 +110,7 @@ void attend(Backend backend, const AttentionParams& params, const Context& conte
 }
 
 void attend(Backend backend, const SparseParams& params, const Context& context) {
+  backend = route_format(backend, params.format);
   const DeviceFacts& device = current_device_facts();
   const Card card(device, context.max_sms);
   AttentionShape shape = shape_of(params, params.lists[0].width + params.lists[1].width, std::nullopt, context);

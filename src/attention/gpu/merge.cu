@@ -1,4 +1,5 @@
 // Joins results over parts of the keys by their log-sum-exp: attention's own partial results, or a caller's states.
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/kernels.h"
 #include "attention/gpu/results.cuh"
+#include "attention/gpu/run.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
@@ -98,10 +100,11 @@ __device__ float max_logit(const Partial* partials, const Partial& own) {
 
 // A warp for each partial. Some of a query's divide its values among them.
 // A lane takes two fours of values, half a vector apart.
-template <class Half, bool kIsRegular>
+template <class Half, int kValues, bool kIsRegular>
 __global__ void __launch_bounds__(kPartialThreads, 2)
     merge_partials_kernel(const __grid_constant__ MergeLaunch params) {
-  constexpr int kFours = kLatentDim / 4;
+  constexpr int kFours = kValues / 4;
+  constexpr int kShift = std::countr_zero(unsigned{kFours / 2});  // of the lanes that a vector needs in all
   ptx::let_next_kernel_launch();  // the kernel before is ours, and has waited for all that came before the call
   wait_for_earlier_kernels(params);
 
@@ -122,7 +125,7 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
     }
     // Up to eight warps read whole lines. More join only when that would take a second batch of loads.
     const int lanes_shift =
-        6 - lesser(greater(lesser(31 - __clz(own.num_pieces), 3), 31 - __clz(own.num_pieces - 1)), 5);
+        kShift - lesser(greater(lesser(31 - __clz(own.num_pieces), 3), 31 - __clz(own.num_pieces - 1)), kShift - 1);
     const int lanes = 1 << lanes_shift;
     const int four = own.piece * lanes + (Warp::lane() & (lanes - 1));
     if (own.piece * lanes >= kFours / 2) continue;
@@ -131,7 +134,7 @@ __global__ void __launch_bounds__(kPartialThreads, 2)
     const int first = index - own.piece;
     state.add_all(first + (Warp::lane() >> lanes_shift), first + own.num_pieces, Warp::kThreads >> lanes_shift,
                   [&](int i, float4(&values)[2]) {
-                    const float4* vector = reinterpret_cast<const float4*>(scratch.values) + i * kFours;
+                    const float4* vector = reinterpret_cast<const float4*>(scratch.values) + i * (kMaxLatentValues / 4);
                     values[0] = vector[four];
                     values[1] = vector[four + kFours / 2];
                     return scratch.partials[i].lse;
@@ -190,9 +193,10 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
 void merge_partials(const DeviceFacts& device, const MergeLaunch& params, int blocks, void* stream) {
   const bool is_regular = params.pieces > 1;
   const LaunchShape shape{blocks, kPartialThreads};
-  with_half(params, [&]<class Half>(Half) {
-    if (is_regular) return launch_dependent<merge_partials_kernel<Half, true>>(device, shape, stream, params);
-    launch_dependent<merge_partials_kernel<Half, false>>(device, shape, stream, params);
+  with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+    constexpr int kValues = Format::kLatentValues;
+    if (is_regular) return launch_dependent<merge_partials_kernel<Half, kValues, true>>(device, shape, stream, params);
+    launch_dependent<merge_partials_kernel<Half, kValues, false>>(device, shape, stream, params);
   });
 }
 

@@ -162,7 +162,7 @@ class KeyPlace<UnpackedLaunch> : KeyPlace<SparseLaunch> {
     const auto slot = static_cast<unsigned>(slot_.low);
     const int place = unpacked.places[slot / unpacked.kRunSlots + (is_extra_ ? unpacked.first_extra_run : 0)];
     return unpacked.tokens + ((place * unpacked.kRunSlots + slot % unpacked.kRunSlots) * unpacked.kTokenValues +
-                              (is_rest ? kLatentDim : 0));
+                              (is_rest ? HalfToken::kLatentValues : 0));
   }
 };
 

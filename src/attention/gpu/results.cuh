@@ -50,7 +50,7 @@ class ResultRow {
   __device__ ResultRow(const Launch& params, const WorkItem& item, int index) {
     const int offset = query_offset(params, index);
     void* whole = query_vector(params, params.out, item.first_query + offset);
-    void* partial = params.scratch.values + (item.first_partial + offset * item.num_pieces) * kLatentDim;
+    void* partial = params.scratch.values + (item.first_partial + offset * item.num_pieces) * kMaxLatentValues;
     values_ = offset >= item.num_queries ? nullptr : (item.num_pieces > 1 ? partial : whole);
   }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cuda/workspace.h"
-#include "kvsieve/limits.h"
+#include "formats/tokens/half.h"
 
 namespace kvsieve::gpu {
 
@@ -22,7 +22,7 @@ struct AttentionScratch {
   std::uint32_t* tickets = nullptr;  // zero before a launch and after it; null if there is a block for each item
   int* num_partials = nullptr;       // for dense attention; null if no row may be split
   Partial* partials = nullptr;
-  float* values = nullptr;  // kLatentDim for each partial; each 16 go in the order 0 1 8 9 2 3 10 11 ..
+  float* values = nullptr;  // room for kMaxLatentValues a partial; each 16 go in the order 0 1 8 9 2 3 10 11 ..
   int capacity = 0;         // in partials
 
   static std::size_t bytes(int capacity) { return values_part(capacity).end(); }
@@ -42,7 +42,7 @@ struct AttentionScratch {
   static WorkspacePart count_part() { return counters_part().then(sizeof(Partial)); }
   static WorkspacePart partials_part(int capacity) { return count_part().then(sizeof(Partial) * capacity); }
   static WorkspacePart values_part(int capacity) {
-    return partials_part(capacity).then(sizeof(float) * kLatentDim * capacity + kValueAlignment);
+    return partials_part(capacity).then(sizeof(float) * kMaxLatentValues * capacity + kValueAlignment);
   }
 };
 
@@ -80,7 +80,7 @@ struct Unions {
 // second's, and a run is unpacked whole if some row picks from it.
 struct UnpackedTokens {
   static constexpr int kRunSlots = 64;
-  static constexpr int kTokenValues = kLatentDim + kRopeDim;
+  static constexpr int kTokenValues = HalfToken::kValues;
   static constexpr int kMaxRuns = 1 << 18;
   static constexpr int kMaxUnpackedRuns = 1800;
 

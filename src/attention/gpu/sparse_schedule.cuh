@@ -67,7 +67,8 @@ class SparseSchedule {
     item.num_queries = 0;
   }
 
-  // By threads 0 .. 127. Sends for the queries and the first slots of the item that follows this one.
+  // By threads 0 .. 127 of Hopper's kernels. Sends for the queries and the first slots of the item that follows this
+  // one.
   __device__ static void prefetch_after(const Launch& params, const WorkItem& item, int thread) {
     constexpr int kLanes = 128 / kTileQueries;
     const int row = item.request.first_row;
@@ -81,7 +82,7 @@ class SparseSchedule {
           list.slots.shifted(next.request.first_row * list.row_stride + entry * list.slots.stride).data);
     const std::uint16_t* latent = query_vector(params, params.queries.latent, next, thread / kLanes);
     const std::uint16_t* rope = query_vector(params, params.queries.rope, next, thread / kLanes);
-    for (int i = 0; i < kLatentDim && latent != nullptr; i += 64 * kLanes)
+    for (int i = 0; i < HalfToken::kLatentValues && latent != nullptr; i += 64 * kLanes)
       ptx::prefetch_to_l2(latent + i + thread % kLanes * 64);
     if (rope != nullptr) ptx::prefetch_to_l2(rope);
   }

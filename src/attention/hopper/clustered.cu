@@ -116,7 +116,7 @@ namespace kvsieve::gpu {
 
 void launch_clustered(const DeviceFacts& device, const SparseLaunch& params, const AttentionStep& step, void* stream) {
   using namespace hopper::clustered;
-  with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+  with_half_and_format(params, [&]<class Half, HopperToken Format>(Half, Format) {
     const auto launch = [&]<AttentionKernel kWhich>() {
       using Shared = Storage<Half, Format, tile_of(kWhich).queries>;
       launch_attention<kWhich, clustered_kernel<Shared>, Shared>(device, step, stream, params);

@@ -45,8 +45,8 @@ struct KeyRuns {
       return encode_tensor_map(target, tensor, {128, kKeys, 1}, CU_TENSOR_MAP_SWIZZLE_128B) == CUDA_SUCCESS;
     };
     KeyRuns runs{};
-    runs.are_mapped = params.format == kHalfTokens && map(runs.latent, params.keys.latent, kLatentDim) &&
-                      map(runs.rope, params.keys.rope, kRopeDim);
+    runs.are_mapped = params.format == kHalfTokens && map(runs.latent, params.keys.latent, HalfToken::kLatentValues) &&
+                      map(runs.rope, params.keys.rope, HalfToken::kRopeValues);
     return runs;
   }
 

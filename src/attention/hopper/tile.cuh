@@ -6,14 +6,14 @@
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/ptx/swizzle.cuh"
 #include "cuda/team.cuh"
-#include "kvsieve/limits.h"
+#include "formats/tokens/half.h"
 
 namespace kvsieve::hopper {
 
 using gpu::Warp;
 
 inline constexpr int kPanelValues = 64;
-inline constexpr int kLatentPanels = kLatentDim / kPanelValues;  // the rope values are the next panel
+inline constexpr int kLatentPanels = HalfToken::kLatentValues / kPanelValues;  // the rope values are the next panel
 
 // A panel holds 128 bytes of every vector, as swizzled rows.
 template <int kNumPanels, int kNumRows = 64>

@@ -93,9 +93,9 @@ class ItemAttention {
     const std::uint16_t* rope = query_vector(params_, params_.queries.rope, item_, index);
     std::uint8_t* target = storage_.queries[squad()].rows[index % kSquadQueries] + 2 * first;
 #pragma unroll
-    for (int i = 0; i < kLatentDim; i += 64)
+    for (int i = 0; i < Format::kLatentValues; i += 64)
       ptx::copy_async_or_zero(target + 2 * i, latent + first + i, latent != nullptr);
-    ptx::copy_async_or_zero(target + 2 * kLatentDim, rope + first, rope != nullptr);
+    ptx::copy_async_or_zero(target + 2 * Format::kLatentValues, rope + first, rope != nullptr);
     ptx::commit_copies();
   }
 

@@ -1,5 +1,5 @@
-// A warp's quarter of the values of 16 queries, of their keys and of their results. A quarter is two segments of 64
-// values, and 16 of the rope values.
+// A warp's quarter of the values of 16 queries, of their keys and of their results. A quarter is one or two segments
+// of up to 64 values, and 16 of the rope values.
 //
 // FP8 values are widened to float16 in registers, which is exact. Their scales go onto the logits and the weights, so
 // no key is ever rounded.
@@ -58,10 +58,14 @@ class WeightUnit {
 template <class Half, class Format>
 class Quarter {
   using Keys = Tile<Format>;
-  static constexpr int kSegments = 2;
-  static constexpr int kSegmentValues = kLatentDim / kSquadWarps / kSegments;
+  using QueryTile = Tile<QueryOf<Format>>;
+  static constexpr int kValues = Format::kLatentValues / kSquadWarps;
+  static constexpr int kSegments = ceil_div(kValues, 64);
+  static constexpr int kSegmentValues = kValues / kSegments;
   static constexpr int kSteps = kSegmentValues / 16;
-  static constexpr int kScaleBlocks = kSegments * kSegmentValues / Format::kValuesPerScale;
+  static constexpr int kScaleBlocks = ceil_div(kValues, Format::kValuesPerScale);
+  static constexpr int kWarpsPerScale = ceil_div(Format::kValuesPerScale, kValues);
+  static constexpr int kPlainWarps = 64 / kSegmentValues;  // that share a token's last 64 values
   static constexpr int kSumsPerScale = kSegments * kSteps * 8 / kScaleBlocks;
 
  public:
@@ -84,7 +88,7 @@ class Quarter {
   // This quarter's part of the logits.
   __device__ void multiply(Square& logits, const Keys& tile) {
     if (Format::kIsPacked) load_scales(tile);
-    Square parts[kSegments] = {};
+    Square parts[2] = {};  // by segment
     for_segments([&](int segment, auto is_fp8) {
 #pragma unroll
       for (int i = 0; i < kSteps; i += is_fp8 ? 2 : 1) {
@@ -192,7 +196,8 @@ class Quarter {
  private:
   // A packed token's last segment may be in bfloat16.
   __device__ bool is_plain(int segment) const {
-    return !Format::kIsPacked || (Format::kEndsPlain && segment == kSegments - 1 && index_ == kSquadWarps - 1);
+    const bool is_last = segment == kSegments - 1 && index_ / kPlainWarps == kSquadWarps / kPlainWarps - 1;
+    return !Format::kIsPacked || (Format::kEndsPlain && is_last);
   }
 
   // Calls visit(segment, is_fp8), with a constant for the latter.
@@ -209,7 +214,10 @@ class Quarter {
   }
 
   __device__ int first_value(int segment) const { return (index_ * kSegments + segment) * kSegmentValues; }
-  __device__ int first_byte(int segment) const { return first_value(segment) * (Format::kIsPacked ? 1 : 2); }
+  __device__ int first_byte(int segment) const {
+    if (kPlainWarps > 1 && is_plain(segment)) return 2 * first_value(segment) - Format::kCodes;
+    return first_value(segment) * (Format::kIsPacked ? 1 : 2);
+  }
 
   __device__ float* sums(int segment, int step) {
     return sums_[segment % kScaleBlocks] + 8 * (segment / kScaleBlocks * kSteps + step);
@@ -272,7 +280,8 @@ class Quarter {
 #pragma unroll
       for (int block = 0; block < kScaleBlocks; ++block) {
         const int key = i / 2 * 8 + Warp::lane() % 4 * 2 + i % 2;
-        key_scales_[block][i] = is_plain(block) ? 1.0F : tile.scale(key, index_ * kScaleBlocks + block);
+        key_scales_[block][i] =
+            is_plain(block) ? 1.0F : tile.scale(key, index_ / kWarpsPerScale * kScaleBlocks + block);
       }
     }
   }

@@ -21,7 +21,6 @@ inline constexpr int kStageKeys = 16;
 
 template <class Format>
 using Tile = gpu::TokenRows<Format, kStageKeys>;
-using QueryTile = Tile<HalfToken>;
 
 struct Stage {
   ptx::MemoryBarrier landed;
@@ -43,14 +42,13 @@ struct Storage {
   static constexpr int kWarps = kSquads * kSquadWarps;
   static constexpr int kThreads = kWarps * Warp::kThreads;
   static constexpr int kTileQueries = kSquads * kSquadQueries;
-  static constexpr int kTileKeys = 2 * kStageKeys;  // what the schedules count in
-  // The dense schedule borrows the ring, for which five stages of tokens without rope values are too small.
-  static constexpr int kFp8Stages = !Format::kHasRope && gpu::kIsDense<Launch> ? 6 : 5;
-  static constexpr int kStages = Format::kIsPacked ? kFp8Stages : 3;
+  static constexpr int kTileKeys = 2 * kStageKeys;                                // what the schedules count in
+  static constexpr int kMinRingBytes = (gpu::kIsDense<Launch> ? 50 : 46) * 1024;  // the dense schedule borrows the ring
+  static constexpr int kStages = ceil_div<int>(kMinRingBytes, sizeof(Tile<Format>));
 
   Tile<Format> keys[kStages];
   union {
-    QueryTile queries[kSquads];
+    Tile<QueryOf<Format>> queries[kSquads];
     float4 logits[2][kWarps][2][Warp::kThreads];  // each warp's part, for stages in turn
   };
   Stage stages[kStages];

@@ -1,10 +1,10 @@
-// Tokens in float16 or bfloat16. A call may leave the rope values out.
+// DeepSeek's tokens of 512 + 64 values in float16 or bfloat16.
 #pragma once
 
 #include "formats/token_record.h"
 
 namespace kvsieve {
 
-struct HalfToken : TokenRecord<Absent, Absent, TokenSizes{.rope_values = 64, .rest_is_apart = true}> {};
+struct HalfToken : HalfRecord<kLatentDim, kRopeDim> {};
 
 }  // namespace kvsieve

@@ -2,11 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "formats/packed_cache.h"
 #include "prepare/params.h"
 
 namespace kvsieve {
+
+// The packed tokens that it writes: the values that RoPE turns stay in bfloat16, and the others become E4M3.
+template <class Format>
+concept PreparedToken = std::is_same_v<typename Format::Code, E4m3> && Format::kLatentValues == kLatentDim &&
+                        Format::kPlainValues == kRopeDim;
 
 // Rows of adjacent floats.
 struct RowValues {

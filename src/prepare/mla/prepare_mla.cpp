@@ -2,6 +2,7 @@
 #include "base/overlap.h"
 #include "cuda/device.h"
 #include "cuda/value_checks.h"
+#include "formats/format_names.h"
 #include "formats/token_checks.h"
 #include "kvsieve/prepare.h"
 #include "prepare/check_values.h"
@@ -58,6 +59,11 @@ TokenTarget check_half_target(Argument& cache, const MlaInputs& inputs) {
 TokenTarget check_target(Argument cache, const MlaInputs& inputs) {
   if (!is_packed(inputs.cache.dtype)) return check_half_target(cache, inputs);
   const PackedCache parts = check_packed_cache(cache);
+  if (!TokenFormats::is(parts.format, []<class Format>(Format) { return PreparedToken<Format>; })) {
+    const auto widths =
+        TokenFormats::alternatives([]<PreparedToken Format>(Format) { return width_and_name<Format>(); });
+    cache.fail_shape("a width of ", widths, "; store_mla_tokens takes others");
+  }
   cache.disjoint_grid(cache.size(inputs.cache.rank - 1));
   check_rope_matches(cache, parts.format, "kpe", inputs.kpe);
   if (inputs.kpe_cache.given()) fail(kCall, "kpe_cache is given, expected none since cache is packed");

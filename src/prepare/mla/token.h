@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <cstdint>
-#include <type_traits>
 
 #include "formats/token_formats.h"
 #include "prepare/keys.h"
@@ -90,7 +89,7 @@ class LaneToken {
   KVSIEVE_HOST_DEVICE void store(std::uint8_t* values, std::uint8_t* rest) const {
     const TokenFormat format = params_.target.parts.format;
     if (format != kHalfTokens)
-      return TokenFormats::with(format, [&]<PackedToken Format>(Format) { store_packed<Format>(values, rest); });
+      return TokenFormats::with(format, [&]<PreparedToken Format>(Format) { store_packed<Format>(values, rest); });
     params_.target.dtype == DType::kFloat16 ? store_halves<DType::kFloat16>(values, rest)
                                             : store_halves<DType::kBFloat16>(values, rest);
   }
@@ -124,8 +123,6 @@ class LaneToken {
 
   template <class Format>
   KVSIEVE_HOST_DEVICE void store_packed(std::uint8_t* values, std::uint8_t* rest) const {
-    static_assert(std::is_same_v<typename Format::Code, E4m3> && Format::kPlainValues == kRopeDim,
-                  "the values that RoPE turns stay in bfloat16, and the others become E4M3");
     Words<std::uint32_t, Format::kScaleBytes / 4> scales{};
     store_codes<Format>(values, scales.at);
     if (lanes_.index == 0) store_as(rest, scales);

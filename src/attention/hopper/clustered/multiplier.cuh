@@ -16,7 +16,7 @@ class Multiplier {
   using Format = typename Shared::Format;
   using Logits = Product<Shared::kOctets>;
   static constexpr int kSegments = kWorkers / 2;
-  static constexpr int kRopeSteps = Format::kHasRope ? kRopeDim / 16 / 2 : 0;
+  static constexpr int kRopeSteps = Format::kRopeValues / 16 / 2;
 
  public:
   __device__ Multiplier(Shared& storage, int worker) : storage_(storage), worker_(worker) {}
@@ -52,12 +52,12 @@ class Multiplier {
       auto* row = reinterpret_cast<uint4*>(storage_.queries.rows[8 * i + worker_]);
       row[2 * Warp::lane()] = chunks[i][0];
       row[2 * Warp::lane() + 1] = chunks[i][1];
-      if (Warp::lane() < 8) row[kLatentDim / 8 + Warp::lane()] = chunks[i][2];
+      if (Warp::lane() < 8) row[Format::kLatentValues / 8 + Warp::lane()] = chunks[i][2];
     }
     sync_workers();  // they are written
 #pragma unroll
     for (int i = 0; i < 4 * kSegments; ++i)
-      queries_[i] = Logits::load_heads(storage_.queries.rows, half() * kLatentDim + 32 * i);
+      queries_[i] = Logits::load_heads(storage_.queries.rows, half() * Format::kLatentValues + 32 * i);
 #pragma unroll
     for (int i = 0; i < kRopeSteps; ++i)
       rope_queries_[i] = Logits::load_heads(storage_.queries.rows, 2 * first_rope_value(i));
@@ -99,7 +99,7 @@ class Multiplier {
 
  private:
   __device__ int half() const { return static_cast<unsigned>(worker_) / 4; }
-  __device__ int first_rope_value(int step) const { return kLatentDim + 16 * (half() * kRopeSteps + step); }
+  __device__ int first_rope_value(int step) const { return Format::kLatentValues + 16 * (half() * kRopeSteps + step); }
 
   __device__ void add_parts(Logits& logits, const Logits (&parts)[kSegments], const typename Shared::Keys& tile,
                             int key) const {

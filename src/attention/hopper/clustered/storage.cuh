@@ -64,7 +64,7 @@ struct Storage {
   static constexpr int kScaleBlocks = kWorkers / kSegmentsPerScale;
 
   // A warp sends a chunk at a time: four values from each lane. The chunks are dealt out to the cluster's blocks.
-  static constexpr int kChunks = kHeads * kLatentDim / (4 * Warp::kThreads);
+  static constexpr int kChunks = kHeads * Format::kLatentValues / (4 * Warp::kThreads);
   static constexpr int kInboxChunks = [] {
     int most = 0;
     for (int blocks = 1; blocks <= gpu::kMaxClusteredBlocks; ++blocks) most = greater(most, round_up(kChunks, blocks));

@@ -61,7 +61,7 @@ namespace kvsieve::gpu {
 
 template <AttentionKernel kWhich, class Launch>
 void launch_narrow(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
-  with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
+  with_half_and_format(params, [&]<class Half, HopperToken Format>(Half, Format) {
     if constexpr (Format::kIsPacked || kWhich != AttentionKernel::kNarrow64) {
       using Shared = hopper::narrow::Storage<Half, Format, tile_of(kWhich).queries, Launch>;
       launch_attention<kWhich, hopper::narrow::narrow_kernel<Shared>, Shared>(device, step, stream, params,

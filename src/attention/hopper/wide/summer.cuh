@@ -14,7 +14,7 @@ namespace kvsieve::hopper::wide {
 template <class Half, class Launch>
 class Summer {
   using Shared = Storage<Launch>;
-  static constexpr int kValues = kLatentDim / 2;
+  static constexpr int kValues = HalfToken::kLatentValues / 2;
   using Sums = float[kValues / 2];
 
  public:

@@ -18,7 +18,7 @@ class Weigher {
   using Shared = Storage<Launch>;
   // float16 has no room to grow.
   using Softmax = gpu::OnlineSoftmax<Half, gpu::kIsBfloat<Half> ? 6 : 0, !gpu::kIsDense<Launch>>;
-  static constexpr int kSteps = (kLatentDim + kRopeDim) / 16;
+  static constexpr int kSteps = HalfToken::kValues / 16;
   static constexpr int kFirstLastStep = (kLatentPanels - 1) * kProductSteps;  // of `last_queries`
   static constexpr int kHeldSteps = kFirstLastStep - 1;
   static constexpr int kPostingStep =
