@@ -196,8 +196,8 @@ class Quarter {
  private:
   // A packed token's last segment may be in bfloat16.
   __device__ bool is_plain(int segment) const {
-    const bool is_last = segment == kSegments - 1 && index_ / kPlainWarps == kSquadWarps / kPlainWarps - 1;
-    return !Format::kIsPacked || (Format::kEndsPlain && is_last);
+    return !Format::kIsPacked ||
+           (Format::kEndsPlain && segment == kSegments - 1 && index_ / kPlainWarps == kSquadWarps / kPlainWarps - 1);
   }
 
   // Calls visit(segment, is_fp8), with a constant for the latter.
