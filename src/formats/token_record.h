@@ -42,7 +42,8 @@ struct TokenRecord : ScaledCodes<Code, Scale, kSizes.codes, kSizes.values_per_sc
   static constexpr int kPlainValues = kHasRope ? kRopeValues : kLatentValues - kSizes.codes;
   static constexpr int kPlainByte = kHasRope ? kValueBytes + kScaleBytes : TokenRecord::kCodeBytes;
 
-  static_assert(kLatentValues == 128 || kLatentValues == 256 || kLatentValues == kMaxLatentValues);
+  static_assert(kLatentValues == 128 || kLatentValues == 256 || kLatentValues == kMaxLatentValues,
+                "four warps take 32 values each, or segments of 64");
   static_assert(kScaleBytes >= TokenRecord::kUsedScaleBytes);
   static_assert(kAdjacentBytes % 16 == 0 && kPlainByte % 16 == 0 && kScaleBytes % 8 == 0, "a GPU moves whole words");
   static_assert(!(kIsPacked && kHasRope && (kEndsPlain || kRestIsApart)), "the 16-bit values are all at kPlainByte");

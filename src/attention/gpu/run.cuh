@@ -21,24 +21,24 @@ void launch_attention(const DeviceFacts& device, const AttentionStep& step, void
 // Calls call(Half{}, Format{}), if the format meets its constraint. Packed tokens go with bfloat16 queries.
 template <class Call>
 void with_half_and_format(const QueryParams& params, Call call) {
-  TokenFormats::with(params.format, [&]<class Format>(Format format)
-                       requires std::is_invocable_v<Call, __nv_bfloat16, Format>
-                     {
-                       static_assert(Format::kPlainValues == 64 || (Format::kIsPacked && Format::kPlainValues == 0),
-                                     "as four warps divide them");
-                       if constexpr (Format::kIsPacked) {
-                         // The tokens that all three kernels are written for.
-                         using Scale = typename Format::Scale;
-                         static_assert(std::is_same_v<typename Format::Code, E4m3>);
-                         static_assert((std::is_same_v<Scale, Float32Scale> && Format::kValuesPerScale == 128) ||
-                                       (std::is_same_v<Scale, Ue8m0Scale> && Format::kValuesPerScale == 64));
-                         static_assert(!Format::kRestIsApart || Format::kRestBytes <= 16);
-                         static_assert(Format::kRestBytes == 8 || Format::kRestBytes % 16 == 0);
-                         call(__nv_bfloat16{}, format);
-                       } else {
-                         with_half(params, [&](auto half) { call(half, format); });
-                       }
-                     });
+  TokenFormats::with(params.format, [&]<class Format>(Format format) {
+    static_assert(Format::kPlainValues == 64 || (Format::kIsPacked && Format::kPlainValues == 0),
+                  "16 for each of 4 warps");
+    if constexpr (!std::is_invocable_v<Call, __nv_bfloat16, Format>) {
+      return;
+    } else if constexpr (Format::kIsPacked) {
+      // The tokens that all three kernels are written for.
+      using Scale = typename Format::Scale;
+      static_assert(std::is_same_v<typename Format::Code, E4m3>);
+      static_assert((std::is_same_v<Scale, Float32Scale> && Format::kValuesPerScale == 128) ||
+                    (std::is_same_v<Scale, Ue8m0Scale> && Format::kValuesPerScale == 64));
+      static_assert(!Format::kRestIsApart || Format::kRestBytes <= 16);
+      static_assert(Format::kRestBytes == 8 || Format::kRestBytes % 16 == 0);
+      call(__nv_bfloat16{}, format);
+    } else {
+      with_half(params, [&](auto half) { call(half, format); });
+    }
+  });
 }
 
 }  // namespace kvsieve::gpu

@@ -121,12 +121,10 @@ void unpack_tokens(const DeviceFacts& device, const UnpackedLaunch& params, cons
                         static_cast<cudaStream_t>(stream)),
         "clearing the marks of tokens");
   launch_dependent<mark_runs_kernel>(device, {step.blocks, Team::kThreads}, stream, params);
-  TokenFormats::with(params.format, [&]<PackedToken Format>(Format)
-                       requires HopperToken<Format>
-                     {
-                       launch_dependent<unpack_kernel<Format>>(device, {step.blocks, Team::kThreads}, stream, params,
-                                                               step.most_runs);
-                     });
+  TokenFormats::with(params.format, [&]<PackedToken Format>(Format) {
+    if constexpr (HopperToken<Format>)
+      launch_dependent<unpack_kernel<Format>>(device, {step.blocks, Team::kThreads}, stream, params, step.most_runs);
+  });
 }
 
 }  // namespace kvsieve::gpu
