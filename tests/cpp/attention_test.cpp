@@ -127,7 +127,7 @@ TEST(Attention, TheSharedLoopTakesAnyBlockOfSums) {
   const AttentionParams params = check_attention("test", problem.inputs(), problem.outputs());
   const cpu::QueryTile tile{.request = 0, .first_query = 5, .num_queries = 14, .length = Problem::kLength};
   const cpu::PagedKeys keys(params);
-  const auto attender = std::make_unique<cpu::LaneAttender<TallBlocks>>(params, keys, tile);
+  const auto attender = cpu::make_lane_attender<TallBlocks>(params, keys, tile);
   std::vector<cpu::SoftmaxState> states(2);
   states[0].clear();
   for (int segment = 0; segment < tile.num_segments(); ++segment) {
