@@ -39,12 +39,13 @@ class LaneAttender final : public Attender {
     for (int lane = 0; lane < num_vectors_ * kLanes; ++lane) {
       const int query = tile.first_query + std::min(lane, tile.num_queries - 1);
       const int row = query / params.num_heads;
-      alignas(64) float values[kKeyDim] = {};
+      alignas(64) float values[Query::kValues];
       const Token token = token_at(params.queries.latent, params.queries.rope, row, query % params.num_heads);
       Decoder::template decode<Query>(token, params.dtype, values);
-      for (int dim = 0; dim < kKeyDim; ++dim) queries_[dim][lane] = values[dim];
+      for (int dim = 0; dim < Query::kValues; ++dim) queries_[dim][lane] = values[dim];
       visible_[lane] = static_cast<float>(source.visible(tile, row));
     }
+    std::fill(queries_ + Query::kValues, queries_ + kKeyDim, Lanes{});
     for (auto& key : keys_) std::fill(key + Query::kValues, key + kKeyDim, 0.0F);
   }
 

@@ -41,8 +41,6 @@ void SoftmaxState::join(const SoftmaxState& other) {
 }
 
 void SoftmaxState::write(const QueryParams& params, const QueryTile& tile) const {
-  std::array<float, kMaxLatentValues> buffer;
-  const auto result = std::span(buffer).first(latent_values(params.format));
   for (int query = 0; query < tile.num_queries; ++query) {
     const int row = (tile.first_query + query) / params.num_heads;
     const int head = (tile.first_query + query) % params.num_heads;
@@ -51,8 +49,10 @@ void SoftmaxState::write(const QueryParams& params, const QueryTile& tile) const
     const float sink =
         params.sinks.data != nullptr ? *params.sinks.at(0, head) * std::numbers::log2e_v<float> : -kInfinity;
     const float inverse = sum[query] == 0.0F ? 0.0F : 1.0F / (sum[query] + std::exp2(sink - max[query]));
+    std::array<float, kMaxLatentValues> buffer;
     // Joining an empty segment turns -0.0 into 0.0, so that is done to every result.
-    for (int dim = 0; dim < std::ssize(result); ++dim) result[dim] = (values[dim][query] + 0.0F) * inverse;
+    for (int dim = 0; dim < kMaxLatentValues; ++dim) buffer[dim] = (values[dim][query] + 0.0F) * inverse;
+    const auto result = std::span(buffer).first(latent_values(params.format));
     if (params.dtype == DType::kFloat16) {
       std::ranges::transform(result, params.out.at(row, head), [](float value) { return float_to_half(value); });
     } else {
