@@ -49,13 +49,13 @@ std::array<float, 256> exact_values() {
 }
 
 struct FloatLevel {
-  using Vector = float;
+  using Vector [[gnu::vector_size(4)]] = float;
   static constexpr int kValuesPerWord = 1;
   static void decode(const std::uint8_t* bytes, int count, float* words) {
     std::transform(bytes, bytes + count, words, e4m3_to_float);
   }
-  static float from_half(const std::uint16_t* bits) { return half_to_float(*bits); }
-  static float from_bfloat16(const std::uint16_t* bits) { return bfloat16_to_float(*bits); }
+  static Vector from_half(const std::uint16_t* bits) { return Vector{half_to_float(*bits)}; }
+  static Vector from_bfloat16(const std::uint16_t* bits) { return Vector{bfloat16_to_float(*bits)}; }
 };
 
 TEST(CpuDecoder, ReadsAPreshuffledKeyOf256Values) {

@@ -65,7 +65,8 @@ class TiledScorer final : public RowScorer {
   static constexpr int kWords = Decoder::kWords;
   static constexpr int kMaxVectors = kMaxHeads / kLanes;
   static constexpr float kUnseenScale = -std::numeric_limits<float>::infinity();
-  alignas(64) static constexpr std::array<std::uint8_t, 16 * kDim> kZeros{};  // as far as a preshuffled key reaches
+  // As far as a preshuffled key reaches.
+  alignas(64) static constexpr std::array<std::uint8_t, std::size_t{16} * kDim> kZeros{};
 
   using TileScores = std::array<float, round_up(kTileKeys, kLanes)>;
 
