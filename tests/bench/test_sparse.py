@@ -45,8 +45,7 @@ def two_layers_and_short_timings(monkeypatch):
 
 
 def batch_of(case):
-    bench = runner.Bench([case], CPU)
-    return bench.step_batch(case) if case.job == "step" else bench.sparse_batch(case)
+    return runner.Bench([case], CPU).batch(case)
 
 
 def measured(names, *cases):
@@ -166,7 +165,7 @@ def test_a_gpu_finds_its_tokens_cold_within_a_bounded_pool(monkeypatch):
 
 def test_the_check_catches_wrong_picks_and_a_missing_window_or_sink(monkeypatch):
     batch = batch_of(V4)
-    checker = SparseChecker(batch, batch.slots)
+    checker = SparseChecker(batch)
     assert checker.near(result_of("kvsieve-sparse", batch)) < 5e-3
     for name, wrong in [("slots", batch.slots.roll(1, 0)), ("window_slots", batch.slots * 0 - 1), ("sink", None)]:
         with monkeypatch.context() as patch, pytest.raises(WrongResultError, match="differs from the reference"):

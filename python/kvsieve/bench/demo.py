@@ -98,8 +98,8 @@ def _picking_facts(bench: Bench, batch: Batch) -> dict[str, str]:
 
 
 def _growth_line(bench: Bench, case: Case) -> list[str]:
-    sparse = _step(bench, bench.step_batch(stepping(case))).time
-    batch = bench.attention_batch(_dense(case))
+    sparse = _step(bench, bench.batch(stepping(case))).time
+    batch = bench.batch(_dense(case))
     dense, result = bench.measure("time", CONTENDERS["kvsieve-mla"].prepare(batch)[""], batch)
     AttentionChecker(batch).near(result)
     return [case.name, figure(sparse), figure(dense), f"{figure(dense / sparse)}x"]
@@ -114,7 +114,7 @@ def demo(case: Case, device: torch.device) -> tuple[dict[str, str], Grid]:
     growing = _GROWING[device.type]
     with side_stream(device):
         bench = Bench([*map(stepping, (case, *growing)), *map(_dense, growing)], device)
-        batch = bench.step_batch(stepping(case))
+        batch = bench.batch(stepping(case))
         step = _step(bench, batch)
         picking = _picking_facts(bench, batch.indexer)
         lines = [_growth_line(bench, rows) for rows in growing]

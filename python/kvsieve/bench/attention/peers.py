@@ -1,7 +1,8 @@
 """The peers' attention kernels. Each makes its plan in its first call, which is never timed."""
 
 import inspect
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..harness.case import LATENT_DIM, ROPE_DIM
 from ..harness.contender import Call, Result
-from .inputs import DTYPE, SM_SCALE, AttentionBatch
+from .inputs import DTYPE, SM_SCALE, AttentionBatch, MlaBatch, split
 
 _FLASHINFER_WORKSPACE_BYTES = 128 << 20
 _FLASH_MLA_PAGE_SIZE = 64
@@ -30,32 +31,34 @@ def hopper_options(flash_mla_call: Any) -> dict[str, Any]:
     return {"use_legacy": True} if "use_legacy" in inspect.signature(flash_mla_call).parameters else {}
 
 
-def _wrapper_call(wrapper_type: Any, backend: str, batch: AttentionBatch) -> Call:
-    """A call through FlashInfer's `BatchMLAPagedAttentionWrapper`."""
-    case = batch.case
-    out, lse = batch.new_outputs()
+def wrapper_calls(
+    batch: MlaBatch, keys: Mapping[Tensor, Sequence[Tensor]], arrays: Sequence[Tensor], page_size: int, causal: bool
+) -> dict[str, Call]:
+    """A call through each back end of FlashInfer's `BatchMLAPagedAttentionWrapper`. `arrays` are its plan's four."""
+    wrapper_type = import_module("flashinfer").mla.BatchMLAPagedAttentionWrapper
+    q_nope, q_pe = split(batch.q, batch.case.apart)
 
     @cache  # not made in advance, so that a back end which fails to load leaves the other its figure
-    def planned() -> Any:
+    def planned(backend: str) -> Any:
         wrapper = wrapper_type(_flashinfer_workspace(batch.device), backend=backend)
-        causal = batch.rows > len(case.requests)  # a single row needs no mask
         wrapper.plan(
-            batch.q_indptr, batch.kv_indptr, batch.kv_indices, batch.kv_lens,
-            case.heads, LATENT_DIM, ROPE_DIM, case.page_size, causal, SM_SCALE, DTYPE, DTYPE,
+            *arrays, num_heads=batch.case.heads, head_dim_ckv=LATENT_DIM, head_dim_kpe=ROPE_DIM, page_size=page_size,
+            causal=causal, sm_scale=SM_SCALE, q_data_type=DTYPE, kv_data_type=DTYPE,
         )  # fmt: skip
         return wrapper
 
-    def run(layer: Tensor) -> Result:
-        planned().run(batch.q_nope, batch.q_pe, *batch.keys[layer], out=out, lse=lse, return_lse=True)
+    def run(backend: str, out: Tensor, lse: Tensor, layer: Tensor) -> Result:
+        planned(backend).run(q_nope, q_pe, *keys[layer], out=out, lse=lse, return_lse=True)
         return out, lse
 
-    return run
+    backends = ("fa3", "fa2") if is_hopper(batch.device) else ("fa2",)
+    return {backend: partial(run, backend, *batch.new_outputs()) for backend in backends}
 
 
 def flashinfer(batch: AttentionBatch) -> dict[str, Call]:
-    wrapper_type = import_module("flashinfer").mla.BatchMLAPagedAttentionWrapper
-    backends = ("fa3", "fa2") if is_hopper(batch.device) else ("fa2",)
-    return {backend: _wrapper_call(wrapper_type, backend, batch) for backend in backends}
+    arrays = (batch.q_indptr, batch.kv_indptr, batch.kv_indices, batch.kv_lens)
+    causal = batch.rows > len(batch.case.requests)  # a single row needs no mask
+    return wrapper_calls(batch, batch.keys, arrays, batch.case.page_size, causal)
 
 
 def flash_mla(batch: AttentionBatch) -> dict[str, Call]:

@@ -23,8 +23,7 @@ class MergeCase(Case):
 class MergeBatch:
     """`layers` are all the same candidates' scores, which stay in L2 as a collective would leave them."""
 
-    def __init__(self, case: Case, device: torch.device) -> None:
-        assert isinstance(case, MergeCase)
+    def __init__(self, case: MergeCase, device: torch.device) -> None:
         self.case, self.device, self.interleave = case, device, case.interleave
         self.rank = case.ranks // 2
         rows, length = len(case.seq_lens), case.seq_lens[0]

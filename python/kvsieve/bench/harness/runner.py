@@ -3,30 +3,24 @@
 import multiprocessing
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..attention.check import AttentionChecker
 from ..contenders import CONTENDERS
 from ..distributed.check import MergeChecker
-from ..distributed.inputs import MergeBatch
 from ..indexer.check import Checker, WrongResultError, check_scorer
 from ..model.check import ModelChecker
-from ..model.inputs import ModelBatch
-from ..prepare.case import PrepareCase
 from ..prepare.check import PrepareChecker
-from ..prepare.inputs import PrepareBatch
 from ..selection.check import SelectionChecker
-from ..selection.inputs import ScoreBatch
 from ..sparse.check import SparseChecker, StepChecker
 from ..swap.check import SwapChecker
-from ..swap.inputs import SwapBatch
+from .case import JobKind
 from .contender import Contender
 from .environment import environment
-from .floor import AnyBatch
 from .measure import Measurement
 from .planning import Job, plan, select_cases
 from .report import Report, Row, is_ours
@@ -34,18 +28,18 @@ from .workbench import Bench, side_stream
 
 __all__ = ["Bench", "Job", "plan", "run", "select_cases", "side_stream"]
 
-AnyChecker = (
-    PrepareChecker
-    | Checker
-    | SelectionChecker
-    | AttentionChecker
-    | SparseChecker
-    | StepChecker
-    | SwapChecker
-    | ModelChecker
-    | MergeChecker
-)
-
+_CHECKERS: dict[JobKind, Callable[[Any], object]] = {
+    "prepare": PrepareChecker,
+    "index": Checker,
+    "topk": SelectionChecker,
+    "minimax": SelectionChecker,
+    "attention": AttentionChecker,
+    "sparse": SparseChecker,
+    "step": StepChecker,
+    "swap": SwapChecker,
+    "model": ModelChecker,
+    "merge": MergeChecker,
+}
 _STALL_SECONDS = 20  # a peer that takes longer to raise has failed to compile, and would do so again for each case
 
 
@@ -145,49 +139,6 @@ def _run_job(job: Job, bench: Bench, stalled: list[Contender]) -> _Outcome:
     return _Outcome(row, None)
 
 
-@contextmanager
-def _inputs(job: Job, bench: Bench, row: Row) -> Iterator[tuple[AnyBatch, AnyChecker]]:
-    if isinstance(job.case, PrepareCase):
-        projections = PrepareBatch(job.case, job.device)
-        yield projections, PrepareChecker(projections)
-        return
-    if job.case.job == "attention":
-        latent = bench.attention_batch(job.case)
-        yield latent, AttentionChecker(latent)
-        return
-    if job.case.job == "sparse":
-        picked = bench.sparse_batch(job.case)
-        yield picked, SparseChecker(picked, picked.slots)
-        return
-    if job.case.job == "step":
-        step = bench.step_batch(job.case)
-        with _recording_errors(row, "kvsieve-scorer", job.device):
-            check_scorer(step.indexer)
-        yield step, StepChecker(step)
-        return
-    if job.case.job == "swap":
-        tiers = SwapBatch(job.case, job.device)
-        yield tiers, SwapChecker(tiers)
-        return
-    if job.case.job == "model":
-        prompt = ModelBatch(job.case, job.device)
-        yield prompt, ModelChecker(prompt)
-        return
-    if job.case.job == "merge":
-        gathered = MergeBatch(job.case, job.device)
-        yield gathered, MergeChecker(gathered)
-        return
-    if job.case.job != "index":
-        given = ScoreBatch(job.case, job.device)
-        yield given, SelectionChecker(given)
-        return
-    batch = bench.batch(job.case)
-    with _recording_errors(row, "kvsieve-scorer", job.device):
-        check_scorer(batch)
-    with batch.dictated_scores():
-        yield batch, Checker(batch)
-
-
 def _measure_contenders(job: Job, bench: Bench, row: Row, stalled: list[Contender]) -> None:
     """Enters every way of every contender, lets them take turns, and then checks what each has left."""
     entered: list[tuple[Contender, str, Callable[[], Measurement]]] = []
@@ -213,7 +164,12 @@ def _measure_contenders(job: Job, bench: Bench, row: Row, stalled: list[Contende
             error = None if contender.check is None else contender.check(checker, result)
             row.record(contender.name, way, value, error)
 
-    with _inputs(job, bench, row) as (batch, checker):
+    batch = bench.batch(job.case)
+    if job.case.job in ("index", "step"):
+        with _recording_errors(row, "kvsieve-scorer", job.device):
+            check_scorer(batch.indexer if job.case.job == "step" else batch)
+    with batch.dictated_scores() if job.case.job == "index" else nullcontext():
+        checker = _CHECKERS[job.case.job](batch)
         for name in job.contenders:
             enter(CONTENDERS[name])
         with _recording_errors(row, "kvsieve-turns", job.device):

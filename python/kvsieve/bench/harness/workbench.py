@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,18 +17,27 @@ from ..prepare.inputs import PrepareBatch
 from ..selection.inputs import ScoreBatch
 from ..sparse import inputs as sparse
 from ..sparse import tokens
-from ..sparse.inputs import SparseBatch, StepBatch
+from ..sparse.inputs import STEP_FORMAT, SparseBatch, StepBatch
 from ..swap.inputs import SwapBatch, buffer_pages
 from . import measure
-from .case import Case, Metric
+from .case import Case, JobKind, Metric
 from .contender import Call
 from .floor import AnyBatch
+
+_WITHOUT_A_POOL: dict[JobKind, Callable[[Any, torch.device], AnyBatch]] = {
+    "prepare": PrepareBatch,
+    "topk": ScoreBatch,
+    "minimax": ScoreBatch,
+    "swap": SwapBatch,
+    "model": ModelBatch,
+    "merge": MergeBatch,
+}
 
 
 def pages_by_format(case: Case, device: torch.device) -> dict[str, int]:
     """The pages that a case needs in the pool of each format."""
     if case.job == "step":
-        return dict.fromkeys((case.format, sparse.STEP_FORMAT), pool_pages(case, device))
+        return dict.fromkeys((case.format, STEP_FORMAT), pool_pages(case, device))
     if case.job == "swap":
         return {case.format: buffer_pages(case)}
     count = {"index": pool_pages, "attention": attention.pool_pages, "sparse": sparse.pool_pages}.get(case.job)
@@ -43,17 +53,18 @@ class Bench:
         self._pools: dict[str, torch.Tensor] = {}
         self._graph_timer = measure.GraphTimer(device) if device.type == "cuda" else None
 
-    def batch(self, case: Case) -> Batch:
-        return Batch(case, self._pool(case.format, new_pool))
-
-    def attention_batch(self, case: Case) -> AttentionBatch:
-        return AttentionBatch(case, self._pool(case.format, lambda pages, device, _: attention.new_pool(pages, device)))
-
-    def sparse_batch(self, case: Case) -> SparseBatch:
-        return SparseBatch(case, self._pool(case.format, tokens.new_pool))
-
-    def step_batch(self, case: Case) -> StepBatch:
-        return StepBatch(case, self._pool(case.format, new_pool), self._pool(sparse.STEP_FORMAT, tokens.new_pool))
+    def batch(self, case: Case) -> Any:
+        """The inputs of the case's job."""
+        match case.job:
+            case "index":
+                return Batch(case, self._pool(case.format, new_pool))
+            case "attention":
+                return AttentionBatch(case, self._pool(case.format, lambda pages, on, _: attention.new_pool(pages, on)))
+            case "sparse":
+                return SparseBatch(case, self._pool(case.format, tokens.new_pool))
+            case "step":
+                return StepBatch(case, self._pool(case.format, new_pool), self._pool(STEP_FORMAT, tokens.new_pool))
+        return _WITHOUT_A_POOL[case.job](case, self._device)
 
     def _pool(self, format: str, make: Callable[[int, torch.device, str], torch.Tensor]) -> torch.Tensor:
         if format not in self._pools:

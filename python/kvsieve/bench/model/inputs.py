@@ -28,8 +28,7 @@ class ModelCase(Case):
 
 
 class ModelBatch:
-    def __init__(self, case: Case, device: torch.device) -> None:
-        assert isinstance(case, ModelCase)
+    def __init__(self, case: ModelCase, device: torch.device) -> None:
         self.case, self.device = case, device
         self.modeling: Any = importlib.import_module("transformers.models.deepseek_v32.modeling_deepseek_v32")
         self.config = self.modeling.DeepseekV32Config(

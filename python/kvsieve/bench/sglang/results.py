@@ -13,12 +13,8 @@ from .worker import Record
 
 CONTENDERS = {STOCK: "sglang", OURS: "kvsieve-sglang"}
 ARGUMENTS = "engine arguments"  # among the facts of a machine
-STEPS, MEMORY, REPEAT, CHECK = (
-    "steps",
-    "memory",
-    "repeat",
-    "check",
-)  # parts of the results, beside a profile for each case
+# The parts of the results, beside a profile for each case.
+STEPS, MEMORY, REPEAT, CHECK = "steps", "memory", "repeat", "check"
 
 _TITLES = {CONTENDERS[STOCK]: "SGLang as it is", CONTENDERS[OURS]: "SGLang with the plug-in"}
 _SHOWN_KERNELS = 28

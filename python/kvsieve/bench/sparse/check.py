@@ -15,12 +15,12 @@ from .inputs import SparseBatch, StepBatch
 
 
 class SparseChecker(OutputChecker):
-    """Expects attention over these slots."""
+    """Expects attention over these slots, which by default are the batch's own."""
 
-    def __init__(self, batch: SparseBatch, slots: Tensor) -> None:
+    def __init__(self, batch: SparseBatch, slots: Tensor | None = None) -> None:
         super().__init__(batch.case, batch.device)
         self._batch = batch
-        self._slots = slots
+        self._slots = batch.slots if slots is None else slots
 
     def near_padded(self, result: tuple[Tensor, ...]) -> float:
         """Takes what either of FlashMLA's sparse calls returns: padded heads, and last the log-sum-exp in base e."""

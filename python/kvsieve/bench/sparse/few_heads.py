@@ -1,6 +1,6 @@
 """The peers' kernels that do not pad a few heads to 64. None takes V4's format. Each gives the ways to call it."""
 
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..attention import peers as dense
-from ..attention.inputs import DTYPE, SM_SCALE
-from ..harness.case import LATENT_DIM, ROPE_DIM
+from ..attention.inputs import SM_SCALE, split
 from ..harness.contender import Call
 from .inputs import SparseBatch
 
@@ -20,7 +19,6 @@ _SGLANG_MAX_HEADS = 32
 _UNION_TILES = (16, 32)  # rows times heads. With any other, SGLang silently runs its kernel for single rows.
 _SM90_CASE = ("v32", 8, 2048)  # the format, heads and k that FlashInfer's kernel is compiled for
 _SM90_MAX_ROWS = 64
-_FLASHINFER_WORKSPACE_BYTES = 128 << 20
 
 
 def _counts(batch: SparseBatch) -> list[int]:
@@ -36,7 +34,7 @@ def _sglang_prefill(batch: SparseBatch, union: int) -> Call:
 
 def _sglang_decode(batch: SparseBatch) -> Call:
     attend = import_module(SGLANG_DECODE).triton_sparse_mla_decode_splitk
-    q_nope, q_pe = batch.q.split([LATENT_DIM, ROPE_DIM], dim=-1)
+    q_nope, q_pe = split(batch.q)
     workspace: list[Any] = []  # the first call, which is never timed, fills it
     slots = batch.slots[:, None]
     return lambda layer: attend(q_nope, q_pe, layer.flatten(0, 1), slots, SM_SCALE, workspace=workspace)[0]
@@ -79,34 +77,12 @@ def flashinfer_sm90(batch: SparseBatch) -> dict[str, Call]:
     return {"": decode}
 
 
-def _on_token_pages(batch: SparseBatch, backend: str) -> Call:
-    keys = {layer: tokens.split([LATENT_DIM, ROPE_DIM], dim=-1) for layer, tokens in batch.bf16_keys.items()}
-    q_nope, q_pe = batch.q.split([LATENT_DIM, ROPE_DIM], dim=-1)
-    out, lse = batch.new_outputs()
-
-    @cache  # not made in advance, so that a back end which fails to load leaves the other its figure
-    def planned() -> Any:
-        workspace = torch.empty(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=batch.device)
-        wrapper = import_module("flashinfer").mla.BatchMLAPagedAttentionWrapper(workspace, backend=backend)
-        counts = _counts(batch)
-        q_indptr, kv_indptr = batch.ints(range(batch.rows + 1)), batch.ints([0, *accumulate(counts)])
-        wrapper.plan(
-            q_indptr, kv_indptr, batch.slots[batch.slots >= 0], batch.ints(counts),
-            num_heads=batch.case.heads, head_dim_ckv=LATENT_DIM, head_dim_kpe=ROPE_DIM, page_size=1, causal=False,
-            sm_scale=SM_SCALE, q_data_type=DTYPE, kv_data_type=DTYPE,
-        )  # fmt: skip
-        return wrapper
-
-    def run(layer: Tensor) -> tuple[Tensor, Tensor]:
-        planned().run(q_nope, q_pe, *keys[layer], out=out, lse=lse, return_lse=True)
-        return out, lse
-
-    return run
-
-
 def flashinfer_token_pages(batch: SparseBatch) -> dict[str, Call]:
     """Dense attention in which each row is a request, and its picks are that request's pages of one token."""
     if batch.case.format == "v4":
         return {}
-    backends = ("fa3", "fa2") if dense.is_hopper(batch.device) else ("fa2",)
-    return {backend: _on_token_pages(batch, backend) for backend in backends}
+    keys = {layer: split(tokens) for layer, tokens in batch.bf16_keys.items()}
+    counts = _counts(batch)
+    q_indptr, kv_indptr = batch.ints(range(batch.rows + 1)), batch.ints([0, *accumulate(counts)])
+    arrays = (q_indptr, kv_indptr, batch.slots[batch.slots >= 0], batch.ints(counts))
+    return dense.wrapper_calls(batch, keys, arrays, page_size=1, causal=False)

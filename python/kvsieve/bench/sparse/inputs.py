@@ -1,7 +1,7 @@
 """The tensors of a sparse attention case, and of a whole step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention.inputs import DTYPE
-from ..harness.case import LATENT_DIM, PAGE_SIZE, Case, pages_of
+from ..attention.inputs import DTYPE, MlaBatch, split
+from ..harness.case import PAGE_SIZE, Case, pages_of
 from ..indexer import inputs as indexer
 from ..indexer.check import best_positions
 from ..indexer.inputs import ALL_ROWS, ENOUGH_LAUNCHES, Batch, Rows, shuffled_table
@@ -48,13 +48,11 @@ def attention_of(step: Case) -> Case:
     return replace(step, job="sparse", format=STEP_FORMAT, heads=STEP_HEADS)
 
 
-class SparseBatch:
+class SparseBatch(MlaBatch):
     """A case's inputs. One list of slots serves many layers: slices of the pool, with any window's cache at the end."""
 
     def __init__(self, case: Case, pool: Tensor, count: int | None = None) -> None:
-        self.case = case
-        self.device = pool.device
-        self.rows = len(case.seq_lens)
+        super().__init__(case, pool.device)
         self._generator = torch.Generator(self.device).manual_seed(1)
         self._seq_lens = self.ints(case.seq_lens)
         self._request_of_row = self.ints(case.request_of_row)
@@ -99,20 +97,12 @@ class SparseBatch:
     def arguments(self, layer: Tensor, rows: Rows = ALL_ROWS) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What `sparse_mla_attention` takes before the slots, and its keywords."""
         q, (cache, window) = self.q[rows], self.caches(layer)
+        keywords = {}
         if self.window_slots is not None:
             keywords = {"sink": self.sink, "extra_ckv": window, "extra_slots": self.window_slots[rows]}
-        else:
-            keywords = {}
-        queries = (q, None) if self.case.format == "v4" else (q[..., :LATENT_DIM], q[..., LATENT_DIM:])
-        keys = (cache[..., :LATENT_DIM], cache[..., LATENT_DIM:]) if self.case.format == "bf16" else (cache, None)
+        queries = (q, None) if self.case.format == "v4" else split(q)
+        keys = split(cache) if self.case.format == "bf16" else (cache, None)
         return (*queries, *keys), keywords
-
-    def ints(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
-    def new_outputs(self) -> tuple[Tensor, Tensor]:
-        shape = (self.rows, self.case.heads)
-        return self.q.new_empty(*shape, LATENT_DIM), self.q.new_empty(shape, dtype=torch.float32)
 
     def _scores(self, width: int) -> Iterator[tuple[slice, Tensor]]:
         """Normal scores, some rows at a time.

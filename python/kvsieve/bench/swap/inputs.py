@@ -34,8 +34,7 @@ class SwapBatch:
     By then they have been evicted. `layers` has each step's picks, so a graph of them all can be replayed.
     """
 
-    def __init__(self, case: Case, device: torch.device) -> None:
-        assert isinstance(case, SwapCase)
+    def __init__(self, case: SwapCase, device: torch.device) -> None:
         self.case, self.device = case, device
         rows, length, k, misses = len(case.seq_lens), case.seq_lens[0], case.k, case.misses
         generator = torch.Generator(device).manual_seed(1)
