@@ -7,7 +7,8 @@ import torch
 
 import kvsieve
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.harness import peers
+from kvsieve.bench.harness import peers, runner
+from kvsieve.bench.harness.report import Report, Section
 
 CPU = torch.device("cpu")
 L2_BYTES = 50 << 20  # of an H100
@@ -15,6 +16,23 @@ L2_BYTES = 50 << 20  # of an H100
 
 def assume_h100_l2(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=L2_BYTES))
+
+
+def batch_of(case):
+    return runner.Bench([case], CPU).batch(case)
+
+
+def measured(names, *cases):
+    """The rows of these contenders, whether or not their packages are installed."""
+    section = Section("", "", "time", names)
+    list(runner.run(Report({}, sections=[section]), [runner.Job(section, case, CPU, names) for case in cases], CPU))
+    return section.rows
+
+
+def report_of(suite, cases, device):
+    report, jobs = runner.plan([(suite, cases)], CONTENDERS, device)
+    list(runner.run(report, jobs, device))
+    return report
 
 
 def result_of(name, batch):

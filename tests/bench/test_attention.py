@@ -1,6 +1,5 @@
 """The benchmark of dense attention: its inputs, contenders and checks."""
 
-import dataclasses
 import math
 import sys
 from types import SimpleNamespace
@@ -8,14 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench.inputs import CPU, L2_BYTES, assume_h100_l2, result_of
+from bench.inputs import L2_BYTES, assume_h100_l2, batch_of, measured, result_of
 from kvsieve.bench.attention import inputs as attention
 from kvsieve.bench.attention import peers as attention_peers
 from kvsieve.bench.attention.check import AttentionChecker
 from kvsieve.bench.attention.suites import attending
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.harness import measure, runner
-from kvsieve.bench.harness.report import Report, Section
+from kvsieve.bench.harness import measure
 from kvsieve.bench.harness.shapes import causal, drafted, joined, uniform
 from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.suites import SUITES
@@ -28,21 +26,13 @@ ATTENTION_CASES = [
 ]
 
 
-def attention_batch(case):
-    return attention.AttentionBatch(case, attention.new_pool(attention.pool_pages(case, CPU), CPU))
-
-
-def test_every_attention_contender_passes_its_check_and_reports_its_error(command, monkeypatch, tmp_path):
+def test_every_attention_contender_passes_its_check_and_reports_its_error(bench_everyone, monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(attention, "num_layers", lambda case, device: 2)
     monkeypatch.setattr(measure, "_CPU_SECONDS", 0)
-    everyone = dataclasses.replace(SUITES["mla_cpu"], contenders=tuple(CONTENDERS), cases=lambda: iter(ATTENTION_CASES))
-    monkeypatch.setitem(SUITES, "mla_cpu", everyone)
-    outputs = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
-    done = command("bench", "mla_cpu", "--device", "cpu", "--no-peers", *outputs)
-    report = Report.load(tmp_path / "run.json")
-    assert done.code == 0 and not report.failures() and "torch-mla error" in done.out
-    for case, row in zip(ATTENTION_CASES, report.sections[0].rows, strict=True):
+    done = bench_everyone("mla_cpu", ATTENTION_CASES, "--plot", tmp_path / "run.png")
+    assert "torch-mla error" in done.out
+    for case, row in zip(ATTENTION_CASES, done.rows, strict=True):
         assert ("floor" in row.values) != case.has_prefill and ("torch-mla" in row.values) != case.apart
         assert all(1e-4 < row.deviations[name] < 5e-3 for name in ("kvsieve-mla", "kvsieve-default"))
 
@@ -52,7 +42,7 @@ def test_the_attention_peers_are_called_as_their_shims_expect(monkeypatch, case)
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
     monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)
     monkeypatch.setattr(attention_peers, "is_hopper", lambda device: True)
-    batch = attention_batch(case)
+    batch = batch_of(case)
     for name, ways in (("flashinfer-mla", 2), ("flashmla", int(case.page_size == 64))):
         calls = CONTENDERS[name].prepare(batch)
         assert len(calls) == ways
@@ -66,15 +56,13 @@ def test_a_back_end_of_flashinfer_that_fails_leaves_the_other_its_figure(monkeyp
     peer = SimpleNamespace(mla=SimpleNamespace(BatchMLAPagedAttentionWrapper=wrapper))
     monkeypatch.setitem(sys.modules, "flashinfer", peer)
     monkeypatch.setattr(attention_peers, "is_hopper", lambda device: True)
-    report = Report({}, sections=[Section("mla", "", "time", ["flashinfer-mla"])])
-    list(runner.run(report, [runner.Job(report.sections[0], ATTENTION_CASES[0], CPU, ["flashinfer-mla"])], CPU))
-    (row,) = report.sections[0].rows
+    (row,) = measured(["flashinfer-mla"], ATTENTION_CASES[0])
     assert row.algorithms == {"flashinfer-mla": "fa2"} and "'absent'" in row.errors["flashinfer-mla"]
 
 
 @pytest.mark.parametrize("output", [0, 1], ids=["out", "lse"])
 def test_the_attention_check_catches_a_wrong_row_and_any_unwritten_one(output):
-    batch = attention_batch(ATTENTION_CASES[2])
+    batch = batch_of(ATTENTION_CASES[2])
     checker, result = AttentionChecker(batch), result_of("kvsieve-mla", batch)
     assert checker.near(result) < 5e-3
     for row, value in [(31, 0.5), *((row, value) for row in range(32) for value in (-2, math.nan))]:

@@ -10,19 +10,24 @@ import pytest
 import torch
 
 import kvsieve
-from bench.inputs import CPU
+from bench.inputs import measured
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.harness import machine, peers, runner, workbench
-from kvsieve.bench.harness.report import Report, Section
+from kvsieve.bench.harness.report import Report
 from kvsieve.bench.harness.shapes import uniform
 from kvsieve.bench.suites import GROUPS, SUITES
 
-SMALL_RUN = ("bench", "decode", "--device", "cpu", "--filter", "1x4K", "--filter", "mooncake-b1")
+SMALL = ("--device", "cpu", "--filter", "1x4K", "--filter", "mooncake-b1")
 
 
 def replace_call(monkeypatch, name, call):
     contender = dataclasses.replace(CONTENDERS[name], prepare=lambda batch: {"": lambda layer: call(batch)})
     monkeypatch.setitem(CONTENDERS, name, contender)
+
+
+def figures(report):
+    """By suite and case, the contenders that have one."""
+    return [[list(row.values) for row in section.rows] for section in report.sections]
 
 
 @pytest.fixture
@@ -82,7 +87,7 @@ def test_demo_fails_on_wrong_picks(command, monkeypatch):
 
 def test_bench_saves_figures_that_can_be_shown_again(command, tmp_path):
     saved, first, second = tmp_path / "run.json", tmp_path / "first.md", tmp_path / "second.md"
-    done = command(*SMALL_RUN, "--json", saved, "--markdown", first)
+    done = command("bench", "decode", *SMALL, "--json", saved, "--markdown", first)
     assert done.code == 0
     report = json.loads(saved.read_text())
     assert report["stopped_at"] is None and report["sections"][0]["machine"]["deep_gemm"] == "needs a GPU"
@@ -109,22 +114,18 @@ def test_a_hard_pattern_brings_its_normal_scores_along(command, tmp_path):
 
 
 @pytest.mark.skipif(machine.cuda_problem() is not None, reason="needs a GPU")
-def test_every_measurement_works_on_a_gpu(command, tmp_path):
-    saved = tmp_path / "run.json"
-    cases = (f"--filter={name}" for name in ("1x4K", "1x64", "8x32K"))
-    suites = ("decode", "portable", "host", "scratch")
-    done = command("bench", *suites, *cases, "--contenders", "floor,kvsieve*", "--json", saved)
-    report = Report.load(saved)
-    assert done.code == 0 and not report.failures()
-    assert all(section.rows and all(row.values for row in section.rows) for section in report.sections)
-
-
-@pytest.mark.skipif(machine.cuda_problem() is not None, reason="needs a GPU")
-def test_the_suites_work_on_a_gpu(command, tmp_path):
-    done = command("bench", "--quick", "--no-peers", "--json", tmp_path / "run.json")
-    report = Report.load(tmp_path / "run.json")
-    assert done.code == 0 and not report.failures()
-    assert all(section.rows and all(row.values for row in section.rows) for section in report.sections)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "decode portable host scratch --filter=1x4K --filter=1x64 --filter=8x32K --contenders floor,kvsieve*",
+        "--quick --no-peers",
+    ],
+    ids=["every measurement", "every suite"],
+)
+def test_bench_works_on_a_gpu(bench, arguments):
+    done = bench(*arguments.split())
+    assert done.code == 0 and not done.report.failures()
+    assert all(section.rows and all(row.values for row in section.rows) for section in done.report.sections)
 
 
 @pytest.mark.parametrize(
@@ -156,51 +157,46 @@ def test_bad_options_are_refused_before_any_work(command, monkeypatch, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
-def test_a_rival_that_raises_is_reported_and_the_run_goes_on(command, monkeypatch, tmp_path, torch_as_rival):
+def test_a_rival_that_raises_is_reported_and_the_run_goes_on(bench, monkeypatch, torch_as_rival):
     replace_call(monkeypatch, "torch", lambda batch: 1 / 0)
-    done = command(*SMALL_RUN, "--contenders", "kvsieve,torch", "--json", tmp_path / "run.json")
+    done = bench("decode", *SMALL, "--contenders", "kvsieve,torch")
     assert done.code == 0 and "decode 1x4K, torch: ZeroDivisionError" in done.out
-    assert [list(row.values) for row in Report.load(tmp_path / "run.json").sections[0].rows] == [["kvsieve"]] * 2
+    assert [list(row.values) for row in done.rows] == [["kvsieve"]] * 2
 
 
-def test_a_wrong_result_gets_no_figure_and_fails_the_run(command, monkeypatch, tmp_path):
+def test_a_wrong_result_gets_no_figure_and_fails_the_run(bench, monkeypatch):
     replace_call(monkeypatch, "kvsieve", lambda batch: batch.slots(torch.arange(2048)[None]))
-    done = command(*SMALL_RUN, "--contenders", "kvsieve", "--json", tmp_path / "run.json")
+    done = bench("decode", *SMALL, "--contenders", "kvsieve")
     assert done.code == 1 and "wrong result" in done.out
-    assert not any(row.values for row in Report.load(tmp_path / "run.json").sections[0].rows)
+    assert not any(row.values for row in done.rows)
 
 
 @pytest.mark.parametrize(("culprit", "code", "other"), [("torch", 0, "kvsieve"), ("kvsieve", 1, "torch")])
 def test_after_a_fault_the_run_goes_on_in_a_new_process_and_loses_one_figure(
-    command, monkeypatch, tmp_path, torch_as_rival, culprit, code, other
+    bench, monkeypatch, torch_as_rival, culprit, code, other
 ):
     replace_call(monkeypatch, culprit, lambda batch: 1 / 0)
     monkeypatch.setattr(runner, "_is_usable", lambda device: False)
-    done = command("bench", "decode", "short", *SMALL_RUN[2:], "--filter", "1x2K", "--json", tmp_path / "run.json")
-    report = Report.load(tmp_path / "run.json")
-    assert done.code == code and "the device faulted" in done.out and report.stopped_at is None
-    measured = [[list(row.values) for row in section.rows] for section in report.sections]
-    assert measured == [[[other], ["kvsieve", "torch"]], [["kvsieve", "torch"]]]
-    assert [name for name, _ in report.failures()] == [culprit]
+    done = bench("decode", "short", *SMALL, "--filter", "1x2K")
+    assert done.code == code and "the device faulted" in done.out and done.report.stopped_at is None
+    assert figures(done.report) == [[[other], ["kvsieve", "torch"]], [["kvsieve", "torch"]]]
+    assert [name for name, _ in done.report.failures()] == [culprit]
 
 
 @pytest.mark.parametrize(
-    ("culprit", "measured"),
+    ("culprit", "expected"),
     [
         ("torch", [[["kvsieve"]] * 3, [["kvsieve"]]]),
         ("kvsieve", [[["torch"], []], [[]]]),
     ],
 )
-def test_a_second_fault_ends_a_rivals_run_or_our_suite(
-    command, monkeypatch, tmp_path, torch_as_rival, culprit, measured
-):
+def test_a_second_fault_ends_a_rivals_run_or_our_suite(bench, monkeypatch, torch_as_rival, culprit, expected):
     replace_call(monkeypatch, culprit, lambda batch: 1 / 0)
     monkeypatch.setattr(runner, "_is_usable", lambda device: False)
     monkeypatch.setattr(runner, "_outcomes_of_new_process", runner._outcomes)
-    cases = (*SMALL_RUN[2:], "--filter", "8x4K", "--filter", "1x2K")
-    command("bench", "decode", "short", *cases, "--json", tmp_path / "run.json")
-    sections = Report.load(tmp_path / "run.json").sections
-    assert [[list(row.values) for row in section.rows] for section in sections] == measured
+    cases = (*SMALL, "--filter", "8x4K", "--filter", "1x2K")
+    done = bench("decode", "short", *cases)
+    assert figures(done.report) == expected
 
 
 @pytest.mark.parametrize(("seconds", "tries"), [(-1, 1), (60, 4)], ids=["slowly", "at once"])
@@ -213,32 +209,30 @@ def test_a_peer_that_fails_slowly_is_not_tried_again_nor_are_others_that_need_it
     monkeypatch.setattr(runner, "_STALL_SECONDS", seconds)
     for name in names[:2]:
         monkeypatch.setitem(CONTENDERS, name, dataclasses.replace(CONTENDERS[name], prepare=fail))
-    section = Section("decode", "", "time", names)
-    jobs = [runner.Job(section, uniform(1, keys), CPU, names) for keys in (64, 128)]
-    list(runner.run(Report({}, sections=[section]), jobs, CPU))
+    rows = measured(names, uniform(1, 64), uniform(1, 128))
     assert len(tried) == tries
-    assert [(list(row.errors), list(row.values)) for row in section.rows] == [(names[:2], ["kvsieve"])] * 2
+    assert [(list(row.errors), list(row.values)) for row in rows] == [(names[:2], ["kvsieve"])] * 2
 
 
-def test_a_group_runs_its_suites_in_its_own_order(command, monkeypatch, tmp_path, short_suite):
+def test_a_group_runs_its_suites_in_its_own_order(bench, monkeypatch, tmp_path, short_suite):
     monkeypatch.setitem(GROUPS, "published", ("short", "decode"))
-    cases = (*SMALL_RUN[2:], "--filter", "1x2K", "--contenders", "kvsieve")
-    assert command("bench", "published", "short", *cases, "--json", tmp_path / "run.json").code == 0
-    assert [section.name for section in Report.load(tmp_path / "run.json").sections] == ["short", "decode"]
+    cases = (*SMALL, "--filter", "1x2K", "--contenders", "kvsieve")
+    done = bench("published", "short", *cases)
+    assert done.code == 0
+    assert [section.name for section in done.report.sections] == ["short", "decode"]
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
 
 
-def test_a_run_that_is_cut_short_keeps_its_figures(command, monkeypatch, tmp_path):
+def test_a_run_that_is_cut_short_keeps_its_figures(bench, monkeypatch):
     def interrupt_second_case(batch):
         if batch.case.name == "1x4K":
             raise KeyboardInterrupt
         return torch.empty(0)
 
     replace_call(monkeypatch, "floor", interrupt_second_case)
-    done = command(*SMALL_RUN, "--contenders", "floor,kvsieve", "--json", tmp_path / "run.json")
-    report = Report.load(tmp_path / "run.json")
-    assert done.code == 1 and report.stopped_at == "decode 1x4K"
-    assert report.sections[0].rows[0].values["kvsieve"] > 0
+    done = bench("decode", *SMALL, "--contenders", "floor,kvsieve")
+    assert done.code == 1 and done.report.stopped_at == "decode 1x4K"
+    assert done.rows[0].values["kvsieve"] > 0
 
 
 @pytest.mark.parametrize("name", SUITES)
@@ -259,9 +253,10 @@ def test_the_help_lists_every_suite_under_its_question_and_every_contender(comma
     assert {name for suite in SUITES.values() for name in suite.contenders} == set(CONTENDERS)
 
 
-def test_the_host_suite_times_and_checks_each_main_call_with_and_without_buffers(command, tmp_path):
-    assert command("bench", "host", "--device", "cpu", "--json", tmp_path / "run.json").code == 0
-    assert [list(row.values) for row in Report.load(tmp_path / "run.json").sections[0].rows] == [
+def test_the_host_suite_times_and_checks_each_main_call_with_and_without_buffers(bench):
+    done = bench("host", "--device", "cpu")
+    assert done.code == 0
+    assert [list(row.values) for row in done.rows] == [
         [name, "kvsieve-default"] for name in ("kvsieve", "kvsieve-topk", "kvsieve-mla", "kvsieve-sparse")
     ]
 
@@ -274,5 +269,5 @@ def test_a_wrong_result_without_buffers_gets_no_figure(command, monkeypatch):
 
 def test_a_plot_without_matplotlib_names_the_extra(command, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    done = command(*SMALL_RUN, "--plot", tmp_path / "run.png")
+    done = command("bench", "decode", *SMALL, "--plot", tmp_path / "run.png")
     assert done.code == 2 and "pip install 'kvsieve[plot]'" in done.err and not list(tmp_path.iterdir())

@@ -11,11 +11,10 @@ import pytest
 import torch
 
 import kvsieve
-from bench.inputs import CPU, L2_BYTES, WHAT_MAKES_IT_HARD, assume_h100_l2, install_chain, result_of
+from bench.inputs import L2_BYTES, WHAT_MAKES_IT_HARD, assume_h100_l2, batch_of, install_chain, result_of
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.harness import measure, peers
 from kvsieve.bench.harness.case import Case
-from kvsieve.bench.harness.report import Report
 from kvsieve.bench.harness.shapes import causal, drafted, joined, uniform, with_prefix, with_rows_alike
 from kvsieve.bench.indexer import chain, check, inputs
 from kvsieve.bench.indexer.check import Checker, WrongResultError, check_scorer
@@ -33,19 +32,12 @@ SMALL_CASES = [
 ]
 
 
-def batch_of(case):
-    return inputs.Batch(case, inputs.new_pool(inputs.pool_pages(case, CPU), CPU))
-
-
 @pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
-def test_every_contender_passes_its_check_on_rows_that_share_keys(command, monkeypatch, tmp_path, case):
+def test_every_contender_passes_its_check_on_rows_that_share_keys(bench_everyone, monkeypatch, case):
     monkeypatch.setattr(inputs, "num_layers", lambda case, device: 2)
-    everyone = dataclasses.replace(SUITES["prefill"], contenders=tuple(CONTENDERS), cases=lambda: iter([case]))
-    monkeypatch.setitem(SUITES, "prefill", everyone)
-    done = command("bench", "prefill", "--device", "cpu", "--no-peers", "--json", tmp_path / "run.json")
-    report = Report.load(tmp_path / "run.json")
-    (row,) = report.sections[0].rows
-    assert done.code == 0 and not row.errors and "deep_gemm" not in report.sections[0].machine
+    done = bench_everyone("prefill", [case])
+    (row,) = done.rows
+    assert "deep_gemm" not in done.report.sections[0].machine
     assert {"kvsieve", "kvsieve-default", "kvsieve-scores"} <= set(row.values)
     assert ("kvsieve-flat" in row.values) == ("kvsieve-scores-flat" in row.values) == case.is_one_prompt
 

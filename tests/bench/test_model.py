@@ -8,8 +8,9 @@ import torch
 
 pytest.importorskip("transformers", minversion="5.27")
 
+from bench.inputs import CPU, report_of
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.harness import runner, tables
+from kvsieve.bench.harness import tables
 from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.model.check import ModelChecker
 from kvsieve.bench.model.inputs import ModelBatch
@@ -19,16 +20,8 @@ from kvsieve.bench.suites import SUITES
 pytestmark = pytest.mark.slow
 
 OURS, UNTOUCHED = "kvsieve-transformers", "transformers"
-CPU = torch.device("cpu")
 SMALL = {"hidden_size": 256, "q_lora_rank": 64, "attention_heads": 4, "heads": 16, "k": 128}
 CASES = [prompt(256, **SMALL), prompt(300, **SMALL, runs_untouched=False)]
-
-
-def run(name, device):
-    suite = dataclasses.replace(SUITES[name], cases=lambda: iter(CASES))
-    report, jobs = runner.plan([(suite, CASES)], CONTENDERS, device)
-    list(runner.run(report, jobs, device))
-    return report
 
 
 @pytest.mark.parametrize("name", ["transformers_time", "transformers_memory"])
@@ -36,7 +29,7 @@ def test_the_suites_measure_and_check_each_case(backend, name, monkeypatch):
     if not backend.is_gpu:
         for counter, value in (("reset_peak_memory_stats", None), ("memory_allocated", 5), ("max_memory_allocated", 5)):
             monkeypatch.setattr(torch.cuda, counter, lambda device, value=value: value)
-    report = run(name, backend.device)
+    report = report_of(SUITES[name], CASES, backend.device)
     rows = report.sections[0].rows
     assert not report.failures() and [list(row.values) for row in rows] == [[OURS, UNTOUCHED], [OURS]]
     assert rows[0].values[OURS] > ModelBatch(CASES[0], CPU).held_bytes / 2**20 - 0.001
@@ -48,14 +41,17 @@ def test_a_baseline_out_of_memory_is_reported_in_its_cell(monkeypatch):
         raise torch.OutOfMemoryError("no room")
 
     monkeypatch.setitem(CONTENDERS, UNTOUCHED, dataclasses.replace(CONTENDERS[UNTOUCHED], prepare=lambda _: {"": fail}))
-    rows = run("transformers_time", CPU).sections[0].rows
+    rows = report_of(SUITES["transformers_time"], CASES, CPU).sections[0].rows
     assert all(OURS in row.values and row.errors == {UNTOUCHED: "OutOfMemoryError: no room"} for row in rows)
 
 
 def test_another_version_skips_the_cases(monkeypatch):
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "4.0" if name == "transformers" else version(name))
-    assert "2 of 2 cases skipped (kvsieve supports transformers" in run("transformers_time", CPU).notes[0]
+    assert (
+        "2 of 2 cases skipped (kvsieve supports transformers"
+        in report_of(SUITES["transformers_time"], CASES, CPU).notes[0]
+    )
 
 
 @pytest.mark.parametrize("complaint", ["is not finite", "too few picks", "its best keys", "not the attention"])

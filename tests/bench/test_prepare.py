@@ -1,10 +1,7 @@
 """The benchmark's suites of preparation run, and their checks catch a wrong result."""
 
-import json
-
 import pytest
 
-from kvsieve import cli
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.harness.contender import POISON
 from kvsieve.bench.harness.shapes import causal
@@ -15,11 +12,9 @@ from kvsieve.bench.prepare.suites import tokens
 
 
 @pytest.mark.slow
-def test_the_small_suite_runs(backend, tmp_path):
-    path = tmp_path / "run.json"
-    assert cli.main(["bench", "prepare_small", "--quick", "--device", str(backend.device), "--json", str(path)]) == 0
-    (section,) = json.loads(path.read_text())["sections"]
-    assert [row["values"]["kvsieve-prepare"] > 0 for row in section["rows"]] == [True] * 5
+def test_the_small_suite_runs(backend, bench):
+    done = bench("prepare_small", "--quick", "--device", backend.device)
+    assert done.code == 0 and [row.values["kvsieve-prepare"] > 0 for row in done.rows] == [True] * 5
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ import pytest
 
 from bench.inputs import CPU, install_chain, result_of
 from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.harness.report import Report
 from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.selection.check import SelectionChecker
 from kvsieve.bench.selection.inputs import ScoreBatch
@@ -14,16 +13,12 @@ from kvsieve.bench.selection.suites import given, minimax_blocks
 from kvsieve.compat import sglang
 
 
-def test_the_selection_suites_run_and_plot_on_a_cpu(command, tmp_path):
+def test_the_selection_suites_run_and_plot_on_a_cpu(bench, tmp_path):
     pytest.importorskip("matplotlib")
-    suites = ("topk", "minimax")
-    outputs = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
-    done = command("bench", *suites, "--filter=8x4K*", "--device", "cpu", *outputs)
-    report = Report.load(tmp_path / "run.json")
-    assert done.code == 0 and not report.failures() and len(report.sections) == len(suites)
-    assert all(
-        section.rows and all(section.subject in row.values for row in section.rows) for section in report.sections
-    )
+    done = bench("topk", "minimax", "--filter=8x4K*", "--device", "cpu", "--plot", tmp_path / "run.png")
+    assert done.code == 0 and not done.report.failures() and len(done.report.sections) == 2
+    for section in done.report.sections:
+        assert section.rows and all(section.subject in row.values for row in section.rows)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Sparse attention and the whole step in `kvsieve bench` and `kvsieve demo`."""
 
-import dataclasses
 import json
 import math
 import sys
@@ -11,14 +10,12 @@ import pytest
 import torch
 
 import kvsieve
-from bench.inputs import CPU, L2_BYTES, assume_h100_l2, install_chain, result_of
-from kvsieve import cli, reference
+from bench.inputs import CPU, L2_BYTES, assume_h100_l2, batch_of, install_chain, measured, result_of
+from kvsieve import reference
 from kvsieve.bench import demo
 from kvsieve.bench.attention import peers as attention_peers
-from kvsieve.bench.contenders import CONTENDERS
-from kvsieve.bench.harness import floor, measure, planning, runner
+from kvsieve.bench.harness import floor, measure, planning
 from kvsieve.bench.harness.case import KEY_BYTES, Case
-from kvsieve.bench.harness.report import Report, Section
 from kvsieve.bench.harness.shapes import causal, drafted, uniform, with_rows_alike
 from kvsieve.bench.indexer import inputs
 from kvsieve.bench.indexer.check import WrongResultError
@@ -44,25 +41,9 @@ def two_layers_and_short_timings(monkeypatch):
     monkeypatch.setattr(measure, "_CPU_SECONDS", 0)
 
 
-def batch_of(case):
-    return runner.Bench([case], CPU).batch(case)
-
-
-def measured(names, *cases):
-    report = Report({}, sections=[Section("sparse", "", "time", names)])
-    list(runner.run(report, [runner.Job(report.sections[0], case, CPU, names) for case in cases], CPU))
-    return report.sections[0].rows
-
-
-def test_every_contender_passes_its_check_and_reports_its_error(monkeypatch, tmp_path):
+def test_every_contender_passes_its_check_and_reports_its_error(bench_everyone, tmp_path):
     pytest.importorskip("matplotlib")
-    everyone = dataclasses.replace(SUITES["sparse_cpu"], contenders=tuple(CONTENDERS), cases=lambda: iter(CASES))
-    monkeypatch.setitem(SUITES, "sparse_cpu", everyone)
-    outputs = ("--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png"))
-    assert cli.main(["bench", "sparse_cpu", "--device", "cpu", "--no-peers", *outputs]) == 0
-    report = Report.load(tmp_path / "run.json")
-    assert not report.failures()
-    for case, row in zip(CASES, report.sections[0].rows, strict=True):
+    for case, row in zip(CASES, bench_everyone("sparse_cpu", CASES, "--plot", tmp_path / "run.png").rows, strict=True):
         assert ("floor" in row.values) != case.has_prefill
         assert ("torch-sparse" in row.values) != (case in (V4, STEP))
         assert 1e-4 < row.deviations[f"kvsieve-{case.job}"] < 5e-3
@@ -354,15 +335,15 @@ def test_arithmetic_counts_the_picks_and_not_the_context():
 
 
 @pytest.fixture
-def small_demo(monkeypatch, capsys):
+def small_demo(monkeypatch, command):
     monkeypatch.setitem(demo._GROWING, "cpu", [uniform(1, 1024), uniform(2, 4096)])
-    return lambda: (cli.main(["demo", "--rows", "1", "--device", "cpu"]), *capsys.readouterr())
+    return lambda: command("demo", "--rows", 1, "--device", "cpu")
 
 
 def test_demo_checks_the_whole_step_and_shows_it_beside_dense_attention(small_demo):
-    code, out, _ = small_demo()
-    assert code == 0 and out.count("passed") == 2
-    lines = [line.replace(",", "").split() for line in out.strip().splitlines()[-2:]]
+    done = small_demo()
+    assert done.code == 0 and done.out.count("passed") == 2
+    lines = [line.replace(",", "").split() for line in done.out.strip().splitlines()[-2:]]
     assert [line[0] for line in lines] == ["1x1K", "2x4K"]
     for _, step, dense, ratio in lines:
         assert float(ratio.removesuffix("x")) == pytest.approx(float(dense) / float(step), rel=0.02, abs=0.01)
@@ -378,5 +359,5 @@ def test_demo_fails_if_a_part_of_the_step_does_nothing(monkeypatch, small_demo, 
 
     real = getattr(kvsieve, call)
     monkeypatch.setattr(kvsieve, call, idle_on_one_row)
-    code, out, err = small_demo()
-    assert code == 1 and complaint in err and "passed" not in out
+    done = small_demo()
+    assert done.code == 1 and complaint in done.err and "passed" not in done.out

@@ -1,14 +1,13 @@
 """The swap suite times what it says: calls that miss a fifth of their picks, and a copy of as many bytes."""
 
 import pytest
-import torch
 
+from bench.inputs import batch_of, report_of
 from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.harness import runner
 from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.bench.suites import SUITES
 from kvsieve.bench.swap.check import SwapChecker
-from kvsieve.bench.swap.inputs import SwapBatch
 
 pytestmark = pytest.mark.slow
 
@@ -16,19 +15,19 @@ CASES = runner.select_cases(SUITES["swap"], ["1x*"], quick=False)
 
 
 def test_the_suite_measures_and_checks_each_case(backend):
-    report, jobs = runner.plan([(SUITES["swap"], CASES)], CONTENDERS, backend.device)
-    assert len(list(runner.run(report, jobs, backend.device))) == 3 and not report.failures()
+    report = report_of(SUITES["swap"], CASES, backend.device)
+    assert not report.failures()
     assert [len(row.values) for row in report.sections[0].rows] == [2, 2, 1]
 
 
 def test_the_copy_moves_a_fifth_of_the_picked_bytes():
-    batch = SwapBatch(CASES[1], torch.device("cpu"))
+    batch = batch_of(CASES[1])
     assert CONTENDERS["plain-copy"].prepare(batch)[""](batch.layers[0]).nbytes == 410 * 1152
 
 
 @pytest.mark.parametrize("complaint", ["did not miss 410 picks", "has no slot", "does not hold"])
 def test_the_check_notices_a_wrong_call(complaint):
-    batch = SwapBatch(CASES[0], torch.device("cpu"))
+    batch = batch_of(CASES[0])
     call = CONTENDERS["kvsieve-swap"].prepare(batch)[""]
     slots = call(batch.layers[0])
     SwapChecker(batch).tokens_and_misses(slots)
