@@ -46,6 +46,13 @@ def attended():
 
 
 @pytest.fixture
+def without_sglangs_kernels(monkeypatch):
+    """The metadata then holds no plan for the CUDA kernels that the plug-in replaces, and plans no dense attention."""
+    monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
+    monkeypatch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")
+
+
+@pytest.fixture
 def sglang_log(caplog):
     """SGLang's log at its default level, in which nothing has been said yet."""
     from sglang.srt.utils import print_info_once, print_warning_once

@@ -140,6 +140,12 @@ class Model:
             setattr(batch, name, torch.nn.functional.pad(getattr(batch, name), (0, padded_rows)))
         return batch
 
+    def plan(self, requests, mode):
+        """Returns such a step, whose metadata the back end then holds."""
+        batch = self.batch(requests, mode)
+        self.backend.init_forward_metadata(batch)
+        return batch
+
     def forward(self, layer, batch):
         """Attention's result, [rows, heads, 512]."""
         with forward_context(ForwardContext(self.backend)):

@@ -13,6 +13,8 @@ from support.inputs import Batch, make_prefill
 K = 48
 HEADS = 32
 POISON = -7
+DECODE = ((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257))
+DRAFTS = ((3, 1000), (3, K + 1), (3, 257))
 
 
 @dataclasses.dataclass
@@ -78,3 +80,7 @@ def make_model(name, *layers):
 def logged(caplog):
     """The level and text of each line about kvsieve."""
     return [(logging.getLevelName(level), text) for _, level, text in caplog.record_tuples if "kvsieve" in text]
+
+
+def lines(caplog):
+    return [text for _, text in logged(caplog)]

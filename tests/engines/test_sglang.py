@@ -8,31 +8,17 @@ from unittest import mock
 import pytest
 import torch
 import workers
-from steps import K, assert_picks, logged, make_model, make_step, requests_of
+from steps import DECODE, DRAFTS, K, assert_picks, logged, make_model, make_step, requests_of
 
 from kvsieve import reference
 from kvsieve.integrations._versions import UnsupportedError, changed_names, read_record
 
-LOADER = "sglang.srt.plugins.load_plugins"
-DECODE = ((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257))
-DRAFTS = ((3, 1000), (3, K + 1), (3, 257))
 PREFILL = ((70, 70), (1, 20), (33, 900), (90, 400))
 FRESH_PROMPTS = ((70, 70), (130, 130))
 OWN_ATTENTION = {"dsa_prefill_backend": "flashmla_sparse", "dsa_decode_backend": "tilelang"}
 
-
-@pytest.fixture(scope="module")
-def sglang(entry_points):
-    """The module `sglang_steps`, after SGLang's loader has run."""
-    workers.load(LOADER)
-    return importlib.import_module("sglang_steps")
-
-
-@pytest.fixture(autouse=True)
-def without_cuda_kernels(monkeypatch):
-    """The metadata then holds no plan for the kernels that the plug-in replaces, and plans no dense attention."""
-    monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
-    monkeypatch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")
+pytestmark = pytest.mark.usefixtures("without_sglangs_kernels")
+sglang = workers.after_loading("sglang_steps")
 
 
 @pytest.mark.parametrize("architecture", ["DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"])
@@ -318,15 +304,15 @@ def picks_are_the_references():
 
 
 def test_a_spawned_worker_loads_the_plug_in(entry_points):
-    assert workers.in_worker(workers.load_and_call, LOADER, __name__, "picks_are_the_references", plugin="1")
+    assert workers.in_worker(workers.load_and_call, "sglang", __name__, "picks_are_the_references", plugin="1")
 
 
 def test_installing_alone_does_not_even_import_kvsieve(entry_points):
-    assert workers.in_worker(workers.load, LOADER, plugin="") == {"kvsieve_plugins"}
+    assert workers.in_worker(workers.load, "sglang", plugin="") == {"kvsieve_plugins"}
 
 
 def test_an_earlier_version_stops_the_engine_before_anything_is_changed(entry_points):
-    kind, message, loaded = workers.in_worker(workers.load_under_version, LOADER, "sglang", "0.5.23", plugin="1")
+    kind, message, loaded = workers.in_worker(workers.load_under_version, "sglang", "0.5.23", plugin="1")
     assert (kind, loaded) == ("SystemExit", [])
     assert message.endswith("kvsieve supports sglang>=1.0.1, but 0.5.23 is installed")
 

@@ -1,6 +1,5 @@
 """With the plug-in, a whole DeepSeek-V3.2 or GLM-5 layer of SGLang's gives what the layer in float64 does."""
 
-import importlib
 from unittest import mock
 
 import pytest
@@ -13,11 +12,7 @@ from kvsieve import reference
 
 ALL_PARTS = "the indexer's preparation, selection, the attention's preparation, decode attention and prefill attention"
 
-
-@pytest.fixture(scope="module")
-def sglang(entry_points):
-    workers.load("sglang.srt.plugins.load_plugins")
-    return importlib.import_module("sglang_layers")
+sglang = workers.after_loading("sglang_layers")
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,14 @@
 """With the plug-in, DeepSeek-V4's indexer in SGLang gives the reference's picks."""
 
-import importlib
 from unittest import mock
 
 import pytest
 import torch
 import workers
-from steps import POISON, K, assert_picks, logged, make_model, make_step, requests_of
+from steps import DECODE, DRAFTS, POISON, K, assert_picks, logged, make_model, make_step, requests_of
 
 from kvsieve.integrations._versions import UnsupportedError
 
-DECODE = ((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257))
-DRAFTS = ((3, 1000), (3, K + 1), (3, 257))
 V4_STEPS = [
     ("DECODE", DECODE),
     ("TARGET_VERIFY", DRAFTS),
@@ -19,19 +16,8 @@ V4_STEPS = [
     ("EXTEND", ((70, 300), (9, 4000), (2, 2), (33, 900))),
 ]
 
-
-@pytest.fixture(scope="module")
-def sglang(entry_points):
-    """The module `sglang_v4_steps`, after SGLang's loader has run."""
-    workers.load("sglang.srt.plugins.load_plugins")
-    return importlib.import_module("sglang_v4_steps")
-
-
-@pytest.fixture(autouse=True)
-def without_cuda_kernels(monkeypatch):
-    """The metadata then holds no plan for the kernels that the plug-in replaces."""
-    monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
-    monkeypatch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")
+pytestmark = pytest.mark.usefixtures("without_sglangs_kernels")
+sglang = workers.after_loading("sglang_v4_steps")
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp4"])

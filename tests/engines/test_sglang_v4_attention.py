@@ -1,12 +1,11 @@
 """With the plug-in, DeepSeek-V4's attention in SGLang gives the model's formula, on each kind of layer."""
 
-import importlib
 from unittest import mock
 
 import pytest
 import torch
 import workers
-from steps import logged, make_model
+from steps import lines, logged, make_model
 
 import kvsieve
 
@@ -19,12 +18,7 @@ COMPRESSORS = (
     "kvsieve does not replace DeepSeek-V4's."
 )
 
-
-@pytest.fixture(scope="module")
-def v4(entry_points):
-    """The module `sglang_v4_model`, after SGLang's loader has run."""
-    workers.load("sglang.srt.plugins.load_plugins")
-    return importlib.import_module("sglang_v4_model")
+v4 = workers.after_loading("sglang_v4_model")
 
 
 def stock_attention(v4, model, batch):
@@ -43,8 +37,7 @@ def stock_attention(v4, model, batch):
 def test_a_step_attends_with_the_ranks_own_heads(v4, attended, mode, requests, layers):
     with v4.server(speculative_num_draft_tokens=3):
         model = v4.Model()
-        batch = model.batch(requests, mode)
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(requests, mode)
         model.check(batch, layers)
     assert len(attended) == layers
     for call in attended:
@@ -55,8 +48,7 @@ def test_a_step_attends_with_the_ranks_own_heads(v4, attended, mode, requests, l
 def test_a_step_plans_nothing_for_sglangs_kernels(v4):
     with v4.server():
         model = v4.Model()
-        batch = model.batch(PREFILL, "EXTEND")
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(PREFILL, "EXTEND")
         model.backend._snapshot_prefill_shared_reads(batch)
     metadata = model.backend.forward_metadata
     assert metadata.sparse_prefill_cache is None
@@ -107,7 +99,7 @@ def test_a_breakable_prefill_graph_serves_a_later_padded_step(v4):
 def test_rows_past_the_metadata_get_zeros(v4):
     with v4.server():
         model = v4.Model()
-        model.backend.init_forward_metadata(model.batch(DECODE, "DECODE"))
+        model.plan(DECODE, "DECODE")
         batch = model.batch(DECODE, "DECODE", padded_rows=2)
         model.check(batch)
         assert all((model.forward(layer, batch)[-2:] == 0).all() for layer in model.layers)
@@ -116,14 +108,12 @@ def test_rows_past_the_metadata_get_zeros(v4):
 def test_with_64_heads_only_prefill_is_left_to_sglang(v4, attended, sglang_log):
     with v4.server(ranks=1, rank=0):
         model = v4.Model()
-        batch = model.batch(PREFILL, "EXTEND")
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(PREFILL, "EXTEND")
         assert stock_attention(v4, model, batch).shape[-2] == 64
         assert not attended
-        batch = model.batch(DECODE, "DECODE")
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(DECODE, "DECODE")
         model.check(batch)
-    assert [text for _, text in logged(sglang_log) if text.startswith("kvsieve")] == [
+    assert [text for text in lines(sglang_log) if text.startswith("kvsieve")] == [
         "kvsieve runs selection and decode attention.",
         "kvsieve leaves prefill attention to SGLang: with 64 or more heads on a rank, FlashMLA's prefill is as fast.",
         COMPRESSORS,
@@ -133,11 +123,9 @@ def test_with_64_heads_only_prefill_is_left_to_sglang(v4, attended, sglang_log):
 def test_a_prefill_kernel_that_is_asked_for_gets_its_padded_heads_and_decode_skips_them(v4, attended):
     with v4.server(dsv4_prefill_backend="flashmla_sparse"):
         model = v4.Model()
-        batch = model.batch(PREFILL, "EXTEND")
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(PREFILL, "EXTEND")
         assert stock_attention(v4, model, batch).shape[-2] == 64
-        batch = model.batch(DECODE, "DECODE")
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(DECODE, "DECODE")
         model.check(batch)
     assert [call.args[0].shape[1] for call in attended] == [16] * 3
 
@@ -146,21 +134,18 @@ def test_a_prefill_kernel_that_is_asked_for_gets_its_padded_heads_and_decode_ski
 def test_another_card_keeps_sglangs_attention_and_is_told_so(v4, attended, sglang_log, mode, requests):
     with v4.server(), mock.patch.object(kvsieve, "backend", return_value="portable"):
         model = v4.Model()
-        batch = model.batch(requests, mode)
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(requests, mode)
         assert stock_attention(v4, model, batch).shape[-2] == 64
     assert not attended
-    texts = [text for _, text in logged(sglang_log)]
+    texts = lines(sglang_log)
     assert "kvsieve runs selection." in texts
     assert any("and prefill attention to SGLang" in text and "not for this card" in text for text in texts)
 
 
 @pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("EXTEND", PREFILL)])
-def test_sglangs_own_code_runs_whole_for_a_comparison(v4, attended, monkeypatch, mode, requests):
+def test_sglangs_own_code_runs_whole_for_a_comparison(v4, attended, without_sglangs_kernels, mode, requests):
     from kvsieve.integrations.sglang._hooks import stock_kernels
 
-    monkeypatch.setenv("SGLANG_OPT_USE_TOPK_V2", "0")
-    monkeypatch.setenv("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "1")
     with v4.server():
         model = v4.Model()
         batch = model.batch(requests, mode)
@@ -174,8 +159,7 @@ def test_sglangs_own_code_runs_whole_for_a_comparison(v4, attended, monkeypatch,
 def test_deterministic_inference_gets_rows_that_do_not_depend_on_their_batch(v4, attended):
     with v4.server(enable_deterministic_inference=True):
         model = v4.Model()
-        batch = model.batch(DECODE, "DECODE")
-        model.backend.init_forward_metadata(batch)
+        batch = model.plan(DECODE, "DECODE")
         model.check(batch, 1)
     assert attended[0].kwargs["batch_invariant"]
 

@@ -8,11 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import workers
-from steps import POISON, K, assert_picks, logged, make_model, make_step, requests_of
+from steps import DECODE, POISON, K, assert_picks, logged, make_model, make_step, requests_of
 
 from kvsieve.integrations._versions import UnsupportedError, changed_names, read_record
 
-LOADER = "vllm.plugins.load_general_plugins"
 DECODE_FORMS = ("native", "flattened", "varlen")
 MIXED = ((1, 700), (1, 20), (70, 70), (33, 900), (90, 400))
 
@@ -20,7 +19,7 @@ MIXED = ((1, 700), (1, 20), (70, 70), (33, 900), (90, 400))
 @pytest.fixture(scope="module")
 def engine(entry_points):
     """The class `Engine`, after vLLM's loader has run."""
-    workers.load(LOADER)
+    workers.load("vllm")
     from vllm_steps import Engine
 
     return Engine
@@ -29,7 +28,7 @@ def engine(entry_points):
 @pytest.mark.parametrize("form", DECODE_FORMS)
 @pytest.mark.parametrize(("tokens_per_key", "format"), [(1, "fp8"), (4, "fp8"), (4, "fp4")])
 def test_decode(engine, form, tokens_per_key, format):
-    step = make_step((1, 1000), (1, 3), (1, K), (1, K + 1), (1, 257), tokens_per_key=tokens_per_key, format=format)
+    step = make_step(*DECODE, tokens_per_key=tokens_per_key, format=format)
     assert_picks(engine(decode=form, tokens_per_key=tokens_per_key, fp4=format == "fp4").run(step), step.positions)
 
 
@@ -319,15 +318,15 @@ def picks_are_the_references():
 
 
 def test_a_spawned_worker_loads_the_plug_in(entry_points):
-    assert workers.in_worker(workers.load_and_call, LOADER, __name__, "picks_are_the_references", plugin="1")
+    assert workers.in_worker(workers.load_and_call, "vllm", __name__, "picks_are_the_references", plugin="1")
 
 
 def test_installing_alone_does_not_even_import_kvsieve(entry_points):
-    assert workers.in_worker(workers.load, LOADER, plugin="") == {"kvsieve_plugins"}
+    assert workers.in_worker(workers.load, "vllm", plugin="") == {"kvsieve_plugins"}
 
 
 def test_an_earlier_version_stops_the_engine_before_anything_is_changed(entry_points):
-    refusal = workers.in_worker(workers.load_under_version, LOADER, "vllm", "0.35.0", plugin="1")
+    refusal = workers.in_worker(workers.load_under_version, "vllm", "0.35.0", plugin="1")
     assert refusal == ("UnsupportedError", "kvsieve supports vllm>=0.36.0, but 0.35.0 is installed", [])
 
 

@@ -1,14 +1,13 @@
 """With the plug-in, the layers of DeepSeek-V3.2 and GLM-5 in vLLM store what they did, and give what they gave."""
 
 import dataclasses
-import importlib
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import workers
-from steps import logged, make_model
+from steps import lines, make_model
 
 import kvsieve
 
@@ -20,12 +19,7 @@ FP8, BF16, FA3 = ("FLASHMLA_SPARSE", "fp8"), ("FLASHMLA_SPARSE", "auto"), ("FLAS
 PREPARATION = "the indexer's preparation, the attention's preparation"
 SHARDED = "the attention of long prefills, in which a rank has all heads (sparse_mla_shard_q)"
 
-
-@pytest.fixture(scope="module")
-def v32(entry_points):
-    """The module `vllm_v32_model`, after vLLM's loader has run."""
-    workers.load("vllm.plugins.load_general_plugins")
-    return importlib.import_module("vllm_v32_model")
+v32 = workers.after_loading("vllm_v32_model")
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +31,6 @@ def layers(v32):
 def prepared():
     with mock.patch.object(kvsieve, "prepare_mla", wraps=kvsieve.prepare_mla) as spy:
         yield spy.call_args_list
-
-
-def lines(log):
-    return [text for _, text in logged(log)]
 
 
 def check(v32, model, step, built=None, hidden=None):

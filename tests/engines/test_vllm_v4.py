@@ -1,11 +1,10 @@
 """With the plug-in, DeepSeek-V4's attention in vLLM gives the model's formula, on each kind of layer."""
 
-import importlib
 from unittest import mock
 
 import pytest
 import workers
-from steps import logged
+from steps import lines
 
 import kvsieve
 
@@ -18,22 +17,13 @@ COMPRESSORS = (
     "kvsieve does not replace DeepSeek-V4's."
 )
 
-
-@pytest.fixture(scope="module")
-def v4(entry_points):
-    """The module `vllm_v4_model`, after vLLM's loader has run."""
-    workers.load("vllm.plugins.load_general_plugins")
-    return importlib.import_module("vllm_v4_model")
+v4 = workers.after_loading("vllm_v4_model")
 
 
 def check(v4, model, step, metadata=None):
     got, expected = model.run(step, metadata), model.expected(step)
     assert v4.vllm_layers.error(got[:, : expected.shape[1], : expected.shape[2]], expected) < 5e-3
     return got
-
-
-def lines(log):
-    return [text for _, text in logged(log)]
 
 
 @pytest.mark.parametrize(

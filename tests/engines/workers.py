@@ -8,6 +8,10 @@ import os
 import sys
 from unittest import mock
 
+import pytest
+
+LOADERS = {"sglang": "sglang.srt.plugins.load_plugins", "vllm": "vllm.plugins.load_general_plugins"}
+
 
 def in_worker(function, *arguments, plugin):
     """Returns function(*arguments) from a process that is started as the engines start theirs."""
@@ -18,24 +22,35 @@ def in_worker(function, *arguments, plugin):
             return pool.submit(function, *arguments).result(timeout=600)
 
 
-def load(loader):
+def load(engine):
     """Calls an engine's plug-in loader, and returns the modules of this project that the process then has."""
-    module, name = loader.rsplit(".", 1)
+    module, name = LOADERS[engine].rsplit(".", 1)
     getattr(importlib.import_module(module), name)()
     return {module for module in sys.modules if module.startswith("kvsieve")}
 
 
-def load_and_call(loader, module, name):
-    load(loader)
+def after_loading(module):
+    """A fixture that imports a module whose name starts with an engine's, after that engine's loader has run."""
+
+    @pytest.fixture(scope="module")
+    def imported(entry_points):
+        load(module.partition("_")[0])
+        return importlib.import_module(module)
+
+    return imported
+
+
+def load_and_call(engine, module, name):
+    load(engine)
     return getattr(importlib.import_module(module), name)()
 
 
-def load_under_version(loader, engine, version):
+def load_under_version(engine, version):
     """Returns what the loader raises if the engine reports this version, and this project's modules after that."""
     real = importlib.metadata.version
     with mock.patch("importlib.metadata.version", lambda name: version if name == engine else real(name)):
         try:
-            load(loader)
+            load(engine)
         except BaseException as error:
             return type(error).__name__, str(error), [name for name in sys.modules if f"integrations.{engine}." in name]
     return None
