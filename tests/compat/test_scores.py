@@ -17,27 +17,12 @@ from support.checks import (
     compiled,
     poisoned,
 )
-from support.inputs import HEAD_DIM, make_batch, seeded
+from support.inputs import causal, make_prefill
 
 LAST_LENGTHS = (700, 65, 4, 257)
 WIDTH = 900  # past the table, and no multiple of a tile
 STARTS, ENDS = (0, 0, 3, 130, 500, 77, 0), (1, 300, 301, 701, 500, 205, 0)
 NUM_KEYS = 701
-
-
-def quantised(device, shape, format, seed):
-    """Normal vectors of this shape, as the flat calls take them: (values, scales)."""
-    count = math.prod(shape)
-    cache = reference.new_cache(count, 1, format=format, device=device)
-    slots = torch.arange(count, device=device)
-    reference.store_keys(cache, torch.randn(count, HEAD_DIM, device=device, generator=seeded(device, seed)), slots)
-    values, scales = reference.gather_keys(cache, slots[None], slots.new_tensor([0, count]), count)
-    return values.unflatten(0, shape), scales.unflatten(0, shape)
-
-
-def queries(device, rows, format, heads=64):
-    values, scales = quantised(device, (rows, heads), format, seed=1)
-    return (values, scales if format == "fp4" else None)
 
 
 def ours(q):
@@ -48,27 +33,16 @@ def ours(q):
 class Paged:
     """Requests of next_n causal rows each, in the forms that the peers take."""
 
-    def __init__(self, device, next_n, *, format="fp8", layout="plain", page_size=64, fnuz=False):
-        lengths = [last - back for last in LAST_LENGTHS for back in reversed(range(next_n))]
-        batch = make_batch(device, lengths, rows_per_request=[next_n] * len(LAST_LENGTHS), page_size=page_size)
-        self.weights, self.table, self.row_lens = batch.weights, batch.block_table, batch.seq_lens
-        self.lens_2d, self.lens_1d = self.row_lens.view(-1, next_n), batch.ints(LAST_LENGTHS)
-        self.row_table = self.table.repeat_interleave(next_n, dim=0)
-
-        self.cache = reference.new_cache(len(batch.cache), page_size, format=format, device=device)
-        keys = torch.randn(len(batch.cache) * page_size, HEAD_DIM, device=device, generator=seeded(device))
-        reference.store_keys(self.cache, keys, torch.arange(len(keys), device=device), layout=layout)
-        self.rows, scales = queries(device, len(lengths), format)
-        if fnuz:
-            for codes in (self.cache, self.rows.view(torch.uint8)):
-                codes.masked_fill_(codes == 0x80, 0)  # -0.0 in E4M3, and NaN here
-            self.rows = self.rows.view(torch.float8_e4m3fnuz)
-        self.q = self.rows.unflatten(0, (-1, next_n))
-        self.pair = (self.q, None if scales is None else scales.unflatten(0, (-1, next_n)))
-        self.expected = reference.index_scores(
-            ours((self.rows, scales)), self.cache, self.weights, self.row_lens, self.row_table,
-            max_seq_len=WIDTH, layout=layout,
-        )  # fmt: skip
+    def __init__(self, device, next_n, **keywords):
+        requests = (causal(next_n, last) for last in LAST_LENGTHS)
+        batch = make_prefill(device, *requests, **keywords)
+        self.rows, self.cache, self.weights = batch.q, batch.cache, batch.weights
+        self.table, self.row_table = batch.block_table, batch.block_table[batch.lines()]
+        self.row_lens, self.lens_2d = batch.seq_lens, batch.seq_lens.view(-1, next_n)
+        self.lens_1d = batch.ints(LAST_LENGTHS)
+        self.q = batch.q.unflatten(0, (-1, next_n))
+        self.pair = (self.q, batch.q_scales.unflatten(0, (-1, next_n)) if batch.is_fp4 else None)
+        self.expected = batch.call(reference.index_scores, max_seq_len=WIDTH)
 
     def arguments(self, lens=None, schedule=None):
         """Those that follow q in DeepGEMM's calls."""
@@ -82,14 +56,14 @@ class Paged:
 
 class Flat:
     def __init__(self, device, format="fp8"):
-        self.pair, self.kv = queries(device, len(STARTS), format), quantised(device, (NUM_KEYS,), format, seed=2)
-        self.weights = torch.randn(len(STARTS), 64, device=device, generator=seeded(device))
-        self.starts, self.ends = (torch.tensor(bounds, dtype=torch.int32, device=device) for bounds in (STARTS, ENDS))
-        self.arguments = (self.kv, self.weights, self.starts, self.ends)
+        prompt = make_prefill(device, [NUM_KEYS] * len(STARTS), format=format)
+        self.batch = batch = prompt.flat(gap=0).with_bounds(STARTS, ENDS)
+        self.pair = (batch.q, batch.q_scales)
+        self.arguments = ((batch.keys, batch.scales), batch.weights, batch.starts, batch.ends)
+        self.kv, self.weights, self.starts, self.ends = self.arguments
 
     def expected(self, width=0):
-        arguments = (ours(self.pair), *self.kv, self.weights, self.starts, self.ends)
-        return reference.index_scores_flat(*arguments, max_seq_len=width or None)
+        return self.batch.call(reference.index_scores, max_seq_len=width or None)
 
 
 def assert_near(backend, got, expected, *, clean=False, dtype=torch.float32, tolerance=None):
@@ -225,12 +199,11 @@ def test_a_schedule_can_be_refreshed_in_place_and_fails_deep_gemms_check_for_con
 
 
 @pytest.mark.parametrize(
-    ("page_size", "layout", "fnuz"),
-    [(1, "plain", False), (1, "plain", True), (16, "preshuffled", False), (64, "preshuffled", True)],
+    ("page_size", "format"), [(1, "fp8"), (1, "fnuz"), (16, "preshuffled"), (64, "fnuz_preshuffled")]
 )
-def test_amd_caches_are_read_by_aiter_and_its_adapter(backend, page_size, layout, fnuz):
-    paged = Paged(backend.device, 2, page_size=page_size, layout=layout, fnuz=fnuz)
-    preshuffle, cache = layout == "preshuffled", paged.cache.view(paged.q.dtype)
+def test_amd_caches_are_read_by_aiter_and_its_adapter(backend, page_size, format):
+    paged = Paged(backend.device, 2, page_size=page_size, format=format)
+    preshuffle, cache = format.endswith("preshuffled"), paged.cache.view(paged.q.dtype)
     out = poisoned(backend.device, 10, WIDTH + 5)
     aiter.deepgemm_fp8_paged_mqa_logits(
         paged.q, cache, paged.weights, out, paged.lens_1d, paged.table, WIDTH, preshuffle, page_size, ChunkK=128
@@ -277,9 +250,8 @@ def test_sglang_adapters_leave_out_padded_rows(backend, next_n):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_the_cutedsl_runner_needs_no_schedule(backend, dtype):
     paged = Paged(backend.device, 3)
-    paged.weights /= 64  # into float16's range
     got = sglang.CuteDSLPagedMQALogitsRunner.forward(paged.q, *paged.arguments(paged.lens_1d), output_dtype=dtype)
-    assert_near(backend, got, paged.expected / 64, dtype=dtype)
+    assert_near(backend, got, paged.expected, dtype=dtype)
 
 
 def test_an_empty_batch_gives_an_empty_matrix(backend):
