@@ -8,10 +8,8 @@ import torch
 import kvsieve
 from kvsieve import reference
 from support.attention_checks import assert_close, assert_identical, check, run
-from support.attention_inputs import make_batch
+from support.attention_inputs import EVERY_DTYPE, make_batch
 from support.inputs import seeded
-
-HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 
 
 def both_calls(q, keys, scale, cache=None, **keywords):
@@ -27,7 +25,7 @@ def both_calls(q, keys, scale, cache=None, **keywords):
         yield name, getattr(kvsieve, name)(*arguments, **more, **keywords), getattr(reference, name)(*arguments, **more)
 
 
-@HALVES
+@EVERY_DTYPE
 @pytest.mark.parametrize("heads", [16, 32, 64])
 @pytest.mark.parametrize(
     ("leader", "tail", "spread"), [(0.0, 0.0, 1.6), (0.0, 1.0, 0.0), (1.0, 1.0, 0.0), (1.0, 1.0, 1.0)]
@@ -78,7 +76,7 @@ def test_huge_logits_give_the_one_hot_result(backend, format, heads, batch_invar
 
 
 @pytest.mark.sanitizer
-@HALVES
+@EVERY_DTYPE
 @pytest.mark.parametrize("heads", [16, 32, 64])
 def test_sums_that_were_set_aside_follow_a_maximum_that_rises_late(backend, dtype, heads):
     lengths = (8192, 8193, 20000, 16385)

@@ -41,23 +41,21 @@ def test_weights_loaded_and_cast_after_enable_are_used(family):
     assert distance(ours.half()(**INPUTS).logits, untouched(**INPUTS).logits) < 0.02
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype", "part"),
+    [
+        ("v32", torch.float16, "indexer.weights_proj"),
+        ("glm5", torch.float16, "indexer.weights_proj"),
+        ("v4", torch.bfloat16, "kv_norm"),
+    ],
+)
 @torch.no_grad()
-def test_a_saved_v4_loads_with_its_float32_norms(tmp_path):
-    enable(make_model("v4", "cpu")).save_pretrained(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False, dtype=torch.bfloat16)
-    assert model.model.layers[0].self_attn.kv_norm.weight.dtype == torch.float32
-    expected = model(**INPUTS).logits
-    assert distance(enable(model)(**INPUTS).logits, expected) < 0.08
-
-
-@pytest.mark.parametrize("family", ["v32", "glm5"])
-@torch.no_grad()
-def test_a_saved_model_loads_with_its_float32_parts(family, tmp_path):
+def test_a_saved_model_loads_with_its_float32_parts(family, dtype, part, tmp_path):
     enable(make_model(family, "cpu")).save_pretrained(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False, dtype=torch.float16)
-    assert model.model.layers[0].self_attn.indexer.weights_proj.weight.dtype == torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False, dtype=dtype)
+    assert model.model.layers[0].self_attn.get_submodule(part).weight.dtype == torch.float32
     expected = model(**INPUTS).logits
-    assert distance(enable(model)(**INPUTS).logits, expected) < 0.01
+    assert distance(enable(model)(**INPUTS).logits, expected) < (0.08 if family == "v4" else 0.01)
 
 
 @torch.no_grad()

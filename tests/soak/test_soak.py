@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import kvsieve
-from kvsieve import cli
 from kvsieve.bench.indexer.check import WrongResultError
 from kvsieve.soak import runner
 from kvsieve.soak.calls import RECIPES
@@ -182,20 +181,20 @@ def test_warming_up_and_one_step_are_no_growth():
         check_growth("the driver", [3 * MIB * index for index in range(12)])
 
 
-def test_the_command_prints_a_summary(capsys):
-    assert cli.main(SMALL_RUN) == 0
-    assert re.search(r"remap_slots +1 +20 .*not judged.*passed", capsys.readouterr().out, re.DOTALL)
+def test_the_command_prints_a_summary(command):
+    done = command(*SMALL_RUN)
+    assert done.code == 0 and re.search(r"remap_slots +1 +20 .*not judged.*passed", done.out, re.DOTALL)
 
 
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [(lambda arguments: arguments["out"].add_(1), "wrong result"), (lambda arguments: 1 / 0, "ZeroDivisionError")],
 )
-def test_the_command_fails_with_what_reproduces_it(capsys, monkeypatch, fault, complaint):
+def test_the_command_fails_with_what_reproduces_it(command, monkeypatch, fault, complaint):
     plant(monkeypatch, "remap_slots", fault)
-    assert cli.main(SMALL_RUN) == 1
-    out, err = capsys.readouterr()
-    assert "FAILED" in out and complaint in err and f"kvsieve {' '.join(SMALL_RUN)}" in err
+    done = command(*SMALL_RUN)
+    assert done.code == 1 and "FAILED" in done.out
+    assert complaint in done.err and f"kvsieve {' '.join(SMALL_RUN)}" in done.err
 
 
 def test_the_command_exits_after_a_hang():
@@ -220,8 +219,7 @@ def test_the_command_exits_after_a_hang():
         ([], "1", "KVSIEVE_CHECK=1 refuses"),
     ],
 )
-def test_bad_options_are_refused(capsys, monkeypatch, options, check, message):
+def test_bad_options_are_refused(command, monkeypatch, options, check, message):
     monkeypatch.setenv("KVSIEVE_CHECK", check)
-    with pytest.raises(SystemExit) as stop:
-        cli.main(["soak", *options])
-    assert stop.value.code == 2 and message in capsys.readouterr().err
+    done = command("soak", *options)
+    assert done.code == 2 and message in done.err
