@@ -22,7 +22,7 @@ set(portable_sources
     src/cuda/tensor_map.cu
     src/distributed/gpu/merge_candidates.cu
     src/indexer/prefix_order/gpu.cu
-    src/indexer/gpu/scratch.cu
+    src/indexer/gpu/workspace.cu
     src/indexer/grouped/select.cu
     src/indexer/portable/dispatch.cu
     src/prepare/gpu.cu

@@ -14,6 +14,9 @@ struct Tuning {
   int outputs_per_block;
   // Selecting in a second kernel takes longer than reading this many tiles in each block again from L2.
   int min_grouped_tiles_per_block;
+  // So few rows of unknown length lose less by reading their keys apart if they are long, than by a second kernel if
+  // not.
+  int max_unhinted_decode_rows;
   // Launching both ways takes time even if prefix groups go unused, so the host asks for so many times the gain that
   // the kernel does.
   int prefix_gain_factor;
@@ -22,8 +25,14 @@ struct Tuning {
   int min_paired_rows_percent;
   // A tournament's heats of four lanes rank sooner, and heats of one with less work in all.
   int max_four_lane_rows_per_sm;
-  // One block selects from a shorter row in less time than a cluster spends on agreeing.
-  int min_cluster_width;
+  // One block selects from a shorter row in less time than several spend on agreeing,
+  int min_split_size;
+  // and shorter pieces only make more of them to wait for.
+  int min_piece_size;
+  // More of the indexer's rows than these are better left whole, with two blocks on each SM.
+  int max_split_rows;
+  // topk's rows are most often alike, so that looking for long ones only pays from this width on.
+  int min_planned_width;
 
   // Attention. Shorter rows gain less from a split than the merge costs.
   int min_split_keys;

@@ -6,6 +6,7 @@
 
 namespace kvsieve::gpu {
 
-void clear_counters(const DeviceFacts& device, const Context& context);
+// Zeroes them, and the bins of so many rows that blocks may share.
+void clear_counters(const DeviceFacts& device, const Context& context, int cut_rows = 0);
 
 }  // namespace kvsieve::gpu

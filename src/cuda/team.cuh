@@ -20,8 +20,10 @@ struct Warp {
     return __shfl_sync(kAll, value, source);
   }
 
-  // By whole warps. The compiler knows that its lanes agree on this one, and so on any branch that depends on it.
-  __device__ static int uniform_index() { return from_lane(index(), 0); }
+  // By whole warps, for a value that their lanes agree on. The compiler now knows that too, of it and of any branch
+  // that depends on it. It does not know so of what a call or a barrier returns.
+  __device__ static int uniform(int value) { return from_lane(value, 0); }
+  __device__ static int uniform_index() { return uniform(index()); }
 
   // The same value, which the compiler now keeps in a register and does not work out again in every turn of a loop.
   template <class T>
@@ -31,6 +33,11 @@ struct Warp {
     else
       return from_lane(value, lane());
   }
+
+  // After a loop with atomics that the lanes leave at different times. The compiler takes it for a lock, and would no
+  // longer count on them being together. That costs a scorer in the same kernel its uniform registers, and a fifth of
+  // its speed. The sign of it is BRA.DIV in the kernel's SASS.
+  __device__ static void rejoin() { __syncwarp(); }
 
   __device__ static int sum(int value) { return __reduce_add_sync(kAll, value); }
 

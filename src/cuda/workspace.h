@@ -1,4 +1,4 @@
-// The layout of every workspace: the counters, and then a call's own parts, each placed after the one before.
+// The layout of every workspace: the zeros, and then a call's own parts, each placed after the one before.
 #pragma once
 
 #include <cstddef>
@@ -31,7 +31,15 @@ struct WorkspacePart {
   }
 };
 
-// They must be zero before a launch, and are zero again after it. The other parts may hold anything.
+// These three must be zero before a launch, and are zero again after it. The parts after them may hold anything.
 KVSIEVE_HOST_DEVICE constexpr WorkspacePart counters_part() { return {0, kMaxBlocks * sizeof(std::uint32_t)}; }
+KVSIEVE_HOST_DEVICE constexpr WorkspacePart roll_call_part() { return counters_part().then(128); }
+
+inline constexpr int kRowBinsBytes = 8704;
+KVSIEVE_HOST_DEVICE constexpr WorkspacePart row_bins_part(int rows = kMaxBlocks) {
+  return roll_call_part().then(rows * kRowBinsBytes);
+}
+
+KVSIEVE_HOST_DEVICE constexpr WorkspacePart zeros_part() { return {0, row_bins_part().end()}; }
 
 }  // namespace kvsieve::gpu

@@ -75,6 +75,7 @@ void check_max_seq_len(const char* call, std::optional<std::int64_t> max_seq_len
   const std::int64_t hint = max_seq_len.value_or(kMaxRowLength);
   if (hint < 0) fail(call, "max_seq_len is ", hint, ", expected 0 or more");
   params.expected_length = static_cast<int>(std::min<std::int64_t>(hint, params.max_length));
+  params.has_hint = max_seq_len.has_value();
 }
 
 Paging paging_of(const IndexerInputs& inputs) {

@@ -34,7 +34,7 @@ struct GroupCosts {
   // For index_topk. A unit of cost stands for room to store a tile's scores.
   bool selects = false;
   int max_stored_cost = 0;
-  int max_row_parts = 1;  // how many blocks of the kernel after can share a row
+  bool splits_rows = false;  // whether several blocks of the kernel after can share a row
 
   static constexpr int kMaxTileCost = 4;
   static constexpr int kMinShare = 16;
@@ -48,7 +48,9 @@ struct GroupCosts {
   }
 
   // Selecting from a stored row must not take much longer than scoring the launch: a block reads 32 tiles in a unit.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_stored_tiles(int share) const { return max_row_parts * (4 * share + 2048); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_stored_tiles(int share) const {
+    return splits_rows ? INT32_MAX : 4 * share + 2048;
+  }
 
   // The most rows in a launch: their costs must add up within an int.
   static int max_launch_rows(int max_length) {

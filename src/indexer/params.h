@@ -42,7 +42,7 @@ struct TopkParams {
   IndexArray offsets;                  // optional, for flat keys
 
   // A row of at most k keys gets all of them, and is scored only for `scores`.
-  [[nodiscard]] int max_unscored_length() const { return scores.data != nullptr ? 0 : k; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_unscored_length() const { return scores.data != nullptr ? 0 : k; }
   [[nodiscard]] std::int64_t unscored_width() const { return k; }
 
   // What `slots` gets for a pick. For flat keys that is its position plus the row's offset, modulo 2^32.

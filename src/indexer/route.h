@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "cuda/card.h"
 #include "cuda/device.h"
@@ -32,12 +33,17 @@ inline ScorerRoute route_scorer(Backend backend, KeyFormat format, int num_heads
   return {Backend::kPortable, round_up(num_heads, 8)};
 }
 
+// The largest k whose candidate list fits decode_kernel's shared memory. Above it, grouped_kernel takes every call.
+constexpr int max_decode_k(Backend backend) { return backend == Backend::kHopper ? 4096 : 2048; }
+
 struct IndexerShape {
+  Backend backend = Backend::kPortable;  // of the scorer
   int num_rows = 0;
   std::optional<int> num_requests;  // with a q_indptr
   bool is_flat = false;
   int max_length = 0;
   int expected_length = 0;
+  bool has_hint = false;
 
   int k = 0;                        // 0 for index_scores
   int max_unscored_length = 0;      // rows up to this length need no scoring
@@ -60,6 +66,8 @@ struct IndexerStep {
   LaunchRows rows = {};
   int blocks = 1;
   Rival rival = Rival::kNone;
+  bool splits = false;  // select_kernel may cut long rows into pieces
+  int cut_rows = 0;     // whose bins are cleared
 };
 
 // Calls launch(IndexerStep) for each launch, in order.
@@ -77,8 +85,8 @@ class IndexerRoute {
         is_clean_(shape.workspace_is_clean) {}
 
   void follow() {
+    if (shape_.is_flat || shape_.k > max_decode_k(shape_.backend)) return grouped(Rival::kNone);
     if (shape_.has_prefix_order && prefixes_may_pay()) return prefixes();
-    if (shape_.is_flat) return grouped(Rival::kNone);
     if (!shape_.num_requests) return decode(0, shape_.num_rows, Rival::kNone);
 
     // A q_indptr with room for each row to be a request may also be a prefill's, padded with empty requests.
@@ -91,10 +99,13 @@ class IndexerRoute {
  private:
   [[nodiscard]] bool selects() const { return shape_.k > 0; }
 
-  // A small batch of speculative rows is faster as decode, if no block has several rows to select from.
+  // A small batch of speculative rows is faster as decode. The width of a table for a graph says nothing of its rows,
+  // and so few are taken to be short.
   [[nodiscard]] bool is_small() const {
+    const Tuning& tuning = card_.tuning;
+    if (!shape_.has_hint && shape_.num_rows <= tuning.max_unhinted_decode_rows) return true;
     return shape_.num_rows <= max_blocks_ &&
-           shape_.num_rows * tiles_of(shape_.expected_length) <= card_.tuning.min_grouped_tiles_per_block * max_blocks_;
+           shape_.num_rows * tiles_of(shape_.expected_length) <= tuning.min_grouped_tiles_per_block * max_blocks_;
   }
 
   // Whether they would gain enough if all rows shared all keys.
@@ -110,16 +121,25 @@ class IndexerRoute {
     const LaunchRows rows{begin, begin + num_rows, shape_.max_unscored_length};
     const std::int64_t row_blocks = scored_tiles(rows, shape_.expected_length) +
                                     ceil_div<std::int64_t>(shape_.unscored_width, card_.tuning.outputs_per_block);
-    launch_(IndexerStep{kernel, rows, static_cast<int>(std::clamp<std::int64_t>(num_rows * row_blocks, 1, max_blocks_)),
-                        rival});
-    if (kernel == Kernel::kDecode || !selects() || shape_.max_length <= shape_.k) return;
-    launch_(IndexerStep{Kernel::kSelect, rows, card_.pairs_rows(num_rows) ? 2 * card_.sms : card_.sms});
+    const auto blocks = static_cast<int>(std::clamp<std::int64_t>(num_rows * row_blocks, 1, max_blocks_));
+    const bool picks = selects() && shape_.max_length > shape_.k;
+    const bool splits = picks && kernel != Kernel::kDecode &&
+                        num_rows <= std::min(card_.tuning.max_split_rows, kMaxPlannedRows) &&
+                        shape_.max_length >= card_.tuning.min_split_size;
+    // A table that is too short for any row to be scored leaves the workspace unused.
+    const bool meets =
+        splits || (kernel == Kernel::kDecode && selects() && shape_.max_length > rows.max_unscored_length);
+    if (meets && !std::exchange(is_clean_, true)) {
+      const bool is_all = kernel == Kernel::kDecode && rival == Rival::kNone && shape_.num_rows <= blocks;
+      launch_(IndexerStep{.kernel = Kernel::kClear, .cut_rows = is_all ? num_rows : max_blocks_});
+    }
+    launch_(IndexerStep{kernel, rows, blocks, rival, splits});
+    if (kernel == Kernel::kDecode || !picks) return;
+    launch_(IndexerStep{Kernel::kSelect, rows, (!splits && card_.pairs_rows(num_rows) ? 2 : 1) * card_.sms,
+                        Rival::kNone, splits});
   }
 
   void decode(int begin, int end, Rival rival) {
-    // A table that is too short for any row to be scored leaves the counters unused.
-    if (selects() && !is_clean_ && shape_.max_length > shape_.max_unscored_length) launch_(IndexerStep{Kernel::kClear});
-    is_clean_ = true;
     for (int count = 0; begin < end; begin += count) {
       count = std::min(end - begin, kMaxLaunchRows);
       score(Kernel::kDecode, begin, count, rival);

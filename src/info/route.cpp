@@ -68,7 +68,10 @@ KernelLaunch describe(const gpu::IndexerStep& step, NamedNumbers scorer) {
   using enum gpu::IndexerStep::Kernel;
   if (step.kernel == kClear) return clearing();
   KernelLaunch launch{"select_kernel", {{"blocks", step.blocks}, {"rows", step.rows.end - step.rows.begin}}};
-  if (step.kernel == kSelect) return launch;
+  if (step.kernel == kSelect) {
+    launch.choices["splits"] = step.splits ? 1 : 0;
+    return launch;
+  }
   launch.kernel = step.kernel == kDecode ? "decode_kernel" : "grouped_kernel";
   launch.choices.merge(scorer);
   launch.choices["both_ways"] = step.rival != gpu::IndexerStep::Rival::kNone ? 1 : 0;
@@ -82,7 +85,9 @@ Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, cons
   shape.is_flat = is_flat;
   if (!is_flat) shape.num_requests = sizes.optional("requests", 0, kMaxRows);
   shape.max_length = sizes.required("keys", 0, kMaxRowLength);
-  shape.expected_length = lesser(sizes.optional("max_seq_len", 0, kMaxRows).value_or(kMaxRows), shape.max_length);
+  const auto hint = sizes.optional("max_seq_len", 0, kMaxRows);
+  shape.expected_length = lesser(hint.value_or(kMaxRows), shape.max_length);
+  shape.has_hint = hint.has_value();
   if (selects) {
     shape.unscored_width = shape.k = sizes.required("k", 1, kMaxK);
     shape.max_unscored_length = sizes.flag("out_scores") ? 0 : shape.k;
@@ -93,25 +98,26 @@ Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, cons
     if (sizes.flag("clean", true)) shape.unscored_width = shape.max_length;
   }
   const NamedNumbers choices = scorer(sizes, backend);
+  shape.backend = choices.at("hopper") != 0 ? Backend::kHopper : Backend::kPortable;
   Launches launches;
   const auto add = [&](const gpu::IndexerStep& step) { launches.push_back(describe(step, choices)); };
   gpu::IndexerRoute(shape, card, add).follow();
   return launches;
 }
 
-Launches topk(Sizes& sizes, const Card& card, const gpu::CountClusters& count_clusters) {
+Launches topk(Sizes& sizes, const Card& card) {
   using enum gpu::TopkRoute::Kernel;
   const gpu::TopkRoute route = route_topk({.num_rows = sizes.required("rows", 1, kMaxRows),
                                            .width = sizes.required("width", 0, kMaxSlots),
                                            .k = sizes.required("k", 1, kMaxK),
                                            .fills = sizes.flag("fill"),
                                            .workspace_is_clean = sizes.flag("workspace_is_clean", true)},
-                                          card, count_clusters);
-  KernelLaunch launch{"select_kernel", {{"splits", route.splits ? 1 : 0}}};
+                                          card);
+  KernelLaunch launch{"select_kernel", {{"splits", route.grid.min_split_size > 0 ? 1 : 0}}};
   if (route.kernel == kTournament)
     launch = {"tournament_kernel", {{"threads", route.threads}, {"heat_lanes", route.heat_lanes}}};
   if (route.kernel == kOnePass) launch = {"one_pass_kernel", {}};
-  if (route.kernel == kCluster) launch = {"cluster_kernel", {{"cluster_blocks", route.cluster_blocks}}};
+  if (route.kernel == kOnePassPieces) launch = {"one_pass_pieces_kernel", {}};
   launch.choices["blocks"] = route.blocks;
   return route.clears ? Launches{clearing(), launch} : Launches{launch};
 }
@@ -200,7 +206,7 @@ Launches route(const std::string& call, const NamedNumbers& numbers, Backend bac
   if (call == "index_topk" || call == "index_topk_flat" || call == "index_scores" || call == "index_scores_flat") {
     launches = indexer(sizes, call.starts_with("index_topk"), call.ends_with("_flat"), backend, card);
   } else if (call == "topk") {
-    launches = topk(sizes, card, count_clusters);
+    launches = topk(sizes, card);
   } else if (call == "mla_attention") {
     launches = dense_attention(sizes, backend, card);
   } else if (call == "sparse_mla_attention") {
@@ -223,7 +229,7 @@ Launches route(const std::string& call, const NamedNumbers& sizes, Device device
     if (backend != Backend::kCpu) {
       return route(call, sizes, backend, gpu::card_facts(device.index), max_sms, [&](int blocks) {
         const CallScope scope(kCall, device, {});
-        return call == "topk" ? gpu::resident_topk_clusters(blocks) : gpu::resident_attention_clusters(blocks);
+        return gpu::resident_attention_clusters(blocks);
       });
     }
   }
@@ -234,8 +240,7 @@ Launches route(const std::string& call, const NamedNumbers& sizes, Device device
 Launches route(const std::string& call, const NamedNumbers& sizes, const CardFacts& card, int max_sms) {
   constexpr int kMostSms = 1 << 12;
   check_range(kCall, "num_sms", card.num_sms, 1, kMostSms);
-  const bool has_clusters =
-      card.compute_capability >= 90 && card.max_shared_bytes > gpu::kClusterPartSize * sizeof(float);
+  const bool has_clusters = card.compute_capability == 90;
   return route(call, sizes, choose_gpu_backend(kCall, card.compute_capability, nullptr), card, max_sms,
                [&](int blocks) { return has_clusters ? card.num_sms / blocks : 0; });
 }

@@ -102,6 +102,9 @@ struct PagedParams {
   // The request of a live row. Stays in range whatever q_indptr holds.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int request(int row) const {
     if (q_indptr.data == nullptr) return row;
+    // Requests most often have equally many rows.
+    const auto likely = static_cast<int>(static_cast<unsigned>(row) * num_requests / num_rows);
+    if (likely < num_requests && (q_indptr[likely] <= row) & (row < q_indptr[likely + 1])) return likely;
     int low = 0;
     int high = num_requests;
     // So many requests are most often a few, padded with empty ones for a graph.
@@ -133,7 +136,8 @@ struct PagedParams {
 // A call on a paged cache or on flat keys. Its methods take the place of those above.
 // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
 struct IndexerParams : PagedParams {
-  IndexArray starts;  // given for flat keys alone, which have no table, q_indptr or table_rows
+  IndexArray starts;      // given for flat keys alone, which have no table, q_indptr or table_rows
+  bool has_hint = false;  // expected_length is the caller's word, and not just the table's width
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_flat() const { return starts.data != nullptr; }
 

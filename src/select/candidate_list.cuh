@@ -1,10 +1,9 @@
-// A team's working list of candidates, kept in position order, and the ways to cut it down.
+// A team's working list of candidates in shared memory, kept in position order, and the ways to cut it down.
 #pragma once
 
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "base/portability.h"
 #include "cuda/ptx/sm80.cuh"
@@ -42,60 +41,52 @@ struct Candidates {
   }
 };
 
-// A list lives in shared memory unless k makes it too large.
-enum class ListMemory : std::uint8_t { kShared, kGlobal };
-
-// The room for `capacity` candidates, a multiple of four, and the indices of k picks.
-KVSIEVE_HOST_DEVICE constexpr int candidate_list_bytes(int capacity, int k) {
-  return 8 * capacity + 2 * round_up(k, 8);
-}
-
-// The largest shared list that fits in this many bytes.
-KVSIEVE_HOST_DEVICE constexpr int shared_list_capacity(std::size_t bytes, int k) {
-  return lesser((static_cast<int>(bytes) - candidate_list_bytes(0, k)) / 8 / 4 * 4,
-                TeamSelect<std::uint32_t>::kMaxSize);
-}
-
 // Methods are called by the whole team unless they say otherwise.
-template <ListMemory kMemory>
 class CandidateList {
-  using Select = TeamSelect<std::conditional_t<kMemory == ListMemory::kShared, std::uint32_t, std::uint64_t>>;
+  using Select = TeamSelect<std::uint32_t>;
 
  public:
   static constexpr int kMaxCapacity = Select::kMaxSize;
 
-  // `memory` has candidate_list_bytes() and is aligned to 16.
-  __device__ CandidateList(SelectStorage& storage, void* memory, int capacity)
-      : storage_(storage), entries_(Candidates::at(memory, capacity)), capacity_(capacity) {}
+  // The room for `capacity` candidates, a multiple of four, and the indices of k picks.
+  KVSIEVE_HOST_DEVICE static constexpr int bytes(int capacity, int k) { return 8 * capacity + 2 * round_up(k, 8); }
 
+  // The largest that fits in this many bytes.
+  KVSIEVE_HOST_DEVICE static constexpr int capacity_in(std::size_t room, int k) {
+    return lesser((static_cast<int>(room) - bytes(0, k)) / 8 / 4 * 4, int{kMaxCapacity});
+  }
+
+  // `memory` is aligned to 16 bytes.
+  __device__ CandidateList(SelectStorage& storage, void* memory, int capacity)
+      : CandidateList(storage, Candidates::at(memory, capacity), capacity, static_cast<int*>(memory) + 2 * capacity) {}
+
+  // A list in what follows so many entries.
+  __device__ CandidateList after(int size, SelectStorage& storage) const {
+    return {storage, entries_.from(size), capacity_ - size, picks_};
+  }
+
+  __device__ SelectStorage& storage() const { return *storage_; }
   __device__ int capacity() const { return capacity_; }
   __device__ const Candidates& entries() const { return entries_; }
-  __device__ std::uint16_t* picks() const { return reinterpret_cast<std::uint16_t*>(entries_.tags + capacity_); }
+  __device__ std::uint16_t* picks() const { return picks_; }
 
-  // Picks the k best of the first `size` entries, which hold no NaN. Syncs before and after.
-  __device__ Selection pick_best(int size, int k) const {
-    return select(&storage_, entries_.scores, size, k, 2 * capacity_);
+  // By any thread. Writes an entry and counts it, which saves the selection a pass.
+  __device__ void add(int index, float score, int tag) const {
+    entries_.set(index, score, tag);
+    FixedBins::count(storage_->histogram, score);
   }
 
-  // A score that the k best reach, and only a few others unless they tie. It takes less time than picking them.
+  // Picks the k best of the first `size` entries, which hold no NaN. Those from `uncounted` on, a multiple of four or
+  // the size, have been counted. Syncs before and after.
+  __device__ Selection pick_best(int size, int k, int uncounted) const {
+    return select(storage_, entries_.scores, size, k, uncounted, picks_);
+  }
+  __device__ Selection pick_best(int size, int k) const { return pick_best(size, k, size); }
+
+  // A score that the k best of counted entries reach, and only a few others unless they tie. It takes less time than
+  // picking them.
   __device__ float near_threshold(int size, int k) const {
-    return select(&storage_, entries_.scores, size, k, 0).threshold;
-  }
-
-  // Picks every entry that has a key, whatever its score, and returns their number. Syncs before and after.
-  __device__ int pick_all(int size) const {
-    int count = 0;
-#pragma unroll 1
-    for (int first = 0; first < size; first += Team::kThreads) {
-      Team::sync();  // the entries are written, and the last scan is read
-      const int index = first + Team::thread();
-      const bool has_key = index < size && entries_.tags[index] >= 0;
-      const Team::Scan scan = Team::exclusive_sum(storage_.scan, has_key);
-      if (has_key) picks()[count + scan.before] = static_cast<std::uint16_t>(index);
-      count += scan.total;
-    }
-    Team::sync();  // the picks are written
-    return count;
+    return select(storage_, entries_.scores, size, k, 0, nullptr).threshold;
   }
 
   // Calls visit(i, scores, tags) for picks i .. i + 3, for each multiple of four below `size`. Those from `count` on
@@ -120,36 +111,27 @@ class CandidateList {
     }
   }
 
-  // Moves `count` picks to the front and pads them to `size` entries, rounded up to four. Later entries may be written
-  // at once.
-  __device__ void keep_picks(int count, int size) const {
-    for_four_picks<true>(count, size, [&](int i, float4 scores, int4 tags) { entries_.set_four(i, scores, tags); });
+  // Moves `count` picks to the front, pads them to a multiple of four and returns that size. With kCounts they are
+  // counted again. Later entries may be written at once.
+  template <bool kCounts = false>
+  __device__ int keep_picks(int count) const {
+    for_four_picks<true>(count, count, [&](int i, float4 scores, int4 tags) {
+      entries_.set_four(i, scores, tags);
+      if (kCounts) count_four(*storage_, scores);
+    });
+    if (kCounts) Warp::rejoin();
+    return round_up(count, 4);
   }
 
-  // The same, into other memory.
+  // Copies them to other memory, and pads them to `size` entries, rounded up to four.
   __device__ void store_picks(const Candidates& target, int count, int size) const {
     for_four_picks(count, size, [&](int i, float4 scores, int4 tags) { target.set_four(i, scores, tags); });
   }
 
-  // One thread starts to copy an element from global memory into the list. ptx::commit_copies and wait_copies end it.
-  template <class T>
-  __device__ static void start_loading(T* target, const T* source) {
-    if constexpr (kMemory == ListMemory::kShared) {
-      ptx::copy_async<sizeof(T)>(target, source);
-    } else {
-      *target = *source;
-    }
-  }
-
-  // The same for `count` elements, by threads 0 .. kThreads - 1.
-  template <int kThreads, class T>
-  __device__ static void start_loading(T* __restrict__ target, const T* __restrict__ source, int count, int thread) {
-    constexpr int kUnroll = kMemory == ListMemory::kShared ? 1 : 4;  // plain loads must overlap by hand
-#pragma unroll kUnroll
-    for (int i = thread; i < count; i += kThreads) start_loading(target + i, source + i);
-  }
-
  private:
+  __device__ CandidateList(SelectStorage& storage, Candidates entries, int capacity, void* picks)
+      : storage_(&storage), entries_(entries), capacity_(capacity), picks_(static_cast<std::uint16_t*>(picks)) {}
+
   // Those from `count` on may be anything. They were never written, so initcheck would report their read.
   __device__ ushort4 four_picks(int first, int count) const {
     if (!ptx::kForSanitizer) return *reinterpret_cast<const ushort4*>(picks() + first);
@@ -157,24 +139,30 @@ class CandidateList {
     return {pick(0), pick(1), pick(2), pick(3)};
   }
 
-  // The picks go `picks_offset` words after the scores, or nowhere if that is 0.
   // One copy of the code for all callers: the last selection of a call then finds it in the instruction cache.
-  __device__ __noinline__ static Selection select(SelectStorage* storage, float* scores, int size, int k,
-                                                  int picks_offset) {
+  __device__ __noinline__ static Selection select(SelectStorage* storage, float* scores, int size, int k, int uncounted,
+                                                  std::uint16_t* picks) {
     __builtin_assume(__isShared(storage));
-    __builtin_assume(kMemory == ListMemory::kShared ? __isShared(scores) : __isGlobal(scores));
-    Team::sync();  // the entries are written
-    if ((size & 3) != 0) {
-      if (Team::thread() < (-size & 3)) scores[size + Team::thread()] = -INFINITY;
-      Team::sync();  // so is the padding, which a copy in flight could have overwritten before
+    __builtin_assume(__isShared(scores));
+    if (uncounted > 0) {
+      Team::sync();  // the entries are written
+      if ((size & 3) != 0) {
+        if (Team::thread() < (-size & 3)) scores[size + Team::thread()] = -INFINITY;
+        Team::sync();  // so is the padding, which a copy in flight could have overwritten before
+      }
+      count_scores(*storage, scores, uncounted);
     }
-    return Select(*storage, scores, size)
-        .pick(k, reinterpret_cast<std::uint16_t*>(scores + picks_offset), picks_offset > 0);
+    Select select(*storage, scores, size);
+    const float threshold = select.decide(k, picks != nullptr);
+    if (picks == nullptr) return {0, threshold};
+    __builtin_assume(__isShared(picks));
+    return {select.write_picks(picks), threshold};
   }
 
-  SelectStorage& storage_;
+  SelectStorage* storage_;
   Candidates entries_;
   int capacity_;
+  std::uint16_t* picks_;
 };
 
 }  // namespace kvsieve::gpu

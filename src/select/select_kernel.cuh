@@ -1,10 +1,13 @@
-// A kernel that picks the k best of rows of scores in global memory. A block takes one row at a time. When there are
-// fewer rows than SMs, a long row is split over several, and the last of them to finish selects among their picks.
+// A kernel that picks the k best of rows of scores in global memory. A block takes one row at a time. Rows that would
+// keep it much longer than the others are first cut into pieces, whose blocks select together.
 //
-// Rows: Score, and for the whole team
-//   count()                   how many jobs there are
-//   job(index)                a SelectJob
-//   write(index, list, count) takes a job's picks, or a count of -1 for one with no scores
+// Rows: Score, and for the whole team unless it says otherwise
+//   count()                              how many jobs there are
+//   job(index)                           a SelectJob; by any thread
+//   prefetch(index, first, size)         before these scores are read
+//   check(index, first, size, list, n)   takes a list of n counted entries for a piece, and returns its size
+//   writer<kIsPlain>(index, list)        for a piece, with is_plain() and needs_all(), as in JointSelect's Output
+//   write(index, list, count)            takes a job's picks, or a count of -1 for one with no scores
 #pragma once
 
 #include <algorithm>
@@ -15,7 +18,8 @@
 #include "cuda/runtime.h"
 #include "cuda/team.cuh"
 #include "kvsieve/limits.h"
-#include "select/row_pieces.cuh"
+#include "select/joint_select.cuh"
+#include "select/select_plan.cuh"
 #include "select/sizes.h"
 #include "select/stream_select.cuh"
 
@@ -26,100 +30,115 @@ struct SelectJob {
   int size;
   const Score* scores;
   const int* tags;  // or null, for positions
-};
 
-// Where the parts of split rows meet.
-struct SplitScratch {
-  std::uint32_t* arrivals = nullptr;  // kMaxBlocks counters, zero before a launch and again after it
-  void* picks = nullptr;
-
-  KVSIEVE_HOST_DEVICE static constexpr int picks_bytes(int k, int num_sms) { return 8 * round_up(k, 4) * num_sms; }
+  __device__ ScoreStream<Score> part(int first, int most) const {
+    return {.scores = scores + first,
+            .size = lesser(most, size - first),
+            .first_tag = tags != nullptr ? 0 : first,
+            .tags = tags != nullptr ? tags + first : nullptr};
+  }
 };
 
 template <class Rows>
 struct SelectParams {
   Rows rows;
-  SplitScratch split;
+  Exchange exchange;
+  SelectGrid grid;
   int k;
-  int num_sms;  // at most kMaxBlocks
   int list_capacity;
 };
 
 // The list follows this.
 struct alignas(16) SelectKernelStorage {
-  StreamStorage stream;
+  PieceStorage piece;
+  SelectPlanStorage plan;
 };
 
-// The parts and their picks take equally long to read when there are sqrt(size / k) of them.
-__device__ inline int row_parts(int size, int k, int most) {
-  if (size < kMinSplitSize) return 1;
-  return lesser(static_cast<int>(sqrtf(__fdividef(static_cast<float>(size), static_cast<float>(k)))), most);
+// JointSelect's Output.
+template <class Rows>
+struct JobOutput {
+  const Rows& rows;
+  CandidateList list;
+  int job;
+
+  __device__ bool is_plain() const { return rows.is_plain(); }
+  __device__ bool needs_all() const { return rows.needs_all(); }
+  __device__ void write(int /*piece*/, int count) const { rows.write(job, list, count); }
+
+  template <bool kIsPlain>
+  __device__ auto of(int /*piece*/) const {
+    return rows.template writer<kIsPlain>(job, list);
+  }
+};
+
+template <class Stream, class Rows>
+__device__ void select_piece(const SelectParams<Rows>& params, int num_pieces) {
+  using Joint = JointSelect<1>;
+  auto& storage = dynamic_shared<SelectKernelStorage>();
+  const CandidateList list(storage.piece.select, &storage + 1, params.list_capacity);
+  const RollCall roll_call = params.exchange.roll_call(num_pieces);
+  const Piece piece = storage.piece.piece;
+  const int job = storage.plan.cut_job;
+  const int first = piece.index * piece.max_size;
+  const auto stream = params.rows.job(job).part(first, piece.max_size);
+  const bool clears = piece.is_last() && Warp::uniform_index() == Team::kWarps - 2;
+  if (clears) params.exchange.mail(piece.slot).clear(piece.count);
+  if (Warp::index() == Joint::kAnsweringWarp) roll_call.answer();
+  params.rows.prefetch(job, first, stream.size);
+  const int size = params.rows.check(job, first, stream.size, list, Stream::gather(list, params.k, stream));
+  if (Team::thread() == 0) storage.piece.size = size;
+  if (clears) __threadfence();
+  Team::sync();  // the list is written and counted
+
+  const bool is_written =
+      Joint(&storage.piece, 1, list, params.exchange, params.k).run(roll_call, JobOutput<Rows>{params.rows, list, job});
+  if (!is_written && piece.is_last()) params.rows.write(job, list, 0);
 }
 
-template <class Rows, int kBlocksPerSm>
+template <class Rows, int kBlocksPerSm, bool kCuts>
 __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
     select_kernel(const __grid_constant__ SelectParams<Rows> params) {
-  using Score = typename Rows::Score;
+  using Stream = StreamSelect<typename Rows::Score, kBlocksPerSm == 2>;
   auto& storage = dynamic_shared<SelectKernelStorage>();
-  const int k = params.k;
-  const StreamList list(storage.stream.select, &storage + 1, params.list_capacity);
-  const auto pick = [&]<class Any>(const ScoreStream<Any>& stream) {
-    return StreamSelect<Any, kBlocksPerSm == 2>::pick(&storage.stream, &storage + 1, params.list_capacity, k, stream)
-        .count;
-  };
-  storage.stream.select.init();
+  storage.piece.init();
   wait_for_earlier_kernels(params);
 
-  const int num_jobs = params.rows.count();
-  const int max_parts =
-      params.split.picks == nullptr || num_jobs > params.num_sms / 2 ? 1 : max_row_parts(num_jobs, params.num_sms);
-#pragma unroll 1
-  for (unsigned round = 0; round * gridDim.x < num_jobs * max_parts; ++round) {
-    // Every other round runs backwards, which evens out lengths that rise or fall with the row.
-    const unsigned index = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    if (index >= num_jobs * max_parts) return;
-    const int job_index = static_cast<int>(max_parts > 1 ? index % num_jobs : index);
-    const int part = max_parts > 1 ? static_cast<int>(index / num_jobs) : 0;
-    const SelectJob<Score> job = params.rows.job(job_index);
-    const int parts = row_parts(job.size, k, max_parts);
-    if (part >= parts) continue;
+  SelectPlan plan(storage.plan, params.exchange, params.rows.count());
+  if (kCuts && plan.can_cut()) {
+    const int size = Team::thread() < params.rows.count() ? params.rows.job(Team::thread()).size : 0;
+    plan.cut(size, params.grid, params.list_capacity, storage.piece);
+    if (static_cast<int>(blockIdx.x) < plan.num_pieces()) select_piece<Stream>(params, plan.num_pieces());
+  }
 
-    const int part_size = parts > 1 ? round_up<unsigned>(ceil_div<unsigned>(job.size, parts), 4) : job.size;
-    const int first = part * part_size;
-    int count = job.size == 0 ? -1
-                              : pick(ScoreStream<Score>{.scores = job.scores + first,
-                                                        .size = lesser(part_size, job.size - first),
-                                                        .first_tag = job.tags != nullptr ? 0 : first,
-                                                        .tags = job.tags != nullptr ? job.tags + first : nullptr});
-    if (parts > 1) {
-      const int each = round_up(k, 4);
-      const Candidates picks =
-          Candidates::at(params.split.picks, each * params.num_sms).from(job_index * max_parts * each);
-      list.store_picks(picks.from(part * each), count, each);
-      if (!Team::arrives_last(params.split.arrivals + job_index, parts)) continue;
-      count = pick(ScoreStream<float>{.scores = picks.scores, .size = parts * each, .tags = picks.tags});
-    }
-    params.rows.write(job_index, list, count);
+#pragma unroll 1
+  for (int index = plan.next_job(); index >= 0; index = plan.next_job()) {
+    const CandidateList list(storage.piece.select, &storage + 1, params.list_capacity);
+    const auto job = params.rows.job(index);
+    params.rows.prefetch(index, 0, job.size);
+    params.rows.write(index, list, job.size == 0 ? -1 : Stream::pick(list, params.k, job.part(0, job.size)).count);
   }
 }
 
 template <class Rows>
-void launch_select(const DeviceFacts& device, const Rows& rows, int k, const SplitScratch& split,
-                   const SelectGrid& grid, void* stream) {
+void launch_select(const DeviceFacts& device, const Rows& rows, int k, const Exchange& exchange, const SelectGrid& grid,
+                   void* stream) {
   // What a block leaves of the SM's memory is L1, which bounds the loads in flight. A block with an SM to itself takes
   // more than half, so that no other joins it.
   constexpr std::size_t kAloneBytes = 131 * 1024;
-  constexpr std::size_t kLargeBytes = 97 * 1024;
+  constexpr std::size_t kLargeBytes = 99 * 1024;
   constexpr std::size_t kSmallBytes = 81 * 1024;
-  static_assert(shared_list_capacity(kLargeBytes - sizeof(SelectKernelStorage), kMaxK) >= min_stream_capacity(kMaxK));
+  static_assert(CandidateList::capacity_in(kLargeBytes - sizeof(SelectKernelStorage), kMaxK) >=
+                min_stream_capacity(kMaxK));
   const bool is_alone = grid.blocks <= device.num_sms;
   const std::size_t bytes =
       is_alone ? std::min(kAloneBytes, device.max_shared_bytes) : (k > kMaxK / 2 ? kLargeBytes : kSmallBytes);
-  const SelectParams<Rows> params{rows, split, k, grid.split_blocks,
-                                  shared_list_capacity(bytes - sizeof(SelectKernelStorage), k)};
+  const SelectParams<Rows> params{rows, exchange, grid, k,
+                                  CandidateList::capacity_in(bytes - sizeof(SelectKernelStorage), k)};
   const LaunchShape shape{grid.blocks, Team::kThreads, bytes};
-  if (is_alone) return launch_dependent<select_kernel<Rows, 1>, kAloneBytes>(device, shape, stream, params);
-  launch_dependent<select_kernel<Rows, 2>, kLargeBytes>(device, shape, stream, params);
+  if (grid.min_split_size > 0)
+    return launch_dependent<select_kernel<Rows, 1, true>, kAloneBytes>(device, shape, stream, params);
+  if (is_alone) return launch_dependent<select_kernel<Rows, 1, false>, kAloneBytes>(device, shape, stream, params);
+  launch_dependent<select_kernel<Rows, 2, false>, kLargeBytes>(device, shape, stream, params);
 }
 
 }  // namespace kvsieve::gpu

@@ -11,16 +11,17 @@ inline constexpr int kTileKeys = 1 << kTileShift;
 
 KVSIEVE_HOST_DEVICE int tiles_of(int length) { return (length + kTileKeys - 1) >> kTileShift; }
 
-// Shorter rows gain less from a split than a second selection costs.
-inline constexpr int kMinSplitSize = 192 * 1024;
-
-// The most blocks that share a row.
-KVSIEVE_HOST_DEVICE int max_row_parts(int num_jobs, int num_sms) { return greater(num_sms / greater(num_jobs, 1), 1); }
+inline constexpr int kNumBins = 2048;
+inline constexpr int kMaxFinalists = 512;  // the scores of a bin that are ranked without splitting it again
 
 // Of select_kernel. Any numbers give the same result.
 struct SelectGrid {
   int blocks = 0;
-  int split_blocks = 0;  // among which few long rows are split; at most kMaxBlocks
+  int min_split_size = 0;  // of a row that several blocks may share; 0 if none may, as with two blocks on an SM
+  int min_piece_size = 0;
 };
+
+// The most rows among which select_kernel looks for those to split.
+inline constexpr int kMaxPlannedRows = 512;
 
 }  // namespace kvsieve::gpu

@@ -31,17 +31,10 @@ struct ScoreStream {
   float cutoff = -INFINITY;  // a score of the stream must beat this to be a pick
 };
 
-struct StreamStorage {
-  SelectStorage select;
-  Team::ScanStorage scans[2];
-};
-
-using StreamList = CandidateList<ListMemory::kShared>;
-
 inline constexpr int kStreamSampleSize = 4 * Team::kThreads;
 
 KVSIEVE_HOST_DEVICE constexpr int min_stream_capacity(int k) {
-  return greater(round_up(k, 4) + 1024, kStreamSampleSize);
+  return greater(round_up(k, 4) + 384, kStreamSampleSize);
 }
 
 // Every method is called by the whole team. kFetchesEarly fetches each pass's candidates before it reads on, while they
@@ -49,14 +42,16 @@ KVSIEVE_HOST_DEVICE constexpr int min_stream_capacity(int k) {
 template <class Score, bool kFetchesEarly = false>
 class StreamSelect {
  public:
-  // Leaves the picks in StreamList(storage->select, list_memory, capacity). Syncs before and after. It is not inlined,
-  // so that none of its values hold registers while a caller scores.
-  __device__ __noinline__ static Selection pick(StreamStorage* storage, void* list_memory, int capacity, int k,
-                                                ScoreStream<Score> stream) {
-    __builtin_assume(__isShared(storage));
-    __builtin_assume(__isShared(list_memory));
-    __builtin_assume(__isGlobal(stream.scores));
-    return StreamSelect(*storage, StreamList(storage->select, list_memory, capacity), k, stream).run();
+  // Leaves the picks in a list that was made from its memory and capacity. Syncs before and after.
+  __device__ static Selection pick(const CandidateList& list, int k, const ScoreStream<Score>& stream) {
+    return pick(&list.storage(), list.entries().scores, list.capacity(), k, stream);
+  }
+
+  // Fills a free list with counted entries, among which are the k best, and returns their number. The team must sync
+  // before it reads them. The stream has no earlier candidates.
+  __device__ static int gather(const CandidateList& list, int k, const ScoreStream<Score>& stream) {
+    const StreamSelect select(list, k, stream);
+    return select.fits() ? select.load_all() : list.keep_picks<true>(pick(list, k, stream).count);
   }
 
  private:
@@ -66,9 +61,18 @@ class StreamSelect {
   enum class Attempt { kKnownCutoff, kGuess, kSure };
   static constexpr int kGaveUp = -1;
 
+  // It is not inlined, so that none of its values hold registers while a caller scores.
+  __device__ __noinline__ static Selection pick(SelectStorage* storage, void* list_memory, int capacity, int k,
+                                                ScoreStream<Score> stream) {
+    __builtin_assume(__isShared(storage));
+    __builtin_assume(__isShared(list_memory));
+    __builtin_assume(__isGlobal(stream.scores));
+    return StreamSelect(CandidateList(*storage, list_memory, capacity), k, stream).run();
+  }
+
   // The stream is read in aligned fours. The few scores before and after those always enter the list, as a four each.
-  __device__ StreamSelect(StreamStorage& storage, const StreamList& list, int k, const ScoreStream<Score>& stream)
-      : storage_(storage), list_(list), k_(k), stream_(stream) {
+  __device__ StreamSelect(const CandidateList& list, int k, const ScoreStream<Score>& stream)
+      : list_(list), k_(k), stream_(stream) {
     head_ = lesser(static_cast<int>(-reinterpret_cast<std::uintptr_t>(stream.scores) / sizeof(Score) % 4), stream.size);
     tail_ = (stream.size - head_) & 3;
     stream_.scores += head_;
@@ -79,7 +83,7 @@ class StreamSelect {
   __device__ Selection run() const {
     Team::sync();  // the list is free
     const bool has_cutoff = stream_.cutoff > -INFINITY;
-    if (!has_cutoff && front_size() + stream_.size <= room()) return pick_from(load_all());
+    if (!has_cutoff && fits()) return list_.pick_best(load_all(), k_, stream_.num_earlier);
 
     // A cutoff from earlier scores is tried first. It serves unless the scores rise.
     Attempt attempt = has_cutoff ? Attempt::kKnownCutoff : Attempt::kGuess;
@@ -87,40 +91,38 @@ class StreamSelect {
       const float guess = attempt == Attempt::kGuess ? guess_cutoff() : -INFINITY;
       const int size = load_passing(fmaxf(guess, stream_.cutoff), attempt == Attempt::kKnownCutoff);
       if (size != kGaveUp) {
-        const Selection best = pick_from(size);
+        const Selection best = list_.pick_best(size, k_);
         if (guess <= stream_.cutoff || best.cutoff(k_) > guess) return best;
       }
       attempt = attempt == Attempt::kKnownCutoff ? Attempt::kGuess : Attempt::kSure;
     }
   }
 
-  __device__ Selection pick_from(int size) const {
-    return size > 0 ? list_.pick_best(size, k_) : Selection{0, -INFINITY};
-  }
-
   __device__ int front_size() const { return stream_.num_earlier + (head_ > 0 ? 4 : 0); }
   __device__ int room() const { return list_.capacity() - 4; }
+  __device__ bool fits() const { return front_size() + stream_.size <= room(); }
 
   // Puts scores first .. first + count in the four entries from `target` on.
-  __device__ void load_edge(int target, int first, int count) const {
+  __device__ void load_edge(int target, int first, int count, bool counts) const {
     if (count == 0 || Team::thread() < Team::kThreads - 4) return;
     const int i = Team::thread() & 3;
     const float score = i < count ? pickable(static_cast<float>(stream_.scores[first + i])) : -INFINITY;
     list_.entries().set(target + i, score, stream_.first_tag + first + i);
+    if (counts) FixedBins::count(list_.storage().histogram, score);
   }
 
-  __device__ void start_loading_front() const {
+  __device__ void start_loading_front(bool counts_head = false) const {
 #pragma unroll 1
     for (int i = 4 * Team::thread(); i < stream_.num_earlier; i += 4 * Team::kThreads) {
       ptx::copy_async<16>(list_.entries().scores + i, stream_.earlier.scores + i);
       ptx::copy_async<16>(list_.entries().tags + i, stream_.earlier.tags + i);
     }
-    load_edge(stream_.num_earlier, -head_, head_);
+    load_edge(stream_.num_earlier, -head_, head_, counts_head);
   }
 
   // Returns the list's size.
-  __device__ int finish_loading(int size) const {
-    load_edge(size, stream_.size, tail_);
+  __device__ int finish_loading(int size, bool counts_tail = false) const {
+    load_edge(size, stream_.size, tail_, counts_tail);
     wait_for_copies();
     return size + (tail_ > 0 ? 4 : 0);
   }
@@ -130,33 +132,39 @@ class StreamSelect {
     ptx::wait_copies<0>();
   }
 
+  // It counts all but the earlier candidates.
   __device__ int load_all() const {
     constexpr int kBatch = 4;
     const Candidates target = list_.entries().from(front_size());
     const int num_fours = stream_.size >> 2;
-    start_loading_front();
-    if (stream_.tags != nullptr) {
-      StreamList::start_loading<Team::kThreads>(reinterpret_cast<int4*>(target.tags),
-                                                reinterpret_cast<const int4*>(stream_.tags), num_fours, Team::thread());
+    start_loading_front(true);
+#pragma unroll 1
+    for (int i = 4 * Team::thread(); stream_.tags != nullptr && i < stream_.size; i += 4 * Team::kThreads) {
+      ptx::copy_async<16>(target.tags + i, stream_.tags + i);
     }
 #pragma unroll 1
-    for (int first = Team::thread(); first < num_fours; first += kBatch * Team::kThreads) {
-      const Four* source = reinterpret_cast<const Four*>(stream_.scores) + first;
+    for (int first = 0; first < num_fours; first += kBatch * Team::kThreads) {
+      const int own_first = first + Team::thread();
+      const Four* source = reinterpret_cast<const Four*>(stream_.scores) + own_first;
       Four fours[kBatch] = {};
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
-        if (j * Team::kThreads < num_fours - first) fours[j] = source[j * Team::kThreads];
+        if (j * Team::kThreads < num_fours - own_first) fours[j] = source[j * Team::kThreads];
       }
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
-        const int i = first + j * Team::kThreads;
-        if (i >= num_fours) break;
+        if (j * Team::kThreads >= num_fours - first) break;
+        const int i = own_first + j * Team::kThreads;
         const int tag = stream_.first_tag + 4 * i;
-        if (stream_.tags == nullptr) reinterpret_cast<int4*>(target.tags)[i] = {tag, tag + 1, tag + 2, tag + 3};
-        reinterpret_cast<float4*>(target.scores)[i] = pickable(fours[j].widened());
+        float4 four{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+        if (i < num_fours) {
+          if (stream_.tags == nullptr) reinterpret_cast<int4*>(target.tags)[i] = {tag, tag + 1, tag + 2, tag + 3};
+          reinterpret_cast<float4*>(target.scores)[i] = four = pickable(fours[j].widened());
+        }
+        count_four(list_.storage(), four, i < num_fours);
       }
     }
-    return finish_loading(front_size() + stream_.size);
+    return finish_loading(front_size() + stream_.size, true);
   }
 
   // A cutoff that more than k of the stream very likely beat: four standard deviations more.
@@ -171,6 +179,7 @@ class StreamSelect {
     const Four sample =
         reinterpret_cast<const Four*>(stream_.scores)[part + __umulhi(threadIdx.x * 0x9e3779b9U, spacing)];
     reinterpret_cast<float4*>(list_.entries().scores)[Team::thread()] = pickable(sample.widened());
+    count_four(list_.storage(), pickable(sample.widened()));
     return just_below(list_.near_threshold(kStreamSampleSize, rank));
   }
 
@@ -228,8 +237,7 @@ class StreamSelect {
 
       wait_for_copies();
       const Selection best = list_.pick_best(size, k_);
-      size = round_up(best.count, 4);
-      list_.keep_picks(best.count, size);
+      size = list_.keep_picks(best.count);
       cutoff = fmaxf(cutoff, best.cutoff(k_));
     }
   }
@@ -247,7 +255,7 @@ class StreamSelect {
       const std::uint32_t mask = filter.passing(cutoff);
       const bool has_more = next + Filter::kTeamScores < stream_.size;
       if (!kFetchesEarly && has_more) load(next + Filter::kTeamScores);
-      const Team::Scan scan = Team::exclusive_sum(storage_.scans[turn], __popc(mask));
+      const Team::Scan scan = Team::exclusive_sum(list_.storage().scans[1 + turn], __popc(mask));
       const bool fits = size + scan.before + __popc(mask) <= room();
       Filter::write_indices(fits ? mask : 0, stream_.first_tag + next + Filter::kOwnScores * Team::thread(),
                             list_.entries().tags + size + scan.before);
@@ -259,7 +267,7 @@ class StreamSelect {
         if (has_more) load(next + Filter::kTeamScores);
       }
       if (size + scan.total > room()) {
-        const int taken = Team::exclusive_sum(storage_.scans[turn ^ 1], fits ? 1 << 16 | __popc(mask) : 0).total;
+        const int taken = Team::exclusive_sum(list_.storage().scans[2 - turn], fits ? 1 << 16 | __popc(mask) : 0).total;
         size += taken & 0xffff;
         next += (taken >> 16) * Filter::kOwnScores;
         return;
@@ -269,8 +277,7 @@ class StreamSelect {
     }
   }
 
-  StreamStorage& storage_;
-  StreamList list_;
+  CandidateList list_;
   int k_;
   ScoreStream<Score> stream_;  // its aligned fours
   int head_;

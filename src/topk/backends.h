@@ -20,8 +20,6 @@ void topk(const SelectionParams& params, const Context& context);
 // enough.
 std::size_t topk_workspace_bytes(int num_rows, int width, int k, int num_sms);
 
-// How many clusters of so many blocks the current device runs at once.
-int resident_topk_clusters(int blocks);
 }  // namespace gpu
 
 }  // namespace kvsieve

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "cuda/workspace.h"
-#include "select/sizes.h"
+#include "kvsieve/limits.h"
 
 namespace kvsieve::gpu {
 namespace {
@@ -25,36 +25,39 @@ TopkRoute tournament(const TopkShape& shape, const Card& card) {
           .heat_lanes = lanes};
 }
 
-// The blocks for each row, or 0 unless every row can have a cluster at once.
-int cluster_blocks(const TopkShape& shape, const Card& card, const CountClusters& count_clusters) {
-  if (shape.width < card.tuning.min_cluster_width || shape.writes_page_table) return 0;
-  const std::int64_t size = std::int64_t{shape.width} + kMostPlaceholders;
-  const auto fewest = std::max<std::int64_t>(ceil_div<std::int64_t>(size, kClusterPartSize), 2);
-  for (int blocks = std::min(kMaxClusterBlocks, card.sms / shape.num_rows); blocks >= fewest; --blocks) {
-    if (count_clusters(blocks) >= shape.num_rows) return blocks;
-  }
-  return 0;
-}
-
 }  // namespace
 
 bool may_split(int num_rows, int width, int num_sms) {
-  return width >= kMinSplitSize && max_row_parts(num_rows, max_blocks(num_sms)) > 1;
+  return width > kMaxOnePassWidth && num_rows < max_blocks(num_sms);
 }
 
-TopkRoute route_topk(const TopkShape& shape, const Card& card, const CountClusters& count_clusters) {
+TopkRoute route_topk(const TopkShape& shape, const Card& card) {
   const int rows = shape.num_rows;
   if (shape.k <= kMaxTournamentK && shape.width <= kMaxTournamentThreads * kTournamentScores)
     return tournament(shape, card);
   if (shape.width <= kMaxOnePassWidth && !shape.fills) {
     return {.kernel = Kernel::kOnePass, .blocks = rows, .fits_in_pairs = rows <= 2 * card.facts.num_sms};
   }
-  if (const int blocks = cluster_blocks(shape, card, count_clusters); blocks > 0) {
-    return {.kernel = Kernel::kCluster, .blocks = rows * blocks, .cluster_blocks = blocks};
+  const Tuning& tuning = card.tuning;
+  const bool splits = shape.may_split && may_split(rows, shape.width, card.sms);
+  const bool holds_two = card.is_whole() && card.facts.max_shared_bytes >= 2 * kOnePassPieceBytes;
+  const int pieces = ceil_div(lesser(shape.width, int{kMaxRowLength}), kMaxOnePassWidth);
+  if (splits && !shape.fills && shape.k <= kMaxOnePassWidth && pieces < kMaxBlocks &&
+      rows * pieces <= (holds_two ? 2 : 1) * max_blocks(card.sms)) {
+    return {.kernel = Kernel::kOnePassPieces,
+            .blocks = rows * pieces,
+            .row_pieces = pieces,
+            .clears = !shape.workspace_is_clean};
   }
-  if (may_split(rows, shape.width, card.sms))
-    return {.blocks = card.sms, .splits = true, .clears = !shape.workspace_is_clean};
-  return {.blocks = card.pairs_rows(rows) ? rows : std::min(rows, card.sms)};
+  if (splits && shape.width >= tuning.min_planned_width) {
+    const int blocks =
+        std::min(max_blocks(card.sms), rows * (lesser(shape.width, int{kMaxRowLength}) / tuning.min_piece_size + 2));
+    return {.blocks = blocks,
+            .grid = {blocks, tuning.min_split_size, tuning.min_piece_size},
+            .clears = !shape.workspace_is_clean};
+  }
+  const int blocks = card.pairs_rows(rows) ? rows : std::min(rows, card.sms);
+  return {.blocks = blocks, .grid = {blocks}};
 }
 
 }  // namespace kvsieve::gpu

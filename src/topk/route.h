@@ -1,9 +1,11 @@
 // From the shapes of a call that selects from given scores, and a card, to its launch.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "cuda/card.h"
+#include "select/sizes.h"
 
 namespace kvsieve::gpu {
 
@@ -12,33 +14,31 @@ inline constexpr int kMaxTournamentK = 64;
 inline constexpr int kMaxTournamentThreads = 512;
 inline constexpr int kTournamentScores = 16;  // the most for each thread
 inline constexpr int kMaxOnePassWidth = 4096;
-inline constexpr int kMaxClusterBlocks = 8;
-inline constexpr int kClusterPartSize = 30 * 1024;
-inline constexpr int kMostPlaceholders = 6;  // with which a cluster pads its row to whole fours
+inline constexpr std::size_t kOnePassPieceBytes = 76 * 1024;  // of shared memory
 
 struct TopkShape {
   int num_rows = 0;  // at least 1
   int width = 0;
   int k = 0;
   bool fills = false;
-  bool writes_page_table = false;
+  bool may_split = true;  // there is a workspace, and a piece can write its part of the output
   bool workspace_is_clean = false;
 };
 
 struct TopkRoute {
-  enum class Kernel : std::uint8_t { kTournament, kOnePass, kCluster, kSelect };
+  enum class Kernel : std::uint8_t { kTournament, kOnePass, kOnePassPieces, kSelect };
 
   Kernel kernel = Kernel::kSelect;
   int blocks = 0;
   int threads = 0;             // tournament
   int heat_lanes = 0;          // tournament
   bool fits_in_pairs = false;  // one pass: two blocks on each SM take all rows
-  int cluster_blocks = 0;      // cluster
-  bool splits = false;         // select: long rows may be split, through the workspace,
-  bool clears = false;         // whose counters must be cleared first
+  int row_pieces = 1;          // one pass in pieces: the blocks that share a row
+  SelectGrid grid = {};        // select
+  bool clears = false;         // the workspace's zeros must be cleared first
 };
 
-TopkRoute route_topk(const TopkShape& shape, const Card& card, const CountClusters& count_clusters);
+TopkRoute route_topk(const TopkShape& shape, const Card& card);
 
 // What holds for some SMs holds for more, so a workspace for the card serves any budget.
 bool may_split(int num_rows, int width, int num_sms);

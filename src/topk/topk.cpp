@@ -27,7 +27,9 @@ template <class CheckApart, class... Inputs>
 void run(const char* call, const SelectionParams& params, Device device, const Context& context,
          const CheckApart& check_tensors_apart, const Inputs&... inputs) {
   const Backend backend = choose_backend(call, device);
-  const std::size_t needed_bytes = workspace_bytes(backend, device, params.num_rows, params.width, params.k);
+  // Without a workspace no row is split.
+  const std::size_t needed_bytes =
+      context.workspace_bytes > 0 ? workspace_bytes(backend, device, params.num_rows, params.width, params.k) : 0;
   check_tensors_apart(check_workspace(call, context, needed_bytes, params.k));
 
   const CallScope scope(call, device, context);

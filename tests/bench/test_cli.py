@@ -63,7 +63,7 @@ def test_info_names_the_native_code_or_why_there_is_none(command):
 
 def test_info_names_the_kernels_of_a_call(command):
     question = ("info", "--card", 80, 108, 166_912, "--route", "topk", "rows=4", "width=100000")
-    assert command(*question, "k=2048").out == "select_kernel blocks=4 splits=0\n"
+    assert command(*question, "k=2048").out == "one_pass_pieces_kernel blocks=100\n"
     assert [command(*question, *more).code for more in ([], ["k"], ["k=0"])] == [2, 2, 1]
 
 

@@ -27,9 +27,13 @@ HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
         ("index_topk", {"rows": 64, **LONG, "workspace_is_clean": False}, "clear decode"),
         ("index_topk", {"rows": 64, "keys": 2048, "k": 2048, "workspace_is_clean": False}, "decode"),
         ("index_topk", {"rows": 1025, **LONG}, "decode decode"),
-        ("index_topk", {"rows": 4, "requests": 1, **LONG}, "decode"),
-        ("index_topk", {"rows": 5, "requests": 1, **LONG}, "grouped select"),
-        ("index_topk", {"rows": 5, "requests": 1, **LONG, "max_seq_len": 8192}, "decode"),
+        ("index_topk", {"rows": 16, "requests": 4, **LONG}, "decode"),
+        ("index_topk", {"rows": 16, "requests": 4, **LONG, "max_seq_len": 100_000}, "grouped select"),
+        ("index_topk", {"rows": 17, "requests": 1, **LONG, "workspace_is_clean": False}, "clear grouped select"),
+        ("index_topk", {"rows": 17, "requests": 1, **LONG, "max_seq_len": 8192}, "decode"),
+        ("index_topk", {"rows": 64, "keys": 131_072, "k": 4096}, "decode"),
+        ("index_topk", {"rows": 64, "keys": 131_072, "k": 4097}, "grouped select"),
+        ("index_topk", {"rows": 64, "keys": 131_072, "k": 2049, "card": A100}, "grouped select"),
         ("index_topk", {"rows": 4097, "requests": 1, **LONG}, "grouped select grouped select"),
         ("index_topk", {"rows": 500, "requests": 1, "keys": 2048, "k": 2048}, "grouped"),
         ("index_topk", {"rows": 500, "requests": 500, **LONG}, "decode grouped select"),
@@ -38,7 +42,7 @@ HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
         (
             "index_topk",
             {"rows": 513, **LONG, "prefix_groups": True, "workspace_is_clean": False},
-            "grouped select clear decode grouped select decode",
+            "clear grouped select decode grouped select decode",
         ),
         ("index_topk_flat", {"rows": 1, **LONG}, "grouped select"),
         ("index_scores", {"rows": 64, "keys": 8192}, "decode"),
@@ -48,8 +52,8 @@ HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
         ("topk", {"rows": 8, "width": 8192, "k": 64}, "tournament"),
         ("topk", {"rows": 8, "width": 4096, "k": 65}, "one_pass"),
         ("topk", {"rows": 8, "width": 4096, "k": 65, "fill": True}, "select"),
-        ("topk", {"rows": 8, "width": 100_000, "k": 2048}, "cluster"),
-        ("topk", {"rows": 8, "width": 100_000, "k": 2048, "card": A100}, "select"),
+        ("topk", {"rows": 8, "width": 100_000, "k": 2048}, "one_pass_pieces"),
+        ("topk", {"rows": 8, "width": 100_000, "k": 2048, "card": A100}, "one_pass_pieces"),
         ("topk", {"rows": 8, "width": 100_000, "k": 2048, "card": Card(120, 170, 99 * 1024)}, "select"),
         ("topk", {"rows": 8, "width": 1_000_000, "k": 2048, "workspace_is_clean": False}, "clear select"),
         ("mla_attention", {"rows": 8, **HEADS_AND_KEYS}, "narrow merge_partials"),
@@ -112,7 +116,8 @@ def test_batch_invariant_attention_has_one_unsplit_kernel_for_any_batch_and_budg
 @pytest.mark.parametrize("rows", [2, 7, 100, 900])
 def test_the_wide_table_of_check_picks_reaches_the_grouped_kernel(rows):
     for card in CARDS:
-        assert kernels("index_topk", card, rows=rows, requests=1, keys=GROUPED_KEYS // rows, k=1)[0] == "grouped"
+        keys = GROUPED_KEYS // rows
+        assert kernels("index_topk", card, rows=rows, requests=1, keys=keys, max_seq_len=keys, k=1)[0] == "grouped"
 
 
 def random_call(rng):
@@ -201,7 +206,7 @@ def test_a_device_answers_with_its_own_facts(backend):
     assert launch.choices["blocks"] == sms
     assert first_choices("index_topk", backend.device, rows=1, **LONG)["hopper"] == (backend.name == "hopper")
     if backend.name == "hopper":
-        assert kernels("topk", backend.device, rows=1, width=100_000, k=2048) == ["cluster"]
+        assert kernels("sparse_mla_attention", backend.device, rows=1, heads=16, k=2048) == ["clustered"]
 
 
 BUDGETS = pytest.mark.parametrize("budget", [1, 3, 50])

@@ -1,7 +1,8 @@
-// index_topk beside a kernel that holds SMs, as an engine's do. PyTorch cannot launch one.
+// Selection beside a kernel that holds SMs, as an engine's do. PyTorch cannot launch one.
 #include <cstdint>
 #include <cstring>
 #include <random>
+#include <string>
 
 #include "cuda_support.cuh"
 #include "formats/paged_cache.h"
@@ -16,7 +17,7 @@ constexpr int kLength = kPages * kPageSize;
 constexpr int kK = 2048;
 constexpr std::uint8_t kOne = 0x38;  // in E4M3
 
-// One row over the whole cache, in order, whose scores are the keys' scales.
+// Keys in order, whose scores are the keys' scales.
 struct Problem {
   std::vector<float> scores;
   std::vector<std::uint8_t> cache = std::vector<std::uint8_t>(kLength * Fp8Key::kBytes);
@@ -41,33 +42,55 @@ struct Problem {
   }
 };
 
+// Of several lengths, so that blocks have pieces of two rows, and whole ones.
+const std::vector<int> kLengths{kLength, 9000, kLength - 77, 2100, 30'000};
+constexpr int kRows = 5;
+
 struct DeviceProblem {
   static constexpr Device kDevice{DeviceType::kCuda, 0};
 
+  DeviceArray<float> scores;
   DeviceArray<std::uint8_t> cache;
   DeviceArray<std::uint8_t> q;
   DeviceArray<int> table;
   DeviceArray<float> weights{std::vector{1.0F}};
-  DeviceArray<int> lengths{std::vector{kLength}};
-  DeviceArray<int> out{kK};
+  DeviceArray<int> lengths{kLengths};
+  DeviceArray<int> q_indptr{std::vector{0, kRows}};
+  DeviceArray<int> out{kRows * kK};
   DeviceArray<std::byte> workspace{index_topk_workspace_bytes(kDevice, kK)};
 
-  explicit DeviceProblem(const Problem& problem) : cache(problem.cache), q(problem.q), table(problem.table) {}
+  explicit DeviceProblem(const Problem& problem)
+      : scores(problem.scores), cache(problem.cache), q(problem.q), table(problem.table) {}
 
-  // A dirty workspace is the default.
-  void run(const Stream& stream, bool workspace_is_clean) const {
-    const IndexerInputs inputs{contiguous(q.data(), DType::kFloat8E4M3, {1, 1, Fp8Key::kDim}, kDevice),
-                               contiguous(cache.data(), DType::kUInt8, {kPages, kPageSize, 1, Fp8Key::kBytes}, kDevice),
-                               contiguous(weights.data(), DType::kFloat32, {1, 1}, kDevice),
-                               contiguous(lengths.data(), DType::kInt32, {1}, kDevice),
-                               contiguous(table.data(), DType::kInt32, {1, kPages}, kDevice)};
-    Context context{stream.handle, workspace.data(), workspace.bytes()};
-    context.workspace_is_clean |= workspace_is_clean;
-    index_topk(inputs, kK, {contiguous(out.data(), DType::kInt32, {1, kK}, kDevice)}, context);
+  // The same for every row.
+  static Tensor repeated(const void* data, DType dtype, std::initializer_list<std::int64_t> shape) {
+    Tensor tensor = contiguous(data, dtype, shape, kDevice);
+    tensor.strides[0] = 0;
+    return tensor;
+  }
+
+  void run(const std::string& way, const Stream& stream, bool workspace_is_clean) const {
+    const Context context{stream.handle, workspace.data(), workspace.bytes(), workspace_is_clean};
+    const Tensor own_lengths = contiguous(lengths.data(), DType::kInt32, {kRows}, kDevice);
+    const Tensor picks = contiguous(out.data(), DType::kInt32, {kRows, kK}, kDevice);
+    if (way == "topk")
+      return topk({repeated(scores.data(), DType::kFloat32, {kRows, kLength}), own_lengths}, kK, {picks}, context);
+
+    const bool is_grouped = way == "grouped";
+    IndexerInputs inputs{repeated(q.data(), DType::kFloat8E4M3, {kRows, 1, Fp8Key::kDim}),
+                         contiguous(cache.data(), DType::kUInt8, {kPages, kPageSize, 1, Fp8Key::kBytes}, kDevice),
+                         repeated(weights.data(), DType::kFloat32, {kRows, 1}), own_lengths,
+                         repeated(table.data(), DType::kInt32, {is_grouped ? 1 : kRows, kPages})};
+    if (is_grouped) inputs.q_indptr = contiguous(q_indptr.data(), DType::kInt32, {2}, kDevice);
+    Context budgeted = context;
+    budgeted.max_sms = is_grouped ? 32 : 0;  // so few rows would otherwise run as decode
+    if (is_grouped) inputs.max_seq_len = kLength;
+    index_topk(inputs, kK, {picks}, budgeted);
   }
 };
 
-class EngineTest : public CudaTest {};
+class EngineTest : public CudaTest, public testing::WithParamInterface<std::string> {};
+INSTANTIATE_TEST_SUITE_P(Ways, EngineTest, testing::Values("decode", "grouped", "topk"));
 
 struct HogFlags {
   int started[1024];
@@ -88,8 +111,13 @@ __global__ void hog(volatile HogFlags* flags) {
   }
 }
 
-TEST_F(EngineTest, FinishesWhileAnotherKernelHoldsAllButOneSm) {
+TEST_P(EngineTest, FinishesWhileAnotherKernelHoldsAllButOneSm) {
   const Problem problem;
+  std::vector<int> expected;
+  for (const int length : kLengths) {
+    const std::vector<int> best = best_by_sorting({problem.scores.begin(), problem.scores.begin() + length}, kK);
+    expected.insert(expected.end(), best.begin(), best.end());
+  }
   int shared_bytes = 0;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0), "querying shared memory");
   check(cudaFuncSetAttribute(hog, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "sizing the hog");
@@ -102,7 +130,7 @@ TEST_F(EngineTest, FinishesWhileAnotherKernelHoldsAllButOneSm) {
     const DeviceProblem device(problem);
     const Stream ours;
     const Stream theirs;
-    device.run(ours, clean);  // CUDA may wait for an idle device to load a kernel
+    device.run(GetParam(), ours, clean);  // CUDA may wait for an idle device to load a kernel
     check(cudaDeviceSynchronize(), "warming up");
     fill(device.out, 0x55);
     *pinned = {};
@@ -112,12 +140,19 @@ TEST_F(EngineTest, FinishesWhileAnotherKernelHoldsAllButOneSm) {
     for (int block = 0; block < held_sms; ++block) {
       while (flags->started[block] == 0 && cudaStreamQuery(theirs.handle) == cudaErrorNotReady) continue;
     }
-    device.run(ours, clean);
+    device.run(GetParam(), ours, clean);
     check(cudaStreamSynchronize(ours.handle), "index_topk");
     flags->release = 1;
 
-    EXPECT_EQ(device.out.to_host(), best_by_sorting(problem.scores, kK));
+    EXPECT_EQ(device.out.to_host(), expected);
     EXPECT_EQ(pinned->gave_up, 0);
+
+    // The blocks could not wait for each other, and left the workspace clean all the same.
+    check(cudaDeviceSynchronize(), "the hog");
+    fill(device.out, 0x55);
+    device.run(GetParam(), ours, true);
+    check(cudaDeviceSynchronize(), "the call after");
+    EXPECT_EQ(device.out.to_host(), expected);
   });
   cudaFreeHost(pinned);
 }

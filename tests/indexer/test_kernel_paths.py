@@ -24,16 +24,16 @@ def test_each_loader_and_head_count(backend, page_size, offset_bytes, heads):
         ("normal", 2048, 2048),
         ("normal", 6000, 2048),
         ("normal", 40_000, 2048),
-        ("normal", 40_000, MAX_K),
+        ("last_12_bits", 40_000, 2048),
         ("clustered_5", 40_000, 2048),
-        ("rising", 40_000, MAX_K),
+        ("rising", 40_000, 2047),
         ("all_equal", 40_000, 2048),
         ("nested_crowds", 40_000, 2048),
         ("some_not_finite", 40_000, 1),
         ("few_pickable", 40_000, 2048),
     ],
 )
-def test_each_way_to_merge_a_rows_pieces(backend, pattern, n, k):
+def test_each_way_for_a_rows_pieces_to_select_together(backend, pattern, n, k):
     batch = make_batch(backend.device, scores=[pattern_scores(pattern, backend.device, n, k)])
     assert topk_kernels(batch, k, backend.device) == ["decode"]
     check_picks(backend, batch, k)
@@ -65,7 +65,7 @@ def test_each_loader_in_decode_in_prefill_and_on_flat_keys(backend, page_size, o
 
 @pytest.mark.parametrize("format", ["fp8", "fp4"])
 @pytest.mark.parametrize("heads", [24, 64, 100])
-def test_each_size_of_group_and_a_list_in_global_memory(backend, heads, format):
+def test_each_size_of_group_and_a_k_too_large_for_decode(backend, heads, format):
     requests = [causal(rows, 300) for rows in range(1, 7)]
     check_forms(backend, make_prefill(backend.device, *requests, heads=heads, format=format), 101, flat=False)
     check_picks(backend, make_batch(backend.device, [MAX_K + 700], heads=heads, format=format), MAX_K)

@@ -204,6 +204,15 @@ def test_hard_rows(backend, rows, n, k, pattern):
     check_forms(backend, batch, k, flat=rows < 10)
 
 
+@gpu
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize(("rows", "n", "k", "sms"), [(1701, 36_000, 2048, 1000), (605, 140_001, 300, 7)])
+def test_hard_rows_whose_scores_are_too_many_to_store(backend, rows, n, k, sms, pattern):
+    batch = on_pattern(backend, pattern, causal(rows, n), k)
+    with kvsieve.sm_budget(sms):
+        check_picks(backend, batch, k)
+
+
 @slow
 @pytest.mark.parametrize("k", KS)
 def test_every_hard_pattern_in_one_batch(backend, k):

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import kvsieve
 from kvsieve import reference
 from support.checks import Picks, assert_same, assert_same_picks, check_picks, run_scores, run_topk
 from support.inputs import MAX_K, PAGE_SIZES, make_batch
@@ -141,3 +142,14 @@ def test_lengths_around_every_page_and_tile_size(backend, pattern, k):
 def test_k_wider_than_the_table(backend, k, page_size):
     picks = check_picks(backend, make_batch(backend.device, [256, 3, 0], page_size=page_size), k)
     assert (picks.slots >= 0).sum(dim=1).tolist() == [256, 3, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [7, 512, 2048, 4096])
+@pytest.mark.parametrize("sms", [3, 7, 40, 1000])
+def test_blocks_whose_two_pieces_have_other_hard_patterns(backend, k, sms):
+    """The two rows of a block need different numbers of rounds to find their thresholds."""
+    lengths = [k + 1 + 5003 * (seed * 7 % 11) for seed in range(len(PATTERNS))]
+    scores = [pattern_scores(name, backend.device, n, k, n) for name, n in zip(PATTERNS, lengths, strict=True)]
+    with kvsieve.sm_budget(sms):
+        check_picks(backend, make_batch(backend.device, scores=scores), k)

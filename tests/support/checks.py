@@ -13,6 +13,7 @@ from kvsieve import reference
 from support.inputs import group_scales
 
 POISON = -77777
+UNHINTED_ROWS = 16  # the most that run as decode on any table, without max_seq_len
 GROUPED_KEYS = 1_200_000  # rows times table keys from which any GPU scores in groups
 
 # The largest error of a score, as a share of the root mean square of the row's weighted sums. Hopper's FP8 tensor
@@ -172,15 +173,17 @@ def check_picks(backend, batch, k, *, expected=None, what="", **keywords):
     __tracebackhide__ = True
     expected = expected_picks(batch, k) if expected is None else expected
     ways = [(True, True, True), (False, False, False)]
-    forms = [batch]
+    forms = [(batch, {})]
     if backend.is_gpu:
         ways += [(True, False, True), (False, True, False)]
-        # A small batch of rows that share keys runs as decode, unless its table is wide.
-        if not batch.is_flat and batch.q_indptr is not None and 0 < len(batch.q) * batch.table_keys < GROUPED_KEYS:
-            forms.append(batch.widened(GROUPED_KEYS // len(batch.q)))
-    for form, (positions, scores, use_workspace) in itertools.product(forms, ways):
+        # A small batch of rows that share keys runs as decode, unless they are said to be long.
+        if not batch.is_flat and batch.q_indptr is not None and len(batch.q) > 0:
+            wide = batch.widened(GROUPED_KEYS // len(batch.q))
+            if wide is not batch or len(batch.q) <= UNHINTED_ROWS:
+                forms.append((wide, {"max_seq_len": wide.table_keys}))
+    for (form, hint), (positions, scores, use_workspace) in itertools.product(forms, ways):
         workspace = backend.workspace if use_workspace else None
-        got = run_topk(form, k, positions=positions, scores=scores, workspace=workspace, **keywords)
+        got = run_topk(form, k, positions=positions, scores=scores, workspace=workspace, **hint | keywords)
         way = f"{what} index_topk(out_positions={positions}, out_scores={scores}, workspace={use_workspace})"
         assert_same_picks(got, expected, form, way.lstrip())
     return expected

@@ -28,17 +28,16 @@ pytestmark = pytest.mark.simd("scalar")  # every other level has the same scan
 
 KS = (1, 7, 512, 2048, 2051, MAX_K)
 SPLIT_WIDTH = 192 * 1024
-CLUSTER_WIDTH = 10 * 1024
-BLOCK_SCORES = 30_720  # in each block of a cluster, with up to 6 placeholders in all
+PIECE = 4096  # of a row that blocks share in one pass
 
 
 def test_the_route_changes_at_these_widths():
     def either_side(rows, width):
-        return [kernels("topk", rows=rows, width=own, k=MAX_K)[0] for own in (width, width + 1)]
+        return [kernels("topk", rows=rows, width=own, k=PIECE)[0] for own in (width, width + 1)]
 
-    assert either_side(60, CLUSTER_WIDTH - 1) == ["select", "cluster"]
-    assert either_side(60, 2 * BLOCK_SCORES - 6) == either_side(3, 8 * BLOCK_SCORES - 6) == ["cluster", "select"]
-    shapes = [(66, SPLIT_WIDTH - 1), (66, SPLIT_WIDTH), (67, SPLIT_WIDTH)]
+    assert either_side(60, PIECE) == ["one_pass", "one_pass_pieces"]
+    assert either_side(60, 4 * PIECE) == either_side(1, 191 * PIECE) == ["one_pass_pieces", "select"]
+    shapes = [(131, SPLIT_WIDTH - 1), (131, SPLIT_WIDTH), (132, SPLIT_WIDTH)]
     assert [first_choices("topk", rows=rows, width=width, k=512)["splits"] for rows, width in shapes] == [0, 1, 0]
 
 
@@ -86,27 +85,28 @@ def test_hard_scores_in_rows_that_are_sampled(backend, dtype, k):
 @pytest.mark.slow
 @EVERY_DTYPE
 @pytest.mark.parametrize("k", KS)
-def test_hard_scores_in_rows_that_a_cluster_shares(backend, dtype, k):
-    for width, batches in [(CLUSTER_WIDTH, [7, 60]), (40_001, [7, 16, 20, 28, 36, 60]), (163_840, [7, 16])]:
+def test_hard_scores_in_rows_that_blocks_share(backend, dtype, k):
+    for width, batches in [(10_240, [7, 60]), (40_001, [7, 16, 20, 28, 36, 60]), (163_840, [1, 6, 16])]:
         check_hard_rows(backend, width, k, dtype, batches=batches)
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 @EVERY_DTYPE
-def test_widths_either_side_of_what_a_cluster_holds(backend, dtype):
-    for rows, most in [(60, CLUSTER_WIDTH), (60, 2 * BLOCK_SCORES - 6), (3, 8 * BLOCK_SCORES - 6)]:
+def test_widths_either_side_of_what_pieces_hold(backend, dtype):
+    for rows, most in [(60, PIECE), (60, 4 * PIECE), (3, 88 * PIECE), (1, 191 * PIECE)]:
         for width in around(most):
             scores = mixed_rows(backend.device, 3, width, dtype)
             scores[:, 0] = scores[:, -1] = 50
-            check_topk(backend, scores, MAX_K, shift=3, gap=1, batches=[rows])
+            for k in (PIECE, MAX_K):
+                check_topk(backend, scores, k, shift=3, gap=1, batches=[rows])
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
-def test_rows_that_leave_some_of_a_cluster_without_scores(backend):
+def test_rows_that_leave_some_blocks_without_scores(backend):
     lengths = torch.arange(41, device=backend.device)
-    scores = mixed_rows(backend.device, len(lengths), CLUSTER_WIDTH + 1)
+    scores = mixed_rows(backend.device, len(lengths), 10_241)
     for k in (1, 6):
         check_topk(backend, scores, k, lengths, batches=[14])
 
@@ -138,7 +138,7 @@ def test_widths_and_row_counts_either_side_of_a_change_of_kernel(backend, dtype)
         k = max(min((16, width // 2, width - 1)[i % 3], MAX_K), 1)
         check_topk(backend, mixed_rows(backend.device, 6, width, dtype, seed=i), k, batches=batches)
     for width in around(SPLIT_WIDTH):
-        batches = on_gpu(backend, [2, 33, 66, 67, 132, 133, 200, 265], [None])
+        batches = on_gpu(backend, [2, 33, 66, 67, 131, 132, 133, 200, 265], [None])
         check_topk(backend, mixed_rows(backend.device, 3, width, dtype), 512, batches=batches)
 
 

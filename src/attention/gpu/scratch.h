@@ -39,7 +39,7 @@ struct AttentionScratch {
  private:
   static constexpr std::uintptr_t kValueAlignment = 128;  // in memory, which is more than a workspace has
 
-  static WorkspacePart count_part() { return counters_part().then(sizeof(Partial)); }
+  static WorkspacePart count_part() { return zeros_part().then(sizeof(Partial)); }
   static WorkspacePart partials_part(int capacity) { return count_part().then(sizeof(Partial) * capacity); }
   static WorkspacePart values_part(int capacity) {
     return partials_part(capacity).then(sizeof(float) * kMaxLatentValues * capacity + kValueAlignment);
@@ -82,7 +82,7 @@ struct UnpackedTokens {
   static constexpr int kRunSlots = 64;
   static constexpr int kTokenValues = HalfToken::kValues;
   static constexpr int kMaxRuns = 1 << 18;
-  static constexpr int kMaxUnpackedRuns = 1800;
+  static constexpr int kMaxUnpackedRuns = 1775;
 
   std::uint32_t* marks = nullptr;  // a bit for each run: whether it is picked from
   int* places = nullptr;           // [runs]; the order of such a run among them

@@ -91,6 +91,49 @@ __device__ __forceinline__ std::uint32_t increment_wrapping(std::uint32_t* count
   return before;
 }
 
+// These read and write past L1, for blocks that wait for each other. Each pair of ints moves as one.
+__device__ __forceinline__ std::uint32_t load_fresh(const std::uint32_t* global) {
+  std::uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ int2 load_fresh_pair(const void* global) {
+  int2 pair;
+  asm volatile("{ .reg .b64 a; ld.relaxed.gpu.global.b64 a, [%2]; mov.b64 {%0, %1}, a; }"
+               : "=r"(pair.x), "=r"(pair.y)
+               : "l"(global)
+               : "memory");
+  return pair;
+}
+
+__device__ __forceinline__ int4 load_fresh_pairs(const void* global) {
+  int4 pairs;
+  asm volatile(
+      "{ .reg .b64 a, b; ld.relaxed.gpu.global.v2.b64 {a, b}, [%4]; mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b; }"
+      : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+      : "l"(global)
+      : "memory");
+  return pairs;
+}
+
+__device__ __forceinline__ void store_fresh(int2* global, int2 pair) {
+  asm volatile("{ .reg .b64 a; mov.b64 a, {%1, %2}; st.relaxed.gpu.global.b64 [%0], a; }" ::"l"(global), "r"(pair.x),
+               "r"(pair.y)
+               : "memory");
+}
+
+// Adds two counts at once and returns those before, or does nothing if both are 0.
+__device__ __forceinline__ int2 add_pair_unless_zero(std::uint64_t* global, int2 pair) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 a; mov.b64 a, {%0, %1}; setp.ne.b64 p, a, 0;"
+      " @p atom.relaxed.gpu.global.add.u64 a, [%2], a; mov.b64 {%0, %1}, a; }"
+      : "+r"(pair.x), "+r"(pair.y)
+      : "l"(global)
+      : "memory");
+  return pair;
+}
+
 // Adds the value of the lane `distance` below, if there is one. The shuffle itself tells, which saves two instructions.
 __device__ __forceinline__ int add_from_lane_below(int value, int distance) {
   asm volatile("{ .reg .pred p; .reg .b32 r; shfl.sync.up.b32 r|p, %0, %1, 0, -1; @p add.s32 %0, %0, r; }"
@@ -106,11 +149,32 @@ __device__ __forceinline__ void store_if(bool wanted, float* global, float value
                : "memory");
 }
 
-// Rounds toward zero, and keeps subnormals whatever the compiler's flags.
+// These round toward zero, and keep subnormals whatever the compiler's flags. The second clamps to 0 .. 1.
 __device__ __forceinline__ float multiply_down(float a, float b) {
   float product;
   asm("mul.rz.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
   return product;
+}
+
+__device__ __forceinline__ float multiply_down_saturated(float a, float b) {
+  float product;
+  asm("mul.rz.sat.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+  return product;
+}
+
+// Shared memory that other warps change meanwhile, where an old value does no harm.
+__device__ __forceinline__ int peek(int* shared) {
+  if (kForSanitizer) return atomicAdd(shared, 0);
+  int value;
+  asm volatile("ld.shared.s32 %0, [%1];" : "=r"(value) : "r"(shared_address(shared)));
+  return value;
+}
+
+__device__ __forceinline__ void poke(int* shared, int value) {
+  if (kForSanitizer)
+    atomicExch(shared, value);
+  else
+    *shared = value;
 }
 
 // max(value, 0) that keeps NaN, which fmaxf would turn into 0.

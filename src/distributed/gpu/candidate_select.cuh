@@ -80,7 +80,8 @@ class CandidateSelect {
   __device__ void load_round() {
     size_ = lesser(head_ + round_up(params_.num_candidates() - first_fresh_, 4), shape_.capacity);
     if (shape_.has_fours) load_fresh_fours();
-    fill(shape_.has_fours ? head_ : size_, [&](int, int candidate) { return params_.score(row_, candidate); });
+    uncounted_ = shape_.has_fours ? head_ : size_;
+    fill(uncounted_, [&](int, int candidate) { return params_.score(row_, candidate); });
   }
 
   __device__ void load_fresh_fours() {
@@ -98,13 +99,17 @@ class CandidateSelect {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int fresh = first + i * kStep;
-        if (fresh < num_fresh) *reinterpret_cast<float4*>(list_ + head_ + fresh) = pickable(fours[i]);
+        if (fresh >= num_fresh) break;
+        *reinterpret_cast<float4*>(list_ + head_ + fresh) = pickable(fours[i]);
+        count_four(storage_.select, pickable(fours[i]));
       }
     }
   }
 
   // A row of at most k keys gets them all, whatever their scores.
   __device__ void favour_all_keys() {
+    storage_.select.take_own_bins();
+    uncounted_ = size_;
     fill(size_, [&](int, int candidate) { return params_.local_position(row_, candidate) >= 0 ? 0.0F : -INFINITY; });
     Team::sync();  // the list is written
   }
@@ -113,7 +118,11 @@ class CandidateSelect {
   // is not that of positions. So if only some of the threshold's ties fit, a second selection chooses among them.
   __device__ int select() {
     for (bool ties_go_by_position = !params_.is_interleaved;; ties_go_by_position = true) {
-      const Selection best = ListSelect(storage_.select, list_, size_).pick(params_.k, storage_.entries, true);
+      count_scores(storage_.select, list_, uncounted_);
+      uncounted_ = size_;
+      ListSelect select(storage_.select, list_, size_);
+      const float threshold = select.decide(params_.k, true);
+      const Selection best{select.write_picks(storage_.entries), threshold};
       if (ties_go_by_position || best.threshold == -INFINITY || count_reaching(best.threshold) == best.count) {
         return best.count;
       }
@@ -162,6 +171,7 @@ class CandidateSelect {
   int count_ = 0;        // in storage.picked
   int head_ = 0;         // the entries that are set aside for those
   int first_fresh_ = 0;  // the candidate at entry `head_`
+  int uncounted_ = 0;    // the entries before this one are not in the histogram
   int size_ = 0;         // of the list; a multiple of four
 };
 

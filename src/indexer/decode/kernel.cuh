@@ -1,6 +1,6 @@
 // The decode kernel of both GPU back ends. A Scorer turns tiles of keys into scores, and an Epilogue takes them.
 //
-// Scorer: kThreads, kMaxSharedBytes, Params, Storage, and
+// Scorer: kBackend, kThreads, kMaxSharedBytes, kLeastSharedBytes (of any card that it serves), Params, Storage, and
 //   init()                       by all threads, before any global memory is touched
 //   load(share)                  by the threads past the team, if it has any
 //   start_row(row)               by the team, once it is done with the last row; syncs
@@ -37,6 +37,8 @@ template <class Scorer, class Epilogue>
 struct KernelStorage {
   typename Scorer::Storage scorer;
   alignas(16) RowSpan span;
+  int total_tiles;
+  int share_tiles;
   alignas(16) typename Epilogue::Storage epilogue;
 
   // The epilogue may go on past its storage.
@@ -68,21 +70,30 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
     }
   }
 
-  params.unscored.for_each(
-      params.rows, [&](int row, auto begin, auto end) { epilogue.write_unscored(params.rows, row, begin, end); });
-
   // One warp plans for the team: every instruction that all sixteen run costs four issue slots.
   const bool plans = Warp::uniform_index() == Team::kWarps - 1;
-  if (plans) share.start();
-  while (true) {
-    if (plans) storage.span = share.next();
-    Team::sync();  // the span is written, and the last one is done with; start_row orders the next write after this
-                   // read
-    const RowSpan span = storage.span;
-    if (span.empty()) return;
-    scorer.start_row(span.row);
-    epilogue.consume(scorer, span);
+  if (plans) {
+    share.start();
+    storage.span = share.next();
+    storage.total_tiles = share.total_tiles();
+    storage.share_tiles = share.share_tiles();
   }
+  params.unscored.for_each(
+      params.rows, [&](int row, auto begin, auto end) { epilogue.write_unscored(params.rows, row, begin, end); });
+  Team::sync();  // the span is written
+
+  RowSpan span = storage.span;
+  if (!span.empty()) scorer.start_row(span.row);  // its sync orders the next write of the span after this read
+  epilogue.start(storage.total_tiles, storage.share_tiles);
+  while (!span.empty()) {
+    epilogue.consume(scorer, span);
+    if (plans && !span.ends_share) storage.span = share.next();
+    Team::sync();  // the span is done with, and the next is written
+    if (span.ends_share) break;
+    span = storage.span;
+    if (!span.empty()) scorer.start_row(span.row);
+  }
+  epilogue.finish();
 }
 
 }  // namespace kvsieve::gpu

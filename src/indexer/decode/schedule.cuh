@@ -8,14 +8,14 @@
 #include "cuda/team.cuh"
 #include "indexer/costs.h"
 #include "indexer/params.h"
-#include "select/row_pieces.cuh"
+#include "select/sizes.h"
 
 namespace kvsieve::gpu {
 
 // Empty tiles after each row stand for the time that it takes to finish one. A small share has no stream of keys to
 // hide that time behind, so there the gap is wide enough to keep most blocks to one row.
 KVSIEVE_HOST_DEVICE int row_gap_tiles(int total_tiles, int num_blocks) {
-  return total_tiles > 64 * num_blocks ? 8 : lesser(2 + (total_tiles >> 6), 24);
+  return total_tiles > 64 * num_blocks ? 20 : lesser(2 + (total_tiles >> 6), 24);
 }
 
 // Smaller shares would only add pieces to merge.
@@ -39,8 +39,10 @@ struct RowSpan {
   int share_tiles;
   int begin_tile;
   int end_tile;
+  bool ends_share;
 
   __device__ bool empty() const { return begin_tile >= end_tile; }
+  __device__ int num_keys() const { return (end_tile - begin_tile) * kTileKeys; }
   __device__ int end_position() const { return lesser(length, end_tile * kTileKeys); }
   __device__ bool is_whole_row() const { return begin_tile == 0 && end_tile == tiles_of(length); }
 };
@@ -74,6 +76,7 @@ class Share {
     const int total = Warp::sum(own) - gap_;
     through_ = Warp::inclusive_sum(own);
     tiles_ = greater(static_cast<int>(ceil_div(static_cast<unsigned>(total), gridDim.x)), kMinShareTiles);
+    total_ = total;
     next_ = static_cast<int>(blockIdx.x) * tiles_;
     end_ = lesser(next_ + tiles_, total);
     window_row_ = rows_.begin;
@@ -82,6 +85,10 @@ class Share {
     const int lane = Warp::first(through_ > next_);
     move_window(rows_.begin + lane * run, Warp::from_lane(through_ - own, lane));
   }
+
+  // Of all shares together.
+  __device__ int total_tiles() const { return total_; }
+  __device__ int share_tiles() const { return tiles_; }
 
   // An empty span ends the share.
   __device__ RowSpan next() {
@@ -97,6 +104,7 @@ class Share {
         span.begin_tile = greater(next_ - span.row_start, 0);
         span.end_tile = lesser(end_ - span.row_start, tiles_of(span.length));
         next_ = span.row_start + tiles_of(span.length) + gap_;
+        span.ends_share = next_ >= end_;
         break;
       }
       move_window(window_row_ + Warp::kThreads, Warp::from_lane(through_, Warp::kThreads - 1));
@@ -119,6 +127,7 @@ class Share {
   RowRange live_;
   int gap_ = 0;
   int tiles_ = 0;
+  int total_ = 0;
   int next_ = 0;  // the rest of the share, in the sequence
   int end_ = 0;
   int window_row_ = 0;

@@ -1,5 +1,8 @@
-// Turns scores into picks as they are made. Scores collect in the block's candidate list, which is cut down to the k
-// best whenever it fills, so that its cost does not depend on their order and no score matrix is ever written.
+// Turns scores into picks as they are made. Scores collect in the block's candidate list and are counted into its
+// histogram. The list is cut down to the k best whenever it fills, so no score matrix is ever written.
+//
+// A whole row is selected at once. A share has at most two pieces of cut rows, its first span and its last. They wait
+// in the list until the share ends, and are then selected together with the rows' other pieces.
 #pragma once
 
 #include <cmath>
@@ -12,41 +15,57 @@
 #include "indexer/params.h"
 #include "select/candidate_list.cuh"
 #include "select/exchange.cuh"
-#include "select/piece_merge.cuh"
+#include "select/joint_select.cuh"
 
 namespace kvsieve::gpu {
 
-struct TopkEpilogueParams {
-  TopkParams topk;
-  Exchange exchange;
-  int list_capacity = 0;
-  std::byte* global_lists = nullptr;  // one for each block, with ListMemory::kGlobal
-
-  [[nodiscard]] std::int64_t unscored_width() const { return topk.unscored_width(); }
-};
-
-// With ListMemory::kShared, the list follows this in shared memory.
-struct alignas(16) TopkEpilogueStorage {
-  SelectStorage select;
-  MergeStorage merge;
-  RowPieces pieces;
-};
-
-template <ListMemory kMemory>
 class TopkEpilogue {
-  using List = CandidateList<kMemory>;
+  using Joint = JointSelect<2>;
+
+  // The list is cut down so many tiles before a span ends, if it holds them, which lets the block catch up again. It
+  // always holds the second number.
+  static constexpr int kLeadTiles = 48;
+  static constexpr int kTailTiles = 12;
 
  public:
-  using Params = TopkEpilogueParams;
-  using Storage = TopkEpilogueStorage;
+  struct Params {
+    TopkParams topk;
+    Exchange exchange;
+    LaunchRows rows;
+    int list_capacity = 0;
+
+    [[nodiscard]] std::int64_t unscored_width() const { return topk.unscored_width(); }
+  };
+
+  // The list follows this in shared memory.
+  struct alignas(16) Storage {
+    PieceStorage pieces[2];
+    int rows[2];
+  };
+
+  static constexpr int capacity_in(std::size_t bytes, int k) {
+    return lesser(CandidateList::capacity_in(bytes, k), int{Joint::kMaxSize});
+  }
+
+  // For a piece that waits, and another with its tail.
+  static constexpr bool serves(std::size_t bytes, int k) {
+    return capacity_in(bytes, k) >= 2 * round_up(k, 4) + kTailTiles * kTileKeys &&
+           capacity_in(bytes, k) >= min_stream_capacity(k);
+  }
 
   __device__ TopkEpilogue(Storage& storage, const PagedParams& params, const Params& epilogue)
-      : storage_(storage),
-        params_(params),
-        epilogue_(epilogue),
-        list_(storage.select, list_memory(), epilogue.list_capacity) {}
+      : storage_(storage), params_(params), epilogue_(epilogue) {}
 
-  __device__ void init() { storage_.select.init(); }
+  __device__ void init() {
+    for (PieceStorage& piece : storage_.pieces) piece.init();
+  }
+
+  // The blocks with a share, which are the first, answer the roll call.
+  __device__ void start(int total_tiles, int share_tiles) {
+    if (Warp::uniform_index() != Joint::kAnsweringWarp || blockIdx.x * share_tiles >= total_tiles) return;
+    busy_blocks_ = ceil_div<unsigned>(total_tiles, share_tiles);
+    roll_call().answer();
+  }
 
   __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
     write_short_row(params_, epilogue_.topk, row, rows.max_unscored_length, begin, end);
@@ -54,75 +73,152 @@ class TopkEpilogue {
 
   template <class Scorer>
   __device__ void consume(Scorer& scorer, const RowSpan& span) {
-    const int k = epilogue_.topk.k;
-    const bool is_cut = !span.is_whole_row();
-    RowPieces& pieces = storage_.pieces;  // read only after the sync that publishing starts with
-    if (is_cut && Team::is_last_warp()) {
-      pieces = RowPieces(span.row_start, tiles_of(span.length), span.share_tiles, k, list_.capacity());
+    const bool selects = span.length > k();
+    const bool is_cut = selects && !span.is_whole_row();
+    if (is_cut) prepare_piece(span);
+    if (selects_in_mid_stream(span)) rehearse_selection();
+    if (waiting_size_ > round_up(k(), 4) && waiting_size_ + span.num_keys() > epilogue_.list_capacity) {
+      waiting_size_ = cut_down(whole_list(), waiting_size_);
     }
-    if (ends_row_in_mid_stream(span)) rehearse_selection();
-    const int size = collect(scorer, span, is_cut);
 
-    const PieceMerge merge(storage_.merge, list_, epilogue_.exchange, pieces, k);
-    if (is_cut && !merge.publish()) return;
-
-    int count;
-    if (span.length <= k) {
-      count = list_.pick_all(is_cut ? merge.gather() : size);
-    } else {
-      count = is_cut ? merge.merge() : list_.pick_best(size, k).count;
+    const CandidateList list = whole_list().after(waiting_size_, storage_.pieces[num_pieces_].select);
+    const int size = collect(scorer, span, list, selects);
+    if (!selects) {
+      Output::write_short(output(), span, list);
+    } else if (!is_cut) {
+      output().write_row(span.row, list, list.pick_best(size, k(), 0).count);
+    } else if (num_pieces_++ == 0) {
+      waiting_size_ = size;
+    } else if (Team::thread() == 0) {
+      storage_.pieces[1].size = size;
     }
-    if (!tags_are_positions()) return write_picks(params_, epilogue_.topk, span.row, nullptr, list_, count);
-    const TableLine line = params_.table_line(span.row);
-    write_picks(params_, epilogue_.topk, span.row, &line, list_, count);
+    if (Team::thread() == 0) storage_.pieces[0].size = waiting_size_;
+  }
+
+  // The team has synced since the last span.
+  __device__ void finish() const {
+    if (num_pieces_ > 0) {
+      Joint(storage_.pieces, num_pieces_, whole_list(), epilogue_.exchange, k()).run(roll_call(), output());
+    } else if (busy_blocks_ > 0) {
+      roll_call().is_complete();
+    }
   }
 
  private:
-  __device__ void* list_memory() const {
-    if constexpr (kMemory == ListMemory::kShared) return &storage_ + 1;
-    return epilogue_.global_lists + blockIdx.x * candidate_list_bytes(epilogue_.list_capacity, epilogue_.topk.k);
+  // Where picks go. Candidates carry their slot, which saves a read of the table at the very end, unless positions are
+  // asked for.
+  struct Output {
+    const PagedParams& params;
+    const Params& epilogue;
+    Storage& storage;
+
+    __device__ static bool needs_all() { return false; }
+    __device__ bool tags_are_positions() const { return epilogue.topk.positions.data != nullptr; }
+    __device__ bool is_plain() const { return !tags_are_positions() && epilogue.topk.scores.data == nullptr; }
+    __device__ CandidateList whole_list() const {
+      return {storage.pieces[0].select, &storage + 1, epilogue.list_capacity};
+    }
+
+    template <bool kIsPlain>
+    __device__ auto of(int piece) const {
+      const int row = storage.rows[piece];
+      if constexpr (kIsPlain) {
+        return [slots = epilogue.topk.slots.row(row), tags = whole_list().entries().tags](int entry, int index) {
+          slots[entry] = index >= 0 ? tags[index] : -1;
+        };
+      } else {
+        const TableLine line = params.table_line(row);
+        return PickWriter(params, epilogue.topk, row, tags_are_positions() ? &line : nullptr, whole_list().entries());
+      }
+    }
+
+    __device__ void write(int piece, int count) const { write_any(*this, storage.rows[piece], whole_list(), count); }
+
+    __device__ void write_row(int row, const CandidateList& list, int count) const {
+      if (!takes_four_slots(epilogue.topk, row)) return write_any(*this, row, list, count);
+      write_four_slots(epilogue.topk, row, list, count, [](int slot) { return slot; });
+    }
+
+    __device__ __noinline__ static void write_any(Output output, int row, CandidateList list, int count) {
+      const TableLine line = output.params.table_line(row);
+      write_each(output.params, output.epilogue.topk, row, output.tags_are_positions() ? &line : nullptr, list, count);
+    }
+
+    __device__ __noinline__ static void write_short(Output output, RowSpan span, CandidateList list) {
+      write_scored_short_row(output.params, output.epilogue.topk, span.row, span.length,
+                             output.params.table_line(span.row), list.entries().scores, span.begin_tile * kTileKeys,
+                             span.end_position(), list.storage().scans[0]);
+    }
+  };
+
+  __device__ Output output() const { return {params_, epilogue_, storage_}; }
+  __device__ int k() const { return epilogue_.topk.k; }
+  __device__ RollCall roll_call() const { return epilogue_.exchange.roll_call(busy_blocks_); }
+  __device__ CandidateList whole_list() const { return output().whole_list(); }
+
+  // By two of the warps that get the last of the span's first tiles.
+  //
+  // A block is the first block of at most one cut row, which therefore names the row's slot, unless the rows are so few
+  // that their own numbers do: fewer slots are sooner cleared. It has at most two pieces: the first of that row, and a
+  // later one of an earlier row.
+  __device__ void prepare_piece(const RowSpan& span) const {
+    const auto block_of = [&](unsigned tile) { return static_cast<int>(tile / span.share_tiles); };
+    const int warp = Warp::uniform_index();
+    if (warp < Team::kWarps - 2) return;
+    const int first_block = block_of(span.row_start);
+    const int index = static_cast<int>(blockIdx.x) - first_block;
+    const LaunchRows& rows = epilogue_.rows;
+    const int slot = rows.end - rows.begin <= gridDim.x ? span.row - rows.begin : first_block;
+    if (warp == Team::kWarps - 2) {
+      if (span.end_tile < tiles_of(span.length)) return;
+      epilogue_.exchange.mail(slot).clear(index + 1);
+      return __threadfence();
+    }
+    const int count = block_of(span.row_start + tiles_of(span.length) - 1) - first_block + 1;
+    storage_.rows[num_pieces_] = span.row;
+    storage_.pieces[num_pieces_].piece = {index, count, slot, 2 * first_block + 1,
+                                          lesser(span.share_tiles, tiles_of(k())) * kTileKeys};
   }
 
-  // Whether the block's first span is the end of a row, and a long share goes on after it.
-  __device__ static bool ends_row_in_mid_stream(const RowSpan& span) {
+  // Whether this is the block's first span, and a selection is likely before a long share ends.
+  __device__ bool selects_in_mid_stream(const RowSpan& span) const {
     constexpr int kLongShareTiles = 48;
     return span.share_tiles >= kLongShareTiles && span.begin_tile > 0 &&
-           span.end_tile - span.begin_tile < span.share_tiles;
+           (span.end_tile - span.begin_tile < span.share_tiles || span.num_keys() > epilogue_.list_capacity);
   }
 
   // In an engine, other kernels have pushed the selection's code out of every cache. Fetching it while keys saturate
   // the memory holds a block up for 20 us, so it is fetched now, while the block's first keys are on their way.
   __device__ void rehearse_selection() const {
-    list_.entries().set(Team::thread(), static_cast<float>(Team::thread()), -1);
-    list_.pick_best(Team::kThreads, 1);
+    whole_list().add(Team::thread(), static_cast<float>(Team::thread()), -1);
+    whole_list().pick_best(Team::kThreads, 1, 0);
   }
 
-  // Candidates carry their slot, which saves a read of the table at the very end, unless positions are asked for.
-  __device__ bool tags_are_positions() const { return epilogue_.topk.positions.data != nullptr; }
+  __device__ int cut_down(const CandidateList& list, int size) const {
+    return Warp::uniform(list.keep_picks<true>(list.pick_best(size, k(), 0).count));
+  }
 
-  // Scores the span into the list and returns the list's size: for a piece, the one that RowPieces expects.
+  // Scores the span into the list and returns the list's size. Unless it `selects`, they are only written there.
   template <class Scorer>
-  __device__ int collect(Scorer& scorer, const RowSpan& span, bool is_cut) {
-    const int k = epilogue_.topk.k;
-    const bool has_tail = is_cut && (span.end_tile - span.begin_tile) * kTileKeys > max_piece_size(k);
-    const int tail_tile = has_tail ? span.end_tile - kTailTiles : span.end_tile;
-    const bool keeps_nan = span.length <= k;
-
+  __device__ int collect(Scorer& scorer, const RowSpan& span, const CandidateList& list, bool selects) const {
+    // The first piece leaves room for a tail, so that a short span after it needs no cut at the share's very end.
+    const int capacity = list.capacity() - (num_pieces_ == 0 ? kTailTiles * kTileKeys : 0);
     int size = 0;
     for (int tile = span.begin_tile;;) {
+      const int room = (capacity - size) / kTileKeys;
+      const int left = span.end_tile - tile;
       const int stop =
-          lesser(tile < tail_tile ? tail_tile : span.end_tile, tile + (list_.capacity() - size) / kTileKeys);
+          tile +
+          (left <= room ? left : lesser(room, greater(left - lesser(kLeadTiles, (capacity - k()) / kTileKeys - 1), 1)));
       const int shift = size - tile * kTileKeys;
       scorer.score(span, tile, stop, [&](int position, int slot, float score) {
-        const int tag = tags_are_positions() && slot >= 0 ? position : slot;
-        list_.entries().set(position + shift, keeps_nan ? score : fmaxf(score, -INFINITY), tag);
+        const int tag = output().tags_are_positions() && slot >= 0 ? position : slot;
+        list.entries().set(position + shift, selects ? pickable(score) : score, tag);
+        FixedBins::count(list.storage().histogram, pickable(score), selects);
       });
       size += (stop - tile) * kTileKeys;
       if (stop == span.end_tile) return size;
-
-      const int count = list_.pick_best(size, k).count;
-      size = round_up(k, 4);
-      list_.keep_picks(count, size);
+      size = cut_down(list, size);
       tile = stop;
     }
   }
@@ -130,7 +226,9 @@ class TopkEpilogue {
   Storage& storage_;
   const PagedParams& params_;
   const Params& epilogue_;
-  List list_;
+  int num_pieces_ = 0;
+  int waiting_size_ = 0;  // of the first piece
+  int busy_blocks_ = 0;   // in the warp that answers the roll call, if this block is one of them
 };
 
 }  // namespace kvsieve::gpu

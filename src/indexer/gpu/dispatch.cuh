@@ -10,7 +10,6 @@
 #include "indexer/decode/kernel.cuh"
 #include "indexer/decode/topk_epilogue.cuh"
 #include "indexer/gpu/scores_epilogue.cuh"
-#include "indexer/gpu/scratch.cuh"
 #include "indexer/grouped/kernel.cuh"
 #include "indexer/grouped/prefix_schedule.cuh"
 #include "indexer/grouped/select.cuh"
@@ -40,7 +39,7 @@ class IndexerDispatch {
     IndexerRoute(shape, card_, [&](const IndexerStep& step) {
       switch (step.kernel) {
         case Kernel::kClear:
-          return clear_counters(device_, context_);
+          return clear_counters(device_, context_, step.cut_rows);
         case Kernel::kDecode:
           return decode_topk(step, topk);
         case Kernel::kGrouped:
@@ -48,8 +47,10 @@ class IndexerDispatch {
         case Kernel::kPrefixes:
           return grouped_topk<PrefixShare>(step, topk, {order, flag(topk)});
         case Kernel::kSelect:
-          return select_after_groups(device_, indexer_, topk, group_scratch(topk), {step.blocks, max_blocks(card_.sms)},
-                                     context_.stream);
+          return select_after_groups(
+              device_, indexer_, topk, group_scratch(topk), exchange(topk),
+              {step.blocks, step.splits ? card_.tuning.min_split_size : 0, card_.tuning.min_piece_size},
+              context_.stream);
       }
     }).follow();
   }
@@ -65,19 +66,26 @@ class IndexerDispatch {
  private:
   template <class Outputs>
   IndexerShape shape_for(const Outputs& outputs) const {
-    return {.num_rows = indexer_.num_rows,
+    return {.backend = Scorer::kBackend,
+            .num_rows = indexer_.num_rows,
             .num_requests = indexer_.q_indptr.data != nullptr ? std::optional(indexer_.num_requests) : std::nullopt,
             .is_flat = indexer_.is_flat(),
             .max_length = indexer_.max_length,
             .expected_length = indexer_.expected_length,
+            .has_hint = indexer_.has_hint,
             .max_unscored_length = outputs.max_unscored_length(),
             .unscored_width = outputs.unscored_width(),
             .workspace_is_clean = context_.workspace_is_clean};
   }
 
-  int* flag(const TopkParams& topk) const { return prefix_flag(context_.workspace, topk.k, device_.num_sms); }
+  // The workspace is laid out for the whole card, whatever the budget.
+  Exchange exchange(const TopkParams& topk) const { return {context_.workspace, topk.k, max_blocks(device_.num_sms)}; }
   GroupScratch group_scratch(const TopkParams& topk) const {
     return {context_.workspace, topk.k, max_blocks(device_.num_sms)};
+  }
+
+  int* flag(const TopkParams& topk) const {
+    return group_scratch(topk).flag_part().template in<int>(context_.workspace);
   }
 
   static RowParts unscored_parts(const IndexerStep& step, std::int64_t width) {
@@ -98,12 +106,12 @@ class IndexerDispatch {
   }
 
   void decode_topk(const IndexerStep& step, const TopkParams& topk) const {
-    using SharedEpilogue = TopkEpilogue<ListMemory::kShared>;
-    constexpr std::size_t kSpareBytes = Scorer::kMaxSharedBytes - KernelStorage<Scorer, SharedEpilogue>::bytes();
-    const TopkEpilogueParams epilogue = plan_topk_epilogue(topk, context_.workspace, device_.num_sms, kSpareBytes);
-    const int* is_done = step.rival == Rival::kByPrefixes ? flag(topk) : nullptr;
-    if (epilogue.global_lists != nullptr) return decode<TopkEpilogue<ListMemory::kGlobal>>(step, epilogue, 0, is_done);
-    decode<SharedEpilogue>(step, epilogue, candidate_list_bytes(epilogue.list_capacity, topk.k), is_done);
+    constexpr std::size_t kFixedBytes = KernelStorage<Scorer, TopkEpilogue>::bytes();
+    static_assert(TopkEpilogue::serves(Scorer::kLeastSharedBytes - kFixedBytes, max_decode_k(Scorer::kBackend)));
+    const std::size_t bytes = std::min(Scorer::kMaxSharedBytes, device_.max_shared_bytes);
+    const int capacity = TopkEpilogue::capacity_in(bytes - kFixedBytes, topk.k);
+    decode<TopkEpilogue>(step, {topk, exchange(topk), step.rows, capacity}, CandidateList::bytes(capacity, topk.k),
+                         step.rival == Rival::kByPrefixes ? flag(topk) : nullptr);
   }
 
   template <class Share, class Epilogue>
@@ -111,7 +119,7 @@ class IndexerDispatch {
                const typename Share::Params& share) const {
     constexpr std::size_t kSharedBytes = sizeof(GroupKernelStorage<GroupScorer, Share, Epilogue>);
     static_assert(kSharedBytes <= GroupScorer::kMaxSharedBytes);
-    costs.max_row_parts = max_row_parts(step.rows.end - step.rows.begin, max_blocks(card_.sms));
+    costs.splits_rows = step.splits;
     const GroupKernelParams<GroupScorer, Share, Epilogue> params{
         source_, indexer_, step.rows, unscored_parts(step, epilogue.unscored_width()), costs, epilogue, share};
     launch_dependent<grouped_kernel<GroupScorer, Share, Epilogue>, kSharedBytes>(
@@ -120,8 +128,9 @@ class IndexerDispatch {
 
   template <class Share>
   void grouped_topk(const IndexerStep& step, const TopkParams& topk, const typename Share::Params& share) const {
-    static_assert(shared_list_capacity(GroupScorer::kSpareBytes, kMaxK) >= min_stream_capacity(kMaxK));
-    const GroupTopkParams epilogue{topk, group_scratch(topk), shared_list_capacity(GroupScorer::kSpareBytes, topk.k)};
+    static_assert(CandidateList::capacity_in(GroupScorer::kSpareBytes, kMaxK) >= min_stream_capacity(kMaxK));
+    const GroupTopkParams epilogue{topk, group_scratch(topk),
+                                   CandidateList::capacity_in(GroupScorer::kSpareBytes, topk.k)};
     GroupCosts costs = GroupScorer::costs(indexer_);
     costs.max_rows = std::min(costs.max_rows, epilogue.scratch.max_rows());
     costs.selects = true;

@@ -22,6 +22,8 @@ class ScoresEpilogue {
       : params_(params), epilogue_(epilogue) {}
 
   __device__ void init() {}
+  __device__ void start(int /*total_tiles*/, int /*share_tiles*/) {}
+  __device__ void finish() const {}
   __device__ bool start(const LaunchRows& /*rows*/, GroupPlan /*plan*/) const { return epilogue_.clean; }
 
   __device__ void write_unscored(const LaunchRows& /*rows*/, int row, std::int64_t begin, std::int64_t end) const {

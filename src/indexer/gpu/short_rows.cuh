@@ -70,4 +70,28 @@ __device__ void write_short_row(const Params& params, const TopkParams& topk, in
   }
 }
 
+// The team writes what positions begin .. end give of a row whose scores are asked for: all that it sees, whatever
+// their scores. For that it counts the keys before them.
+template <class Params>
+__device__ void write_scored_short_row(const Params& params, const TopkParams& topk, int row, int length,
+                                       TableLine line, const float* scores, int begin, int end,
+                                       Team::ScanStorage& scan_storage) {
+  int count = 0;
+#pragma unroll 1
+  for (int first = 0; first < end; first += Team::kThreads) {
+    const int position = first + Team::thread();
+    const int slot = position < end ? line.slot(params.cache, position) : -1;
+    Team::sync();  // the scores are written, and the last scan is read
+    const Team::Scan scan = Team::exclusive_sum(scan_storage, slot >= 0);
+    if (slot >= 0 && position >= begin) {
+      write_pick(params, topk, row, count + scan.before, slot, position, scores[position - begin]);
+    }
+    count += scan.total;
+  }
+  if (end < length) return;
+#pragma unroll 1
+  for (int i = count + Team::thread(); i < topk.k; i += Team::kThreads)
+    write_pick(params, topk, row, i, -1, -1, -INFINITY);
+}
+
 }  // namespace kvsieve::gpu

@@ -209,7 +209,7 @@ class GroupShare {
       const int row = rows_.begin + i;
       const int tiles = tiles_of(scored_length(row));
       const int owner = params_.is_flat() ? params_.start(row) : params_.request(row);
-      const int first_row = params_.is_flat() ? 0 : params_.q_indptr.raw(owner).clamped(row);
+      const int first_row = params_.q_indptr.raw_or(true, owner, 0).clamped(row);
       plan.tiles[i] = tiles;
       plan.owners[i] = 2U * owner + (static_cast<unsigned>(row - first_row) % costs_.max_rows == 0);
       facts = {greater(facts.max_tiles, tiles), facts.has_unscored || tiles == 0};

@@ -1,7 +1,8 @@
 // The scratch memory of rows that share keys. A launch uses it in one of two ways:
 //
 //   stored    every group's scores, if they fit; the kernel after it selects
-//   streamed  each block's latest chunk of scores, and the best candidates of each row that is under way or cut
+//   streamed  each block's latest chunk of scores, and the best candidates of each row that is under
+//   way or cut
 #pragma once
 
 #include <cstddef>
@@ -11,14 +12,14 @@
 #include "cuda/workspace.h"
 #include "indexer/grouped/schedule.cuh"
 #include "select/candidate_list.cuh"
-#include "select/select_kernel.cuh"
+#include "select/exchange.cuh"
 
 namespace kvsieve::gpu {
 
 // A row that a launch leaves to the kernel after it. Offsets count from GroupScratch::scores().
 struct alignas(16) GroupJob {
-  int row;
-  int size;  // 0 if there is nothing to do
+  int row;   // -1 if there is nothing to do
+  int size;  // 0 if it has no scores to pick from
   int scores_offset;
   int tags_offset;  // 0 if the scores are the whole row
   TableLine line;
@@ -26,11 +27,10 @@ struct alignas(16) GroupJob {
 
 struct GroupJobs {
   int count;
-  std::uint32_t split_arrivals[kMaxBlocks];
   GroupJob jobs[kMaxGroupLaunchRows];
 };
 
-// It needs no clearing, and leaves the counters at the start of the workspace alone.
+// It follows the Exchange, and needs no clearing.
 class GroupScratch {
  public:
   GroupScratch() = default;
@@ -40,23 +40,26 @@ class GroupScratch {
     row_pieces_size_ = 2 * num_blocks * piece_size_;
     const int tile_bytes = num_blocks * max_rows_ * kTileKeys * 4;
     const int pieces_bytes = max_rows_ * row_pieces_size_ * 8;
-    const WorkspacePart picks = jobs_part().then(SplitScratch::picks_bytes(k, num_blocks));
+    const WorkspacePart jobs = Exchange(memory, k, num_blocks).last_part().then(sizeof(GroupJobs));
+    jobs_offset_ = jobs.offset;
 
-    // The chunks get what room is left. Stored scores take all that follows the picks.
-    scores_offset_ = picks.then(0, kScoresAlignment).offset;
+    // The chunks get what room is left. Stored scores take all that follows the jobs.
+    scores_offset_ = jobs.then(0, kScoresAlignment).offset;
     const int fixed_bytes = scores_offset_ + pieces_bytes;
     bytes_ = lesser(fixed_bytes + kMaxChunkTiles * tile_bytes, kMaxBytes);
     chunk_tiles_ = (bytes_ - fixed_bytes) / tile_bytes;
-    pieces_offset_ = picks.then(chunk_tiles_ * tile_bytes, kScoresAlignment).then(pieces_bytes).offset;
+    pieces_offset_ = jobs.then(chunk_tiles_ * tile_bytes, kScoresAlignment).then(pieces_bytes).offset;
   }
 
-  [[nodiscard]] int bytes() const { return bytes_; }
+  // It ends the workspace, and tells decode_kernel whether grouped_kernel has taken the rows of a prefix order.
+  [[nodiscard]] WorkspacePart flag_part() const { return WorkspacePart{0, bytes_}.then(16, 16); }
+
   [[nodiscard]] int max_stored_tiles() const { return (bytes_ - scores_offset_) / (kTileKeys * 4); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupJobs* jobs() const { return jobs_part().in<GroupJobs>(memory_); }
-
-  [[nodiscard]] SplitScratch split() const { return {jobs()->split_arrivals, memory_ + jobs_part().end()}; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE GroupJobs* jobs() const {
+    return reinterpret_cast<GroupJobs*>(memory_ + jobs_offset_);
+  }
 
   __device__ float* scores() const { return reinterpret_cast<float*>(memory_ + scores_offset_); }
 
@@ -74,12 +77,10 @@ class GroupScratch {
   }
 
  private:
-  static constexpr int kMaxBytes = (240 << 20) - 1024;  // leaves room for prefix_flag
+  static constexpr int kMaxBytes = (240 << 20) - 1024;  // leaves room for the flag
   static constexpr int kMaxRowsInFlight = 864;          // at the largest k, their pieces take half of that
   static constexpr int kMaxChunkTiles = 1024;
   static constexpr int kScoresAlignment = 1024;
-
-  KVSIEVE_HOST_DEVICE static constexpr WorkspacePart jobs_part() { return counters_part().then(sizeof(GroupJobs)); }
 
   std::byte* memory_ = nullptr;
   int bytes_ = 0;
@@ -87,6 +88,7 @@ class GroupScratch {
   int chunk_tiles_ = 0;
   int piece_size_ = 0;
   int row_pieces_size_ = 0;
+  int jobs_offset_ = 0;
   int scores_offset_ = 0;
   int pieces_offset_ = 0;
 };

@@ -9,6 +9,6 @@
 namespace kvsieve::gpu {
 
 void select_after_groups(const DeviceFacts& device, const IndexerParams& indexer, const TopkParams& topk,
-                         const GroupScratch& scratch, const SelectGrid& grid, void* stream);
+                         const GroupScratch& scratch, const Exchange& exchange, const SelectGrid& grid, void* stream);
 
 }  // namespace kvsieve::gpu

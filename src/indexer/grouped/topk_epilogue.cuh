@@ -31,7 +31,7 @@ class GroupTopkEpilogue {
   using Params = GroupTopkParams;
 
   struct Storage {
-    StreamStorage stream;
+    SelectStorage select;
     float cutoffs[kMaxGroupRows];
     bool is_streamed;
     int first_row;
@@ -40,7 +40,7 @@ class GroupTopkEpilogue {
   __device__ GroupTopkEpilogue(Storage& storage, const IndexerParams& params, const Params& epilogue)
       : storage_(storage), params_(params), epilogue_(epilogue) {}
 
-  __device__ void init() { storage_.stream.select.init(); }
+  __device__ void init() { storage_.select.init(); }
 
   // Stored scores make a job of each row. Streamed ones make one of each row of the cut group that starts in a block.
   __device__ bool start(const LaunchRows& rows, GroupPlan plan) const {
@@ -52,16 +52,21 @@ class GroupTopkEpilogue {
       const int count = plan.is_streamed ? gridDim.x * max_rows : rows.end - rows.begin;
       if (blockIdx.x == 0) jobs.count = plan.is_declined ? 0 : count;
     }
-    if (blockIdx.x == 0 && Team::thread() < kMaxBlocks) jobs.split_arrivals[Team::thread()] = 0;
-    if (plan.is_streamed && Team::thread() < max_rows) cut_job(Team::thread()) = {};
-    if (plan.has_unscored_rows) Team::sync();  // write_unscored reads the storage
-    return plan.has_unscored_rows;
+    if (plan.is_streamed && Team::thread() < max_rows) cut_job(Team::thread()) = {.row = -1};
+    if (!plan.has_unscored_rows || plan.is_streamed || params_.max_length <= epilogue_.topk.k)
+      return plan.has_unscored_rows;
+
+    // The kernel after has blocks to spare for them, and here they would delay the keys.
+#pragma unroll 1
+    for (int i = blockIdx.x + Team::thread() * gridDim.x; i < rows.end - rows.begin; i += Team::kThreads * gridDim.x) {
+      if (params_.length_above(rows.begin + i, rows.max_unscored_length) == 0) jobs.jobs[i] = {.row = rows.begin + i};
+    }
+    return false;
   }
 
   __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
     // Most rows are long, and finding their table line would take a search.
     if (params_.length_above(row, rows.max_unscored_length) > 0) return;
-    if (!storage_.is_streamed && begin == 0 && Warp::lane() == 0) stored_job(row) = {};
     write_short_row(params_, epilogue_.topk, row, rows.max_unscored_length, begin, end);
   }
 
@@ -103,6 +108,7 @@ class GroupTopkEpilogue {
       return static_cast<int>(static_cast<const float*>(array) - epilogue_.scratch.scores());
     };
     if (!storage_.is_streamed) {
+      if (length == 0) return;
       stored_job(row) = {row, selects ? length : 0, offset(target(span, 0).row(member)), 0, span.line_of(member)};
     } else if (span.num_pieces > 1 && selects) {
       const Candidates pieces = epilogue_.scratch.piece(member, span.first_block, 0);
@@ -122,7 +128,11 @@ class GroupTopkEpilogue {
 
     const float* scores = target(span, begin_tile).row(member) + begin;
     const int size = greater(lesser(end_tile * kTileKeys, length) - begin, 0);
-    if (length <= k) return write_scored_short_row(span, member, scores, begin, size);
+    if (length <= k) {
+      if (size == 0) return;
+      return write_scored_short_row(params_, epilogue_.topk, span.row_of(member), length, span.line_of(member), scores,
+                                    begin, begin + size, storage_.select.scans[0]);
+    }
 
     // The chunks of all blocks do not fit L2, so the next row's start is sent for now.
     if (Team::thread() == 0 && member + 1 < span.num_rows && size > 0) {
@@ -130,45 +140,19 @@ class GroupTopkEpilogue {
     }
     const int index = span.first_member() + member;  // in its group
     const Candidates kept = epilogue_.scratch.piece(index, span.first_block, blockIdx.x - span.first_block);
-    const Selection best =
-        StreamSelect<float>::pick(&storage_.stream, &dynamic_shared<float4>(), epilogue_.list_capacity, k,
-                                  {.scores = scores,
-                                   .size = size,
-                                   .first_tag = begin,
-                                   .earlier = kept,
-                                   .num_earlier = is_first ? 0 : epilogue_.scratch.piece_size(),
-                                   .cutoff = is_first ? -INFINITY : storage_.cutoffs[index]});
-    const StreamList list(storage_.stream.select, &dynamic_shared<float4>(), epilogue_.list_capacity);
+    const CandidateList list(storage_.select, &dynamic_shared<float4>(), epilogue_.list_capacity);
+    const Selection best = StreamSelect<float>::pick(list, k,
+                                                     {.scores = scores,
+                                                      .size = size,
+                                                      .first_tag = begin,
+                                                      .earlier = kept,
+                                                      .num_earlier = is_first ? 0 : epilogue_.scratch.piece_size(),
+                                                      .cutoff = is_first ? -INFINITY : storage_.cutoffs[index]});
     if (span.num_pieces == 1 && begin + size == length) {
-      return write_picks(params_, epilogue_.topk, span.row_of(member), &span.line_of(member), list, best.count);
+      return write_picks(params_, epilogue_.topk, span.row_of(member), span.line_of(member), list, best.count);
     }
     list.store_picks(kept, best.count, k);
     if (Team::thread() == 0) storage_.cutoffs[index] = best.cutoff(k);
-  }
-
-  // A row of at most k keys gets all that it sees, whatever their scores. Each piece writes its own, for which it
-  // counts the keys before them.
-  template <class Span>
-  __device__ void write_scored_short_row(const Span& span, int member, const float* scores, int begin, int size) const {
-    if (size == 0) return;
-    const int row = span.row_of(member);
-    int count = 0;
-#pragma unroll 1
-    for (int first = 0; first < begin + size; first += Team::kThreads) {
-      const int position = first + Team::thread();
-      const int slot = position < begin + size ? span.line_of(member).slot(params_.cache, position) : -1;
-      Team::sync();  // the last scan is read
-      const Team::Scan scan = Team::exclusive_sum(storage_.stream.scans[0], slot >= 0);
-      if (slot >= 0 && position >= begin) {
-        write_pick(params_, epilogue_.topk, row, count + scan.before, slot, position, scores[position - begin]);
-      }
-      count += scan.total;
-    }
-    if (begin + size < span.lengths[member]) return;
-#pragma unroll 1
-    for (int i = count + Team::thread(); i < epilogue_.topk.k; i += Team::kThreads) {
-      write_pick(params_, epilogue_.topk, row, i, -1, -1, -INFINITY);
-    }
   }
 
   Storage& storage_;

@@ -8,7 +8,7 @@
 #include "cuda/team.cuh"
 #include "indexer/hopper/key_source.cuh"
 #include "indexer/params.h"
-#include "select/row_pieces.cuh"
+#include "select/sizes.h"
 
 namespace kvsieve::hopper {
 

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "cuda/tensor_map.cuh"
-#include "select/row_pieces.cuh"
+#include "select/sizes.h"
 
 namespace kvsieve::hopper {
 namespace {

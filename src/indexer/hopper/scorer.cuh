@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 
+#include "cuda/device.h"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/team.cuh"
 #include "indexer/decode/schedule.cuh"
@@ -30,8 +31,10 @@ class Scorer {
   static constexpr int kHeadsPerProduct = lesser(kHeads, 64);
 
  public:
+  static constexpr Backend kBackend = Backend::kHopper;
   static constexpr int kThreads = Team::kThreads + kLoadWarps * Warp::kThreads;
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
+  static constexpr std::size_t kLeastSharedBytes = kMaxSharedBytes;
 
   using Params = KeySource;
   static Params make_params(const IndexerParams& params) { return make_key_source(params); }

@@ -14,7 +14,7 @@
 #include "formats/widen.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/query.cuh"
-#include "select/row_pieces.cuh"
+#include "select/sizes.h"
 
 namespace kvsieve::portable {
 

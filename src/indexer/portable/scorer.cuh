@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "cuda/device.h"
 #include "cuda/team.cuh"
 #include "indexer/decode/schedule.cuh"
 #include "indexer/gpu/query.cuh"
@@ -16,8 +17,10 @@ inline constexpr std::size_t kSharedBytesLimit = 99 * 1024;  // that of sm_86, s
 template <int kDim>
 class Scorer {
  public:
+  static constexpr Backend kBackend = Backend::kPortable;
   static constexpr int kThreads = Team::kThreads;
-  static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
+  static constexpr std::size_t kMaxSharedBytes = 147 * 1024;  // a longer list is cut down less often
+  static constexpr std::size_t kLeastSharedBytes = kSharedBytesLimit;
 
   using Params = KeyOptions;
   static Params make_params(const PagedParams& params) { return KeyOptions::of(params.cache); }
@@ -55,7 +58,7 @@ template <int kDim>
 class GroupScorer {
  public:
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
-  static constexpr std::size_t kSpareBytes = 89 * 1024;
+  static constexpr std::size_t kSpareBytes = 83 * 1024;
 
   using Params = KeyOptions;
 

@@ -67,7 +67,52 @@ __device__ __forceinline__ unsigned load_own_results(const ResultMap& map, int f
   return seen;
 }
 
-// Not for `fills`. kOnePage is for a page size that is a multiple of eight, or no table.
+// A thread's positions of a row, from `first` on. kOnePage is for a page size that is a multiple of eight, or no table.
+template <class Score, bool kOnePage>
+struct OwnRun {
+  FourScores<Score> fours[2] = {};
+  int results[kOnePassScores];
+  unsigned seen;
+  int length;  // of the row
+
+  // Ends the kernel's prologue. Unless they depend on arrays, the addresses are worked out while the kernel before
+  // still runs. Calls meanwhile() when the scores are on their way.
+  template <class Meanwhile>
+  __device__ OwnRun(const SelectionParams& params, int row, int first, Meanwhile meanwhile) {
+    if (params.starts.data != nullptr || params.table.table_rows.data != nullptr ||
+        params.table_starts.data != nullptr || params.offsets.data != nullptr) {
+      wait_for_earlier_kernels();
+    }
+    const ScoreRow most = params.widest_row(row);
+    const ResultMap map = params.result_map(row);
+    const Score* scores = static_cast<const Score*>(params.scores) + most.offset;
+    asm volatile("" : "+l"(scores));
+    __builtin_assume(__isGlobal(scores));
+    wait_for_earlier_kernels();
+
+    const RawIndex units = params.raw_length(row);
+    load_own_scores(scores + first, most.length - first, fours);
+    meanwhile();
+    seen = load_own_results<kOnePage>(map, first, most.length - first, results);
+    length = units.clamped(most.length);
+    seen &= (1U << lesser(greater(length - first, 0), kOnePassScores)) - 1;
+  }
+
+  __device__ float score(int i) const { return static_cast<float>(fours[i / 4].values[i % 4]); }
+
+  // Writes them to a list, and counts them.
+  __device__ void store(SelectStorage& storage, float* target) const {
+    const auto own = [&](int i) { return (seen >> i & 1U) != 0 ? pickable(score(i)) : -INFINITY; };
+#pragma unroll
+    for (int i = 0; i < kOnePassScores; i += 4) {
+      const float4 four{own(i), own(i + 1), own(i + 2), own(i + 3)};
+      *reinterpret_cast<float4*>(target + i) = four;
+      count_four(storage, four);
+    }
+  }
+};
+
+// Not for `fills`.
 template <class Score, bool kOnePage>
 __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __grid_constant__ SelectionParams params) {
   using Select = TeamSelect<std::uint32_t, kOnePassScores / 4>;
@@ -76,53 +121,27 @@ __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __gri
   touch_parameters(params);
   Team::sync();
 
-  // Unless they depend on arrays, the addresses are worked out while the kernel before still runs.
-  if (params.starts.data != nullptr || params.table.table_rows.data != nullptr || params.table_starts.data != nullptr ||
-      params.offsets.data != nullptr) {
-    wait_for_earlier_kernels();
-  }
   const int row = static_cast<int>(blockIdx.x);
   const int first = kOnePassScores * Team::thread();
-  const ScoreRow most = params.widest_row(row);
-  const ResultMap map = params.result_map(row);
-  const Score* scores = static_cast<const Score*>(params.scores) + most.offset;
   std::int32_t* out = params.out_row(row);
-  asm volatile("" : "+l"(scores), "+l"(out));
-  __builtin_assume(__isGlobal(scores));
+  asm volatile("" : "+l"(out));
   __builtin_assume(__isGlobal(out));
-  wait_for_earlier_kernels();
-
-  const RawIndex units = params.raw_length(row);
-  FourScores<Score> fours[2] = {};
-  load_own_scores(scores + first, most.length - first, fours);
-  int results[kOnePassScores];
-  unsigned seen = load_own_results<kOnePage>(map, first, most.length - first, results);
-  const int length = units.clamped(most.length);
-  seen &= (1U << lesser(greater(length - first, 0), kOnePassScores)) - 1;
+  OwnRun<Score, kOnePage> run(params, row, first, [] {});
+  const int length = run.length;
 
   Select::Places places;
   if (length > params.k) {
-    const auto sampled = [&](int i) {
-      return pickable(static_cast<float>(scores[(2 * Warp::lane() + i) * length >> 6]));
-    };
-    const float2 sample{sampled(0), sampled(1)};
-    const auto own = [&](int i) {
-      return (seen >> i & 1U) != 0 ? pickable(static_cast<float>(fours[i / 4].values[i % 4])) : -INFINITY;
-    };
-#pragma unroll
-    for (int i = 0; i < kOnePassScores; i += 4) {
-      *reinterpret_cast<float4*>(storage.scores + first + i) = {own(i), own(i + 1), own(i + 2), own(i + 3)};
-    }
+    run.store(storage.select, storage.scores + first);
     Select select(storage.select, storage.scores, kMaxOnePassWidth);
-    select.decide(params.k, sample, true);
+    select.decide(params.k, true);
     places = select.places();
   } else {
 #pragma unroll
     for (int i = 0; i < kOnePassScores; ++i) {
-      if (!(static_cast<float>(fours[i / 4].values[i % 4]) > -INFINITY)) seen &= ~(1U << i);
+      if (!(run.score(i) > -INFINITY)) run.seen &= ~(1U << i);
     }
-    const Team::Scan scan = Team::exclusive_sum(storage.select.scan, __popc(seen));
-    places = {seen, scan.before, scan.total};
+    const Team::Scan scan = Team::exclusive_sum(storage.select.scans[0], __popc(run.seen));
+    places = {run.seen, scan.before, scan.total};
   }
 
   // Passing the picks through shared memory lets warps write whole lines.
@@ -137,23 +156,30 @@ __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __gri
     for (int i = Team::thread(); i < params.k; i += Team::kThreads)
       target[i] = i < places.total ? storage.picks[i] : -1;
   };
-  write(out, [&](int i) { return results[i]; });
+  write(out, [&](int i) { return run.results[i]; });
   if (params.out_positions == nullptr) return;
   Team::sync();  // the picks are read
   write(params.out_positions + row * params.out_positions_stride, [&](int i) { return first + i; });
 }
 
+// Blocks start wherever there is room while the kernel before ends, and the fullest SM sets the time. So if two for
+// each SM are enough, a block takes more than a third of its shared memory.
+inline constexpr std::size_t kMaxOnePassBytes = 96 * 1024;
+inline std::size_t pair_bytes(const DeviceFacts& device) {
+  return lesser(device.max_shared_bytes / 3 + 1024, kMaxOnePassBytes);
+}
+
+inline bool runs_have_one_page(const SelectionParams& params) {
+  return !params.table.given() || params.page_size % kOnePassScores == 0;
+}
+
 template <class Score>
 void launch_one_pass(const DeviceFacts& device, const SelectionParams& params, const TopkRoute& route, void* stream) {
-  // Blocks start wherever there is room while the kernel before ends, and the fullest SM sets the time. So if two for
-  // each SM are enough, a block takes more than a third of its shared memory.
-  constexpr std::size_t kMaxBytes = 96 * 1024;
-  const std::size_t pair_bytes = lesser(device.max_shared_bytes / 3 + 1024, kMaxBytes);
-  const LaunchShape shape{route.blocks, Team::kThreads, route.fits_in_pairs ? pair_bytes : sizeof(OnePassStorage)};
-  if (!params.table.given() || params.page_size % kOnePassScores == 0) {
-    return launch_dependent<one_pass_kernel<Score, true>, kMaxBytes>(device, shape, stream, params);
-  }
-  launch_dependent<one_pass_kernel<Score, false>, kMaxBytes>(device, shape, stream, params);
+  const LaunchShape shape{route.blocks, Team::kThreads,
+                          route.fits_in_pairs ? pair_bytes(device) : sizeof(OnePassStorage)};
+  if (runs_have_one_page(params))
+    return launch_dependent<one_pass_kernel<Score, true>, kMaxOnePassBytes>(device, shape, stream, params);
+  launch_dependent<one_pass_kernel<Score, false>, kMaxOnePassBytes>(device, shape, stream, params);
 }
 
 }  // namespace kvsieve::gpu

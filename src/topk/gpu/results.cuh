@@ -24,20 +24,20 @@ __device__ void write_block_pages(const SelectionParams& params, int row, int co
   }
 }
 
-// The whole block writes entries begin .. end of a row, whose pick i is at position_of(i). Returns whether this thread
+// The whole block writes a row, whose pick i is at position_of(i). Returns whether this thread
 // met a pick that is unseen; the row must then be picked again without those.
 template <class PositionOf>
-__device__ bool write_entries(const SelectionParams& params, int row, int begin, int end, int count,
-                              PositionOf position_of) {
+__device__ bool write_entries(const SelectionParams& params, int row, int count, PositionOf position_of) {
   constexpr int kBatch = 4;
   const ResultMap map = params.result_map(row);
   const bool has_pages = map.pages.data != nullptr;
   std::int32_t* out = params.out_row(row);
   std::int32_t* out_positions = params.out_positions + row * params.out_positions_stride;
   const int threads = static_cast<int>(blockDim.x);
+  const int end = params.k;
   bool met_unseen = false;
 #pragma unroll 1
-  for (int first = begin + static_cast<int>(threadIdx.x); first < end; first += kBatch * threads) {
+  for (int first = static_cast<int>(threadIdx.x); first < end; first += kBatch * threads) {
     int positions[kBatch];
     RawIndex pages[kBatch];
 #pragma unroll
@@ -58,10 +58,10 @@ __device__ bool write_entries(const SelectionParams& params, int row, int begin,
   return met_unseen;
 }
 
-// The same for a whole row, in either form.
+// The same, in either form.
 template <class PositionOf>
 __device__ bool write_results(const SelectionParams& params, int row, int count, PositionOf position_of) {
-  if (params.block_pages.page_table == nullptr) return write_entries(params, row, 0, params.k, count, position_of);
+  if (params.block_pages.page_table == nullptr) return write_entries(params, row, count, position_of);
   write_block_pages(params, row, count, position_of);
   return false;
 }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
+#include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
 #include "select/select_kernel.cuh"
 #include "topk/gpu/results.cuh"
@@ -23,21 +25,61 @@ struct StreamedRows {
     return {params.needs_scores(scores.length) ? scores.length : 0, first_score(scores), nullptr};
   }
 
+  // The page ids, at even steps.
+  __device__ void prefetch(int row, int first, int size) const {
+    if (!params.table.given() || size == 0 || Warp::index() != Team::kWarps - 1) return;
+    const ResultMap map = params.result_map(row);
+    const int position = first + Warp::lane() * (size / Warp::kThreads);
+    ptx::prefetch_to_l1(map.pages.shifted(map.page_size.quotient(position) * map.pages.stride).data);
+  }
+
+  // A whole row finds out as it is written whether a pick is unseen. A piece must know before.
+  __device__ int check(int row, int first, int size, const CandidateList& list, int list_size) const {
+    if (!params.table.given()) return list_size;
+    const ResultMap map = params.result_map(row);
+    bool has_unseen = false;
+#pragma unroll 4
+    for (int page = map.page_size.quotient(first) + Team::thread(); page <= map.page_size.quotient(first + size - 1);
+         page += Team::kThreads) {
+      has_unseen |=
+          !map.sees(static_cast<int>(lesser<std::int64_t>((page + std::int64_t{1}) * map.page_size, first + size) - 1));
+    }
+    if (!Team::sync_any(has_unseen)) return list_size;
+    list.storage().take_own_bins();
+    return list.keep_picks<true>(pick_again(row, first, size, list, false));
+  }
+
+  __device__ bool needs_all() const { return params.fills; }
+
+  __device__ static bool is_plain() { return true; }
+
+  template <bool kIsPlain>
+  __device__ auto writer(int row, const CandidateList& list) const {
+    std::int32_t* positions =
+        params.out_positions != nullptr ? params.out_positions + row * params.out_positions_stride : nullptr;
+    return [map = params.result_map(row), out = params.out_row(row), positions, tags = list.entries().tags](int entry,
+                                                                                                            int index) {
+      const int position = index >= 0 ? tags[index] : -1;
+      out[entry] = index >= 0 ? map.result(position) : -1;
+      if (positions != nullptr) positions[entry] = position;
+    };
+  }
+
   // A row that needs no scores comes with a count of -1.
-  __device__ void write(int row, const StreamList& list, int count) const {
+  __device__ void write(int row, const CandidateList& list, int count) const {
     bool is_short = count < 0;
     bool by_kind = is_short || !params.table.given();
     if (is_short) count = params.score_row(row).length;
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       if (is_short || !params.fills || count == params.k || (by_kind && !is_first)) {
-        const auto position_of = [&](int i) { return is_short ? i : list.entries().tags[list.picks()[i]]; };
-        const bool met_unseen = write_results(params, row, count, position_of);
+        const bool met_unseen = write_results(
+            params, row, count, [&](int i) { return is_short ? i : list.entries().tags[list.picks()[i]]; });
         if (!is_first || !params.table.given() || !Team::sync_any(met_unseen)) return;
       }
       by_kind |= !is_first;
       is_short = false;
-      count = pick_again(row, list, by_kind);
+      count = pick_again(row, 0, params.score_row(row).length, list, by_kind);
     }
   }
 
@@ -48,24 +90,23 @@ struct StreamedRows {
 
   // The slow route, which looks every position up. `by_kind` is for rows with at most k scores above -inf: these all
   // rank alike, and so do the others, below them.
-  __device__ int pick_again(int row, const StreamList& list, bool by_kind) const {
-    const ScoreRow scores = params.score_row(row);
+  __device__ __noinline__ int pick_again(int row, int first, int length, CandidateList list, bool by_kind) const {
+    const Score* scores = first_score(params.score_row(row));
     const ResultMap map = params.result_map(row);
     Team::sync();  // the list is read
 #pragma unroll 1
-    for (int next = 0, size = 0;;) {
-      const int added = lesser(list.capacity() - size, scores.length - next);
+    for (int next = first, size = 0;;) {
+      const int added = lesser(list.capacity() - size, first + length - next);
 #pragma unroll 1
       for (int i = Team::thread(); i < added; i += Team::kThreads) {
-        float score = pickable(static_cast<float>(first_score(scores)[next + i]));
+        float score = pickable(static_cast<float>(scores[next + i]));
         if (by_kind) score = score > -INFINITY ? 1.0F : 0.0F;
         list.entries().set(size + i, map.sees(next + i) ? score : -INFINITY, next + i);
       }
       next += added;
       const int count = list.pick_best(size + added, params.k).count;
-      if (next == scores.length) return count;
-      size = round_up(count, 4);
-      list.keep_picks(count, size);
+      if (next == first + length) return count;
+      size = list.keep_picks(count);
     }
   }
 };
