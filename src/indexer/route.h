@@ -59,7 +59,7 @@ struct IndexerStep {
   enum class Rival : std::uint8_t {
     kNone,
     kByRows,      // grouped_kernel works if some request has several rows, and otherwise decode_kernel
-    kByPrefixes,  // decode_kernel works if the launch for prefixes found too little shared
+    kByPrefixes,  // the second launch works if the one for prefixes found too little shared
   };
 
   Kernel kernel = Kernel::kClear;
@@ -85,19 +85,20 @@ class IndexerRoute {
         is_clean_(shape.workspace_is_clean) {}
 
   void follow() {
-    if (shape_.is_flat || shape_.k > max_decode_k(shape_.backend)) return grouped(Rival::kNone);
     if (shape_.has_prefix_order && prefixes_may_pay()) return prefixes();
+    if (shape_.is_flat || !decode_takes_k()) return grouped(0, shape_.num_rows, Rival::kNone);
     if (!shape_.num_requests) return decode(0, shape_.num_rows, Rival::kNone);
 
     // A q_indptr with room for each row to be a request may also be a prefill's, padded with empty requests.
     const bool may_be_decode = *shape_.num_requests >= shape_.num_rows;
     if (is_small() && (selects() || may_be_decode)) return decode(0, shape_.num_rows, Rival::kNone);
     if (may_be_decode) decode(0, shape_.num_rows, Rival::kByRows);
-    grouped(may_be_decode ? Rival::kByRows : Rival::kNone);
+    grouped(0, shape_.num_rows, may_be_decode ? Rival::kByRows : Rival::kNone);
   }
 
  private:
   [[nodiscard]] bool selects() const { return shape_.k > 0; }
+  [[nodiscard]] bool decode_takes_k() const { return shape_.k <= max_decode_k(shape_.backend); }
 
   // A small batch of speculative rows is faster as decode. The width of a table for a graph says nothing of its rows,
   // and so few are taken to be short.
@@ -147,10 +148,10 @@ class IndexerRoute {
   }
 
   // In parts of equal size, so that none is left with a few rows.
-  void grouped(Rival rival) {
+  void grouped(int begin, int end, Rival rival) {
     const int max_rows = GroupCosts::max_launch_rows(shape_.max_length);
-    for (int begin = 0, count = 0; begin < shape_.num_rows; begin += count) {
-      const int left = shape_.num_rows - begin;
+    for (int count = 0; begin < end; begin += count) {
+      const int left = end - begin;
       count = left / ((left - 1) / max_rows + 1);
       score(Kernel::kGrouped, begin, count, rival);
     }
@@ -160,7 +161,11 @@ class IndexerRoute {
     for (int begin = 0, count = 0; begin < shape_.num_rows; begin += count) {
       count = std::min(shape_.num_rows - begin, kPrefixWindow);
       score(Kernel::kPrefixes, begin, count, Rival::kByPrefixes);
-      decode(begin, begin + count, Rival::kByPrefixes);
+      if (decode_takes_k()) {
+        decode(begin, begin + count, Rival::kByPrefixes);
+      } else {
+        grouped(begin, begin + count, Rival::kByPrefixes);
+      }
     }
   }
 

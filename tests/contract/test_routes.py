@@ -39,6 +39,7 @@ HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
         ("index_topk", {"rows": 500, "requests": 500, **LONG}, "decode grouped select"),
         ("index_topk", {"rows": 64, **LONG, "prefix_groups": True}, "grouped select decode"),
         ("index_topk", {"rows": 2, **LONG, "prefix_groups": True}, "decode"),
+        ("index_topk", {"rows": 64, **LONG, "k": 5000, "prefix_groups": True}, "grouped select grouped select"),
         (
             "index_topk",
             {"rows": 513, **LONG, "prefix_groups": True, "workspace_is_clean": False},

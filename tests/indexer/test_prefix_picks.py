@@ -119,10 +119,11 @@ def test_each_window_decides_for_itself(backend):
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("requests", [strangers(*[40_000] * 9), family(2, 20 * K, 0) + strangers(*[50_000] * 9)])
-def test_a_batch_that_shares_too_little_runs_as_without_groups(backend, requests):
+@pytest.mark.parametrize("k", [2048, 5000])
+def test_a_batch_that_shares_too_little_runs_as_without_groups(backend, requests, k):
     batch = make_shared_batch(backend.device, requests, heads=8)
-    backend.workspace[LIBRARY.workspace_bytes(0, 2048, False) - 16] = 1
-    check_with_groups(backend, batch, 2048, shares=False)
+    backend.workspace[LIBRARY.workspace_bytes(0, k, False) - 16] = 1
+    check_with_groups(backend, batch, k, shares=False)
 
 
 @pytest.mark.gpu

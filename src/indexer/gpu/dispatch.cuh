@@ -43,7 +43,7 @@ class IndexerDispatch {
         case Kernel::kDecode:
           return decode_topk(step, topk);
         case Kernel::kGrouped:
-          return grouped_topk<GroupShare>(step, topk, {step.rival == Rival::kByRows});
+          return grouped_topk<GroupShare>(step, topk, {step.rival == Rival::kByRows, done_flag(step, topk)});
         case Kernel::kPrefixes:
           return grouped_topk<PrefixShare>(step, topk, {order, flag(topk)});
         case Kernel::kSelect:
@@ -59,7 +59,7 @@ class IndexerDispatch {
     IndexerRoute(shape_for(scores), card_, [&](const IndexerStep& step) {
       if (step.kernel == Kernel::kDecode) return decode<ScoresEpilogue<PagedParams>>(step, scores, 0, nullptr);
       grouped<GroupShare, ScoresEpilogue<IndexerParams>>(step, GroupScorer::costs(indexer_), scores,
-                                                         {step.rival == Rival::kByRows});
+                                                         {step.rival == Rival::kByRows, nullptr});
     }).follow();
   }
 
@@ -88,6 +88,10 @@ class IndexerDispatch {
     return group_scratch(topk).flag_part().template in<int>(context_.workspace);
   }
 
+  const int* done_flag(const IndexerStep& step, const TopkParams& topk) const {
+    return step.rival == Rival::kByPrefixes ? flag(topk) : nullptr;
+  }
+
   static RowParts unscored_parts(const IndexerStep& step, std::int64_t width) {
     return {step.rows.end - step.rows.begin, width, step.blocks};
   }
@@ -111,7 +115,7 @@ class IndexerDispatch {
     const std::size_t bytes = std::min(Scorer::kMaxSharedBytes, device_.max_shared_bytes);
     const int capacity = TopkEpilogue::capacity_in(bytes - kFixedBytes, topk.k);
     decode<TopkEpilogue>(step, {topk, exchange(topk), step.rows, capacity}, CandidateList::bytes(capacity, topk.k),
-                         step.rival == Rival::kByPrefixes ? flag(topk) : nullptr);
+                         done_flag(step, topk));
   }
 
   template <class Share, class Epilogue>

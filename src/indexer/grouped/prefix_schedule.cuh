@@ -36,7 +36,7 @@ class PrefixShare {
 
   struct Params {
     PrefixOrder order;
-    int* is_done;  // gets 0 if the launch is left to decode_kernel, which reads it
+    int* is_done;  // gets 0 if the launch is left to the next one, which reads it
   };
 
   struct TileRange {

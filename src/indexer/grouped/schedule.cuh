@@ -117,6 +117,7 @@ class GroupShare {
   using PlanStorage = GroupPlanStorage;
   struct Params {
     bool declines_decode;  // decode_kernel has taken the rows unless some request has several
+    const int* is_done;    // if given, whether the launch for prefixes has taken them
   };
 
   __device__ GroupShare(Storage& storage, const IndexerParams& params, const LaunchRows& rows, const GroupCosts& costs,
@@ -124,7 +125,10 @@ class GroupShare {
       : storage_(storage), params_(params), rows_(rows), costs_(costs), own_(own) {}
 
   // By the team. As a way out of plan(), this would cost the scorer its uniform registers and a fifth of its speed.
-  __device__ bool declines_at_once() const { return own_.declines_decode && !has_request_of_several_rows(params_); }
+  __device__ bool declines_at_once() const {
+    if (own_.is_done != nullptr) return Team::sync_any(*own_.is_done != 0);
+    return own_.declines_decode && !has_request_of_several_rows(params_);
+  }
 
   // By the team, which must sync before it goes on.
   __device__ GroupPlan plan(GroupPlanStorage& plan) const {
