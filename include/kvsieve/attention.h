@@ -6,9 +6,11 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "kvsieve/context.h"
 #include "kvsieve/limits.h"
+#include "kvsieve/mla_cache.h"
 #include "kvsieve/tensor.h"
 
 namespace kvsieve {
@@ -55,7 +57,8 @@ struct SparseKeys {
   // [rows, k] or [rows, 1, k], each page * page_size + offset. One outside the cache, such as -1, is unseen, and one
   // that is repeated counts each time.
   Tensor slots{};
-  Tensor slot_counts{};  // optional, [rows]: only so many of a row's first slots count
+  Tensor slot_counts{};                    // optional, [rows]: only so many of a row's first slots count
+  std::optional<MlaCacheFormat> format{};  // of a packed cache whose width does not tell it
 };
 
 // All on one device. Queries and 16-bit keys are all bfloat16 or all float16, and indices are int32 or int64.
@@ -63,7 +66,9 @@ struct SparseAttentionInputs {
   Tensor q_nope{};  // [rows, heads, 512]
   Tensor q_pe{};    // [rows, heads, 64]; left out for keys of 512 values
   SparseKeys keys{};
-  SparseKeys extra{};  // optional: more keys for the same softmax, in the same format, with a page size of their own
+  // Optional: more keys for the same softmax, with a page size of their own. Both caches have one format, or any two of
+  // DeepSeek-V4.1's.
+  SparseKeys extra{};
   // Optional, float32 [heads], in base e: a logit that takes its share of the softmax and has no value. The lse and the
   // largest logits leave it out.
   Tensor sink{};

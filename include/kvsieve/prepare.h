@@ -10,6 +10,7 @@
 
 #include "kvsieve/cache.h"
 #include "kvsieve/context.h"
+#include "kvsieve/mla_cache.h"
 #include "kvsieve/tensor.h"
 
 namespace kvsieve {
@@ -106,6 +107,7 @@ struct MlaInputs {
   Tensor table{};           // as in Rotation
   bool interleaved = true;  // pairs are neighbours, and not 32 apart
   ScaleRounding rounding = ScaleRounding::kNone;
+  std::optional<MlaCacheFormat> format{};  // of a packed cache whose width does not tell it
 };
 
 // Attention's preparation: normalises, rotates, quantises and stores the tokens, and writes the rotated q_pe to `out`,

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "kvsieve/context.h"
+#include "kvsieve/mla_cache.h"
 #include "kvsieve/tensor.h"
 
 namespace kvsieve {
@@ -32,6 +33,7 @@ struct SwapInputs {
   Tensor table_rows{};  // optional index [rows]: each row's line, or -1 for padding
   Tensor num_rows{};    // optional index [1]: the rows from this one on are padding
   std::optional<std::int64_t> page_size{};  // the tokens in a page of host_table; by default that of host_cache
+  std::optional<MlaCacheFormat> format{};   // of both caches, where their width does not tell it
 };
 
 struct SwapOutputs {
@@ -53,7 +55,7 @@ void reset_swap_state(const SwapState& state, const Tensor& table_rows = {}, std
 // Copies the token in each of `source_slots` to its counterpart in `slots`. They are indices of one shape, [n], [rows,
 // k] or [rows, 1, k], and the call runs on their device. A pair with a slot outside its cache, such as -1, is skipped.
 void copy_mla_tokens(const Tensor& cache, const Tensor& source, const Tensor& slots, const Tensor& source_slots,
-                     const Context& context = {});
+                     const Context& context = {}, std::optional<MlaCacheFormat> format = {});
 
 // out = mapping[slots], and -1 where a slot is outside the mapping or maps to no slot. `slots` is an index [n], [rows,
 // k] or [rows, 1, k], and `mapping` an index [m]. `out` is int32 in the shape of `slots`, and may be that very tensor.

@@ -13,6 +13,7 @@ namespace kvsieve {
 namespace {
 
 constexpr int kMergeStep = 4;  // the values that a GPU thread merges at once
+constexpr ToldFormat kUntold{.format = std::nullopt, .keyword = nullptr};
 
 void check_keys(const Argument& q_nope, const AttentionInputs& inputs, AttentionParams& params) {
   const Argument ckv = check_cache_dtype(q_nope, "ckv", inputs.ckv);
@@ -20,7 +21,7 @@ void check_keys(const Argument& q_nope, const AttentionInputs& inputs, Attention
     q_nope.sibling("q_pe", inputs.q_pe).dtype({params.dtype});
     q_nope.sibling("kpe", inputs.kpe).dtype({params.dtype});
   }
-  const TokenCache cache = check_cache(params.format, q_nope, inputs.q_pe, ckv, "kpe", inputs.kpe);
+  const TokenCache cache = check_cache(params.format, q_nope, inputs.q_pe, ckv, kUntold, "kpe", inputs.kpe);
   params.keys = {cache.values, cache.rest};
   params.num_pages = static_cast<int>(ckv.size(0));
   params.page_size = static_cast<int>(ckv.size(1));
@@ -107,7 +108,7 @@ void check_request_values(const char* call, const AttentionParams& params, int i
 AttentionParams check_attention(const char* call, const AttentionInputs& inputs, const AttentionOutputs& outputs) {
   AttentionParams params;
   Argument q_nope(call, "q_nope", inputs.q_nope);
-  check_queries(q_nope, inputs.q_pe, inputs.ckv, params);
+  check_queries(q_nope, inputs.q_pe, inputs.ckv, kUntold, params);
   check_keys(q_nope, inputs, params);
   check_page_ids(q_nope, inputs, params);
 

@@ -46,7 +46,7 @@ struct QueryParams {
   int num_rows = 0;  // times the heads, at most kMaxQueries
   Divisor num_heads;
   DType dtype = DType::kBFloat16;    // or float16; of the queries, 16-bit keys and the output
-  TokenFormat format = kHalfTokens;  // of the keys. With FP8 the queries are bfloat16.
+  TokenFormat format = kHalfTokens;  // of the keys, or of their first cache. Packed ones' queries are bfloat16.
   LatentVectors queries;             // [rows, heads]; `rope.data` is null if keys have only their latent values
 
   float scale_log2 = 1.0F;  // sm_scale * log2(e); positive and finite

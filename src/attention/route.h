@@ -40,8 +40,9 @@ concept HopperToken = Format::kLatentValues == 512 && Format::kPlainValues == 64
 
 // `backend` is a GPU's.
 inline Backend route_format(Backend backend, TokenFormat format) {
-  return TokenFormats::is(format, []<class Format>(Format) { return HopperToken<Format>; }) ? backend
-                                                                                            : Backend::kPortable;
+  return TokenFormats::is(format, []<class Format>(Format) { return HopperToken<Format> || WidenedToken<Format>; })
+             ? backend
+             : Backend::kPortable;
 }
 
 enum class AttentionKernel : std::uint8_t {
@@ -78,7 +79,7 @@ struct AttentionShape {
   int extra_length = 0;             // and that of the second
   std::int64_t num_slots = 0;       // sparse: of both caches
   std::optional<int> num_requests;  // with a q_indptr
-  bool is_packed = false;           // the cache has no 16-bit values
+  bool is_packed = false;           // a tile holds FP8 values: the tokens are packed, and not widened
   bool batch_invariant = false;
   bool workspace_is_clean = false;
 

@@ -15,15 +15,16 @@ struct KeyNames {
   const char* kpe;
   const char* slots;
   const char* slot_counts;
+  const char* format;
 };
 
-constexpr KeyNames kNames{"ckv", "kpe", "slots", "slot_counts"};
-constexpr KeyNames kExtraNames{"extra_ckv", "extra_kpe", "extra_slots", "extra_slot_counts"};
+constexpr KeyNames kNames{"ckv", "kpe", "slots", "slot_counts", "format"};
+constexpr KeyNames kExtraNames{"extra_ckv", "extra_kpe", "extra_slots", "extra_slot_counts", "extra_format"};
 
 SlotList check_keys(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, const SparseKeys& keys,
                     const KeyNames& names) {
-  const TokenCache cache =
-      check_cache(format, q_nope, q_pe, check_cache_dtype(q_nope, names.ckv, keys.ckv), names.kpe, keys.kpe);
+  const TokenCache cache = check_cache(format, q_nope, q_pe, check_cache_dtype(q_nope, names.ckv, keys.ckv),
+                                       {keys.format, names.format}, names.kpe, keys.kpe);
   const std::int64_t rows = q_nope.size(0);
   const Argument slots = q_nope.sibling(names.slots, keys.slots).indices().shape_or_head({rows, "k"}, &q_nope);
   const int last_dim = keys.slots.rank - 1;
@@ -40,6 +41,7 @@ SlotList check_extra(const Argument& q_nope, const SparseAttentionInputs& inputs
     refuse_if(extra.kpe.given(), kExtraNames.kpe, kExtraNames.ckv);
     refuse_if(extra.slots.given(), kExtraNames.slots, kExtraNames.ckv);
     refuse_if(extra.slot_counts.given(), kExtraNames.slot_counts, kExtraNames.ckv);
+    refuse_if(extra.format.has_value(), kExtraNames.format, kExtraNames.ckv);
     return {};
   }
   refuse_if(!extra.slots.given(), kExtraNames.ckv, kExtraNames.slots);
@@ -73,7 +75,7 @@ SparseParams check_sparse_attention(const char* call, const SparseAttentionInput
                                     const SparseAttentionOutputs& outputs) {
   SparseParams params;
   Argument q_nope(call, "q_nope", inputs.q_nope);
-  check_queries(q_nope, inputs.q_pe, inputs.keys.ckv, params);
+  check_queries(q_nope, inputs.q_pe, inputs.keys.ckv, {inputs.keys.format}, params);
   params.lists[0] = check_keys(params.format, q_nope, inputs.q_pe, inputs.keys, kNames);
   params.lists[1] = check_extra(q_nope, inputs, params.format);
 

@@ -13,10 +13,11 @@ namespace kvsieve {
 // A token has two parts, whatever its format. Both are [pages, page_size], with strides in units of two bytes. On CUDA
 // every part starts at a multiple of 16 bytes, but for V4's scales, which start at a multiple of 8.
 struct TokenCache {
-  Vectors<const std::uint16_t> values;  // the latent values; for V4, all values
-  Vectors<const std::uint16_t> rest;    // the rope values, or null without them; for V3.2 and V4, from the scales on
+  Vectors<const std::uint16_t> values;  // the latent values; in a packed cache, up to the scales
+  Vectors<const std::uint16_t> rest;    // the rope values, or null without them; in a packed cache, from the scales on
   Divisor page_size;
   int num_slots = 0;
+  TokenFormat format = kHalfTokens;
 };
 
 // A cache, and the slots in it that each row attends to.

@@ -21,7 +21,7 @@ TokenCache check_half_cache(TokenFormat format, const Argument& q_nope, const Te
          ", expected both or neither for a 16-bit cache");
   }
   const int num_slots = check_token_cache_shape(ckv, "pages", "page_size", latent_values(format));
-  TokenCache tokens{check_halves(ckv), {}, static_cast<int>(ckv.size(1)), num_slots};
+  TokenCache tokens{check_halves(ckv), {}, static_cast<int>(ckv.size(1)), num_slots, format};
   if (kpe.given()) {
     Argument rope = q_nope.sibling(kpe_name, kpe).dtype({q_nope.tensor().dtype});
     check_token_cache_shape(rope, ckv.size(0), ckv.size(1), rope_values(format), &ckv);
@@ -31,8 +31,8 @@ TokenCache check_half_cache(TokenFormat format, const Argument& q_nope, const Te
 }
 
 TokenCache check_fp8_cache(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, Argument ckv,
-                           const char* kpe_name, const Tensor& kpe) {
-  const PackedCache cache = check_packed_cache(ckv);
+                           const ToldFormat& told, const char* kpe_name, const Tensor& kpe) {
+  const PackedCache cache = check_packed_cache(ckv, told);
   if (kpe.given()) fail(ckv.call(), kpe_name, " is given, expected none since ", ckv.name(), " is a packed cache");
   check_rope_matches(ckv, cache.format, "q_pe", q_pe);
   if (q_nope.tensor().dtype != DType::kBFloat16) {
@@ -43,9 +43,11 @@ TokenCache check_fp8_cache(TokenFormat format, const Argument& q_nope, const Ten
     return Vectors<const std::uint16_t>{reinterpret_cast<const std::uint16_t*>(data), cache.page_stride / 2,
                                         stride / 2};
   };
-  if (cache.format != format) ckv.fail_shape("tokens in the format of ckv");
+  if (cache.format != format && !(is_widened(cache.format) && is_widened(format))) {
+    ckv.fail_shape("tokens in the format of ckv", is_widened(format) ? ", or in another of DeepSeek-V4.1's" : "");
+  }
   return {part(cache.values, cache.values_stride), part(cache.rest, cache.rest_stride), cache.page_size,
-          cache.num_slots};
+          cache.num_slots, cache.format};
 }
 
 }  // namespace
@@ -62,8 +64,9 @@ void check_query_count(const Argument& source, std::int64_t rows, std::int64_t h
   }
 }
 
-void check_queries(Argument& q_nope, const Tensor& q_pe, const Tensor& ckv, QueryParams& params) {
-  params.format = token_format_of(ckv).value_or(kHalfTokens);
+void check_queries(Argument& q_nope, const Tensor& q_pe, const Tensor& ckv, const ToldFormat& told,
+                   QueryParams& params) {
+  params.format = token_format_of({q_nope.call(), "ckv", ckv}, told).value_or(kHalfTokens);
   q_nope.dtype({DType::kBFloat16, DType::kFloat16}).shape({"rows", "heads", latent_values(params.format)});
   if (q_nope.size(1) < 1 || q_nope.size(1) > kMaxHeads) q_nope.fail_shape("1 to ", kMaxHeads, " heads");
   check_query_count(q_nope, q_nope.size(0), q_nope.size(1));
@@ -82,8 +85,9 @@ Argument check_cache_dtype(const Argument& q_nope, const char* name, const Tenso
 }
 
 TokenCache check_cache(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, const Argument& ckv,
-                       const char* kpe_name, const Tensor& kpe) {
-  return (is_packed(ckv.tensor().dtype) ? check_fp8_cache : check_half_cache)(format, q_nope, q_pe, ckv, kpe_name, kpe);
+                       const ToldFormat& told, const char* kpe_name, const Tensor& kpe) {
+  if (!told.format && !is_packed(ckv.tensor().dtype)) return check_half_cache(format, q_nope, q_pe, ckv, kpe_name, kpe);
+  return check_fp8_cache(format, q_nope, q_pe, ckv, told, kpe_name, kpe);
 }
 
 float lse_unit(bool natural_lse) { return natural_lse ? std::numbers::ln2_v<float> : 1.0F; }

@@ -6,6 +6,7 @@
 #include "attention/params.h"
 #include "attention/sparse_params.h"
 #include "base/checks.h"
+#include "formats/token_checks.h"
 #include "kvsieve/attention.h"
 
 namespace kvsieve {
@@ -22,14 +23,15 @@ void check_query_count(const Argument& source, std::int64_t rows, std::int64_t h
 
 // Sets the sizes, the dtype, the queries, and the format that `ckv` tells; check_cache refuses a cache that tells none.
 // `q_pe` is left out if keys have only their latent values.
-void check_queries(Argument& q_nope, const Tensor& q_pe, const Tensor& ckv, QueryParams& params);
+void check_queries(Argument& q_nope, const Tensor& q_pe, const Tensor& ckv, const ToldFormat& told,
+                   QueryParams& params);
 
 // A cache is in the dtype of the queries, or packed.
 Argument check_cache_dtype(const Argument& q_nope, const char* name, const Tensor& ckv);
 
 // `ckv` comes from check_cache_dtype.
 TokenCache check_cache(TokenFormat format, const Argument& q_nope, const Tensor& q_pe, const Argument& ckv,
-                       const char* kpe_name, const Tensor& kpe);
+                       const ToldFormat& told, const char* kpe_name, const Tensor& kpe);
 
 // These return QueryParams::scale_log2 and QueryParams::lse_unit.
 float check_scale(const char* call, double sm_scale);

@@ -30,23 +30,25 @@ void mla_attention(Call& call) {
 }
 
 void sparse_mla_attention(Call& call) {
-  const SparseAttentionInputs inputs{.q_nope = call.input("q_nope"),
-                                     .q_pe = call.optional_input("q_pe"),
-                                     .keys = {.ckv = call.input("ckv"),
-                                              .kpe = call.optional_input("kpe"),
-                                              .slots = call.indices("slots"),
-                                              .slot_counts = call.optional_indices("slot_counts")},
-                                     .extra = {.ckv = call.optional_input("extra_ckv"),
-                                               .kpe = call.optional_input("extra_kpe"),
-                                               .slots = call.optional_indices("extra_slots"),
-                                               .slot_counts = call.optional_indices("extra_slot_counts")},
-                                     .sink = call.optional_input("sink"),
-                                     .sm_scale = call.real("sm_scale"),
-                                     .batch_invariant = call.flag("batch_invariant"),
-                                     .natural_lse = call.flag("natural_lse")};
+  SparseAttentionInputs inputs{.q_nope = call.input("q_nope"),
+                               .q_pe = call.optional_input("q_pe"),
+                               .keys = {.ckv = call.input("ckv"),
+                                        .kpe = call.optional_input("kpe"),
+                                        .slots = call.indices("slots"),
+                                        .slot_counts = call.optional_indices("slot_counts")},
+                               .extra = {.ckv = call.optional_input("extra_ckv"),
+                                         .kpe = call.optional_input("extra_kpe"),
+                                         .slots = call.optional_indices("extra_slots"),
+                                         .slot_counts = call.optional_indices("extra_slot_counts")},
+                               .sink = call.optional_input("sink"),
+                               .sm_scale = call.real("sm_scale"),
+                               .batch_invariant = call.flag("batch_invariant"),
+                               .natural_lse = call.flag("natural_lse")};
   const SparseAttentionOutputs outputs{
       .out = call.output("out"), .lse = call.output("lse"), .max_logits = call.optional_output("max_logits")};
   call.workspace();
+  inputs.keys.format = call.token_format();
+  inputs.extra.format = call.token_format("extra_format");
   call.run(kvsieve::sparse_mla_attention, inputs, outputs);
 }
 

@@ -34,13 +34,18 @@ void store_mla_tokens(Call& call) {
   const Tensor ckv = call.input("ckv");
   const Tensor kpe = call.optional_input("kpe");
   const Tensor slots = call.indices("slots");
-  call.run(kvsieve::store_mla_tokens, cache, ckv, kpe, slots, call.scale_rounding());
+  const ScaleRounding rounding = call.scale_rounding();
+  const auto format = call.token_format();
+  call.run(
+      [&](const Context& context) { kvsieve::store_mla_tokens(cache, ckv, kpe, slots, rounding, context, format); });
 }
 
 void gather_mla_tokens(Call& call) {
   const Tensor cache = call.input("cache");
   const Tensor slots = call.indices("slots");
-  call.run(kvsieve::gather_mla_tokens, cache, slots, call.output("out"));
+  const Tensor out = call.output("out");
+  const auto format = call.token_format();
+  call.run([&](const Context& context) { kvsieve::gather_mla_tokens(cache, slots, out, context, format); });
 }
 
 void read_pages(Call& call) {

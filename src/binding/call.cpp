@@ -4,8 +4,13 @@
 
 #include "base/checks.h"
 #include "binding/torch.h"
+#include "formats/format_names.h"
+#include "formats/token_formats.h"
 
 namespace kvsieve::ffi {
+
+template <class Format>
+concept NamedToken = requires { Format::kPublicName; };
 
 int& max_sms() {
   thread_local int count = 0;
@@ -16,6 +21,18 @@ Tensor Call::tensor(const char* kind, const char* name) {
   if (first_name_ != nullptr) return take(kind, name, &Arguments::tensor);
   first_name_ = name;
   return first_ = take(kind, name, &Arguments::tensor);
+}
+
+std::optional<MlaCacheFormat> Call::token_format(const char* name) {
+  const auto text = take("str?", name, &Arguments::optional_text);
+  if (!text) return std::nullopt;
+  std::optional<MlaCacheFormat> format;
+  TokenFormats::for_each([&]<NamedToken Format>(Format) {
+    if (argument_name<Format>() == *text) format = Format::kPublicName;
+  });
+  if (format) return format;
+  fail(arguments_->call(), name, " is '", std::string(*text), "', expected ",
+       TokenFormats::alternatives([]<NamedToken Format>(Format) { return "'" + argument_name<Format>() + "'"; }));
 }
 
 void Call::list(const char* kind, const char* name) { parameters_->append(kind).append(" ").append(name).append("\n"); }

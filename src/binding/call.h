@@ -13,6 +13,7 @@
 #include "binding/ffi.h"
 #include "kvsieve/cache.h"
 #include "kvsieve/context.h"
+#include "kvsieve/mla_cache.h"
 #include "kvsieve/tensor.h"
 
 namespace kvsieve::ffi {
@@ -46,6 +47,7 @@ class Call {
   bool flag(const char* name) { return take("bool", name, &Arguments::flag); }
 
   CacheLayout layout() { return flag("preshuffled") ? CacheLayout::kPreshuffled : CacheLayout::kPlain; }
+  std::optional<MlaCacheFormat> token_format(const char* name = "format");
   ScaleRounding scale_rounding() {
     return flag("power_of_two_scales") ? ScaleRounding::kUpToPowerOfTwo : ScaleRounding::kNone;
   }

@@ -59,6 +59,12 @@ std::string_view Arguments::text() {
   return {bytes, static_cast<std::size_t>(size)};
 }
 
+std::optional<std::string_view> Arguments::optional_text() {
+  if (values_.empty() || values_.front() != Py_None) return text();
+  next();
+  return std::nullopt;
+}
+
 Device Arguments::device() {
   const int index = static_cast<int>(integer());
   return index < 0 ? Device{} : Device{DeviceType::kCuda, index};

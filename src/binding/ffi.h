@@ -31,6 +31,7 @@ class Arguments {
   std::optional<double> optional_real();
   bool flag();
   std::string_view text();
+  std::optional<std::string_view> optional_text();
   Device device();  // from a CUDA device's index, or -1 for the CPU
 
   [[nodiscard]] bool empty() const { return values_.empty(); }

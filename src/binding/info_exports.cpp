@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "binding/ffi.h"
+#include "formats/format_names.h"
 #include "formats/key_formats.h"
 #include "formats/token_formats.h"
 #include "kvsieve/errors.h"
@@ -34,7 +35,8 @@ PyObject* rope_dim(Arguments& /*arguments*/) { return to_python(kRopeDim); }
 // A line "<name> <bytes>" for each format.
 PyObject* key_formats(Arguments& /*arguments*/) {
   std::ostringstream lines;
-  KeyFormats::for_each([&]<StoredKey Format>(Format) { lines << Format::kName << ' ' << Format::kBytes << '\n'; });
+  KeyFormats::for_each(
+      [&]<StoredKey Format>(Format) { lines << argument_name<Format>() << ' ' << Format::kBytes << '\n'; });
   return to_python(lines.str());
 }
 
@@ -42,7 +44,8 @@ PyObject* key_formats(Arguments& /*arguments*/) {
 PyObject* token_formats(Arguments& /*arguments*/) {
   std::ostringstream lines;
   TokenFormats::for_each([&]<PackedToken Format>(Format) {
-    lines << Format::kName << ' ' << Format::kBytes << ' ' << Format::kPageMultiple << ' ' << Format::kValues << '\n';
+    lines << argument_name<Format>() << ' ' << Format::kBytes << ' ' << Format::kPageMultiple << ' ' << Format::kValues
+          << '\n';
   });
   return to_python(lines.str());
 }

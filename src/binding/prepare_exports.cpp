@@ -83,21 +83,23 @@ void prepare_step(Call& call) {
 
 void prepare_mla(Call& call) {
   const Tensor positions = call.indices("positions");
-  const MlaInputs inputs{.q_pe = call.input("q_pe"),
-                         .ckv = call.input("ckv"),
-                         .kpe = call.optional_input("kpe"),
-                         .cache = call.output("cache"),
-                         .kpe_cache = call.optional_output("kpe_cache"),
-                         .block_table = call.optional_indices("block_table"),
-                         .q_indptr = call.optional_indices("q_indptr"),
-                         .table_rows = call.optional_indices("table_rows"),
-                         .slots = call.optional_indices("slots"),
-                         .norm_weight = call.optional_input("norm_weight"),
-                         .eps = call.real("eps"),
-                         .table = call.input("table"),
-                         .interleaved = call.flag("interleaved"),
-                         .rounding = call.scale_rounding()};
-  call.run(kvsieve::prepare_mla, positions, inputs, call.output("out"));
+  MlaInputs inputs{.q_pe = call.input("q_pe"),
+                   .ckv = call.input("ckv"),
+                   .kpe = call.optional_input("kpe"),
+                   .cache = call.output("cache"),
+                   .kpe_cache = call.optional_output("kpe_cache"),
+                   .block_table = call.optional_indices("block_table"),
+                   .q_indptr = call.optional_indices("q_indptr"),
+                   .table_rows = call.optional_indices("table_rows"),
+                   .slots = call.optional_indices("slots"),
+                   .norm_weight = call.optional_input("norm_weight"),
+                   .eps = call.real("eps"),
+                   .table = call.input("table"),
+                   .interleaved = call.flag("interleaved"),
+                   .rounding = call.scale_rounding()};
+  const Tensor out = call.output("out");
+  inputs.format = call.token_format();
+  call.run(kvsieve::prepare_mla, positions, inputs, out);
 }
 
 void scale_weights(Call& call) {

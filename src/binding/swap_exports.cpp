@@ -16,16 +16,17 @@ SwapState swap_state(Call& call) {
 
 void swap_in(Call& call) {
   const Tensor cache = call.output("cache");
-  const SwapInputs inputs{.host_cache = call.input("host_cache"),
-                          .positions = call.indices("positions"),
-                          .seq_lens = call.indices("seq_lens"),
-                          .host_table = call.indices("host_table"),
-                          .buffer_slots = call.indices("buffer_slots"),
-                          .table_rows = call.optional_indices("table_rows"),
-                          .num_rows = call.optional_indices("num_rows"),
-                          .page_size = call.optional_integer("page_size")};
+  SwapInputs inputs{.host_cache = call.input("host_cache"),
+                    .positions = call.indices("positions"),
+                    .seq_lens = call.indices("seq_lens"),
+                    .host_table = call.indices("host_table"),
+                    .buffer_slots = call.indices("buffer_slots"),
+                    .table_rows = call.optional_indices("table_rows"),
+                    .num_rows = call.optional_indices("num_rows"),
+                    .page_size = call.optional_integer("page_size")};
   const SwapState state = swap_state(call);
   const SwapOutputs outputs{.slots = call.integer_output("out"), .sources = call.integer_output("out_sources")};
+  inputs.format = call.token_format();
   call.run(kvsieve::swap_in, cache, inputs, state, outputs);
 }
 
@@ -40,7 +41,9 @@ void copy_mla_tokens(Call& call) {
   const Tensor source_slots = call.indices("source_slots");
   const Tensor cache = call.output("cache");
   const Tensor source = call.input("source");
-  call.run(kvsieve::copy_mla_tokens, cache, source, slots, source_slots);
+  const auto format = call.token_format();
+  call.run(
+      [&](const Context& context) { kvsieve::copy_mla_tokens(cache, source, slots, source_slots, context, format); });
 }
 
 void remap_slots(Call& call) {

@@ -13,10 +13,11 @@ namespace {
 
 constexpr const char* kCall = "gather_mla_tokens";
 
-GatherTokensParams check_arguments(const Tensor& cache, const Tensor& slots, const Tensor& out) {
+GatherTokensParams check_arguments(const Tensor& cache, const Tensor& slots, const Tensor& out,
+                                   std::optional<MlaCacheFormat> format) {
   GatherTokensParams params;
   Argument pool(kCall, "cache", cache);
-  params.cache = check_packed_cache(pool);
+  params.cache = check_packed_cache(pool, {format});
   const Argument list = pool.sibling("slots", slots).indices().shape_or_column({"n"});
   params.slots = list.index_array();
   params.num_tokens = list.count(0, kMaxRows, "slots");
@@ -32,8 +33,9 @@ GatherTokensParams check_arguments(const Tensor& cache, const Tensor& slots, con
 
 }  // namespace
 
-void gather_mla_tokens(const Tensor& cache, const Tensor& slots, const Tensor& out, const Context& context) {
-  const GatherTokensParams params = check_arguments(cache, slots, out);
+void gather_mla_tokens(const Tensor& cache, const Tensor& slots, const Tensor& out, const Context& context,
+                       std::optional<MlaCacheFormat> format) {
+  const GatherTokensParams params = check_arguments(cache, slots, out, format);
   check_apart(kCall, {{"out", out}}, {{"cache", cache}, {"slots", slots}});
   const Backend backend = choose_backend(kCall, cache.device);
 

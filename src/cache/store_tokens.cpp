@@ -19,10 +19,11 @@ TokenValues check_vectors(Argument& values, Size tokens, int width, const Argume
   return {values.tensor().data, values.stride(0), values.stride(values.tensor().rank - 1)};
 }
 
-StoreTokensParams check_arguments(const Tensor& cache, const Tensor& ckv, const Tensor& kpe, const Tensor& slots) {
+StoreTokensParams check_arguments(const Tensor& cache, const Tensor& ckv, const Tensor& kpe, const Tensor& slots,
+                                  std::optional<MlaCacheFormat> told) {
   StoreTokensParams params;
   Argument pool(kCall, "cache", cache);
-  params.cache = check_packed_cache(pool);
+  params.cache = check_packed_cache(pool, {told});
   pool.disjoint_grid(pool.size(cache.rank - 1));
 
   const TokenFormat format = params.cache.format;
@@ -42,8 +43,8 @@ StoreTokensParams check_arguments(const Tensor& cache, const Tensor& ckv, const 
 }  // namespace
 
 void store_mla_tokens(const Tensor& cache, const Tensor& ckv, const Tensor& kpe, const Tensor& slots,
-                      ScaleRounding rounding, const Context& context) {
-  StoreTokensParams params = check_arguments(cache, ckv, kpe, slots);
+                      ScaleRounding rounding, const Context& context, std::optional<MlaCacheFormat> format) {
+  StoreTokensParams params = check_arguments(cache, ckv, kpe, slots, format);
   params.rounding = rounding;
   check_apart(kCall, {{"cache", cache}}, {{"ckv", ckv}, {"kpe", kpe}, {"slots", slots}});
   const Backend backend = choose_backend(kCall, cache.device);

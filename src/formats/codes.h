@@ -41,9 +41,10 @@ struct E2m1 {
   KVSIEVE_HOST_DEVICE static constexpr float to_float(std::uint32_t word) { return e2m1_to_float(word); }
 };
 
-// Scales. from_float() takes one that has been rounded as rounding() says.
+// Scales. from_float() takes one that has been rounded as rounding() says, and raised to kLeast.
 struct Float32Scale {
   static constexpr int kBits = 32;
+  static constexpr float kLeast = 0;
   using Bits = std::uint32_t;
   KVSIEVE_HOST_DEVICE static ScaleRounding rounding(ScaleRounding asked) { return asked; }
   KVSIEVE_HOST_DEVICE static Bits from_float(float scale) { return std::bit_cast<Bits>(scale); }
@@ -53,10 +54,18 @@ struct Float32Scale {
 // An infinity and a NaN both give the NaN byte.
 struct Ue8m0Scale {
   static constexpr int kBits = 8;
+  static constexpr float kLeast = 0;
   using Bits = std::uint8_t;
   KVSIEVE_HOST_DEVICE static ScaleRounding rounding(ScaleRounding /*asked*/) { return ScaleRounding::kUpToPowerOfTwo; }
   KVSIEVE_HOST_DEVICE static Bits from_float(float scale) { return magnitude_bits(scale) >> 23; }
   KVSIEVE_HOST_DEVICE static float to_float(Bits bits) { return ue8m0_to_float(bits); }
+};
+
+struct E4m3Scale {
+  static constexpr int kBits = 8;
+  static constexpr float kLeast = 0x1p-9F;
+  using Bits = std::uint8_t;
+  KVSIEVE_HOST_DEVICE static float to_float(Bits bits) { return e4m3_to_float(bits); }
 };
 
 // In the place of the codes or the scales of a format that has none.
@@ -64,7 +73,7 @@ struct Absent {
   static constexpr int kBits = 0;
 };
 
-// Made from the largest magnitude_bits of a scale block. It gives the scale, and the codes of four values at a time.
+// Made from the largest magnitude_bits of a scale block. It gives the scale, and the codes of one value or of four.
 template <class Code, class Scale>
 class Quantiser;
 
@@ -72,20 +81,24 @@ template <class Scale>
 class Quantiser<E4m3, Scale> {
  public:
   KVSIEVE_HOST_DEVICE Quantiser(std::uint32_t amax_bits, ScaleRounding rounding)
-      : scale_(key_scale(amax_bits, Scale::rounding(rounding))) {}
+      : scale_(key_scale(amax_bits, Scale::rounding(rounding))) {
+    if (Scale::kLeast > 0 && scale_ < Scale::kLeast) scale_ = Scale::kLeast;
+  }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE typename Scale::Bits scale() const { return Scale::from_float(scale_); }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint32_t code(float value) const {
+#ifdef __CUDA_ARCH__
+    return __nv_cvt_float_to_fp8(value / scale_, __NV_SATFINITE, __NV_E4M3);
+#else
+    return e4m3_code(value / scale_);
+#endif
+  }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint32_t codes(const float* four) const {
     std::uint32_t word = 0;
     KVSIEVE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-#ifdef __CUDA_ARCH__
-      word |= std::uint32_t{__nv_cvt_float_to_fp8(four[i] / scale_, __NV_SATFINITE, __NV_E4M3)} << (8 * i);
-#else
-      word |= std::uint32_t{e4m3_code(four[i] / scale_)} << (8 * i);
-#endif
-    }
+    for (int i = 0; i < 4; ++i) word |= code(four[i]) << (8 * i);
     return word;
   }
 
@@ -106,6 +119,35 @@ class Quantiser<E2m1, Ue8m0Scale> {
 
  private:
   Fp4Scale scale_;
+};
+
+// The scale is amax / 6 to the nearest E4M3, so a value may saturate. A block that holds a NaN or an infinity gets the
+// NaN scale and codes of zero.
+template <>
+class Quantiser<E2m1, E4m3Scale> {
+ public:
+  KVSIEVE_HOST_DEVICE Quantiser(std::uint32_t amax_bits, ScaleRounding /*rounding*/)
+      : bits_(amax_bits < kExponentMask
+                  ? float_to_e4m3(greater(float_from_bits(amax_bits) / kE2m1Max, float{E4m3Scale::kLeast}))
+                  : kNan),
+        scale_(e4m3_to_float(bits_)) {}
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t scale() const { return bits_; }
+
+  // A product with the reciprocal could cross a tie.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint32_t code(float value) const {
+    return bits_ == kNan ? 0 : float_to_e2m1(value / scale_);
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint16_t codes(const float* four) const {
+    return code(four[0]) | code(four[1]) << 4 | code(four[2]) << 8 | code(four[3]) << 12;
+  }
+
+ private:
+  static constexpr std::uint8_t kNan = 0x7F;
+
+  std::uint8_t bits_;
+  float scale_;
 };
 
 // Where the codes and the scales of a vector go.

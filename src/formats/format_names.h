@@ -1,7 +1,9 @@
 // Formats as callers and messages name them.
 #pragma once
 
+#include <cctype>
 #include <string>
+#include <string_view>
 
 #include "base/checks.h"
 
@@ -10,6 +12,19 @@ namespace kvsieve {
 template <class Format>
 std::string width_and_name() {
   return std::to_string(Format::kBytes) + " for " + Format::kName;
+}
+
+// The name that `format=` takes: "V3.2" is "v32".
+template <class Format>
+const std::string& argument_name() {
+  static const std::string name = [] {
+    std::string text;
+    for (const char letter : std::string_view(Format::kName)) {
+      if (letter != '.') text += static_cast<char>(std::tolower(letter));
+    }
+    return text;
+  }();
+  return name;
 }
 
 // The format that an enumerator of the public API asks for.

@@ -7,6 +7,34 @@
 #include "kvsieve/mla_cache.h"
 
 namespace kvsieve {
+namespace {
+
+template <class Format>
+bool fits(const Tensor& cache) {
+  return (cache.rank == 3 || cache.rank == 4) && Format::kIsPacked == is_packed(cache.dtype) &&
+         Format::kWidth == cache.shape[cache.rank - 1];
+}
+
+template <class Format>
+concept ToldByWidth = TokenFormats::count([]<class Other>(Other) {
+                        return Other::kIsPacked == Format::kIsPacked && Other::kWidth == Format::kWidth;
+                      }) == 1;
+
+[[noreturn]] void refuse_to_guess(const Argument& cache, const char* keyword) {
+  std::string names;
+  TokenFormats::for_each([&]<PackedToken Format>(Format) {
+    if (fits<Format>(cache.tensor())) names += (names.empty() ? "'" : " or '") + argument_name<Format>() + "'";
+  });
+  const std::int64_t width = cache.size(cache.tensor().rank - 1);
+  if (keyword == nullptr) {
+    fail(cache.call(), cache.name(), " has ", width, " bytes a token, expected a width that tells the format: only ",
+         "sparse_mla_attention reads ", names);
+  }
+  fail(cache.call(), keyword, " is missing, expected ", names, " since the ", width, " bytes of a token in ",
+       cache.name(), " do not tell its format");
+}
+
+}  // namespace
 
 int check_token_cache_shape(Argument& cache, Size pages, Size page_size, int width, const Argument* source) {
   cache.shape_or_head({pages, page_size, width}, source);
@@ -19,22 +47,31 @@ int check_token_cache_shape(Argument& cache, Size pages, Size page_size, int wid
 
 bool is_packed(DType dtype) { return dtype == DType::kUInt8 || dtype == DType::kInt8 || dtype == DType::kFloat8E4M3; }
 
-std::optional<TokenFormat> token_format_of(const Tensor& cache) {
-  if (cache.rank != 3 && cache.rank != 4) return std::nullopt;
+std::optional<TokenFormat> token_format_of(const Argument& cache, const ToldFormat& told) {
+  if (told.format) {
+    const TokenFormat format = public_format<TokenFormats>(cache.call(), *told.format);
+    TokenFormats::with(format, [&]<PackedToken Format>(Format) {
+      if (fits<Format>(Argument(cache).dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3}).tensor())) return;
+      cache.fail_shape("a packed cache of ", Format::kBytes, " bytes a token, since ", told.keyword, " is '",
+                       argument_name<Format>(), "'");
+    });
+    return format;
+  }
   return TokenFormats::find([&]<class Format>(Format) {
-    static_assert(TokenFormats::count([]<class Other>(Other) {
-                    return Other::kIsPacked == Format::kIsPacked && Other::kWidth == Format::kWidth;
-                  }) == 1);
-    return Format::kIsPacked == is_packed(cache.dtype) && Format::kWidth == cache.shape[cache.rank - 1];
+    if (!ToldByWidth<Format> && fits<Format>(cache.tensor())) refuse_to_guess(cache, told.keyword);
+    return fits<Format>(cache.tensor());
   });
 }
 
-PackedCache check_packed_cache(Argument& cache) {
+PackedCache check_packed_cache(Argument& cache, const ToldFormat& told) {
   cache.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
-  const auto format = token_format_of(cache.tensor());
+  const auto format = token_format_of(cache, told);
   if (!format) {
-    cache.fail_shape("[pages, page_size, 1, n] or [pages, page_size, n], where n is ",
-                     TokenFormats::alternatives([]<PackedToken Format>(Format) { return width_and_name<Format>(); }));
+    const auto widths = TokenFormats::alternatives([]<PackedToken Format>(Format)
+                                                     requires ToldByWidth<Format>
+                                                   { return width_and_name<Format>(); });
+    cache.fail_shape("[pages, page_size, 1, n] or [pages, page_size, n], where n is ", widths,
+                     told.keyword != nullptr ? ", unless the format is named" : "");
   }
   const int last_dim = cache.tensor().rank - 1;
   const std::int64_t width = cache.size(last_dim);

@@ -5,6 +5,7 @@
 
 #include "base/checks.h"
 #include "formats/packed_cache.h"
+#include "kvsieve/mla_cache.h"
 
 namespace kvsieve {
 
@@ -16,11 +17,18 @@ int check_token_cache_shape(Argument& cache, Size pages, Size page_size, int wid
 // Whether a cache of this dtype holds bytes, and no 16-bit values.
 bool is_packed(DType dtype);
 
-// What the dtype and the width of a cache tell.
-std::optional<TokenFormat> token_format_of(const Tensor& cache);
+// What a call was told of a cache's format.
+struct ToldFormat {
+  std::optional<MlaCacheFormat> format;
+  const char* keyword = "format";  // null if the call has none
+};
+
+// The format that is told, which must fit the cache, or else the one that its dtype and its width tell. Throws if they
+// leave a choice.
+std::optional<TokenFormat> token_format_of(const Argument& cache, const ToldFormat& told);
 
 // Accepts what kvsieve/mla_cache.h lists.
-PackedCache check_packed_cache(Argument& cache);
+PackedCache check_packed_cache(Argument& cache, const ToldFormat& told);
 
 // Throws unless the rope values are given just if the packed format has some.
 void check_rope_matches(const Argument& cache, TokenFormat format, const char* rope_name, const Tensor& rope);

@@ -62,4 +62,9 @@ using QueryOf = HalfRecord<Format::kLatentValues, Format::kHasRope ? Format::kRo
 template <class Format>
 concept PackedToken = Format::kIsPacked;
 
+// Its scale blocks are too small to scale the tensor cores' products, but each code times its scale is exact in
+// bfloat16. A GPU widens such tokens as it loads them, so that one call may read several of these formats.
+template <class Format>
+concept WidenedToken = PackedToken<Format> && Format::kValuesPerScale < 64;
+
 }  // namespace kvsieve

@@ -120,7 +120,8 @@ void check_tables(const Argument& order, const SwapInputs& inputs, const CachePa
 SwapParams check_swap_in(const Tensor& cache, const SwapInputs& inputs, const SwapState& state,
                          const SwapOutputs& outputs) {
   const Argument pool(kSwapIn, "cache", cache);
-  const CachePair caches = check_cache_pair(pool, {kSwapIn, "host_cache", inputs.host_cache}, cache.device);
+  const CachePair caches =
+      check_cache_pair(pool, {kSwapIn, "host_cache", inputs.host_cache}, inputs.format, cache.device);
 
   PlanParams plan;
   plan.caches = caches;
@@ -179,13 +180,14 @@ ResetParams check_reset(const SwapState& state, const Tensor& table_rows, std::i
   return params;
 }
 
-CopyParams check_copy(const Tensor& cache, const Tensor& source, const Tensor& slots, const Tensor& source_slots) {
+CopyParams check_copy(const Tensor& cache, const Tensor& source, const Tensor& slots, const Tensor& source_slots,
+                      std::optional<MlaCacheFormat> format) {
   Argument to(kCopyMlaTokens, "slots", slots);
   const Grid grid = check_slot_list(to);
   Argument from = to.sibling("source_slots", source_slots).indices();
   check_same_shape(from, to);
   const CachePair caches =
-      check_cache_pair({kCopyMlaTokens, "cache", cache}, {kCopyMlaTokens, "source", source}, slots.device);
+      check_cache_pair({kCopyMlaTokens, "cache", cache}, {kCopyMlaTokens, "source", source}, format, slots.device);
   // The two caches may be one, since the slots say what is read and what is written.
   check_apart(kCopyMlaTokens, {{"cache", cache}}, {{"slots", slots}, {"source_slots", source_slots}});
   return {caches, grid, index_lines_of(to), index_lines_of(from)};

@@ -19,7 +19,8 @@ struct SwapParams {
 SwapParams check_swap_in(const Tensor& cache, const SwapInputs& inputs, const SwapState& state,
                          const SwapOutputs& outputs);
 ResetParams check_reset(const SwapState& state, const Tensor& table_rows, std::int64_t resident);
-CopyParams check_copy(const Tensor& cache, const Tensor& source, const Tensor& slots, const Tensor& source_slots);
+CopyParams check_copy(const Tensor& cache, const Tensor& source, const Tensor& slots, const Tensor& source_slots,
+                      std::optional<MlaCacheFormat> format);
 RemapParams check_remap(const Tensor& slots, const Tensor& mapping, const Tensor& out);
 
 // For KVSIEVE_CHECK=1: each throws for the first value that a back end would pass over or repair.

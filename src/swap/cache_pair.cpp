@@ -55,12 +55,13 @@ void map_to_device(const Argument& cache, PackedCache& tokens) {
   }
 }
 
-PackedCache check_cache(Argument& cache, Device device) {
+PackedCache check_cache(Argument& cache, const ToldFormat& told, Device device) {
   if (cache.on_cuda() && cache.tensor().device != device) {
     fail(cache.call(), cache.name(), " is on device ", to_string(cache.tensor().device), ", expected ",
          device.type == DeviceType::kCuda ? "pinned host memory or " : "", to_string(device), ", where the call runs");
   }
-  PackedCache tokens = is_packed(cache.tensor().dtype) ? check_packed_cache(cache) : check_half_cache(cache);
+  PackedCache tokens =
+      told.format || is_packed(cache.tensor().dtype) ? check_packed_cache(cache, told) : check_half_cache(cache);
   cache.disjoint_grid(width(cache));
   if (device.type == DeviceType::kCuda) {
     check_vectors(cache, tokens.format);
@@ -71,17 +72,17 @@ PackedCache check_cache(Argument& cache, Device device) {
 
 }  // namespace
 
-CachePair check_cache_pair(Argument to, Argument from, Device device) {
+CachePair check_cache_pair(Argument to, Argument from, std::optional<MlaCacheFormat> format, Device device) {
   to.dtype({DType::kBFloat16, DType::kFloat16, DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
   CachePair pair;
-  pair.to = check_cache(to, device);
+  pair.to = check_cache(to, {format}, device);
   if (pair.to.format == kHalfTokens) {
     from.dtype({to.tensor().dtype});
   } else {
     from.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
   }
   check_token_cache_shape(from, "pages", "page_size", static_cast<int>(width(to)), &to);
-  pair.from = check_cache(from, device);
+  pair.from = check_cache(from, {format}, device);
   pair.rest_bytes = bytes_apart(pair.to.format);
   pair.value_bytes = static_cast<int>(width(to)) * to.element_bytes() - pair.rest_bytes;
   return pair;

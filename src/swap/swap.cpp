@@ -42,10 +42,10 @@ void reset_swap_state(const SwapState& state, const Tensor& table_rows, std::int
 }
 
 void copy_mla_tokens(const Tensor& cache, const Tensor& source, const Tensor& slots, const Tensor& source_slots,
-                     const Context& context) {
+                     const Context& context, std::optional<MlaCacheFormat> format) {
   const Backend backend = choose_backend(kCopyMlaTokens, slots.device);
   const CallScope scope(kCopyMlaTokens, slots.device, context);
-  const CopyParams params = check_copy(cache, source, slots, source_slots);
+  const CopyParams params = check_copy(cache, source, slots, source_slots, format);
   if (params.grid.size == 0) return;
   if (should_check_values(kCopyMlaTokens, slots.device, context)) check_values(params, slots, source_slots, context);
   if constexpr (kWithCuda) {

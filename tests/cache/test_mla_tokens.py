@@ -8,12 +8,15 @@ import torch
 
 import kvsieve
 from kvsieve import reference
+from kvsieve.reference._mla_cache import token_parts
 from support.attention_checks import MARKER, check_refusals, exact, marked
 from support.attention_inputs import spread, transposed
 from support.checks import assert_same
-from support.sparse_inputs import FORMATS, SparseBatch, make_cache, normal, split
+from support.inputs import seeded
+from support.sparse_inputs import FEW_OR_MANY_HEADS, FORMATS, V41_FORMATS, SparseBatch, make_cache, normal, split
 
 EITHER_PACKING = pytest.mark.parametrize("format", ["v32", "v4"])
+EVERY_PACKING = pytest.mark.parametrize("format", ["v32", "v4", *V41_FORMATS])
 FILLER = 0xAB
 
 
@@ -25,6 +28,7 @@ def filled_cache(device, format, num_pages=4, page_size=9):
 
 def check_store(format, ckv, kpe, slots, *, num_pages=4, page_size=9, **keywords):
     """The reference runs on the CPU, so every back end is held to the same bytes."""
+    keywords["format"] = FORMATS[format].told
     cache, got = filled_cache(ckv.device, format, num_pages, page_size)
     kvsieve.store_mla_tokens(cache, ckv, kpe, slots, **keywords)
     cache, expected = filled_cache("cpu", format, num_pages, page_size)
@@ -42,9 +46,14 @@ def check_store(format, ckv, kpe, slots, *, num_pages=4, page_size=9, **keywords
         ("v4", 64, 584, 37_440),
         ("v4", 2, 584, 1728),
         ("v4", 72, 584, 42_048),
+        ("v41", 64, 528, 33_792),
+        ("v41", 2, 528, 1536),
+        ("v41_fp4", 2, 288, 768),
+        ("v41_new", 2, 528, 1056),
+        ("v41_fp4_new", 3, 288, 864),
     ],
 )
-def test_a_new_cache_is_zeroed_and_only_v4_is_padded(backend, format, page_size, token_bytes, page_stride):
+def test_a_new_cache_is_zeroed_and_padded_if_its_scales_come_last(backend, format, page_size, token_bytes, page_stride):
     for module in (kvsieve, reference):
         cache = module.new_mla_cache(3, page_size, format=format, device=backend.device)
         assert (cache.shape, cache.dtype, cache.device) == ((3, page_size, 1, token_bytes), torch.uint8, backend.device)
@@ -93,8 +102,86 @@ def test_a_tokens_bytes_are_where_the_format_says(backend, format):
     assert kvsieve.gather_mla_tokens(cache, slots).tolist() == [token]
 
 
+@pytest.mark.parametrize("format", V41_FORMATS)
+def test_a_v41_tokens_bytes_are_where_the_format_says(backend, format):
+    """Each group has a scale of its own. In FP4, 5 and 0.25 are ties."""
+    if "fp4" in format:
+        scales, start, stored = [1 + group % 8 / 8 for group in range(32)], [6, -1, 5, 0.25], [6, -1, 4, 0]
+        codes, scale_bytes = bytes([0xA7, 0x06] + [0] * 6) * 32, bytes(range(0x38, 0x40)) * 4
+    else:
+        scales, start, stored = [2.0 ** (group - 2) for group in range(16)], [448, -1, 17], [448, -1, 16]
+        codes, scale_bytes = bytes([0x7E, 0xB8, 0x58] + [0] * 29) * 16, bytes(range(125, 141))
+    zeros = [0] * (512 // len(scales) - len(start))
+    token, held = ([scale * value for scale in scales for value in first + zeros] for first in (start, stored))
+
+    cache, memory = filled_cache(backend.device, format)
+    expected, page = bytearray([FILLER] * len(memory)), cache.stride(0)
+    first = page + 2 * (cache.shape[-1] if "new" in format else len(codes))
+    scales_at = first + len(codes) if "new" in format else page + 9 * len(codes) + 2 * len(scales)
+    expected[first : first + len(codes)], expected[scales_at : scales_at + len(scales)] = codes, scale_bytes
+    slots = torch.tensor([11], device=backend.device)
+    kvsieve.store_mla_tokens(cache, torch.tensor([token], device=backend.device), None, slots, format=format)
+    assert bytes(memory.tolist()) == expected
+    for module in (kvsieve, reference):
+        assert module.gather_mla_tokens(cache, slots, format=format).tolist() == [held]
+
+
+@pytest.mark.parametrize("format", V41_FORMATS)
+@FEW_OR_MANY_HEADS
+def test_attention_to_one_v41_token_gives_every_code_and_scale_exactly(backend, format, heads):
+    """Each row has a token of random bytes, without NaN and with scales that bfloat16's normal numbers hold."""
+    cache = kvsieve.new_mla_cache(10, 20, format=format, device=backend.device)
+    for part, is_codes in zip(token_parts(cache, format), (True, False), strict=True):
+        low, high = (0, 256) if is_codes or "fp4" in format else (64, 192)
+        part.copy_(torch.randint(low, high, part.shape, generator=seeded("cpu", 0)))
+        part.masked_fill_((part % 128 == 127) & (is_codes != ("fp4" in format)), 1)
+    slots = torch.arange(200, device=backend.device)
+    queries = torch.zeros(200, heads, 512, dtype=torch.bfloat16, device=backend.device)
+    out, _ = kvsieve.sparse_mla_attention(queries, None, cache, None, slots[:, None], 1.0, format=format)
+    assert torch.equal(out.double(), reference.gather_mla_tokens(cache, slots, format=format)[:, None].expand_as(out))
+
+
+@pytest.mark.parametrize("format", V41_FORMATS)
+def test_no_call_guesses_a_v41_format(backend, format):
+    (cache, memory), width = filled_cache(backend.device, format), 288 if "fp4" in format else 528
+    slots, tokens = torch.arange(3, device=backend.device), normal(backend.device, 3, 512).bfloat16()
+    names, other = ("'v41_fp4' or 'v41_fp4_new'", "v41") if "fp4" in format else ("'v41' or 'v41_new'", "v41_fp4")
+    cases = [
+        ({"format": None}, ValueError, f"format is missing, expected {names} since the {width} bytes of a token"),
+        ({"format": other}, ValueError, f"bytes a token, since format is '{other}'"),
+        ({"format": "V41"}, ValueError, "format is 'V41', expected 'v32' or 'v4' or 'v41' or"),
+        ({"format": 41}, TypeError, "format has type int, expected a str"),
+    ]
+    queries = {"q_nope": tokens[:, None], "q_pe": None, "ckv": cache, "kpe": None, "sm_scale": 1.0}
+    for call, arguments in [
+        (kvsieve.store_mla_tokens, {"cache": cache, "ckv": tokens, "kpe": None, "slots": slots}),
+        (kvsieve.gather_mla_tokens, {"cache": cache, "slots": slots}),
+        (kvsieve.copy_mla_tokens, {"cache": cache, "source": cache.clone(), "slots": slots, "source_slots": slots}),
+        (kvsieve.sparse_mla_attention, queries | {"slots": slots[:, None]}),
+    ]:
+        for change, error, message in cases:
+            with pytest.raises(error, match=f"^{call.__name__}: .*{message}"):
+                call(**arguments | change)
+    with pytest.raises(ValueError, match=f"only sparse_mla_attention reads {names}"):
+        kvsieve.mla_attention(**queries, q_indptr=None, kv_indptr=None, kv_indices=slots[:, None], kv_lens=slots)
+
+    v4, _ = filled_cache(backend.device, "v4")
+    both = queries | {"slots": slots[:, None], "format": format, "extra_ckv": cache, "extra_slots": slots[:, None]}
+    cases = [
+        ({}, "extra_format is missing"),
+        ({"extra_ckv": v4}, "expected tokens in the format of ckv, or in another of DeepSeek-V4.1's"),
+        ({"ckv": v4, "format": None, "extra_format": format}, "expected tokens in the format of ckv"),
+        ({"extra_ckv": None, "extra_slots": None, "extra_format": format}, "got extra_format without extra_ckv"),
+        ({"ckv": v4}, f"expected a packed cache of {width} bytes a token"),
+    ]
+    for change, message in cases:
+        with pytest.raises(ValueError, match=message):
+            kvsieve.sparse_mla_attention(**both | change)
+    assert (memory == FILLER).all()
+
+
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4"])
+@pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4", *V41_FORMATS])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_bytes_are_those_of_the_reference(backend, format, dtype):
     spec, num_pages = FORMATS[format], 300 if backend.is_gpu else 4
@@ -105,7 +192,7 @@ def test_bytes_are_those_of_the_reference(backend, format, dtype):
     check_store(spec.packing, *split(tokens), slots, num_pages=num_pages, power_of_two_scales=format == "v32_pow2")
 
 
-@EITHER_PACKING
+@EVERY_PACKING
 @pytest.mark.parametrize("power_of_two_scales", [False, True])
 def test_zeros_outliers_ties_and_values_that_are_not_finite(backend, format, power_of_two_scales):
     tokens = normal(backend.device, 10, FORMATS[format].dim)
@@ -140,7 +227,7 @@ def test_spellings(backend, format):
 
 
 @pytest.mark.sanitizer
-@EITHER_PACKING
+@EVERY_PACKING
 def test_slots_outside_the_cache_are_skipped(backend, format):
     tokens = normal(backend.device, 6, FORMATS[format].dim)
     slots = torch.tensor([-1, 36, 2**32 + 1, -(2**32), 2**31 - 1, -2], device=backend.device)
@@ -173,12 +260,14 @@ def test_bad_arguments_write_nothing(backend, monkeypatch):
 def check_gather(cache, slots, **keywords):
     """The product of a code and its scale is rounded to float32, and then to bfloat16."""
     got = kvsieve.gather_mla_tokens(cache, slots, **keywords)
-    assert_same(got.cpu(), reference.gather_mla_tokens(cache.cpu(), slots.cpu()).float().bfloat16(), "tokens")
+    assert_same(
+        got.cpu(), reference.gather_mla_tokens(cache.cpu(), slots.cpu(), **keywords).float().bfloat16(), "tokens"
+    )
     return got
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4"])
+@pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4", *V41_FORMATS])
 @pytest.mark.parametrize("page_size", [1, 9, 64])
 def test_gathered_tokens_are_those_of_the_reference(backend, page_size, format):
     """Every fifth slot is NaN."""
@@ -186,7 +275,7 @@ def test_gathered_tokens_are_those_of_the_reference(backend, page_size, format):
     num_slots = len(cache) * page_size
     outside = torch.tensor([-1, num_slots, 2**32 + 1, -(2**32), 2**31 - 1], device=backend.device)
     slots = torch.cat([normal(backend.device, num_slots).argsort(), outside, outside.new_full((2,), 7)])
-    assert (check_gather(cache, slots)[num_slots:-2] == 0).all()
+    assert (check_gather(cache, slots, format=FORMATS[format].told)[num_slots:-2] == 0).all()
 
 
 @EITHER_PACKING

@@ -41,6 +41,7 @@ def decode_batch(device, requests, rows_each, k, **keywords):
         "extra_indices_in_kvcache": by_request.extra_slots,
         "topk_length": by_request.slot_counts,
         "extra_topk_length": by_request.extra_slot_counts,
+        "use_legacy": batch.format == "v41",
     }
 
 
@@ -93,7 +94,7 @@ def test_sparse_prefill(backend, format, options):
 
 def test_sparse_decode_takes_the_order_of_each_fork(backend):
     batch, arguments = decode_batch(backend.device, 3, 2, 40, format="v4", heads=5, options=OPTIONS)
-    leading, sparse = (*[*arguments.values()][:5], None, None, None, False), [*arguments.values()][5:]
+    leading, sparse = (*[*arguments.values()][:5], None, None, None, False), [*arguments.values()][5:-1]
     buffer = torch.full((3, 2, 5, 512), math.nan, dtype=torch.bfloat16, device=backend.device)
     for rest in (
         (*sparse, False, True, "V4", None, None),
@@ -178,11 +179,11 @@ def test_a_captured_sparse_decode_follows_its_indices_and_lengths(backend):
         ({"extra_indices_in_kvcache": torch.zeros(6, 8)}, r"extra_indices_in_kvcache has shape \[6, 8\]"),
         ({"topk_length": torch.zeros(6)}, r"topk_length has shape \[6\], expected \[3\]"),
         ({"extra_topk_length": 5}, "extra_topk_length has type int"),
-        *(({"kv_format": name}, f"kv_format is '{name}'") for name in ("V32_NO_ROPE", "V41", "V41_FP4", "v4")),
+        *(({"kv_format": name}, f"kv_format is '{name}'") for name in ("V32_NO_ROPE", "v4")),
         ({"kv_format": "V32"}, "expected 656 bytes a token to match kv_format 'V32'"),
-        ({"k_cache": packed(528)}, r"k_cache has 528 bytes a token \(V32_NO_ROPE or V41\)"),
-        ({"k_cache": packed(512).view(torch.float8_e4m3fn)}, r"k_cache has 512 bytes a token \(no known format\)"),
-        ({"extra_k_cache": packed(288)}, r"extra_k_cache has 288 bytes a token \(V41_FP4\)"),
+        ({"k_cache": packed(528), "kv_format": "V41"}, "kv_format is 'V41', expected None without use_legacy"),
+        ({"k_cache": packed(512).view(torch.float8_e4m3fn)}, r"k_cache has 512 bytes a token, expected 656 \(V32\)"),
+        ({"extra_k_cache": packed(288)}, "expected tokens in the format of ckv"),
         ({"descale_q": torch.ones(1)}, "descale_q is given"),
         ({"descale_k": torch.ones(1)}, "descale_k is given"),
         ({"heads_per_group": 4}, "heads_per_group is 4"),
@@ -194,6 +195,21 @@ def test_sparse_decode_refuses_what_it_cannot_do(change, complaint):
     _, arguments = decode_batch("cpu", 3, 2, 8, format="v4", heads=4, options=OPTIONS)
     with pytest.raises((ValueError, TypeError), match=complaint):
         decode(arguments, **change)
+
+
+@pytest.mark.parametrize(("module", "format"), [(flash_mla, "v41_fp4_new"), (sglang.flash_mla, "v41")])
+def test_each_peer_has_its_own_default_arrangement_of_v41(backend, module, format):
+    batch, arguments = decode_batch(backend.device, 3, 2, 40, format=format, heads=5, options=OPTIONS)
+    del arguments["use_legacy"]
+    out, lse = decode(arguments, module)
+    assert_right(out.flatten(0, 1), lse.mT.flatten(0, 1), batch)
+
+
+def test_528_bytes_with_sglangs_schedule_in_tensors_are_not_v41():
+    _, arguments = decode_batch("cpu", 3, 1, 8, format="v41", heads=4)
+    schedule, splits = sglang.flash_mla.get_mla_metadata(torch.ones(3, dtype=torch.int32), 4, 1)
+    with pytest.raises(ValueError, match="kv_format is 'V32_NO_ROPE'"):
+        sglang.flash_mla.flash_mla_with_kvcache(**arguments, tile_scheduler_metadata=schedule, num_splits=splits)
 
 
 def test_sparse_prefill_refuses_what_it_cannot_do():

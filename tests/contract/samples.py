@@ -121,6 +121,7 @@ def _attending(device, scale):
     for rows, k, format, heads, options in [
         (1, 400 * scale, "v32", 16, ()),
         (2, 100 * scale, "v4", 70, OPTIONS),
+        (2, 100 * scale, "v41", 8, OPTIONS),
         (3 * scale, 30 * scale, "f16", 5, OPTIONS),
         (scale**2, 40, "v32", 24, ()),
         (4, 0, "bf16", 16, ()),

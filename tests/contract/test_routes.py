@@ -145,8 +145,11 @@ def test_any_budget_bounds_the_blocks_and_leaves_out_no_row(card):
         with kvsieve.sm_budget(budget):
             launches = kvsieve.route(call, card=card, **sizes)
         assert all(1 <= launch.choices["blocks"] <= budget for launch in launches), (call, sizes, budget)
-        for name in {launch.kernel for launch in launches if "rows" in launch.choices}:
-            assert sum(launch.choices["rows"] for launch in launches if launch.kernel == name) == sizes["rows"]
+        names = {launch.kernel for launch in launches if "rows" in launch.choices}
+        # For a large k, the kernels that share prefixes also stand by in place of decode's.
+        ways = 1 + ("decode_kernel" not in names and any(launch.choices.get("prefixes") for launch in launches))
+        for name in names:
+            assert sum(launch.choices["rows"] for launch in launches if launch.kernel == name) == ways * sizes["rows"]
         if call == "sparse_mla_attention":
             assert sum(launch.choices.get("slab_rows", 0) for launch in launches) == sizes["rows"]
         with kvsieve.sm_budget(card.num_sms + rng.randrange(2)):

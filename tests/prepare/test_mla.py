@@ -124,7 +124,7 @@ def test_queries_turn_in_place_or_into_a_view_and_nothing_else_is_written(backen
 @EVERY_TARGET_LAYOUT
 def test_ordinary_spellings_give_the_same_bytes(backend, format):
     step = make_mla_step(backend.device, format=format)
-    is_packed, slots = format in ("v32", "v4"), step.by_slots().slots
+    is_packed, slots = step.caches[0].element_size() == 1, step.by_slots().slots
 
     def layer_of_a_pool(cache):
         return torch.stack([cache, cache], dim=1)[:, 1]

@@ -248,7 +248,7 @@ def exponents(pattern, k, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4"])
+@pytest.mark.parametrize("format", ["v32", "v32_pow2", "v4", "v41_new"])
 @pytest.mark.parametrize(
     "pattern", ["rising", "falling", "by_token", "by_token_and_group", "by_group", "huge_in_the_middle", "tiny", "huge"]
 )
@@ -271,7 +271,7 @@ def test_scales_may_differ_by_many_orders_of_magnitude(backend, format, pattern,
         assert_close((out / columns, lse), (wanted / columns, wanted_lse), rounded_at=batch.rounded_at)
 
 
-@pytest.mark.parametrize("format", ["v32", "v4"])
+@pytest.mark.parametrize("format", ["v32", "v4", "v41", "v41_fp4_new"])
 @FEW_OR_MANY_HEADS
 def test_tokens_of_zeros_and_tokens_that_were_never_stored(backend, format, heads):
     batch = make_sparse_batch(backend.device, 4, 140, format=format, heads=heads, unseen=0)

@@ -66,7 +66,7 @@ def test_alike_rows_with_no_option_and_with_all(backend, format, heads):
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("format", ["bf16", "v32", "v4"])
+@pytest.mark.parametrize("format", ["bf16", "v32", "v4", "v41", "v41_fp4_new"])
 def test_a_nan_key_spoils_only_the_rows_that_pick_it(backend, format):
     batch = alike_batch(backend.device, 200, format=format, heads=7)
     batch.slots[5::64, 17] = 0

@@ -53,7 +53,7 @@ def test_every_route_with_each_option_alone(backend, format, heads, shape):
 
 @pytest.mark.sanitizer
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["bf16", "f16", "bf16_512", "f16_512", "v32", "v4"])
+@pytest.mark.parametrize("format", ["bf16", "f16", "bf16_512", "f16_512", "v32", "v4", "v41", "v41_fp4_new"])
 @pytest.mark.parametrize("heads", [5, 24, 100])
 def test_every_kernel_path_briefly(backend, format, heads):
     for rows, k, options in [(2, 700, OPTIONS), (2, 17, ()), (9, 300, ()), (300, 70, ()), (1100, 9, OPTIONS)]:
@@ -82,7 +82,7 @@ def test_any_number_of_heads(backend, heads):
         ("v4", 3),
         *(
             pytest.param(format, heads, marks=pytest.mark.gpu)
-            for format in ("bf16", "v32", "v4")
+            for format in ("bf16", "v32", "v4", "v41_fp4")
             for heads in (16, 64, 128)
         ),
     ],
@@ -144,7 +144,7 @@ def test_one_long_row_among_short_ones(backend, heads):
 @pytest.mark.parametrize("heads", [16, 72])
 def test_slots_whose_byte_offsets_pass_2_to_the_32(backend, format, heads):
     spec, page_size = FORMATS[format], 64
-    token_bytes = {"v32": 656, "v4": 584, None: 2 * spec.dim}[spec.packing]
+    token_bytes = {"v32": 656, "v4": 584, "v41": 528, None: 2 * spec.dim}[spec.packing]
     num_pages = 2**32 // (page_size * token_bytes) + 8
     memory = backend.uninitialised(num_pages * page_size * token_bytes, torch.uint8).view(num_pages, page_size, -1)
     ckv, kpe = (memory, None) if spec.packing else split(memory.view(spec.dtype))

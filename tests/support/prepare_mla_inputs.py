@@ -18,7 +18,7 @@ from support.sparse_inputs import FORMATS, split
 # Beside attention's formats, a pair of tensors for the latent and the rope values.
 TARGETS = {**FORMATS, "bf16_pair": FORMATS["bf16"], "f16_pair": FORMATS["f16"]}
 EVERY_TARGET = pytest.mark.parametrize("format", TARGETS)
-EVERY_TARGET_LAYOUT = pytest.mark.parametrize("format", ["bf16", "f16_512", "bf16_pair", "v32", "v4"])
+EVERY_TARGET_LAYOUT = pytest.mark.parametrize("format", ["bf16", "f16_512", "bf16_pair", "v32", "v4", "v41_new"])
 REQUESTS = [(0, 9), (70, 1), (0, 0), (29, 23)]  # (first position, rows)
 
 
@@ -39,6 +39,7 @@ class MlaStep:
     power_of_two_scales: bool
     table_rows: Tensor | None = None
     slots: Tensor | None = None
+    format: str | None = None
 
     replace = dataclasses.replace
 
@@ -71,7 +72,7 @@ class MlaStep:
             return torch.cat([cache.flatten(2).double() for cache in self.caches], dim=2).flatten(0, 1)
         pages, page_size = self.cache.shape[:2]
         slots = torch.arange(pages * page_size, device=self.cache.device)
-        return read_packed(self.cache, slots // page_size, slots % page_size)
+        return read_packed(self.cache, slots // page_size, slots % page_size, self.format)
 
 
 def make_mla_step(
@@ -116,6 +117,7 @@ def make_mla_step(
         interleaved=interleaved,
         q_indptr=indices(device, running_sums(count for _, count in requests)),
         power_of_two_scales=format == "v32_pow2",
+        format=spec.told,
     )
 
 
@@ -146,7 +148,10 @@ def check_mla_step(step):
     is_written = (wanted != blank).any(dim=1)
     assert torch.equal(got[~is_written], blank[~is_written]), "a slot that has no token was written"
     got, wanted = got[is_written], wanted[is_written]
-    if step.caches[0].element_size() == 1:
+    if step.format:
+        group, codes = (16, "fp4") if "fp4" in step.format else (32, "fp8")
+        assert_near(got.reshape(-1, group), wanted.reshape(-1, group), codes, "tokens")
+    elif step.caches[0].element_size() == 1:
         group = 64 if step.kpe is None else 128  # the values that share a scale
         assert_near(got[:, :-ROPE].reshape(-1, group), wanted[:, :-ROPE].reshape(-1, group), "fp8", "tokens")
         assert_rounded(got[:, -ROPE:], wanted[:, -ROPE:], torch.bfloat16)

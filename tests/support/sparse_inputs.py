@@ -17,10 +17,16 @@ class Format:
     has_rope: bool = True
     packing: str | None = None  # as new_mla_cache calls it
     power_of_two_scales: bool = True
+    beside: str | None = None  # the format of a second cache, if it has another
 
     @property
     def dim(self):
         return LATENT + ROPE * self.has_rope
+
+    @property
+    def told(self):
+        """The `format=` that calls need."""
+        return self.packing if self.beside else None
 
 
 FORMATS = {
@@ -31,11 +37,16 @@ FORMATS = {
     "v32": Format(packing="v32", power_of_two_scales=False),
     "v32_pow2": Format(packing="v32"),
     "v4": Format(packing="v4", has_rope=False),
+    "v41": Format(packing="v41", has_rope=False, beside="v41_fp4"),
+    "v41_fp4": Format(packing="v41_fp4", has_rope=False, beside="v41_new"),
+    "v41_new": Format(packing="v41_new", has_rope=False, beside="v41_new"),
+    "v41_fp4_new": Format(packing="v41_fp4_new", has_rope=False, beside="v41_new"),
 }
+V41_FORMATS = [name for name, spec in FORMATS.items() if spec.told]
 EVERY_FORMAT = pytest.mark.parametrize("format", FORMATS)
-EVERY_LAYOUT = pytest.mark.parametrize("format", ["bf16", "f16_512", "v32", "v4"])
+EVERY_LAYOUT = pytest.mark.parametrize("format", ["bf16", "f16_512", "v32", "v4", "v41"])
 # Their keys are exact in the queries' dtype, so no back end rounds them.
-EXACT_FORMATS = pytest.mark.parametrize("format", ["bf16", "f16", "bf16_512", "v32_pow2", "v4"])
+EXACT_FORMATS = pytest.mark.parametrize("format", ["bf16", "f16", "bf16_512", "v32_pow2", "v4", "v41_new"])
 
 # A GPU has one kernel for few heads and one for many.
 FEW_OR_MANY_HEADS = pytest.mark.parametrize("heads", [6, pytest.param(72, marks=pytest.mark.gpu)])
@@ -69,7 +80,8 @@ class SparseBatch(AttentionBatch):
 
     @property
     def arguments(self):
-        return {name: value for name, value in vars(self).items() if name != "format"}
+        spec = FORMATS[self.format]
+        return vars(self) | {"format": spec.told, "extra_format": None if self.extra_ckv is None else spec.beside}
 
     @property
     def tensors(self):
@@ -112,8 +124,10 @@ def split(vectors):
 
 
 def store(format, ckv, kpe, tokens, slots):
-    if FORMATS[format].packing:
-        kvsieve.store_mla_tokens(ckv, *split(tokens), slots, power_of_two_scales=FORMATS[format].power_of_two_scales)
+    if (spec := FORMATS[format]).packing:
+        kvsieve.store_mla_tokens(
+            ckv, *split(tokens), slots, power_of_two_scales=spec.power_of_two_scales, format=spec.told
+        )
         return
     pages, offsets = slots // ckv.shape[1], slots % ckv.shape[1]
     for part, values in zip((ckv, kpe), split(tokens), strict=True):
@@ -175,7 +189,9 @@ def make_sparse_batch(
     if "sink" in options:
         batch.sink = 3 + 3 * normal(device, heads, seed=seed + 3)
     if "extra" in options:
-        batch.extra_ckv, batch.extra_kpe = make_cache(device, format, num_slots // 3, 6, unseen, seed + 4)
+        batch.extra_ckv, batch.extra_kpe = make_cache(
+            device, spec.beside or format, num_slots // 3, 6, unseen, seed + 4
+        )
         batch.extra_slots = draw_slots(batch.extra_ckv, rows, extra_k, holes, seed + 5)
     if "counts" in options:
         batch.slot_counts = draw_counts(batch.slots, seed + 6)

@@ -15,6 +15,10 @@ FORMATS = {
     "f16": (torch.float16, 512),
     "v32": (torch.uint8, 656),
     "v4": (torch.uint8, 584),
+    "v41": (torch.uint8, 528),
+    "v41_fp4": (torch.uint8, 288),
+    "v41_new": (torch.uint8, 528),
+    "v41_fp4_new": (torch.uint8, 288),
     "narrow": (torch.bfloat16, 8),
     "wide": (torch.bfloat16, 1608),
 }
@@ -60,19 +64,29 @@ class Tiers:
     held: torch.Tensor
     order: torch.Tensor
     page_size: int | None = None
+    format: str | None = None
 
     @property
     def state(self):
         return kvsieve.SwapState(self.held, self.order)
 
     def to(self, device):
-        tensors = {name: value for name, value in vars(self).items() if name != "page_size"}
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
         copies = {name: placed(tensor, device, pinned=name == "host_cache") for name, tensor in tensors.items()}
         return dataclasses.replace(self, **copies)
 
     def swap(self, positions, seq_lens, function=kvsieve.swap_in, **keywords):
         tables = (self.host_table, self.buffer_slots, self.state)
-        return function(self.cache, self.host_cache, positions, seq_lens, *tables, page_size=self.page_size, **keywords)
+        return function(
+            self.cache,
+            self.host_cache,
+            positions,
+            seq_lens,
+            *tables,
+            page_size=self.page_size,
+            format=self.format,
+            **keywords,
+        )
 
     def host_slots(self, lines, positions):
         size = self.page_size or self.host_cache.shape[1]
@@ -85,7 +99,9 @@ class Tiers:
         is_held = (held >= 0) & (held // size < self.host_table.shape[1])
         pages = self.host_table.long().gather(1, held // size * is_held).clamp(-1, 2**31)
         sources = (pages * size + held % size).masked_fill(~is_held, -1)
-        reference.copy_mla_tokens(self.cache, self.host_cache, self.buffer_slots[:, :buffer_size], sources)
+        reference.copy_mla_tokens(
+            self.cache, self.host_cache, self.buffer_slots[:, :buffer_size], sources, format=self.format
+        )
 
 
 def make_tiers(lines=1, size=4, context=64, format="narrow", page_sizes=(4, 8), slot_table=False, seed=0):
@@ -104,6 +120,7 @@ def make_tiers(lines=1, size=4, context=64, format="narrow", page_sizes=(4, 8), 
         torch.full((lines, width if slot_table else size), -1, dtype=torch.int32),
         torch.arange(size, dtype=torch.int16).repeat(lines, 1),
         1 if slot_table else None,
+        format if format.startswith("v41") else None,
     )
 
 

@@ -116,6 +116,8 @@ def sparse_mla_attention(
     extra_kpe: Tensor | None = None,
     extra_slots: Tensor | None = None,
     extra_slot_counts: Tensor | None = None,
+    format: str | None = None,
+    extra_format: str | None = None,
     max_seq_len: int | None = None,
     batch_invariant: bool = False,
     natural_lse: bool = False,
@@ -137,8 +139,9 @@ def sparse_mla_attention(
         sm_scale: positive and finite.
         slot_counts: int32 or int64 [T]; only so many of a row's first slots count.
         sink: float32 [H], in base e. It multiplies `out` by 1 / (1 + exp(sink - lse)), and leaves lse as it is.
-        extra_ckv, extra_kpe, extra_slots, extra_slot_counts: more keys for the same softmax, from a second cache in
-            the same format, with a page size of its own.
+        extra_ckv, extra_kpe, extra_slots, extra_slot_counts: more keys for the same softmax, from a second cache with
+            a page size of its own. Both caches have one format, or any two of DeepSeek-V4.1's.
+        format, extra_format: as in `new_mla_cache`. V4.1's caches need them, since their shape does not tell them.
         max_seq_len: accepted and not needed.
         batch_invariant, natural_lse, out, lse, workspace: as in `mla_attention`.
         max_logits: float32 [T, H], to receive the largest logit in the unit of lse.

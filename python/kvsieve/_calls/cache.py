@@ -145,12 +145,13 @@ _new_mla_cache_op = op("new_mla_cache", f"({_PAGES}, str format) -> Tensor", _ne
 
 
 def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", device: DeviceLike = None) -> Tensor:
-    """Returns a zeroed cache for attention, uint8 [num_pages, page_size, 1, 656 or 584].
+    """Returns a zeroed cache for attention, uint8 [num_pages, page_size, 1, a token's bytes].
 
     Args:
         page_size: any size.
-        format: "v32" for DeepSeek-V3.2's tokens of 512 + 64 values, or "v4" for DeepSeek-V4's of 512. A V4 page holds
-            all of its tokens' values and then their scales, and its stride is padded to a multiple of 576 bytes.
+        format: "v32" for DeepSeek-V3.2's tokens of 656 bytes, or "v4" for DeepSeek-V4's of 584. V4.1's are "v41" (528)
+            and "v41_fp4" (288), or with each token's scales right after its values, "v41_new" and "v41_fp4_new". In
+            the other formats since V4, a page holds all of its values and then their scales, and its stride is padded.
     """
     call = "new_mla_cache"
     cache: Tensor = _new_mla_cache_op(
@@ -164,21 +165,29 @@ def new_mla_cache(num_pages: int, page_size: int = 64, *, format: str = "v32", d
 
 @declare()
 def store_mla_tokens(
-    cache: Tensor, ckv: Tensor, kpe: Tensor | None, slots: Tensor, *, power_of_two_scales: bool = False
+    cache: Tensor,
+    ckv: Tensor,
+    kpe: Tensor | None,
+    slots: Tensor,
+    *,
+    power_of_two_scales: bool = False,
+    format: str | None = None,
 ) -> None:
     """Quantises tokens into a packed cache, to the same bytes on every device.
 
         for each group:  scale = max(amax, 1e-4) / 448;  value = ckv / scale, to the nearest even E4M3
 
     V3.2 has groups of 128 values, and keeps kpe in bfloat16. V4 has groups of 64, always rounds their scales up to a
-    power of two, and keeps the last 64 values of ckv in bfloat16.
+    power of two, and keeps the last 64 values of ckv in bfloat16. V4.1 has such scales for groups of 32, or in FP4
+    the E4M3 nearest to amax / 6 for groups of 16.
 
     Args:
-        cache: uint8, int8 or float8_e4m3fn, as `new_mla_cache` makes it. Its shape tells the format.
+        cache: uint8, int8 or float8_e4m3fn, as `new_mla_cache` makes it.
         ckv: float32, float16 or bfloat16 [N, 512] or [N, 1, 512].
-        kpe: the same with 64 values for V3.2, and None for V4.
+        kpe: the same with 64 values for V3.2, and otherwise None.
         slots: int32 or int64 [N], each page * page_size + offset, none twice. A slot of -1 is skipped.
         power_of_two_scales: rounds V3.2's scales up to a power of two.
+        format: as in `new_mla_cache`. V4.1's caches need it, since their shape does not tell it.
     """
 
 
@@ -193,11 +202,12 @@ def _new_tokens(cache: Tensor, slots: Tensor) -> Tensor:
 
 
 @declare(results={"out": _new_tokens})
-def gather_mla_tokens(cache: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Returns the tokens of a packed cache, unpacked to bfloat16 [N, 576], or for V4 [N, 512].
+def gather_mla_tokens(cache: Tensor, slots: Tensor, *, format: str | None = None, out: Tensor | None = None) -> Tensor:
+    """Returns the tokens of a packed cache, unpacked to bfloat16 [N, 512], or for V3.2 [N, 576].
 
     Args:
         slots: int32 or int64 [N], each page * page_size + offset. A slot of -1 gives zeros.
+        format: as in `store_mla_tokens`.
         out: receives the result.
     """
 

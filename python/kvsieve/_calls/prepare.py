@@ -256,6 +256,7 @@ def prepare_mla(
     table_rows: Tensor | None = None,
     slots: Tensor | None = None,
     power_of_two_scales: bool = False,
+    format: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Stores each row's token, norm(ckv) and rope(kpe), and returns rope(q_pe), in one launch.
@@ -270,7 +271,7 @@ def prepare_mla(
         norm: an RMSNorm, or None for tokens that are normalised already.
         table: as in `Rotation`.
         interleaved: whether RoPE's pairs are neighbours, and not 32 apart.
-        power_of_two_scales: as in `store_mla_tokens`.
+        power_of_two_scales, format: as in `store_mla_tokens`.
         out: receives the result, and may be q_pe itself.
     """
 

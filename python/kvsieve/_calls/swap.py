@@ -107,6 +107,7 @@ def swap_in(
     table_rows: Tensor | None = None,
     num_rows: Tensor | None = None,
     page_size: int | None = None,
+    format: str | None = None,
     out: Tensor | None = None,
     out_sources: Tensor | None = None,
 ) -> Tensor:
@@ -127,6 +128,7 @@ def swap_in(
         num_rows: [1]; the rows from this one on are padding.
         page_size: the tokens in a page of `host_table`, by default those in a page of `host_cache`. With 1 the table
             lists slots.
+        format: of both caches, as in `store_mla_tokens`.
         out: int32 [T, k], to receive the result.
         out_sources: int32 [T, k], to receive the slot in `host_cache` that each pick was copied from, or -1.
 
@@ -136,7 +138,9 @@ def swap_in(
 
 
 @declare()
-def copy_mla_tokens(cache: Tensor, source: Tensor, slots: Tensor, source_slots: Tensor) -> None:
+def copy_mla_tokens(
+    cache: Tensor, source: Tensor, slots: Tensor, source_slots: Tensor, *, format: str | None = None
+) -> None:
     """Copies the token in each of `source_slots` to its counterpart in `slots`. A pair with a -1 is skipped.
 
     It backs tokens up to the host, and repeats the copies of a `swap_in` for another cache with the same picks.
@@ -145,6 +149,7 @@ def copy_mla_tokens(cache: Tensor, source: Tensor, slots: Tensor, source_slots: 
         cache, source: caches of one kind of token, as for `swap_in`. Each is on the slots' device or in pinned memory.
         slots, source_slots: int32 or int64 [n] or [T, k], on the device that does the copy. No slot is written twice,
             or both read and written.
+        format: of both caches, as in `store_mla_tokens`.
     """
 
 

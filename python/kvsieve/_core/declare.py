@@ -43,6 +43,7 @@ _IS_PLAIN = {
     "Tensor": "type({0}) is _Tensor or type({0}) is _Parameter",
     "int": "type({0}) is int",
     "float": "type({0}) is float",
+    "str": "type({0}) is str",
 }
 
 

@@ -30,8 +30,8 @@ class TokenFormat(NamedTuple):
 
 
 def _formats(lines: str) -> dict[str, list[int]]:
-    """Each format's numbers, by the name that `format=` takes: "V3.2" is "v32"."""
-    return {name.lower().replace(".", ""): [*map(int, sizes)] for name, *sizes in map(str.split, lines.splitlines())}
+    """Each format's numbers, by the name that `format=` takes."""
+    return {name: [*map(int, sizes)] for name, *sizes in map(str.split, lines.splitlines())}
 
 
 KEY_BYTES = {name: num_bytes for name, (num_bytes,) in _formats(str(LIBRARY.key_formats())).items()}

@@ -57,6 +57,9 @@ class Op:
                 pass
             elif parameter.kind == "Tensor":
                 check_tensors(self.name, (parameter.label,), (value,))
+            elif parameter.kind == "str":
+                if not isinstance(value, str):
+                    raise TypeError(f"{self.name}: {parameter.label} has type {type(value).__name__}, expected a str")
             else:
                 value = (as_int if parameter.kind == "int" else as_float)(self.name, parameter.label, value)
             values[parameter.name] = value

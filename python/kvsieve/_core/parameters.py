@@ -10,7 +10,7 @@ from kvsieve._core.library import LIBRARY
 class Parameter(NamedTuple):
     name: str
     label: str  # in messages
-    kind: str  # Tensor, int, float or bool
+    kind: str  # Tensor, int, float, bool or str
     is_optional: bool
     is_written: bool
     may_hold_floats: bool

@@ -11,7 +11,7 @@ from kvsieve._core.arguments import check_tensors
 
 from ._latent import KEY_DIM, LATENT_DIM, ROPE_DIM, refuse
 from ._orders import Order, in_orders, is_flag, is_floats, is_indices, is_name, is_tensor
-from ._packed import check_kv_format, refuse_other_formats
+from ._packed import check_kv_format, format_of
 from ._schedule import unused_schedule
 
 __all__ = [
@@ -104,14 +104,15 @@ def flash_mla_with_kvcache(
     Args:
         q: [B, S, H, 576], bfloat16 or float16; for sparse attention also [B, S, H, 512].
         k_cache: [pages, page_size, 1, n] with as many values as q, the first 512 of which are also the value vector.
-            For sparse attention it may be a packed FP8 cache, where n is 656 or 584.
+            For sparse attention it may be a packed cache, where n is 656, 584, 528 or 288.
         block_table, cache_seqlens: [B, P] and [B]. Sparse attention ignores them.
         softmax_scale: By default q.shape[3] ** -0.5.
         causal: Row j of a request sees its first `cache_seqlens[b] - S + 1 + j` keys. Dense attention only.
         indices, topk_length: [B, S, k] slots, and [B], how many of the first count in each of a request's rows.
         attn_sink: float32 [H]. It multiplies the output by 1 / (1 + exp(attn_sink - lse)).
-        extra_k_cache, extra_indices_in_kvcache, extra_topk_length: more keys, from a second cache of the same format.
-        kv_format: "V32" or "V4", which a packed cache must then be.
+        extra_k_cache, extra_indices_in_kvcache, extra_topk_length: more keys, from a second cache.
+        use_legacy: whether V4.1's scales follow all of a page's values, and not each token's own.
+        kv_format: "V32" or "V4", or with use_legacy "V41" or "V41_FP4", which a packed cache must then be.
         descale_q, descale_k, heads_per_group: refused, as dense FP8 and packed tokens are not supported.
         out: [B, S, H, 512], to receive the output.
     """
@@ -154,7 +155,7 @@ def flash_mla_with_kvcache(
         if causal:
             raise ValueError(f"{call}: causal is True, expected False: indices alone say what a row sees")
         if kv_format is not None:
-            check_kv_format(call, kv_format, k_cache)
+            check_kv_format(call, kv_format, k_cache, use_legacy)
         extra = (None, None) if extra_k_cache is None else _keys(call, "extra_k_cache", extra_k_cache, dim)
         extra_slots = extra_indices_in_kvcache
         out_rows, lse = kvsieve.sparse_mla_attention(
@@ -163,6 +164,8 @@ def flash_mla_with_kvcache(
             extra_ckv=extra[0], extra_kpe=extra[1],
             extra_slots=None if extra_slots is None else _slots(call, "extra_indices_in_kvcache", extra_slots, q),
             extra_slot_counts=_counts(call, "extra_topk_length", extra_topk_length, q),
+            format=format_of(call, "k_cache", k_cache, use_legacy),
+            extra_format=format_of(call, "extra_k_cache", extra_k_cache, use_legacy),
             batch_invariant=bool(enable_batch_invariant), natural_lse=True, out=out_rows,
         )  # fmt: skip
 
@@ -227,7 +230,6 @@ def _keys(call: str, name: str, cache: Tensor, dim: int, may_be_packed: bool = T
     """Returns (ckv, kpe)."""
     check_tensors(call, (name,), (cache,))
     if may_be_packed and cache.element_size() == 1:
-        refuse_other_formats(call, name, cache)
         return cache, None
     if cache.shape[2:] != (1, dim):
         raise ValueError(f"{call}: {name} has shape {list(cache.shape)}, expected [pages, page_size, 1, {dim}]")

@@ -89,6 +89,8 @@ def sparse_mla_attention(
     extra_kpe: Tensor | None = None,
     extra_slots: Tensor | None = None,
     extra_slot_counts: Tensor | None = None,
+    format: str | None = None,
+    extra_format: str | None = None,
     max_seq_len: int | None = None,
     batch_invariant: bool = False,
     natural_lse: bool = False,
@@ -105,9 +107,9 @@ def sparse_mla_attention(
     out = q_nope.new_empty(q_nope.shape, dtype=torch.float64) if out is None else out
     natural = q_nope.new_empty((num_rows, heads), dtype=torch.float64)
     largest = torch.full_like(natural, -math.inf)
-    lists = [_SlotList(ckv, kpe, slots.flatten(1), slot_counts)]
+    lists = [_SlotList(ckv, kpe, slots.flatten(1), slot_counts, format)]
     if extra_ckv is not None and extra_slots is not None:
-        lists.append(_SlotList(extra_ckv, extra_kpe, extra_slots.flatten(1), extra_slot_counts))
+        lists.append(_SlotList(extra_ckv, extra_kpe, extra_slots.flatten(1), extra_slot_counts, extra_format))
     keys_at_once = 1 << 16 if q_nope.is_cuda else 1 << 11
     rows_at_once = max(keys_at_once // max(heads, *(entry.slots.shape[1] for entry in lists)), 1)
 
@@ -177,6 +179,7 @@ class _SlotList(NamedTuple):
     kpe: Tensor | None
     slots: Tensor
     counts: Tensor | None
+    format: str | None
 
     def blocks(self, rows: slice, width: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the keys [R, n, D] of some rows' entries, at most `width` at a time, and whether they are seen."""
@@ -188,17 +191,17 @@ class _SlotList(NamedTuple):
             if self.counts is not None:
                 entries = torch.arange(start, start + slots.shape[1], device=slots.device)
                 seen &= entries < self.counts.flatten()[rows, None]
-            yield _read(self.ckv, self.kpe, held // page_size, held % page_size), seen
+            yield _read(self.ckv, self.kpe, held // page_size, held % page_size, self.format), seen
 
 
 def _queries(q_nope: Tensor, q_pe: Tensor | None, rows: slice) -> Tensor:
     return (q_nope[rows] if q_pe is None else torch.cat([q_nope[rows], q_pe[rows]], dim=2)).double()
 
 
-def _read(ckv: Tensor, kpe: Tensor | None, pages: Tensor, offsets: Tensor) -> Tensor:
+def _read(ckv: Tensor, kpe: Tensor | None, pages: Tensor, offsets: Tensor, format: str | None = None) -> Tensor:
     """Returns a float64 copy [..., 576 or 512] of the keys at these places."""
     if ckv.element_size() == 1:
-        return read_packed(ckv, pages, offsets)
+        return read_packed(ckv, pages, offsets, format)
     return torch.cat([part.flatten(2)[pages, offsets] for part in (ckv, kpe) if part is not None], dim=-1).double()
 
 

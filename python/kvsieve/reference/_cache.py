@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from kvsieve.reference._e2m1 import LARGEST_E2M1, from_e2m1, to_e2m1
 from kvsieve.reference._scales import LARGEST_E4M3, from_ue8m0, scale_onto, to_ue8m0
 
 _HEAD_DIM = 128
 _SCALE_BYTES = 4
 _VALUE_BYTES = {"fp8": _HEAD_DIM, "fp4": _HEAD_DIM // 2}
 _MAX_ROW_KEYS = 1 << 24
-_E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def new_cache(
@@ -76,22 +76,13 @@ def _to_fp8(keys: Tensor, power_of_two_scales: bool) -> tuple[Tensor, Tensor]:
 def _to_fp4(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the bytes of the values [N, 64] and of the scales [N, 4]. A group that is not finite is NaN and zeros."""
     groups = keys.unflatten(1, (_SCALE_BYTES, -1))
-    scale = scale_onto(_E2M1_SIZES[-1], groups, power_of_two=True)
-    sizes = torch.tensor(_E2M1_SIZES, device=keys.device)
-    midpoints, scaled = (sizes[:-1] + sizes[1:]) / 2, (groups / scale).abs().contiguous()
-    # The two differ only for a tie, which goes to the even code.
-    down, up = torch.bucketize(scaled, midpoints), torch.bucketize(scaled, midpoints, right=True)
-    codes = torch.where(down % 2 == 0, down, up) + 8 * groups.signbit()
-
-    codes = (codes * scale.isfinite()).flatten(1)
-    return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), to_ue8m0(scale[:, :, 0])
+    scale = scale_onto(LARGEST_E2M1, groups, power_of_two=True)
+    return to_e2m1(groups, scale), to_ue8m0(scale[:, :, 0])
 
 
 def _from_fp4(values: Tensor, scales: Tensor) -> Tensor:
     """Returns float64 [..., 128] from the bytes of the values [..., 64] and of the scales [..., 4]."""
-    numbers = values.new_tensor([*_E2M1_SIZES, *(-size for size in _E2M1_SIZES)], dtype=torch.float64)
-    codes = torch.stack([values % 16, values // 16], dim=-1).flatten(-2)
-    return numbers[codes.int()] * from_ue8m0(scales).repeat_interleave(_HEAD_DIM // _SCALE_BYTES, dim=-1)
+    return from_e2m1(values) * from_ue8m0(scales).repeat_interleave(_HEAD_DIM // _SCALE_BYTES, dim=-1)
 
 
 def _scale_bytes(scales: Tensor) -> Tensor:

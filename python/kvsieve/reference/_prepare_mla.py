@@ -28,6 +28,7 @@ def prepare_mla(
     table_rows: Tensor | None = None,
     slots: Tensor | None = None,
     power_of_two_scales: bool = False,
+    format: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Stores the tokens, and returns the float64 rotated queries. Padding is rotated as at position 0."""
@@ -44,7 +45,7 @@ def prepare_mla(
     tokens[:, -64:] = rope(tokens[:, -64:], positions.clamp(min=0), table, interleaved)
     if caches[0].element_size() == 1:
         parts = tokens[:, :512], None if kpe is None else tokens[:, 512:]
-        store_mla_tokens(caches[0], *parts, slots, power_of_two_scales=power_of_two_scales)
+        store_mla_tokens(caches[0], *parts, slots, power_of_two_scales=power_of_two_scales, format=format)
     else:
         inside = (slots >= 0) & (slots < num_pages * page_size)
         for part, values in zip(caches, tokens[inside].split([part.shape[-1] for part in caches], 1), strict=True):

@@ -3,29 +3,27 @@
 import torch
 from torch import Tensor
 
+from kvsieve.reference._mla_cache import token_parts
+
 _MAX_LENGTH = 1 << 24
 _MAX_SLOTS = 2**31 - 1
-_V4_BYTES, _V4_VALUE_BYTES = 584, 576
 
 
-def _parts(cache: Tensor) -> list[Tensor]:
+def _parts(cache: Tensor, format: str | None) -> tuple[Tensor, ...]:
     """Views [pages, page_size, bytes] that together hold each token."""
-    tokens = (cache.squeeze(2) if cache.dim() == 4 else cache).view(torch.uint8)
-    pages, page_size, width = tokens.shape
-    if cache.element_size() > 1 or width != _V4_BYTES:
-        return [tokens]
-    split = tokens.view(pages, page_size * width).tensor_split([page_size * _V4_VALUE_BYTES], dim=1)
-    return [part.unflatten(1, (page_size, -1)) for part in split]
+    return token_parts(cache, format) if cache.element_size() == 1 else (cache.flatten(2).view(torch.uint8),)
 
 
 def _num_slots(cache: Tensor) -> int:
     return cache.shape[0] * cache.shape[1]
 
 
-def copy_mla_tokens(cache: Tensor, source: Tensor, slots: Tensor, source_slots: Tensor) -> None:
+def copy_mla_tokens(
+    cache: Tensor, source: Tensor, slots: Tensor, source_slots: Tensor, *, format: str | None = None
+) -> None:
     copied = (slots >= 0) & (slots < _num_slots(cache)) & (source_slots >= 0) & (source_slots < _num_slots(source))
     writes, reads = slots[copied].long().to(cache.device), source_slots[copied].long().to(source.device)
-    for written, read in zip(_parts(cache), _parts(source), strict=True):
+    for written, read in zip(_parts(cache, format), _parts(source, format), strict=True):
         tokens = read[reads // source.shape[1], reads % source.shape[1]]
         written[writes // cache.shape[1], writes % cache.shape[1]] = tokens.to(cache.device)
 
@@ -78,6 +76,7 @@ def swap_in(
     table_rows: Tensor | None = None,
     num_rows: Tensor | None = None,
     page_size: int | None = None,
+    format: str | None = None,
     out: Tensor | None = None,
     out_sources: Tensor | None = None,
 ) -> Tensor:
@@ -114,7 +113,7 @@ def swap_in(
         sources[row] = torch.tensor([copies.pop(position, -1) for position in picks])
         state[0][line, :size], state[1][line] = torch.tensor(held), torch.tensor(order)
 
-    copy_mla_tokens(cache, host_cache, slots, sources)
+    copy_mla_tokens(cache, host_cache, slots, sources, format=format)
     if out_sources is not None:
         out_sources.copy_(sources)
     return slots if out is None else out.copy_(slots)

@@ -27,9 +27,11 @@ struct KeyBlock {
   int num_keys = 0;
   int num_shared = 0;  // the first keys, which every query sees
   std::array<Token, kBlockKeys> tokens{};
+  std::array<TokenFormat, kBlockKeys> formats{};
   std::array<float, kBlockKeys> positions{};  // exact wherever they decide what a query sees
 
-  void add(Token token, int position, bool is_shared) {
+  void add(Token token, TokenFormat format, int position, bool is_shared) {
+    formats[num_keys] = format;
     tokens[num_keys] = token;
     positions[num_keys++] = static_cast<float>(position);
     if (is_shared) ++num_shared;

@@ -30,11 +30,7 @@ template <class Level, class Query>
 class LaneAttender final : public Attender {
  public:
   KVSIEVE_TARGET LaneAttender(const QueryParams& params, const KeySource& source, const QueryTile& tile)
-      : params_(params),
-        source_(source),
-        format_(params.format),
-        tile_(tile),
-        num_vectors_(ceil_div(tile.num_queries, kLanes)) {
+      : params_(params), source_(source), tile_(tile), num_vectors_(ceil_div(tile.num_queries, kLanes)) {
     // Lanes past the last query repeat it.
     for (int lane = 0; lane < num_vectors_ * kLanes; ++lane) {
       const int query = tile.first_query + std::min(lane, tile.num_queries - 1);
@@ -119,19 +115,18 @@ class LaneAttender final : public Attender {
 
   KVSIEVE_TARGET void start_fetching(const KeyBlock& block) {
     prefetcher_.clear();
-    TokenFormats::with(format_, [&]<KeyFor<Query> Format>(Format) {
-      for (int key = 0; key < block.num_keys; ++key) prefetcher_.template add<Format>(block.tokens[key]);
-    });
+    for (int key = 0; key < block.num_keys; ++key) {
+      TokenFormats::with(block.formats[key],
+                         [&]<KeyFor<Query> Format>(Format) { prefetcher_.template add<Format>(block.tokens[key]); });
+    }
   }
 
   void decode_keys(const KeyBlock& block) {
-    TokenFormats::with(format_, [&]<KeyFor<Query> Format>(Format format) { this->decode_keys(block, format); });
-  }
-
-  template <class Format>
-  KVSIEVE_TARGET void decode_keys(const KeyBlock& block, Format /*format*/) {
-    for (int key = 0; key < block.num_keys; ++key)
-      Decoder::template decode<Format>(block.tokens[key], params_.dtype, keys_[key]);
+    for (int key = 0; key < block.num_keys; ++key) {
+      TokenFormats::with(block.formats[key], [&]<KeyFor<Query> Format>(Format) {
+        Decoder::template decode<Format>(block.tokens[key], params_.dtype, keys_[key]);
+      });
+    }
     for (int key = block.num_keys; key % kLinesAtOnce != 0; ++key) std::ranges::fill(keys_[key], 0.0F);
   }
 
@@ -244,7 +239,6 @@ class LaneAttender final : public Attender {
 
   const QueryParams& params_;
   const KeySource& source_;
-  TokenFormat format_;
   QueryTile tile_;
   int num_vectors_;
   Prefetcher prefetcher_;

@@ -28,7 +28,8 @@ class ListedKeys final : public KeySource {
       const TokenCache& cache = list.cache;
       if (!slot.below(cache.num_slots)) continue;
       const int page = cache.page_size.quotient(slot.low);
-      block.add(token_at(cache.values, cache.rest, page, cache.page_size.remainder(slot.low)), position, true);
+      block.add(token_at(cache.values, cache.rest, page, cache.page_size.remainder(slot.low)), cache.format, position,
+                true);
     }
     return block;
   }

@@ -22,7 +22,7 @@ class PagedKeys final : public KeySource {
       const RawIndex page = params_.page(request, position);
       if (!page.below(params_.num_pages)) continue;
       const Token token = token_at(params_.keys.latent, params_.keys.rope, page.low, params_.offset_in_page(position));
-      block.add(token, position, position < seen_by_all);
+      block.add(token, params_.format, position, position < seen_by_all);
     }
     return block;
   }

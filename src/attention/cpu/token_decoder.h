@@ -60,6 +60,14 @@ class TokenDecoder {
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; i += kLanes) store(values + i, Level::from_half(halves + i) * 256.0F * scale);
   }
+
+  template <int kCount>
+  KVSIEVE_TARGET static void from_codes(E2m1 /*code*/, const std::uint8_t* codes, float scale, float* values) {
+    for (int i = 0; i < kCount; i += 8) {
+      const auto word = load_as<std::uint32_t>(codes + i / 2);
+      for (int j = 0; j < 8; ++j) values[i + j] = e2m1_to_float(word >> 4 * j) * scale;
+    }
+  }
 };
 
 }  // namespace kvsieve::cpu

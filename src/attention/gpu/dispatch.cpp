@@ -15,7 +15,7 @@ AttentionShape shape_of(const QueryParams& params, int max_length, std::optional
           .num_heads = params.num_heads,
           .max_length = max_length,
           .num_requests = num_requests,
-          .is_packed = is_packed(params.format),
+          .is_packed = is_packed(params.format) && !is_widened(params.format),
           .batch_invariant = params.batch_invariant,
           .workspace_is_clean = context.workspace_is_clean};
 }

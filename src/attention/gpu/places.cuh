@@ -120,6 +120,8 @@ class KeyPlace<SparseLaunch> {
 
   __device__ KeyPlace(int slot, bool is_extra) : slot_{.low = slot}, is_extra_(is_extra) {}
 
+  __device__ bool is_extra() const { return is_extra_; }
+
   __device__ bool is_seen(const SparseParams& params) const {
     return is_below(slot_, is_extra_ ? params.lists[1].cache.num_slots : params.lists[0].cache.num_slots);
   }
@@ -177,10 +179,11 @@ class KeyPlace<UnionLaunch> {
   }
 
   __device__ unsigned octets() const { return octets_; }
+  __device__ bool is_extra() const { return key_ >= Unions::kExtra; }
 
   // No cache has the slot that kNoKey leaves.
   __device__ const std::uint16_t* part(const SparseParams& params, bool is_rest) const {
-    return KeyPlace<SparseLaunch>(key_ & ~Unions::kExtra, key_ >= Unions::kExtra).part(params, is_rest);
+    return KeyPlace<SparseLaunch>(key_ & ~Unions::kExtra, is_extra()).part(params, is_rest);
   }
 
  private:

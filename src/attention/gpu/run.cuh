@@ -5,6 +5,7 @@
 
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/kernels.h"
+#include "attention/gpu/widening.cuh"
 #include "cuda/launch.cuh"
 
 namespace kvsieve::gpu {
@@ -19,12 +20,15 @@ void launch_attention(const DeviceFacts& device, const AttentionStep& step, void
 }
 
 // Calls call(Half{}, Format{}), if the format meets its constraint. Packed tokens go with bfloat16 queries.
-template <class Call>
-void with_half_and_format(const QueryParams& params, Call call) {
+template <class Params, class Call>
+void with_half_and_format(const Params& params, Call call) {
   TokenFormats::with(params.format, [&]<class Format>(Format format) {
     static_assert(Format::kPlainValues == 64 || (Format::kIsPacked && Format::kPlainValues == 0),
                   "16 for each of 4 warps");
-    if constexpr (!std::is_invocable_v<Call, __nv_bfloat16, Format>) {
+    if constexpr (WidenedToken<Format>) {
+      static_assert(Fp4Token<Format> || Fp8Token<Format>);
+      if constexpr (!std::is_base_of_v<AttentionParams, Params>) call(__nv_bfloat16{}, WidenedKeys{});
+    } else if constexpr (!std::is_invocable_v<Call, __nv_bfloat16, Format>) {
       return;
     } else if constexpr (Format::kIsPacked) {
       // The tokens that all three kernels are written for.

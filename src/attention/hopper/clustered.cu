@@ -6,6 +6,7 @@
 #include "attention/hopper/clustered/summer.cuh"
 #include "attention/hopper/clustered/weigher.cuh"
 #include "attention/hopper/jobs.cuh"
+#include "attention/hopper/widening_feed.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/cluster.cuh"
 
@@ -26,11 +27,11 @@ __device__ void load_tiles(Shared& storage, const SparseLaunch& params, const gp
   const WarpRows rows;
   const KeyRuns none{};
   gpu::wait_for_earlier_kernels();
-  KeyFeed<SparseLaunch> feed(params, none, item, rows, item.first_key);
+  FeedOf<typename Shared::Format, SparseLaunch> feed(params, none, item, rows, item.first_key);
   const auto in_bulk = [] { return true; };  // which is sooner here, even if other clusters read the same keys
   typename Shared::Cursor cursor;
   for_tiles(item, cursor, [&](int position) {
-    const KeyRows source = feed.take(position);
+    const auto source = feed.take(position);
     typename Shared::Stage& stage = storage.stages[cursor.stage];
     stage.read.wait(cursor.parity ^ 1);
     source.start_loading(storage.tiles[cursor.stage], rows, none, in_bulk, stage.landed, stage.seen);

@@ -140,7 +140,7 @@ class KeyFeed {
     return keys;
   }
 
- private:
+ protected:
   const Launch& params_;
   const KeyRuns& runs_;
   const gpu::WorkItem& item_;

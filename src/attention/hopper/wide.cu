@@ -2,6 +2,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <concepts>
+
 #include "attention/gpu/run.cuh"
 #include "attention/hopper/wide/loader.cuh"
 #include "attention/hopper/wide/storage.cuh"
@@ -12,7 +14,7 @@
 namespace kvsieve::hopper::wide {
 namespace {
 
-template <class Half, class Launch>
+template <class Half, class Format, class Launch>
 __global__ void __launch_bounds__(Storage<Launch>::kThreads, 1)
     wide_kernel(const __grid_constant__ Launch params, const __grid_constant__ KeyRuns runs) {
   using Shared = Storage<Launch>;
@@ -34,7 +36,7 @@ __global__ void __launch_bounds__(Storage<Launch>::kThreads, 1)
   const int warpgroup = Warp::uniform_index() / kWarpgroupWarps;
   if (warpgroup == 0) {
     ptx::lower_registers<24>();
-    Loader<Launch>(storage, params, runs).run();
+    Loader<Format, Launch>(storage, params, runs).run();
   } else if (warpgroup == 1) {
     ptx::raise_registers<168>();
     Weigher<Half, Launch>(storage, params).run();
@@ -51,9 +53,9 @@ namespace kvsieve::gpu {
 
 template <class Launch>
 void launch_wide(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
-  with_half(params, [&]<class Half>(Half) {
-    launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<Half, Launch>, hopper::wide::Storage<Launch>>(
-        device, step, stream, params, hopper::KeyRuns::of(params));
+  with_half_and_format(params, [&]<class Half, std::derived_from<HalfToken> Format>(Half, Format) {
+    launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<Half, Format, Launch>,
+                     hopper::wide::Storage<Launch>>(device, step, stream, params, hopper::KeyRuns::of(params));
   });
 }
 
@@ -63,7 +65,7 @@ template void launch_wide(const DeviceFacts&, const UnionLaunch&, const Attentio
 
 template <>
 void launch_wide(const DeviceFacts& device, const UnpackedLaunch& params, const AttentionStep& step, void* stream) {
-  launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<__nv_bfloat16, UnpackedLaunch>,
+  launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<__nv_bfloat16, HalfToken, UnpackedLaunch>,
                    hopper::wide::Storage<UnpackedLaunch>>(device, step, stream, params, hopper::KeyRuns{});
 }
 

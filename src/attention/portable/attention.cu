@@ -39,13 +39,22 @@ class ItemAttention {
     int refill_position = position;
     const auto load = [&] {
       if (loads && refill_position < end_key)
-        loader.start_next(storage_.keys[refill.stage], storage_.stages[refill.stage]);
+        loader.start_next(storage_.keys[refill.stage], storage_.stages[refill.stage], refill_position);
+      if (gpu::kWidens<Format>) ptx::commit_copies();
       refill.advance();
       refill_position += kStageKeys;
+    };
+    // Tokens are widened a stage ahead.
+    const auto widen = [&](Cursor at, int first_key) {
+      if constexpr (gpu::kWidens<Format>) {
+        ptx::wait_copies<Shared::kStages - 2>();
+        if (loads && first_key < end_key) loader.widen(storage_.keys[at.stage], storage_.stages[at.stage], first_key);
+      }
     };
 #pragma unroll 1
     for (int i = 0; i < Shared::kStages; ++i) load();
     take_queries();
+    widen(cursor, position);
 
     const bool has_queries = squad() * kSquadQueries < Warp::from_lane(item_.num_queries, 0);
     const int common_end = gpu::kIsDense<Launch> ? Warp::from_lane(item_.common_end, 0) : end_key;
@@ -66,6 +75,9 @@ class ItemAttention {
       if (works) multiply(logits, keys, turn % 2);
       sync_logits(logits, keys, is_ragged);  // the stage before is read, too
       if (turn > 0) load();
+      Cursor next = cursor;
+      next.advance();
+      widen(next, position + kStageKeys);
       if (!works) continue;
 
       add_other_quarters(logits, turn % 2);

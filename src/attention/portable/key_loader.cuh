@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "attention/gpu/places.cuh"
+#include "attention/gpu/widening.cuh"
 #include "attention/portable/storage.cuh"
 
 namespace kvsieve::portable {
@@ -21,21 +22,43 @@ class KeyLoader {
         position_(item.first_key + Warp::lane() / kKeys * kStageKeys + warp * kKeys + Warp::lane() % kKeys),
         next_(params, item, position_) {}
 
-  __device__ void start_next(Keys& tile, Stage& stage) {
+  // `position` is that of the stage's first key.
+  __device__ void start_next(Keys& tile, Stage& stage, int position) {
     if (first_lane_ == 0) look_up();
-    copy<Keys::kValueBytes>(tile, 0, values_);
-    copy<Keys::kRestBytes>(tile, Keys::kValueBytes, rest_);
+    if constexpr (gpu::kWidens<Format>) {
+      const int lane = first_lane_ + gpu::TokenPart::token();
+      own_part(tile, position)
+          .start_loading(gpu::pointer_from_lane(values_, lane), gpu::pointer_from_lane(rest_, lane));
+    } else {
+      copy<Keys::kValueBytes>(tile, 0, values_);
+      copy<Keys::kRestBytes>(tile, Keys::kValueBytes, rest_);
+    }
     stage.landed.arrive_after_copies();
     if (Warp::lane() == 0) {
       stage.seen[warp_] = static_cast<std::uint8_t>(seen_ >> first_lane_ & ((1U << kKeys) - 1));
-      stage.landed.arrive();
+      if (!gpu::kWidens<Format>) stage.landed.arrive();
     }
     __syncwarp();
     first_lane_ = (first_lane_ + kKeys) & (Warp::kThreads - 1);
   }
 
+  // Finishes a stage of widened tokens, once this thread's copies have landed.
+  __device__ void widen(Keys& tile, Stage& stage, int position) const {
+    own_part(tile, position).widen();
+    __syncwarp();  // the values are written
+    if (Warp::lane() == 0) stage.landed.arrive();
+    __syncwarp();
+  }
+
  private:
   static constexpr int kKeys = kStageKeys / kSquadWarps;
+  static_assert(kKeys == gpu::TokenPart::kWarpTokens);
+
+  __device__ gpu::TokenPart own_part(Keys& tile, int position) const {
+    const int key = warp_ * kKeys + gpu::TokenPart::token();
+    std::uint8_t* const first = tile.rows[key] + 2 * gpu::TokenPart::first_value();
+    return {first, first + 16, 128, gpu::holds_fp4(params_, position + key >= item_.request.length)};
+  }
 
   __device__ void look_up() {
     values_ = next_.part(params_, false);

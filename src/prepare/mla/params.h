@@ -9,7 +9,8 @@
 
 namespace kvsieve {
 
-// The packed tokens that it writes: the values that RoPE turns stay in bfloat16, and the others become E4M3.
+// The packed tokens that it writes beside the widened ones: the values that RoPE turns stay in bfloat16, and the others
+// become E4M3.
 template <class Format>
 concept PreparedToken = std::is_same_v<typename Format::Code, E4m3> && Format::kLatentValues == kLatentDim &&
                         Format::kPlainValues == kRopeDim;

@@ -57,9 +57,10 @@ TokenTarget check_half_target(Argument& cache, const MlaInputs& inputs) {
 }
 
 TokenTarget check_target(Argument cache, const MlaInputs& inputs) {
-  if (!is_packed(inputs.cache.dtype)) return check_half_target(cache, inputs);
-  const PackedCache parts = check_packed_cache(cache);
-  if (!TokenFormats::is(parts.format, []<class Format>(Format) { return PreparedToken<Format>; })) {
+  if (!inputs.format && !is_packed(inputs.cache.dtype)) return check_half_target(cache, inputs);
+  const PackedCache parts = check_packed_cache(cache, {inputs.format});
+  if (!is_widened(parts.format) &&
+      !TokenFormats::is(parts.format, []<class Format>(Format) { return PreparedToken<Format>; })) {
     const auto widths =
         TokenFormats::alternatives([]<PreparedToken Format>(Format) { return width_and_name<Format>(); });
     cache.fail_shape("a width of ", widths, "; store_mla_tokens takes others");

@@ -7,6 +7,7 @@
 #include "formats/token_formats.h"
 #include "prepare/keys.h"
 #include "prepare/mla/params.h"
+#include "prepare/token_blocks.h"
 
 namespace kvsieve {
 
@@ -88,6 +89,8 @@ class LaneToken {
   // The addresses are those of the token's two parts.
   KVSIEVE_HOST_DEVICE void store(std::uint8_t* values, std::uint8_t* rest) const {
     const TokenFormat format = params_.target.parts.format;
+    if (is_widened(format))
+      return TokenFormats::with(format, [&]<WidenedToken Format>(Format) { store_blocks<Format>({values, rest}); });
     if (format != kHalfTokens)
       return TokenFormats::with(format, [&]<PreparedToken Format>(Format) { store_packed<Format>(values, rest); });
     params_.target.dtype == DType::kFloat16 ? store_halves<DType::kFloat16>(values, rest)
@@ -119,6 +122,19 @@ class LaneToken {
     if (params_.has_kpe) return;
     KVSIEVE_UNROLL
     for (int i = 0; i < 2 * kRun; ++i) rope_.at[i / kRun][i % kRun] = latent_[kLast].at[2 + i / kRun][i % kRun];
+  }
+
+  // The rotated values are quantised too.
+  template <class Format>
+  KVSIEVE_HOST_DEVICE void store_blocks(const CodePlace& place) const {
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v) {
+      Vector vector = latent_[v];
+      Vector::for_each([&](int b, int i) {
+        if (v == kLast && b >= 2) vector.at[b][i] = rope_.at[b % 2][i];
+      });
+      store_token_blocks<Format>(lanes_, vector, v * kVectorDim, place);
+    }
   }
 
   template <class Format>

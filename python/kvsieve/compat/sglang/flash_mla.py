@@ -1,9 +1,11 @@
-"""SGLang's wrappers of FlashMLA. They differ from FlashMLA's own calls in their schedule and in their base for logs."""
+"""SGLang's wrappers of FlashMLA. They differ from its own calls in their schedule, defaults and base for logs."""
 
 from torch import Tensor
 
+from kvsieve._core.arguments import check_tensors
+
 from .. import flash_mla
-from ..flash_mla import FlashMLASchedMeta, flash_mla_with_kvcache
+from ..flash_mla import FlashMLASchedMeta
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -20,6 +22,43 @@ def get_mla_metadata(
     if cache_seqlens is None:
         return flash_mla.get_mla_metadata()
     return flash_mla.get_mla_decoding_metadata(cache_seqlens, num_q_tokens_per_head_k or 1, num_heads_k or 1)
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: object,
+    num_splits: object = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    kv_format: str | None = None,
+    *,
+    use_legacy: bool = True,
+    heads_per_group: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """FlashMLA's call, on the legacy formats by default. With a schedule in tensors, 528 bytes are not V4.1's."""
+    check_tensors("flash_mla_with_kvcache", ("k_cache",), (k_cache,))
+    if kv_format is None and isinstance(tile_scheduler_metadata, Tensor) and k_cache.shape[-1:] == (528,):
+        kv_format = "V32_NO_ROPE"
+    return flash_mla.flash_mla_with_kvcache(
+        q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits, softmax_scale, causal,
+        descale_q=descale_q, descale_k=descale_k, is_fp8_kvcache=is_fp8_kvcache, indices=indices, attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache, topk_length=topk_length,
+        extra_topk_length=extra_topk_length, kv_format=kv_format, use_legacy=use_legacy,
+        heads_per_group=heads_per_group,
+    )  # fmt: skip
 
 
 def flash_mla_sparse_fwd(

@@ -15,7 +15,7 @@ from ..dice import FLOATS, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed
 from .paging import draw_paging
 from .registry import recipe
-from .tokens import cache_tokens, split_tokens
+from .tokens import V41_FORMATS, cache_tokens, draw_format, split_tokens
 
 _TOLERANCE = 0.02  # of the norm of a head's output, and of its log-sum-exp
 _UNDERFLOW = 1e-5  # a sink can scale an output down to float16's subnormals
@@ -103,18 +103,20 @@ def _draw_listed_keys(dice: Dice, queries: Tensor, dim: int, format: str | None,
         "kpe": kpe,
         "slots": dice.index(slots),
         "slot_counts": dice.index(counts) if has_counts else None,
+        "format": format,
     }
 
 
 @recipe("sparse_mla_attention", cases=4, takes_workspace=True)
 def sparse_mla_attention(dice: Dice) -> Trial:
-    format = dice.pick(None, None, "v32", "v32", "v4")
+    format = draw_format(dice, None, None, "v32", "v32", "v4")
     has_rope = format == "v32" if format else dice.maybe(0.7)
     dim = LATENT_DIM + ROPE_DIM * has_rope
     arguments = _draw_queries(dice, torch.bfloat16 if format else dice.pick(*_HALVES), dim)
     rows, heads = arguments["lse"].shape
     arguments |= _draw_listed_keys(dice, arguments["q_nope"], dim, format, 128 * dice.scale)
     if dice.maybe(0.3):
+        format = dice.pick(*V41_FORMATS) if format in V41_FORMATS else format
         extra = _draw_listed_keys(dice, arguments["q_nope"], dim, format, 128)
         arguments |= {f"extra_{name}": value for name, value in extra.items()}
     arguments["sink"] = 3 + 3 * dice.normal(heads) if dice.maybe(0.3) else None

@@ -14,7 +14,7 @@ from ..trial import Arguments, Trial
 from .keys import draw_cache_kind
 from .paging import draw_paging
 from .registry import recipe
-from .tokens import split_tokens
+from .tokens import draw_format, split_tokens
 
 
 def _draw_stores(dice: Dice, num_slots: int, dim: int) -> tuple[Tensor, Tensor]:
@@ -56,7 +56,7 @@ def gather_keys(dice: Dice) -> Trial:
 
 @recipe("store_mla_tokens")
 def store_mla_tokens(dice: Dice) -> Trial:
-    format, page_size = dice.pick("v32", "v4"), dice.pick(1, 6, 64, 64)
+    format, page_size = draw_format(dice, "v32", "v4"), dice.pick(1, 6, 64, 64)
     pages = pages_of(dice.size(64 * dice.scale), page_size)
     tokens, slots = _draw_stores(dice, pages * page_size, LATENT_DIM + ROPE_DIM)
     arguments = {
@@ -64,6 +64,7 @@ def store_mla_tokens(dice: Dice) -> Trial:
         "ckv": tokens[:, :LATENT_DIM],
         "kpe": tokens[:, LATENT_DIM:] if format == "v32" else None,
         "slots": slots,
+        "format": format,
         "power_of_two_scales": dice.maybe(),
     }
     return Trial(arguments)
@@ -72,13 +73,17 @@ def store_mla_tokens(dice: Dice) -> Trial:
 @recipe("gather_mla_tokens")
 def gather_mla_tokens(dice: Dice) -> Trial:
     def expect(got: Arguments, wanted: Arguments) -> None:
-        wanted["out"].copy_(reference.gather_mla_tokens(wanted["cache"], wanted["slots"]).float())
+        wanted["out"].copy_(
+            reference.gather_mla_tokens(wanted["cache"], wanted["slots"], format=wanted["format"]).float()
+        )
 
-    format, page_size = dice.pick("v32", "v4"), dice.pick(1, 6, 64, 64)
+    format, page_size = draw_format(dice, "v32", "v4"), dice.pick(1, 6, 64, 64)
     pages, count = pages_of(dice.size(64 * dice.scale), page_size), dice.size(64 * dice.scale)
     num_slots, dim = pages * page_size, LATENT_DIM + ROPE_DIM * (format == "v32")
     cache = reference.new_mla_cache(pages, page_size, format=format, device=dice.device)
     tokens = dice.vectors(num_slots, dim, dtype=torch.float32)
-    reference.store_mla_tokens(cache, *split_tokens(dice, tokens), dice.arange(num_slots))
+    reference.store_mla_tokens(cache, *split_tokens(dice, tokens), dice.arange(num_slots), format=format)
     slots = dice.index(dice.spoilt(dice.integers(num_slots, count), num_slots))
-    return Trial({"cache": cache, "slots": slots, "out": dice.output(count, dim, dtype=torch.bfloat16)}, expect)
+    return Trial(
+        {"cache": cache, "slots": slots, "format": format, "out": dice.output(count, dim, dtype=torch.bfloat16)}, expect
+    )

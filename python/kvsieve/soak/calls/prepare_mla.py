@@ -6,7 +6,7 @@ from torch import Tensor
 import kvsieve
 from kvsieve import reference
 from kvsieve.bench.harness.case import LATENT_DIM, ROPE_DIM
-from kvsieve.reference._mla_cache import _parts
+from kvsieve.reference._mla_cache import token_parts
 
 from ..dice import FLOATS, NAN_BYTE, Dice
 from ..trial import Arguments, Trial, accept, is_near
@@ -32,12 +32,11 @@ def _accept_rounded(got: Tensor, wanted: Tensor) -> None:
     accept(got.view(torch.uint8), wanted.view(torch.uint8), is_right)
 
 
-def _accept_packed(got: Tensor, wanted: Tensor) -> None:
+def _accept_packed(got: Tensor, wanted: Tensor, format: str) -> None:
     slots = torch.arange(got.shape[0] * got.shape[1], device=got.device)
-    is_right = _are_near(
-        reference.gather_mla_tokens(got, slots), reference.gather_mla_tokens(wanted, slots), _CODE_STEP
-    )
-    for found, part in zip(_parts(got), _parts(wanted), strict=True):
+    tokens = (reference.gather_mla_tokens(cache, slots, format=format) for cache in (got, wanted))
+    is_right = _are_near(next(tokens), next(tokens), _CODE_STEP)
+    for found, part in zip(token_parts(got, format), token_parts(wanted, format), strict=True):
         accept(found, part, is_right.view(*got.shape[:2], 1))
 
 
@@ -46,12 +45,16 @@ def _expect(got: Arguments, wanted: Arguments) -> None:
     _accept_rounded(got["out"], wanted["out"])
     caches = got["cache"], wanted["cache"]
     for found, cache in zip(*caches, strict=True) if isinstance(caches[0], tuple) else [caches]:
-        (_accept_packed if cache.element_size() == 1 else _accept_rounded)(found, cache)
+        if wanted["format"]:
+            _accept_packed(found, cache, wanted["format"])
+        else:
+            _accept_rounded(found, cache)
 
 
-def _blank_cache(dice: Dice, pages: int, page_size: int, has_kpe: bool) -> Tensor | tuple[Tensor, Tensor]:
-    if dice.maybe():
-        format = "v32" if has_kpe else "v4"
+def _blank_cache(
+    dice: Dice, pages: int, page_size: int, has_kpe: bool, format: str | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    if format:
         return reference.new_mla_cache(pages, page_size, format=format, device=dice.device).fill_(NAN_BYTE)
     dtype = dice.pick(torch.bfloat16, torch.float16)
 
@@ -69,9 +72,11 @@ def prepare_mla(dice: Dice) -> Trial:
     dtype, has_kpe, placed = dice.pick(*FLOATS), dice.maybe(0.7), draw_rows(dice, rows, page_size)
     ckv, kpe = split_tokens(dice, dice.vectors(rows, LATENT_DIM + ROPE_DIM * has_kpe, dtype=dtype))
     weight = (1 + dice.normal(LATENT_DIM) / 4).to(dice.pick(*FLOATS))
+    format = dice.pick(None, "v32" if has_kpe else dice.pick("v4", "v41", "v41_new"))
     arguments = {
         "q_pe": dice.normal(rows, heads, 3 * ROPE_DIM, dtype=dtype)[:, :, -ROPE_DIM:],
-        "cache": _blank_cache(dice, placed.num_slots // page_size, page_size, has_kpe),
+        "cache": _blank_cache(dice, placed.num_slots // page_size, page_size, has_kpe, format),
+        "format": format,
         "ckv": ckv,
         "kpe": kpe,
         "positions": dice.index(placed.positions),

@@ -1,6 +1,7 @@
 """Attention's tokens, and caches of them."""
 
 import math
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -8,6 +9,15 @@ from kvsieve import reference
 from kvsieve.bench.harness.case import LATENT_DIM
 
 from ..dice import NAN_BYTE, Dice
+
+_Format = TypeVar("_Format", bound=str | None)
+
+V41_FORMATS = ("v41", "v41_fp4", "v41_new", "v41_fp4_new")
+
+
+def draw_format(dice: Dice, *others: _Format) -> _Format | str:
+    """One of these, or at times one of DeepSeek-V4.1's."""
+    return dice.pick(*V41_FORMATS) if dice.maybe(0.25) else dice.pick(*others)
 
 
 def split_tokens(dice: Dice, vectors: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -31,6 +41,6 @@ def cache_tokens(
     cache = reference.new_mla_cache(len(tokens) // page_size, page_size, format=format, device=dice.device)
     reference.store_mla_tokens(
         cache.fill_(NAN_BYTE), *split_tokens(dice, tokens), dice.arange(len(tokens)).masked_fill(~is_seen, -1),
-        power_of_two_scales=may_round or dice.maybe(),
+        power_of_two_scales=may_round or dice.maybe(), format=format,
     )  # fmt: skip
     return cache, None

@@ -1,8 +1,8 @@
 // The warpgroup that fills the ring, and whose first warp finds the items.
 #pragma once
 
-#include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/narrow/storage.cuh"
+#include "attention/hopper/widening_feed.cuh"
 #include "cuda/launch.cuh"
 
 namespace kvsieve::hopper::narrow {
@@ -13,10 +13,10 @@ __device__ __forceinline__ void load_tiles(Shared& storage, const Launch& params
   typename Shared::Cursor cursor;
   storage.jobs.for_each([&](const gpu::WorkItem& item, unsigned index) {
     if (index == 0) gpu::wait_for_earlier_kernels();
-    KeyFeed<Launch> feed(params, runs, item, rows, item.first_key);
+    FeedOf<typename Shared::Format, Launch> feed(params, runs, item, rows, item.first_key);
     const auto is_read_once = [&] { return gpu::is_read_once<Shared::kTileQueries>(params, item); };
     for_tiles(item, cursor, [&](int position) {
-      const KeyRows source = feed.take(position);
+      const auto source = feed.take(position);
       typename Shared::Stage& stage = storage.stages[cursor.stage];
       stage.summed.wait(cursor.parity ^ 1);
       if (gpu::kIsUnion<Launch>) stage.octets.set(rows, source.octets);
