@@ -29,9 +29,10 @@ GPU = torch.device("cuda")
 RAGGED = Case("ragged", (700, 1, 70, 1001), k=128)
 DECODE = picking(RAGGED)
 V4 = picking(RAGGED, 32, "v4", window=128)
+V41 = picking(RAGGED, 8, "v41", window=128)
 PREFILL = picking(causal(12, 300, k=128), 128)
 STEP = stepping(RAGGED)
-CASES = [DECODE, picking(RAGGED, cache="bf16"), V4, PREFILL, picking(causal(12, 130, k=128), cache="bf16"), STEP]
+CASES = [DECODE, picking(RAGGED, cache="bf16"), V4, V41, PREFILL, picking(causal(12, 130, k=128), cache="bf16"), STEP]
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +46,7 @@ def test_every_contender_passes_its_check_and_reports_its_error(bench_everyone, 
     pytest.importorskip("matplotlib")
     for case, row in zip(CASES, bench_everyone("sparse_cpu", CASES, "--plot", tmp_path / "run.png").rows, strict=True):
         assert ("floor" in row.values) != case.has_prefill
-        assert ("torch-sparse" in row.values) != (case in (V4, STEP))
+        assert ("torch-sparse" in row.values) != (case in (V4, V41, STEP))
         assert 1e-4 < row.deviations[f"kvsieve-{case.job}"] < 5e-3
 
 

@@ -26,7 +26,7 @@ QUESTIONS: dict[str, tuple[str, tuple[Suite, ...]]] = {
         "How fast is attention?",
         (
             *(sparse.sparse_decode, sparse.sparse_speculative, sparse.sparse_variants, sparse.sparse_prefill),
-            *(sparse.sparse_step, dense.mla_long),
+            *(sparse.sparse_v41, sparse.sparse_step, dense.mla_long),
         ),
     ),
     "layer": (

@@ -19,6 +19,7 @@ KEY_BYTES = {
     "bf16": 2 * (LATENT_DIM + ROPE_DIM),
     "v32": 656,
     "v4": 584,
+    "v41_fp4_new": 288,
 }
 MAX_DECODE_ROWS = 8  # a request with more rows than speculative decode gives it counts as prefill
 NORMAL = "normal"
@@ -96,7 +97,7 @@ class Case:
 
     @property
     def query_dim(self) -> int:
-        return HEAD_DIM if not self.attends else LATENT_DIM if self.format == "v4" else LATENT_DIM + ROPE_DIM
+        return HEAD_DIM if not self.attends else LATENT_DIM + ROPE_DIM * (not self.format.startswith("v4"))
 
     @property
     def flop(self) -> int:

@@ -34,7 +34,7 @@ def _kvsieve(batch: SparseBatch, *, own_buffers: bool = True) -> Attend:
 
 def _torch(batch: SparseBatch) -> Attend | None:
     """Gathers and attends in float32, as many rows at a time as keep the temporaries bounded."""
-    if batch.case.format == "v4":
+    if batch.case.query_dim == LATENT_DIM:
         return None
     out, lse = batch.new_outputs()
     step = max((1 << 17 if batch.device.type == "cuda" else 1 << 12) // batch.case.k, 1)

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from ..attention.inputs import DTYPE, MlaBatch, split
-from ..harness.case import PAGE_SIZE, Case, pages_of
+from ..harness.case import LATENT_DIM, PAGE_SIZE, Case, pages_of
 from ..indexer import inputs as indexer
 from ..indexer.check import best_positions
 from ..indexer.inputs import ALL_ROWS, ENOUGH_LAUNCHES, Batch, Rows, shuffled_table
-from .tokens import widened
+from .tokens import new_pool, widened
 
 STEP_HEADS = 16
 STEP_FORMAT = "v32"
 _MAX_LAYERS = 2 * ENOUGH_LAUNCHES  # enough for one row's 2,048 FP8 tokens to pass four times an H100's L2
+_WINDOW_FORMATS = {"v41_fp4_new": "v41_new"}  # where a window has another format than the picks
 _GATHER_BOUND_HEADS = 64
 _DRAWS_AT_ONCE = 1 << 24
 # Of 16 k keys, 4 neighbouring rows that are alike then pick 1.65 k between them, and 8 rows 2.1 k.
@@ -63,6 +64,12 @@ class SparseBatch(MlaBatch):
         self.q = self._normal(self.rows, case.heads, case.query_dim, dtype=DTYPE)
         self.sink = _SINK_MEAN + self._normal(case.heads, dtype=torch.float32) if case.window else None
         self.window_slots = self._window_slots() if case.window else None
+        self._windows = {layer: layer[case.num_pages :] for layer in self.layers}
+        if format := _WINDOW_FORMATS.get(case.format):
+            pages = _layer_pages(case) - case.num_pages
+            self._windows = dict(
+                zip(self.layers, new_pool(count * pages, self.device, format).split(pages), strict=True)
+            )
 
     @cached_property
     def slots(self) -> Tensor:
@@ -92,15 +99,17 @@ class SparseBatch(MlaBatch):
 
     def caches(self, layer: Tensor) -> tuple[Tensor, Tensor | None]:
         """The cache that the picks are in, and the window's."""
-        return layer[: self.case.num_pages], layer[self.case.num_pages :] if self.case.window else None
+        return layer[: self.case.num_pages], self._windows[layer] if self.case.window else None
 
     def arguments(self, layer: Tensor, rows: Rows = ALL_ROWS) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What `sparse_mla_attention` takes before the slots, and its keywords."""
         q, (cache, window) = self.q[rows], self.caches(layer)
-        keywords = {}
+        keywords: dict[str, Any] = {}
         if self.window_slots is not None:
             keywords = {"sink": self.sink, "extra_ckv": window, "extra_slots": self.window_slots[rows]}
-        queries = (q, None) if self.case.format == "v4" else split(q)
+        if self.case.format in _WINDOW_FORMATS:
+            keywords |= {"format": self.case.format, "extra_format": _WINDOW_FORMATS[self.case.format]}
+        queries = (q, None) if self.case.query_dim == LATENT_DIM else split(q)
         keys = split(cache) if self.case.format == "bf16" else (cache, None)
         return (*queries, *keys), keywords
 

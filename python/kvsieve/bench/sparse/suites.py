@@ -9,7 +9,7 @@ from ..harness.case import Case
 from ..harness.shapes import K, causal, drafted, mooncake, uniform, with_rows_alike, workload
 from ..harness.suite import suite
 
-_FORMATS = {"fp8": "v32", "bf16": "bf16", "v4": "v4"}
+_FORMATS = {"fp8": "v32", "bf16": "bf16", "v4": "v4", "v41": "v41_fp4_new"}
 _CONTEXT = 32 * K
 _PEER = "flashmla-sparse"
 _DECODE_PEERS = (_PEER, "sglang-triton", "flashinfer-sm90", "flashinfer-p1")
@@ -75,6 +75,14 @@ def sparse_variants() -> Iterator[Case]:
     yield from (_decode(rows, heads, "bf16") for rows, heads in ((1, 16), (64, 16), (64, 128)))
     yield from (_decode(rows, 32) for rows in (1, 64))
     yield from (_v4(rows, heads, quick=(rows, heads) == (64, 64)) for heads, rows in product((16, 64), (1, 64)))
+
+
+@suite("Sparse attention: DeepSeek-V4.1's tokens against V4's", ("kvsieve-sparse",))
+def sparse_v41() -> Iterator[Case]:
+    prompt = with_rows_alike(causal(4 * K, _CONTEXT // 2))
+    for heads, batch in product((8, 16, 64), (*(uniform(rows, _CONTEXT // 4) for rows in (1, 8, 32, 64, 128)), prompt)):
+        v4 = picking(batch, heads, "v4", k=512, window=128, quick=(len(batch.seq_lens), heads) == (64, 16))
+        yield from (v4, picking(batch, heads, "v41", k=512, window=128, quick=v4.quick, baseline=v4.name))
 
 
 @suite(

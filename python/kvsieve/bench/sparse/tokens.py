@@ -16,11 +16,11 @@ _V32_SCALES = 4
 def store(cache: Tensor, format: str, vectors: Tensor, slots: Tensor) -> None:
     """Scales are powers of two, so bfloat16 holds the values exactly and a peer that converts them loses nothing."""
     rope = vectors[:, LATENT_DIM:] if format == "v32" else None
-    kvsieve.store_mla_tokens(cache, vectors[:, :LATENT_DIM], rope, slots, power_of_two_scales=True)
+    kvsieve.store_mla_tokens(cache, vectors[:, :LATENT_DIM], rope, slots, power_of_two_scales=True, format=format)
 
 
 def new_pool(num_pages: int, device: torch.device, format: str) -> Tensor:
-    """A cache [pages, 64, 1, 576 | 656 | 584] full of normal vectors."""
+    """A cache of pages of 64 tokens, full of normal vectors."""
     if format == "bf16":
         return dense.new_pool(num_pages, device).unsqueeze(2)
     pool = kvsieve.new_mla_cache(num_pages, PAGE_SIZE, format=format, device=device)
