@@ -12,6 +12,7 @@ set(runtime_sources
 # For sm_80 and later.
 set(portable_sources
     src/attention/gpu/merge.cu
+    src/attention/gqa/gpu.cu
     src/attention/portable/attention.cu
     src/cache/gather_keys_gpu.cu
     src/cache/gather_tokens_gpu.cu

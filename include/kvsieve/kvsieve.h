@@ -7,6 +7,7 @@
 #include "kvsieve/context.h"
 #include "kvsieve/distributed.h"
 #include "kvsieve/errors.h"
+#include "kvsieve/gqa.h"
 #include "kvsieve/indexer.h"
 #include "kvsieve/info.h"
 #include "kvsieve/limits.h"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from kvsieve import distributed, reference
 from kvsieve._calls.attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve._calls.cache import gather_keys, gather_mla_tokens, new_cache, new_mla_cache, store_keys, store_mla_tokens
+from kvsieve._calls.gqa import block_sparse_attention, sparse_attention
 from kvsieve._calls.indexer import find_prefix_groups, index_scores, index_scores_flat, index_topk, index_topk_flat
 from kvsieve._calls.info import BuildInfo, backend, build_info, check_errors
 from kvsieve._calls.prepare import (
@@ -37,6 +38,7 @@ __all__ = [
     "Rotation",
     "SwapState",
     "backend",
+    "block_sparse_attention",
     "build_info",
     "check_errors",
     "copy_mla_tokens",
@@ -66,6 +68,7 @@ __all__ = [
     "rope_table",
     "route",
     "sm_budget",
+    "sparse_attention",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",

@@ -49,14 +49,18 @@ struct QueryParams {
   TokenFormat format = kHalfTokens;  // of the keys, or of their first cache. Packed ones' queries are bfloat16.
   LatentVectors queries;             // [rows, heads]; `rope.data` is null if keys have only their latent values
 
+  int head_dim = 0;  // of grouped-query attention, whose keys have no format and whose values lie apart; 0 for MLA
+
   float scale_log2 = 1.0F;  // sm_scale * log2(e); positive and finite
   float lse_unit = 1.0F;    // multiplies the base-2 log-sum-exp: 1, or ln(2) for base e
   bool batch_invariant = false;
   Vectors<const float> sinks;  // optional, [1, heads] of one logit, in base e
 
-  Vectors<std::uint16_t> out;  // [rows, heads] of the format's latent values
+  Vectors<std::uint16_t> out;  // [rows, heads] of out_dim() values
   Vectors<float> lse;          // [rows, heads] of one value
   Vectors<float> max_logits;   // optional; like `lse`, and in its unit
+
+  [[nodiscard]] int out_dim() const { return head_dim > 0 ? head_dim : latent_values(format); }
 
   // Both are in base 2. A maximum passes over NaN, so it is told by the lse.
   KVSIEVE_HOST_DEVICE void write_lse(int row, int head, float lse_log2, float top) const {

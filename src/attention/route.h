@@ -107,6 +107,12 @@ struct AttentionStep {
   bool clears = false;    // dense: blocks take items by ticket, and the counters must be cleared first
 };
 
+inline void add_merge(AttentionStep& step, int partials, const Card& card) {
+  const bool has_many = card.is_whole() && partials > card.sms * kMergeWarps;
+  step.partials = partials;
+  step.merge_blocks = lesser(partials, (has_many ? 2 : 1) * card.sms);
+}
+
 struct DenseRoute {
   AttentionStep first;
   std::optional<AttentionStep> second = std::nullopt;  // if both kernels run, and one of them finds nothing to do

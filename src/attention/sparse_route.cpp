@@ -41,12 +41,6 @@ int sparse_pieces(const AttentionShape& shape, int tile_keys, int whole_items, i
   return best;
 }
 
-void add_merge(AttentionStep& step, int partials, const Card& card) {
-  const bool has_many = card.is_whole() && partials > card.sms * kMergeWarps;
-  step.partials = partials;
-  step.merge_blocks = std::min(partials, (has_many ? 2 : 1) * card.sms);
-}
-
 AttentionStep sparse_step(AttentionKernel kernel, const AttentionShape& shape, int whole_items, int most_partials,
                           const Card& card) {
   AttentionStep step{.kernel = kernel};

@@ -112,8 +112,8 @@ Vectors<float> check_statistic(const Argument& source, const char* name, const T
 }
 
 void check_results(const Argument& q_nope, const AttentionOutputs& outputs, QueryParams& params) {
-  params.out = vectors_of<std::uint16_t>(check_out(q_nope, outputs.out, params.num_rows, params.num_heads,
-                                                   latent_values(params.format), kCudaVectorAlignment));
+  params.out = vectors_of<std::uint16_t>(
+      check_out(q_nope, outputs.out, params.num_rows, params.num_heads, params.out_dim(), kCudaVectorAlignment));
   params.lse = check_statistic(q_nope, "lse", outputs.lse, params.num_rows, params.num_heads);
 }
 

@@ -4,6 +4,7 @@
 #include "binding/call.h"
 #include "binding/ffi.h"
 #include "kvsieve/attention.h"
+#include "kvsieve/gqa.h"
 
 namespace kvsieve::ffi {
 namespace {
@@ -52,6 +53,38 @@ void sparse_mla_attention(Call& call) {
   call.run(kvsieve::sparse_mla_attention, inputs, outputs);
 }
 
+GqaInputs gqa_inputs(Call& call) {
+  return {.q = call.input("q"),
+          .keys = call.input("keys"),
+          .values = call.input("values"),
+          .k_scale = {call.optional_real("k_factor").value_or(1), call.optional_input("k_factors")},
+          .v_scale = {call.optional_real("v_factor").value_or(1), call.optional_input("v_factors")},
+          .sm_scale = call.real("sm_scale"),
+          .batch_invariant = call.flag("batch_invariant"),
+          .natural_lse = call.flag("natural_lse")};
+}
+
+void sparse_attention(Call& call) {
+  const GqaInputs inputs = gqa_inputs(call);
+  const PickedSlots picks{.slots = call.indices("slots"), .slot_counts = call.optional_indices("slot_counts")};
+  const AttentionOutputs outputs = attention_outputs(call);
+  call.workspace();
+  call.run(kvsieve::sparse_attention, inputs, picks, outputs);
+}
+
+void block_sparse_attention(Call& call) {
+  const GqaInputs inputs = gqa_inputs(call);
+  const PickedBlocks picks{.blocks = call.indices("blocks"),
+                           .block_size = call.integer("block_size"),
+                           .seq_lens = call.indices("seq_lens"),
+                           .block_table = call.indices("block_table"),
+                           .q_indptr = call.optional_indices("q_indptr"),
+                           .table_rows = call.optional_indices("table_rows")};
+  const AttentionOutputs outputs = attention_outputs(call);
+  call.workspace();
+  call.run(kvsieve::block_sparse_attention, inputs, picks, outputs);
+}
+
 void merge_states(Call& call) {
   const MergeInputs inputs{.v = call.input("v"), .s = call.input("s"), .natural_lse = call.flag("natural_lse")};
   call.run(kvsieve::merge_states, inputs, attention_outputs(call));
@@ -66,5 +99,7 @@ PyObject* attention_workspace_bytes(Arguments& arguments) {
 
 KVSIEVE_FFI_CALL(mla_attention)
 KVSIEVE_FFI_CALL(sparse_mla_attention)
+KVSIEVE_FFI_CALL(sparse_attention)
+KVSIEVE_FFI_CALL(block_sparse_attention)
 KVSIEVE_FFI_CALL(merge_states)
 KVSIEVE_FFI_EXPORT(attention_workspace_bytes)

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "attention/gqa/route.h"
 #include "attention/route.h"
 #include "base/checks.h"
 #include "cuda/context.h"
@@ -192,6 +193,15 @@ Launches sparse_attention(Sizes& sizes, Backend backend, const Card& card, const
   return launches;
 }
 
+Launches gqa(Sizes& sizes, const Card& card) {
+  const gpu::AttentionShape shape = attention_shape(sizes, "k");
+  const int key_heads = sizes.optional("key_heads", 1, shape.num_heads).value_or(1);
+  const gpu::AttentionStep step = route_gqa(shape, key_heads, sizes.optional("dim", 128, 256).value_or(128), card);
+  Launches launches{{"gqa_kernel", {{"blocks", step.blocks}, {"pieces", step.pieces}}}};
+  add_merge(launches, step);
+  return launches;
+}
+
 Launches prepare(Sizes& sizes, const Card& card) {
   const int heads = sizes.required("heads", 1, kMaxHeads);
   return {
@@ -211,11 +221,14 @@ Launches route(const std::string& call, const NamedNumbers& numbers, Backend bac
     launches = dense_attention(sizes, backend, card);
   } else if (call == "sparse_mla_attention") {
     launches = sparse_attention(sizes, backend, card, count_clusters);
+  } else if (call == "sparse_attention" || call == "block_sparse_attention") {
+    launches = gqa(sizes, card);
   } else if (call == "prepare_queries" || call == "prepare_step") {
     launches = prepare(sizes, card);
   } else {
     fail(kCall, "call is '", call, "', expected index_topk, index_topk_flat, index_scores, index_scores_flat, topk, ",
-         "mla_attention, sparse_mla_attention, prepare_queries or prepare_step");
+         "mla_attention, sparse_mla_attention, sparse_attention, block_sparse_attention, prepare_queries or "
+         "prepare_step");
   }
   sizes.check_all_used();
   return launches;

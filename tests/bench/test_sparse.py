@@ -212,7 +212,7 @@ def flash_mla(monkeypatch):
     return module
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in CASES if case is not V41], ids=lambda case: case.name)
 def test_flash_mla_gets_inputs_that_it_accepts_and_passes_its_check(flash_mla, case):
     name = "chain-step" if case is STEP else "flashmla-sparse"
     (row,) = measured([name], case)

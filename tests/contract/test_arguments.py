@@ -64,7 +64,8 @@ def test_a_number_of_the_wrong_kind(call):
             if type(value) not in (int, float):
                 continue
             kind = "an int" if type(value) is int else "a float"
-            for bad in ["1", torch.tensor(1), *[1.0] * (type(value) is int)]:
+            takes_tensor = name in ("k_scale", "v_scale")
+            for bad in ["1", *[torch.tensor(1)] * (not takes_tensor), *[1.0] * (type(value) is int)]:
                 with refusal(drawn, TypeError, name, f"has type {type(bad).__name__}, expected {kind}"):
                     drawn.run(**{name: bad})
 

@@ -143,6 +143,16 @@ inline Call attend_sparsely(Arena& a, int rows, int heads, int k, bool is_packed
               SparseAttentionOutputs{a.output({rows, heads, 512}, kBFloat16), a.output({rows, heads}, kFloat32)});
 }
 
+inline Call attend_to_heads(Arena& a) {
+  return call(sparse_attention,
+              GqaInputs{.q = a.halves({2, 8, 128}),
+                        .keys = a.halves({8, 64, 2, 128}),
+                        .values = a.halves({8, 64, 2, 128}),
+                        .sm_scale = 0.09},
+              PickedSlots{.slots = a.ints({2, 300}, 1, 1, 511)},
+              AttentionOutputs{a.output({2, 8, 128}, kBFloat16), a.output({2, 8}, kFloat32)});
+}
+
 inline Call attend_densely(Arena& a, int rows, int length) {
   const AttentionInputs inputs{.q_nope = a.halves({rows, 16, 512}),
                                .q_pe = a.halves({rows, 16, 64}),
@@ -274,6 +284,7 @@ inline std::vector<Case> every_case() {
       {"wide_dense", [](Arena& a) { return attend_densely(a, 24, 300); }},
       {"attention", [](Arena& a) { return attend_sparsely(a, 2, 16, 40, false); }},
       {"merge_partials", [](Arena& a) { return attend_sparsely(a, 1, 16, 9000, true); }},
+      {"gqa", attend_to_heads},
       {"merge_states", merge},
       {"merge_candidates", merge_ranks},
       {"store_keys", store_indexer_keys},

@@ -6,6 +6,7 @@ reads lengths on the host.
 
 from kvsieve.reference._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve.reference._cache import gather_keys, new_cache, store_keys
+from kvsieve.reference._gqa import block_sparse_attention, sparse_attention
 from kvsieve.reference._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat
 from kvsieve.reference._mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
 from kvsieve.reference._prefix import find_prefix_groups
@@ -15,6 +16,7 @@ from kvsieve.reference._selection import minimax_decode_topk, minimax_decode_top
 from kvsieve.reference._swap import copy_mla_tokens, remap_slots, reset_swap_state, swap_in
 
 __all__ = [
+    "block_sparse_attention",
     "compress",
     "copy_mla_tokens",
     "find_prefix_groups",
@@ -38,6 +40,7 @@ __all__ = [
     "remap_slots",
     "reset_swap_state",
     "rotate",
+    "sparse_attention",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",

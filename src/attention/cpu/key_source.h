@@ -11,10 +11,17 @@ namespace kvsieve::cpu {
 
 inline constexpr int kBlockKeys = 48;
 
-// The two parts of a query or a key, as in TokenCache.
+// The two parts of a query or a key, as in TokenCache. In grouped-query attention they are a key and its value.
 struct Token {
-  const std::uint16_t* values;
-  const std::uint16_t* rest;  // null for 16-bit values without rope
+  const void* values;
+  const void* rest;  // null for 16-bit values without rope
+};
+
+// How grouped-query attention's keys and values are read.
+struct HeadCodes {
+  bool is_fp8 = false;
+  float key_scale = 1.0F;
+  float value_scale = 1.0F;
 };
 
 inline Token token_at(const Vectors<const std::uint16_t>& values, const Vectors<const std::uint16_t>& rest, int outer,
@@ -26,6 +33,7 @@ inline Token token_at(const Vectors<const std::uint16_t>& values, const Vectors<
 struct KeyBlock {
   int num_keys = 0;
   int num_shared = 0;  // the first keys, which every query sees
+  HeadCodes heads;
   std::array<Token, kBlockKeys> tokens{};
   std::array<TokenFormat, kBlockKeys> formats{};
   std::array<float, kBlockKeys> positions{};  // exact wherever they decide what a query sees

@@ -15,18 +15,14 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
-#include <type_traits>
 
 #include "attention/cpu/attender.h"
+#include "attention/cpu/key_kinds.h"
 #include "attention/cpu/prefetcher.h"
-#include "attention/cpu/token_decoder.h"
 
 namespace kvsieve::cpu {
 
-template <class Format, class Query>
-concept KeyFor = std::is_same_v<QueryOf<Format>, Query>;
-
-template <class Level, class Query>
+template <class Level, class Keys>
 class LaneAttender final : public Attender {
  public:
   KVSIEVE_TARGET LaneAttender(const QueryParams& params, const KeySource& source, const QueryTile& tile)
@@ -35,14 +31,14 @@ class LaneAttender final : public Attender {
     for (int lane = 0; lane < num_vectors_ * kLanes; ++lane) {
       const int query = tile.first_query + std::min(lane, tile.num_queries - 1);
       const int row = query / params.num_heads;
-      alignas(64) float values[Query::kValues];
+      alignas(64) float values[Keys::kDim];
       const Token token = token_at(params.queries.latent, params.queries.rope, row, query % params.num_heads);
-      Decoder::template decode<Query>(token, params.dtype, values);
-      for (int dim = 0; dim < Query::kValues; ++dim) queries_[dim][lane] = values[dim];
+      Keys::decode_query(token, params.dtype, values);
+      for (int dim = 0; dim < Keys::kDim; ++dim) queries_[dim][lane] = values[dim];
       visible_[lane] = static_cast<float>(source.visible(tile, row));
     }
-    std::fill(queries_ + Query::kValues, queries_ + kKeyDim, Lanes{});
-    for (auto& key : keys_) std::fill(key + Query::kValues, key + kKeyDim, 0.0F);
+    std::fill(queries_ + Keys::kDim, queries_ + kKeyDim, Lanes{});
+    for (auto& key : keys_) std::fill(key + Keys::kDim, key + kKeyStride, 0.0F);
   }
 
   KVSIEVE_TARGET void attend(int segment, SoftmaxState& state) override {
@@ -66,16 +62,16 @@ class LaneAttender final : public Attender {
 
  private:
   using Vector = typename Level::Vector;
-  using Decoder = TokenDecoder<Level>;
   using Lanes = SoftmaxState::Lanes;
-  using Prefetcher = KeyPrefetcher<kBlockKeys, Query::kValues>;
+  using Prefetcher = KeyPrefetcher<kBlockKeys, Keys::kBytes>;
 
   static constexpr int kLanes = sizeof(Vector) / sizeof(float);
   static constexpr int kVectorsAtOnce = Level::kVectorsAtOnce;
   static constexpr int kLinesAtOnce = Level::kLinesAtOnce;
-  static constexpr int kKeyDim = round_up(Query::kValues, kBlockKeys);  // padded with zeros to whole steps
-  static constexpr int kValueDim = round_up(Query::kLatentValues, 12);
-  static constexpr int kKeyStride = kKeyDim | 16;  // an odd number of cache lines, so that keys use every set
+  static constexpr int kKeyDim = round_up(Keys::kDim, kBlockKeys);  // padded with zeros to whole steps
+  static constexpr int kValueDim = round_up(Keys::kOutDim, 12);
+  static constexpr int kKeyStride = round_up(greater(int{kKeyDim}, Keys::kFirstOut + kValueDim), 16) |
+                                    16;  // an odd number of cache lines, so that keys use every set
   // Both products go in steps of about kBlockKeys terms, and each step fetches its share of the next block.
   static constexpr int kStepsPerBlock = (kKeyDim + kValueDim) / kLinesAtOnce;
   static constexpr int kFetchesPerStep = ceil_div(Prefetcher::kMaxLines, kStepsPerBlock);
@@ -115,18 +111,11 @@ class LaneAttender final : public Attender {
 
   KVSIEVE_TARGET void start_fetching(const KeyBlock& block) {
     prefetcher_.clear();
-    for (int key = 0; key < block.num_keys; ++key) {
-      TokenFormats::with(block.formats[key],
-                         [&]<KeyFor<Query> Format>(Format) { prefetcher_.template add<Format>(block.tokens[key]); });
-    }
+    for (int key = 0; key < block.num_keys; ++key) Keys::prefetch(block, key, prefetcher_);
   }
 
   void decode_keys(const KeyBlock& block) {
-    for (int key = 0; key < block.num_keys; ++key) {
-      TokenFormats::with(block.formats[key], [&]<KeyFor<Query> Format>(Format) {
-        Decoder::template decode<Format>(block.tokens[key], params_.dtype, keys_[key]);
-      });
-    }
+    for (int key = 0; key < block.num_keys; ++key) Keys::decode(block, key, params_.dtype, keys_[key]);
     for (int key = block.num_keys; key % kLinesAtOnce != 0; ++key) std::ranges::fill(keys_[key], 0.0F);
   }
 
@@ -220,7 +209,7 @@ class LaneAttender final : public Attender {
     }
 #pragma GCC unroll 2
     for (int key = 0; key < block.num_shared; ++key) {
-      add_products<kVectors>(&weights_[key][lane], &keys_[key][first_dim], 1, sums);
+      add_products<kVectors>(&weights_[key][lane], &keys_[key][Keys::kFirstOut + first_dim], 1, sums);
     }
     store_sums<kVectors>(sums, lines, lane);
 
@@ -230,7 +219,8 @@ class LaneAttender final : public Attender {
         const auto sees = block.positions[key] < load(&visible_[at]);
         for (int line = 0; line < kLinesAtOnce; ++line) {
           const Vector before = load(&lines[line][at]);
-          const Vector after = Level::multiply_add(load(&weights_[key][at]), keys_[key][first_dim + line], before);
+          const Vector after =
+              Level::multiply_add(load(&weights_[key][at]), keys_[key][Keys::kFirstOut + first_dim + line], before);
           store(&lines[line][at], sees ? after : before);
         }
       }
@@ -252,9 +242,11 @@ class LaneAttender final : public Attender {
 template <class Level>
 std::unique_ptr<Attender> make_lane_attender(const QueryParams& params, const KeySource& source,
                                              const QueryTile& tile) {
+  if (params.head_dim == 128) return std::make_unique<LaneAttender<Level, HeadKeys<Level, 128>>>(params, source, tile);
+  if (params.head_dim == 256) return std::make_unique<LaneAttender<Level, HeadKeys<Level, 256>>>(params, source, tile);
   std::unique_ptr<Attender> attender;
   TokenFormats::with(params.format, [&]<class Format>(Format) {
-    attender = std::make_unique<LaneAttender<Level, QueryOf<Format>>>(params, source, tile);
+    attender = std::make_unique<LaneAttender<Level, LatentKeys<Level, QueryOf<Format>>>>(params, source, tile);
   });
   return attender;
 }

@@ -3,26 +3,22 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-
-#include "attention/cpu/key_source.h"
-#include "formats/token_formats.h"
 
 namespace kvsieve::cpu {
 
-template <int kMaxKeys, int kKeyValues>
+template <int kMaxKeys, int kKeyBytes>
 class KeyPrefetcher {
-  static constexpr int kValuesPerLine = 32;
+  static constexpr int kLineBytes = 64;
 
  public:
-  static constexpr int kMaxLines = kMaxKeys * kKeyValues / kValuesPerLine;
+  static constexpr int kMaxLines = kMaxKeys * kKeyBytes / kLineBytes;
 
   void clear() { num_lines_ = num_fetched_ = 0; }
 
-  template <class Format>
-  void add(const Token& token) {
-    add(token.values, Format::kAdjacentBytes / 2);
-    if (Format::kRestIsApart && token.rest != nullptr) add(token.rest, Format::kRestBytes / 2);
+  // A vector's first line is fetched at once. Scattered keys miss the TLB, and so their page walks overlap.
+  void add(const void* vector, int bytes) {
+    prefetch(vector);
+    for (int i = kLineBytes; i < bytes; i += kLineBytes) lines_[num_lines_++] = static_cast<const char*>(vector) + i;
   }
 
   void fetch(int count) {
@@ -31,18 +27,12 @@ class KeyPrefetcher {
   }
 
  private:
-  // A vector's first line is fetched at once. Scattered keys miss the TLB, and so their page walks overlap.
-  void add(const std::uint16_t* vector, int num_values) {
-    prefetch(vector);
-    for (int i = kValuesPerLine; i < num_values; i += kValuesPerLine) lines_[num_lines_++] = vector + i;
-  }
-
   // Into L2: the first level is full of what is being worked on.
   [[gnu::always_inline]] static void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
   int num_lines_ = 0;
   int num_fetched_ = 0;
-  std::array<const std::uint16_t*, kMaxLines> lines_;
+  std::array<const void*, kMaxLines> lines_;
 };
 
 }  // namespace kvsieve::cpu

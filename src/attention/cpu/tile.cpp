@@ -52,7 +52,7 @@ void SoftmaxState::write(const QueryParams& params, const QueryTile& tile) const
     std::array<float, kMaxLatentValues> buffer;
     // Joining an empty segment turns -0.0 into 0.0, so that is done to every result.
     for (int dim = 0; dim < kMaxLatentValues; ++dim) buffer[dim] = (values[dim][query] + 0.0F) * inverse;
-    const auto result = std::span(buffer).first(latent_values(params.format));
+    const auto result = std::span(buffer).first(params.out_dim());
     if (params.dtype == DType::kFloat16) {
       std::ranges::transform(result, params.out.at(row, head), [](float value) { return float_to_half(value); });
     } else {

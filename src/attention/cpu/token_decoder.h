@@ -17,22 +17,31 @@ class TokenDecoder {
   template <class Format>
   KVSIEVE_TARGET static void decode(const Token& token, DType dtype, float* values) {
     if constexpr (Format::kIsPacked) {
-      const auto* const codes = reinterpret_cast<const std::uint8_t*>(token.values);
-      const auto* const scales = reinterpret_cast<const std::uint8_t*>(token.rest);
+      const auto* const codes = static_cast<const std::uint8_t*>(token.values);
+      const auto* const scales = static_cast<const std::uint8_t*>(token.rest);
       for (int first = 0; first < Format::kCodes; first += Format::kValuesPerScale) {
         from_codes<Format::kValuesPerScale>(typename Format::Code{}, codes + first * Format::Code::kBits / 8,
                                             Format::scale_of(scales, first), values + first);
       }
     }
-    from_halves(token.values + Format::kCodeBytes / 2, dtype, Format::kLatentValues - Format::kCodes,
+    from_halves(halves(token.values) + Format::kCodeBytes / 2, dtype, Format::kLatentValues - Format::kCodes,
                 values + Format::kCodes);
     float* const rope = values + Format::kLatentValues;
     if (Format::kHasRope && token.rest != nullptr)
-      return from_halves(token.rest + Format::kScaleBytes / 2, dtype, Format::kRopeValues, rope);
+      return from_halves(halves(token.rest) + Format::kScaleBytes / 2, dtype, Format::kRopeValues, rope);
     std::fill_n(rope, QueryOf<Format>::kRopeValues, 0.0F);
   }
 
+  // A vector of 16-bit values, or of E4M3 ones and one scale.
+  template <int kCount>
+  KVSIEVE_TARGET static void decode_plain(const void* vector, DType dtype, bool is_fp8, float scale, float* values) {
+    if (!is_fp8) return from_halves(halves(vector), dtype, kCount, values);
+    from_codes<kCount>(E4m3{}, static_cast<const std::uint8_t*>(vector), scale, values);
+  }
+
  private:
+  static const std::uint16_t* halves(const void* vector) { return static_cast<const std::uint16_t*>(vector); }
+
   using Vector = typename Level::Vector;
   static constexpr int kLanes = sizeof(Vector) / sizeof(float);
 

@@ -8,7 +8,6 @@
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/kernels.h"
 #include "attention/gpu/results.cuh"
-#include "attention/gpu/run.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
@@ -193,10 +192,14 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
 void merge_partials(const DeviceFacts& device, const MergeLaunch& params, int blocks, void* stream) {
   const bool is_regular = params.pieces > 1;
   const LaunchShape shape{blocks, kPartialThreads};
-  with_half_and_format(params, [&]<class Half, class Format>(Half, Format) {
-    constexpr int kValues = Format::kLatentValues;
+  const auto launch = [&]<class Half, int kValues>() {
     if (is_regular) return launch_dependent<merge_partials_kernel<Half, kValues, true>>(device, shape, stream, params);
     launch_dependent<merge_partials_kernel<Half, kValues, false>>(device, shape, stream, params);
+  };
+  with_half(params, [&]<class Half>(Half) {
+    if (params.out_dim() == 128) return launch.template operator()<Half, 128>();
+    if (params.out_dim() == 256) return launch.template operator()<Half, 256>();
+    launch.template operator()<Half, kMaxLatentValues>();
   });
 }
 

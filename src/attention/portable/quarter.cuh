@@ -14,12 +14,10 @@
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/results.cuh"
 #include "attention/gpu/softmax.cuh"
+#include "attention/portable/squares.cuh"
 #include "attention/portable/storage.cuh"
 
 namespace kvsieve::portable {
-
-// A product's results for 16 queries by 16 keys or values, laid out as in OnlineSoftmax.
-using Square = float[8];
 
 // Weights times scales may have any size, and float16 has few. So they are counted in a unit for each row, which
 // follows the largest so far.
@@ -184,12 +182,8 @@ class Quarter {
       const float factor =
           scale * (Format::kIsPacked ? of_row(weight_units_[segment % kScaleBlocks].unit(), 2 * row) : 1.0F);
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        const float* own = sums(segment, i / 2) + 2 * row + i % 2 * (is_fp8 ? 1 : 4);
-        const int pair = is_fp8 ? Warp::lane() % 4 * 2 + i % 2 : Warp::lane() % 4 + i % 2 * 4;
-        target.write_pair<Half, kIsPartial>(first_value(segment) + i / 2 * 16, pair, own[0] * factor,
-                                            own[is_fp8 ? 4 : 1] * factor);
-      }
+      for (int i = 0; i < kSteps; ++i)
+        write_row<Half, kIsPartial, is_fp8>(target, first_value(segment) + 16 * i, sums(segment, i), row, factor);
     });
   }
 
@@ -225,21 +219,6 @@ class Quarter {
 
   __device__ static float of_row(float2 pair, int i) { return i / 2 % 2 == 0 ? pair.x : pair.y; }
   __device__ float key_scale(int block, int i) const { return key_scales_[block][i / 4 * 2 + i % 2]; }
-
-  // square += a * b, where `left` and `right` are b's first and last eight columns.
-  template <class Operand>
-  __device__ static void add_product(float* square, uint4 a, uint2 left, uint2 right) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      gpu::add_product<Operand>(*reinterpret_cast<float (*)[4]>(square + 4 * i), a, i == 0 ? left : right);
-  }
-
-  // The even values become the first eight columns.
-  __device__ static void add_bytes(float* square, uint4 weights, std::uint32_t first_keys, std::uint32_t last_keys) {
-    const uint2 first = gpu::widen_transposed_e4m3(first_keys);
-    const uint2 last = gpu::widen_transposed_e4m3(last_keys);
-    add_product<__half>(square, weights, {first.x, last.x}, {first.y, last.y});
-  }
 
   // A lane gets four neighbouring values of an FP8 key, so it takes the same of its queries.
   __device__ static uint4 fours_of(const QueryTile& tile, int byte) {

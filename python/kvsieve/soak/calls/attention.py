@@ -23,7 +23,7 @@ _HALVES = (torch.bfloat16, torch.bfloat16, torch.float16)
 _MOST_KEYS = 256
 
 
-def _near_to(call: Callable[..., object]) -> Callable[[Arguments, Arguments], None]:
+def near_to(call: Callable[..., object]) -> Callable[[Arguments, Arguments], None]:
     def expect(got: Arguments, wanted: Arguments) -> None:
         call(**passed(wanted))
         out, exact = got["out"].float(), wanted["out"].float()
@@ -81,7 +81,7 @@ def mla_attention(dice: Dice) -> Trial:
         "table_rows": paging.table_rows,
         "causal": dice.maybe(0.7),
     }
-    return Trial(arguments, _near_to(reference.mla_attention))
+    return Trial(arguments, near_to(reference.mla_attention))
 
 
 def _draw_listed_keys(dice: Dice, queries: Tensor, dim: int, format: str | None, most: int) -> Arguments:
@@ -121,7 +121,7 @@ def sparse_mla_attention(dice: Dice) -> Trial:
         arguments |= {f"extra_{name}": value for name, value in extra.items()}
     arguments["sink"] = 3 + 3 * dice.normal(heads) if dice.maybe(0.3) else None
     arguments["max_logits"] = dice.optional_output(rows, heads, dtype=torch.float32)
-    return Trial(arguments, _near_to(reference.sparse_mla_attention))
+    return Trial(arguments, near_to(reference.sparse_mla_attention))
 
 
 @recipe("merge_states")
@@ -136,4 +136,4 @@ def merge_states(dice: Dice) -> Trial:
         "out": dice.output(rows, heads, dim, dtype=dtype),
         "lse": dice.output(rows, heads, dtype=torch.float32),
     }
-    return Trial(arguments, _near_to(reference.merge_states))
+    return Trial(arguments, near_to(reference.merge_states))

@@ -1,0 +1,1 @@
+"""sparse_attention and block_sparse_attention."""
