@@ -22,6 +22,8 @@ set(portable_sources
     src/cuda/counters.cu
     src/cuda/tensor_map.cu
     src/distributed/gpu/merge_candidates.cu
+    src/indexer/candidates/gpu.cu
+    src/indexer/candidates/select.cu
     src/indexer/prefix_order/gpu.cu
     src/indexer/gpu/workspace.cu
     src/indexer/grouped/select.cu

@@ -37,6 +37,11 @@ struct IndexerInputs {
   // Optional, int32 [requests, 2], from find_prefix_groups. With it a GPU reads shared pages once for several rows, in
   // index_topk without q_indptr. It never changes a result, whatever it holds.
   Tensor prefix_groups{};
+
+  // Optional, for index_topk, [rows, n]: a row sees only the keys of these blocks, each once. They come in any order,
+  // and -1 is skipped. Block b is the candidate_size positions from b * candidate_size on.
+  Tensor candidates{};
+  std::int64_t candidate_size = 8;  // a power of two
 };
 
 // Each is [rows, k]: a row's picks in ascending position, packed at the front.
@@ -44,6 +49,10 @@ struct TopkOutputs {
   Tensor out{};            // int32 slots, page * page_size + offset; then -1
   Tensor out_positions{};  // optional, int32; then -1
   Tensor out_scores{};     // optional, float32; then -inf
+
+  // Optional, int32 [rows, n], and not together with `candidates`: a row's last block and the n - 1 others with the
+  // highest maximum, ascending; then -1.
+  Tensor out_candidates{};
 };
 
 // Picks each row's k best keys, exactly. Equal scores go to the lower position. On CUDA it needs a workspace.
@@ -52,7 +61,7 @@ void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& 
 // The workspace that index_topk and index_topk_flat need for any k up to this one, whatever the batch; 0 on the CPU.
 std::size_t index_topk_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
-// The smaller workspace that is enough for index_topk without q_indptr and prefix_groups.
+// The smaller workspace that is enough for index_topk without q_indptr, prefix_groups and candidate blocks.
 std::size_t decode_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
 // Writes every score to `out`, float32 [rows, max_seq_len or else pages * page_size]. Keys that a row does not see are

@@ -14,6 +14,9 @@ inline constexpr int kMaxRowLength = 1 << 24;  // longer lengths are clamped
 inline constexpr int kMaxRows = std::numeric_limits<std::int32_t>::max();
 inline constexpr int kMaxSlots = std::numeric_limits<std::int32_t>::max();
 
+inline constexpr int kMaxCandidates = 4096;   // blocks for each row
+inline constexpr int kMaxCandidateSize = 64;  // the keys in one of them
+
 inline constexpr int kPrefixWindow = 512;  // only requests in the same run of so many share their reads
 
 // Attention. A key's latent values are also its value vector.

@@ -44,12 +44,15 @@ FlatIndexerInputs flat_inputs(Call& call) {
 void index_topk(Call& call) {
   IndexerInputs inputs = paged_inputs(call);
   const std::int64_t k = call.integer("k");
-  const TopkOutputs outputs{.out = call.integer_output("out"),
-                            .out_positions = call.optional_integer_output("out_positions"),
-                            .out_scores = call.optional_output("out_scores")};
+  TopkOutputs outputs{.out = call.integer_output("out"),
+                      .out_positions = call.optional_integer_output("out_positions"),
+                      .out_scores = call.optional_output("out_scores")};
   call.workspace();
   add_format(call, inputs);
   inputs.prefix_groups = call.optional_indices("prefix_groups");
+  outputs.out_candidates = call.optional_integer_output("out_candidates");
+  inputs.candidates = call.optional_indices("candidates");
+  inputs.candidate_size = call.optional_integer("candidate_size").value_or(inputs.candidate_size);
   call.run(kvsieve::index_topk, inputs, k, outputs);
 }
 

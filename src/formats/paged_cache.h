@@ -20,6 +20,16 @@ struct PagedCache {
   KeyFormat format{};
   bool preshuffled = false;  // the chunks of 16 neighbouring keys are interleaved; 8-bit formats, pages of 16 or more
 
+  // An entry of a table names a granule: a page, or in the tables that are made of candidate blocks, a part of one.
+  int granule_shift = page_shift;
+  int num_granules = num_pages;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int granule_size() const { return 1 << granule_shift; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int granule_of(int slot) const { return slot >> granule_shift; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int slot_in(int granule, int position) const {
+    return (granule << granule_shift) + (position & (granule_size() - 1));
+  }
+
   [[nodiscard]] KVSIEVE_HOST_DEVICE int page_size() const { return 1 << page_shift; }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int page_of(int slot) const { return slot >> page_shift; }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int offset_of(int slot) const { return slot & (page_size() - 1); }

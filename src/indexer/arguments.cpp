@@ -1,6 +1,7 @@
 #include "indexer/arguments.h"
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <type_traits>
 
@@ -8,6 +9,7 @@
 #include "base/checks.h"
 #include "cuda/value_checks.h"
 #include "formats/cache_checks.h"
+#include "indexer/candidates/tables.h"
 #include "paging/checks.h"
 
 namespace kvsieve {
@@ -110,6 +112,39 @@ ScoresParams check_scores(const Argument& q, const Tensor& out, bool clean, std:
           .clean = clean};
 }
 
+CandidateBlocks check_blocks(Argument blocks, const Argument& q, std::int64_t size) {
+  blocks.shape({q.size(0), "n"}, &q);
+  if (blocks.size(1) < 1 || blocks.size(1) > kMaxCandidates)
+    blocks.fail_shape("1 to ", kMaxCandidates, " blocks a row");
+  return {static_cast<int>(blocks.size(1)), check_candidate_shift(q.call(), size)};
+}
+
+GivenCandidates check_given_candidates(const char* call, const IndexerInputs& inputs) {
+  if (!inputs.candidates.given()) return {};
+  const Argument q(call, "q", inputs.q);
+  const Argument blocks = q.sibling("candidates", inputs.candidates).indices();
+  return {check_blocks(blocks, q, inputs.candidate_size), {blocks.index_array(1), blocks.stride(0)}};
+}
+
+WantedCandidates check_wanted_candidates(const char* call, const IndexerInputs& inputs, const Tensor& out) {
+  if (!out.given()) return {};
+  const Argument q(call, "q", inputs.q);
+  const CandidateBlocks blocks =
+      check_blocks(q.sibling("out_candidates", out).dtype({DType::kInt32}), q, inputs.candidate_size);
+  return {blocks, check_output<std::int32_t>(q, "out_candidates", out, blocks.count, "n")};
+}
+
+// Every page has passed check_values, so only NaN can have kept a long row from picking.
+template <class LengthOf>
+void check_long_rows_picked(const char* call, const Tensor& out, HostMirror& host, LengthOf length_of) {
+  const auto* picks = static_cast<const std::int32_t*>(host.data(out));
+  const std::int64_t k = out.shape[1];
+  for (int row = 0; row < out.shape[0]; ++row, picks += out.strides[0]) {
+    if (std::any_of(picks, picks + k, [](int pick) { return pick != -1; }) || length_of(row) <= k) continue;
+    fail(call, "row ", row, ": all of its scores are NaN, expected finite values in its query, weights and keys");
+  }
+}
+
 }  // namespace
 
 IndexerParams check_inputs(const char* call, const IndexerInputs& inputs) {
@@ -160,8 +195,30 @@ PrefixOrder check_prefix_order(const char* call, const IndexerInputs& inputs, st
   return {static_cast<const std::int32_t*>(inputs.prefix_groups.data), order.stride(0), order.stride(1)};
 }
 
+int check_candidate_shift(const char* call, std::int64_t size) {
+  if (size < 1 || size > kMaxCandidateSize || !std::has_single_bit(static_cast<unsigned>(size))) {
+    fail(call, "candidate_size is ", size, ", expected a power of two from 1 to ", kMaxCandidateSize);
+  }
+  return std::countr_zero(static_cast<unsigned>(size));
+}
+
+void check_one_use(const char* call, CandidateBlocks given, CandidateBlocks wanted) {
+  if (given.given() && wanted.given()) fail(call, "got candidates and out_candidates, expected at most one of them");
+}
+
+TopkOptions check_options(const char* call, const IndexerInputs& inputs, const TopkOutputs& outputs, int num_requests) {
+  check_candidate_shift(call, inputs.candidate_size);
+  TopkOptions options{.order = check_prefix_order(call, inputs, num_requests),
+                      .given = check_given_candidates(call, inputs),
+                      .wanted = check_wanted_candidates(call, inputs, outputs.out_candidates)};
+  check_one_use(call, options.given, options.wanted);
+  if (options.given.given() || options.wanted.given()) options.order = {};
+  return options;
+}
+
 ScoresParams check_scores_output(const char* call, const IndexerInputs& inputs, const Tensor& out, bool clean,
                                  IndexerParams& params) {
+  if (inputs.candidates.given()) fail(call, "got candidates, which only index_topk takes");
   return check_scores(Argument(call, "q", inputs.q), out, clean, inputs.max_seq_len,
                       inputs.block_table.shape[1] * params.cache.page_size(),
                       "the keys that a line of block_table holds", params);
@@ -186,7 +243,8 @@ void check_apart_from_inputs(const char* call, const IndexerInputs& inputs,
                {"block_table", inputs.block_table},
                {"q_indptr", inputs.q_indptr},
                {"table_rows", inputs.table_rows},
-               {"prefix_groups", inputs.prefix_groups}});
+               {"prefix_groups", inputs.prefix_groups},
+               {"candidates", inputs.candidates}});
 }
 
 void check_apart_from_inputs(const char* call, const FlatIndexerInputs& inputs,
@@ -206,10 +264,16 @@ void check_values(const char* call, const IndexerInputs& inputs, IndexerParams p
   HostMirror host(context);
   params.seq_lens.data = host.data(inputs.seq_lens);
   mirror_paging(call, paging_of(inputs), host, params);
+  GivenCandidates given = check_given_candidates(call, inputs);
+  given.lines.first.data = host.data(inputs.candidates);
   const RowRange live = params.live_rows();
   for (int row = live.begin; row < live.end; ++row) {
     const std::int64_t length = check_element(call, "row", "seq_lens", params.seq_lens, row, params.max_length);
     check_pages(call, params, params.request(row), static_cast<int>(length), "row", row);
+    for (int i = 0; i < given.count; ++i) {
+      const std::int64_t block = given.lines[row][i];
+      if (block < -1) fail(call, "row ", row, ": candidates[", row, ", ", i, "] is ", block, ", expected -1 or more");
+    }
   }
 }
 
@@ -224,19 +288,24 @@ void check_values(const char* call, const FlatIndexerInputs& inputs, IndexerPara
   }
 }
 
-// Every page has passed check_values, so only NaN can have kept a long row from picking.
-void check_rows_picked(const char* call, const Tensor& lengths, const Tensor& starts, const Tensor& q_indptr,
-                       const Tensor& out, IndexerParams params, const Context& context) {
+void check_rows_picked(const char* call, const IndexerInputs& inputs, const Tensor& out, IndexerParams params,
+                       const Context& context) {
   HostMirror host(context);
-  params.seq_lens.data = host.data(lengths);
-  params.starts.data = host.data(starts);
-  params.q_indptr.data = host.data(q_indptr);
-  const auto* picks = static_cast<const std::int32_t*>(host.data(out));
-  const std::int64_t k = out.shape[1];
-  for (int row = 0; row < params.num_rows; ++row, picks += out.strides[0]) {
-    if (params.length(row) <= k || std::any_of(picks, picks + k, [](int pick) { return pick != -1; })) continue;
-    fail(call, "row ", row, ": all of its scores are NaN, expected finite values in its query, weights and keys");
-  }
+  params.seq_lens.data = host.data(inputs.seq_lens);
+  params.q_indptr.data = host.data(inputs.q_indptr);
+  GivenCandidates given = check_given_candidates(call, inputs);
+  given.lines.first.data = host.data(inputs.candidates);
+  check_long_rows_picked(call, out, host, [&](int row) {
+    return given.given() ? cpu::seen_blocks(given, row, params.length(row)).num_keys : params.length(row);
+  });
+}
+
+void check_rows_picked(const char* call, const FlatIndexerInputs& inputs, const Tensor& out, IndexerParams params,
+                       const Context& context) {
+  HostMirror host(context);
+  params.seq_lens.data = host.data(inputs.ends);
+  params.starts.data = host.data(inputs.starts);
+  check_long_rows_picked(call, out, host, [&](int row) { return params.length(row); });
 }
 
 }  // namespace kvsieve

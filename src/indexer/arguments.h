@@ -18,6 +18,11 @@ TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int
 TopkParams check_topk_outputs(const char* call, const FlatIndexerInputs& inputs, int k, const FlatTopkOutputs& outputs);
 
 PrefixOrder check_prefix_order(const char* call, const IndexerInputs& inputs, std::int64_t num_requests);
+TopkOptions check_options(const char* call, const IndexerInputs& inputs, const TopkOutputs& outputs, int num_requests);
+
+// Parts of check_options, which routes need too. The first returns the size's logarithm.
+int check_candidate_shift(const char* call, std::int64_t size);
+void check_one_use(const char* call, CandidateBlocks given, CandidateBlocks wanted);
 
 // Also clamps the lengths in `params` to the output's width.
 ScoresParams check_scores_output(const char* call, const IndexerInputs& inputs, const Tensor& out, bool clean,
@@ -29,9 +34,11 @@ ScoresParams check_scores_output(const char* call, const FlatIndexerInputs& inpu
 void check_values(const char* call, const IndexerInputs& inputs, IndexerParams params, const Context& context);
 void check_values(const char* call, const FlatIndexerInputs& inputs, IndexerParams params, const Context& context);
 
-// KVSIEVE_CHECK=1, after the picks are written. `starts` is for flat keys, and `q_indptr` for paged ones.
-void check_rows_picked(const char* call, const Tensor& lengths, const Tensor& starts, const Tensor& q_indptr,
-                       const Tensor& out, IndexerParams params, const Context& context);
+// KVSIEVE_CHECK=1, after the picks are written.
+void check_rows_picked(const char* call, const IndexerInputs& inputs, const Tensor& out, IndexerParams params,
+                       const Context& context);
+void check_rows_picked(const char* call, const FlatIndexerInputs& inputs, const Tensor& out, IndexerParams params,
+                       const Context& context);
 
 // Throws if what the call writes overlaps itself or an input.
 void check_apart_from_inputs(const char* call, const IndexerInputs& inputs, std::initializer_list<NamedTensor> written);

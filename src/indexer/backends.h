@@ -9,18 +9,21 @@
 namespace kvsieve {
 
 namespace cpu {
-void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context);
+void index_topk(const IndexerParams& params, const TopkParams& topk, const WantedCandidates& wanted,
+                const Context& context);
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 }  // namespace cpu
 
 // For the formats that route_scorer gives it.
 namespace hopper {
-void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order, const Context& context);
+void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
+                const Context& context);
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 }  // namespace hopper
 
 namespace portable {
-void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order, const Context& context);
+void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
+                const Context& context);
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 }  // namespace portable
 

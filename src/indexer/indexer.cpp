@@ -1,7 +1,9 @@
 // The indexer's calls: check the arguments, then hand them to a back end.
 #include "kvsieve/indexer.h"
 
+#include <cstddef>
 #include <type_traits>
+#include <vector>
 
 #include "base/call_checks.h"
 #include "base/checks.h"
@@ -10,6 +12,7 @@
 #include "cuda/value_checks.h"
 #include "indexer/arguments.h"
 #include "indexer/backends.h"
+#include "indexer/candidates/tables.h"
 #include "indexer/route.h"
 
 namespace kvsieve {
@@ -30,13 +33,39 @@ std::size_t workspace_bytes(Backend backend, Device device, int k, bool shares_k
   return 0;
 }
 
-void pick(Backend backend, const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order,
+void pick(Backend backend, const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
           const Context& context) {
   if constexpr (kWithCuda) {
-    if (backend == Backend::kHopper) return hopper::index_topk(params, topk, order, context);
-    if (backend == Backend::kPortable) return portable::index_topk(params, topk, order, context);
+    if (backend == Backend::kHopper) return hopper::index_topk(params, topk, options, context);
+    if (backend == Backend::kPortable) return portable::index_topk(params, topk, options, context);
   }
-  cpu::index_topk(params, topk, context);  // arithmetic binds there, so shared reads would save nothing
+  cpu::index_topk(params, topk, options.wanted, context);  // arithmetic binds there, so shared reads would save nothing
+}
+
+// Each slab of rows is an ordinary call on tables of its own. On a GPU they take the end of the workspace.
+void pick_among(Backend backend, Device device, const IndexerParams& params, const TopkParams& topk,
+                const GivenCandidates& given, Context context) {
+  const TableShape shape(given, params.cache.page_shift, params.max_length);
+  const auto run = [&](int room_bytes, void* memory, auto write_tables, auto restore_positions) {
+    shape.for_slabs(params.num_rows, room_bytes, [&](RowRange rows) {
+      const CandidateTables tables(params, given, shape, rows, memory);
+      const TopkParams slab = topk.from_row(rows.begin);
+      write_tables(tables, context);
+      pick(backend, tables.as_call(), slab, {}, context);
+      if (topk.positions.data != nullptr) restore_positions(tables, slab, context);
+    });
+  };
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) {
+      const int room_bytes = gpu::table_room_bytes(gpu::card_facts(device.index).num_sms);
+      context.workspace_bytes = workspace_bytes(backend, device, topk.k, true) - room_bytes;
+      return run(room_bytes, static_cast<std::byte*>(context.workspace) + context.workspace_bytes, gpu::write_tables,
+                 gpu::restore_positions);
+    }
+  }
+  const int room_bytes = shape.slab_rows(params.num_rows, cpu::kTableRoomBytes) * shape.row_bytes();
+  std::vector<std::byte> memory(room_bytes);
+  run(room_bytes, memory.data(), cpu::write_tables, cpu::restore_positions);
 }
 
 template <class Inputs, class Outputs>
@@ -44,32 +73,36 @@ void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outp
   const IndexerParams params = check_inputs(call, inputs);
   const TopkParams topk = check_topk_outputs(call, inputs, check_k(call, k), outputs);
   constexpr bool kIsPaged = std::is_same_v<Inputs, IndexerInputs>;
-  PrefixOrder order;
-  if constexpr (kIsPaged) order = check_prefix_order(call, inputs, params.num_requests);
+  TopkOptions options;
+  if constexpr (kIsPaged) options = check_options(call, inputs, outputs, params.num_requests);
   const Device device = inputs.q.device;
   const Backend backend = scorer_of(call, device, params);
-  const bool shares_keys = params.shares_keys() || order.given();
+  const bool shares_keys = params.shares_keys() || options.any();
   const Tensor workspace =
       check_workspace(call, context, workspace_bytes(backend, device, topk.k, shares_keys), topk.k);
   Tensor out_positions;
-  if constexpr (kIsPaged) out_positions = outputs.out_positions;
+  Tensor out_candidates;
+  if constexpr (kIsPaged) {
+    out_positions = outputs.out_positions;
+    out_candidates = outputs.out_candidates;
+  }
   check_apart_from_inputs(call, inputs,
                           {{"out", outputs.out},
                            {"out_positions", out_positions},
                            {"out_scores", outputs.out_scores},
+                           {"out_candidates", out_candidates},
                            {"workspace", workspace}});
 
   const CallScope scope(call, device, context);
   const bool checks_values = should_check_values(call, device, context);
   if (checks_values) check_values(call, inputs, params, context);
   if (params.num_rows == 0) return;
-  pick(backend, params, topk, order, context);
-  if (!checks_values) return;
-  if constexpr (kIsPaged) {
-    check_rows_picked(call, inputs.seq_lens, {}, inputs.q_indptr, outputs.out, params, context);
+  if (options.given.given()) {
+    pick_among(backend, device, params, topk, options.given, context);
   } else {
-    check_rows_picked(call, inputs.ends, inputs.starts, {}, outputs.out, params, context);
+    pick(backend, params, topk, options, context);
   }
+  if (checks_values) check_rows_picked(call, inputs, outputs.out, params, context);
 }
 
 template <class Inputs>

@@ -32,6 +32,7 @@ struct OutputRows {
   std::int64_t row_stride = 0;
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE T* row(int index) const { return data + index * row_stride; }
+  [[nodiscard]] OutputRows from_row(int first) const { return {data != nullptr ? row(first) : nullptr, row_stride}; }
 };
 
 struct TopkParams {
@@ -45,6 +46,11 @@ struct TopkParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_unscored_length() const { return scores.data != nullptr ? 0 : k; }
   [[nodiscard]] std::int64_t unscored_width() const { return k; }
 
+  // For paged keys.
+  [[nodiscard]] TopkParams from_row(int first) const {
+    return {k, slots.from_row(first), positions.from_row(first), scores.from_row(first), {}};
+  }
+
   // What `slots` gets for a pick. For flat keys that is its position plus the row's offset, modulo 2^32.
   template <class Params>
   [[nodiscard]] KVSIEVE_HOST_DEVICE int result(const Params& params, int row, int slot, int position) const {
@@ -52,6 +58,61 @@ struct TopkParams {
     const int offset = offsets.data != nullptr ? offsets.raw(row).low : 0;
     return static_cast<int>(static_cast<std::uint32_t>(position) + static_cast<std::uint32_t>(offset));
   }
+};
+
+// A row has up to `count` candidate blocks of 1 << shift keys.
+struct CandidateBlocks {
+  int count = 0;  // 0 if the call has none
+  int shift = 0;
+
+  [[nodiscard]] bool given() const { return count > 0; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int size() const { return 1 << shift; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int in_row(int length) const { return (length + size() - 1) >> shift; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_keys() const { return count << shift; }
+};
+
+// index_topk's `candidates`.
+struct GivenCandidates : CandidateBlocks {
+  IndexLines lines;
+};
+
+// Its `out_candidates`. A row's last block is always among them, so only the whole blocks before it are ranked.
+struct WantedCandidates : CandidateBlocks {
+  OutputRows<std::int32_t> out;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int num_chosen() const { return count - 1; }
+
+  // The blocks whose maxima a row chooses by. It has none if it has no choice.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int num_ranked(int length) const {
+    return length > max_keys() && num_chosen() > 0 ? (length - 1) >> shift : 0;
+  }
+
+  // Entry i of a row's output, from the `size` blocks that it chose.
+  template <class Chosen>
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int entry(int i, int length, int size, Chosen chosen) const {
+    return i < size ? chosen(i) : i == size ? in_row(length) - 1 : -1;
+  }
+
+  // The same for a row that has no choice.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int entry(int i, int length) const {
+    return entry(i, length, lesser(in_row(length), count) - 1, [](int block) { return block; });
+  }
+
+  // A row whose line is outside the table has no blocks.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE static int length_of(const PagedParams& params, int row) {
+    const int length = params.length(row);
+    if (length == 0 || params.table.table_rows.data == nullptr) return length;
+    return params.table.find_line(params.request(row)) >= 0 ? length : 0;
+  }
+};
+
+// What only paged keys have, beside their picks. At most one of the three is given.
+struct TopkOptions {
+  PrefixOrder order;
+  GivenCandidates given;
+  WantedCandidates wanted;
+
+  [[nodiscard]] bool any() const { return order.given() || given.given() || wanted.given(); }
 };
 
 struct ScoresParams {

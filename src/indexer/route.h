@@ -50,10 +50,17 @@ struct IndexerShape {
   std::int64_t unscored_width = 0;  // the outputs of a row that may be written without scoring
   bool has_prefix_order = false;
   bool workspace_is_clean = false;
+  bool wants_candidates = false;
+
+  // A row with more keys than its candidate blocks hold must be scored.
+  void want_candidates(int max_keys) {
+    wants_candidates = true;
+    max_unscored_length = std::min(max_unscored_length, max_keys);
+  }
 };
 
 struct IndexerStep {
-  enum class Kernel : std::uint8_t { kClear, kDecode, kGrouped, kPrefixes, kSelect };
+  enum class Kernel : std::uint8_t { kClear, kDecode, kGrouped, kPrefixes, kSelect, kSelectBlocks };
 
   // The host reads no tensor. Where the right kernel depends on one, it launches both ways, and one way ends at once.
   enum class Rival : std::uint8_t {
@@ -85,6 +92,7 @@ class IndexerRoute {
         is_clean_(shape.workspace_is_clean) {}
 
   void follow() {
+    if (shape_.wants_candidates) return grouped(0, shape_.num_rows, Rival::kNone);
     if (shape_.has_prefix_order && prefixes_may_pay()) return prefixes();
     if (shape_.is_flat || !decode_takes_k()) return grouped(0, shape_.num_rows, Rival::kNone);
     if (!shape_.num_requests) return decode(0, shape_.num_rows, Rival::kNone);
@@ -135,9 +143,11 @@ class IndexerRoute {
       launch_(IndexerStep{.kernel = Kernel::kClear, .cut_rows = is_all ? num_rows : max_blocks_});
     }
     launch_(IndexerStep{kernel, rows, blocks, rival, splits});
-    if (kernel == Kernel::kDecode || !picks) return;
-    launch_(IndexerStep{Kernel::kSelect, rows, (!splits && card_.pairs_rows(num_rows) ? 2 : 1) * card_.sms,
-                        Rival::kNone, splits});
+    if (kernel == Kernel::kDecode) return;
+    const int whole_row_blocks = (card_.pairs_rows(num_rows) ? 2 : 1) * card_.sms;
+    if (picks) launch_(IndexerStep{Kernel::kSelect, rows, splits ? card_.sms : whole_row_blocks, Rival::kNone, splits});
+    if (shape_.wants_candidates)
+      launch_(IndexerStep{Kernel::kSelectBlocks, rows, std::min(whole_row_blocks, num_rows)});
   }
 
   void decode(int begin, int end, Rival rival) {

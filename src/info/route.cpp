@@ -9,6 +9,9 @@
 #include "base/checks.h"
 #include "cuda/context.h"
 #include "cuda/device.h"
+#include "formats/cache_checks.h"
+#include "indexer/arguments.h"
+#include "indexer/candidates/tables.h"
 #include "indexer/route.h"
 #include "kvsieve/limits.h"
 #include "prepare/route.h"
@@ -69,8 +72,9 @@ KernelLaunch describe(const gpu::IndexerStep& step, NamedNumbers scorer) {
   using enum gpu::IndexerStep::Kernel;
   if (step.kernel == kClear) return clearing();
   KernelLaunch launch{"select_kernel", {{"blocks", step.blocks}, {"rows", step.rows.end - step.rows.begin}}};
-  if (step.kernel == kSelect) {
+  if (step.kernel == kSelect || step.kernel == kSelectBlocks) {
     launch.choices["splits"] = step.splits ? 1 : 0;
+    if (step.kernel == kSelectBlocks) launch.choices["candidates"] = 1;
     return launch;
   }
   launch.kernel = step.kernel == kDecode ? "decode_kernel" : "grouped_kernel";
@@ -78,6 +82,16 @@ KernelLaunch describe(const gpu::IndexerStep& step, NamedNumbers scorer) {
   launch.choices["both_ways"] = step.rival != gpu::IndexerStep::Rival::kNone ? 1 : 0;
   if (step.kernel != kDecode) launch.choices["prefixes"] = step.kernel == kPrefixes ? 1 : 0;
   return launch;
+}
+
+// Notes out_candidates in the shape, and returns the candidates that are given.
+CandidateBlocks candidates(Sizes& sizes, gpu::IndexerShape& shape) {
+  const int shift = check_candidate_shift(kCall, sizes.optional("candidate_size", 1, kMaxCandidateSize).value_or(8));
+  const CandidateBlocks given{sizes.optional("candidates", 1, kMaxCandidates).value_or(0), shift};
+  const CandidateBlocks wanted{sizes.optional("out_candidates", 1, kMaxCandidates).value_or(0), shift};
+  check_one_use(kCall, given, wanted);
+  if (wanted.given()) shape.want_candidates(wanted.max_keys());
+  return given;
 }
 
 Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, const Card& card) {
@@ -102,7 +116,26 @@ Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, cons
   shape.backend = choices.at("hopper") != 0 ? Backend::kHopper : Backend::kPortable;
   Launches launches;
   const auto add = [&](const gpu::IndexerStep& step) { launches.push_back(describe(step, choices)); };
-  gpu::IndexerRoute(shape, card, add).follow();
+  const auto follow = [&] { gpu::IndexerRoute(shape, card, add).follow(); };
+
+  const CandidateBlocks given = selects && !is_flat ? candidates(sizes, shape) : CandidateBlocks{};
+  if (!given.given()) {
+    follow();
+    return launches;
+  }
+  const TableShape tables(given, check_page_shift(kCall, sizes.optional("page_size", 1, kMaxPageSize).value_or(64)),
+                          shape.max_length);
+  const bool has_positions = sizes.flag("out_positions");
+  shape.num_requests.reset();
+  shape.has_prefix_order = false;
+  shape.max_length = tables.max_length;
+  shape.expected_length = lesser(shape.expected_length, shape.max_length);
+  tables.for_slabs(shape.num_rows, gpu::table_room_bytes(card.facts.num_sms), [&](RowRange rows) {
+    shape.num_rows = rows.end - rows.begin;
+    launches.push_back({"tables_kernel", {{"blocks", shape.num_rows}}});
+    follow();
+    if (has_positions) launches.push_back({"positions_kernel", {{"blocks", shape.num_rows}}});
+  });
   return launches;
 }
 

@@ -14,7 +14,7 @@ namespace kvsieve {
 KVSIEVE_HOST_DEVICE RawIndex no_page() { return {.low = -1}; }
 
 KVSIEVE_HOST_DEVICE int slot_on(RawIndex page, const PagedCache& cache, int position) {
-  return page.below(cache.num_pages) ? (page.low << cache.page_shift) + cache.offset_of(position) : -1;
+  return page.below(cache.num_granules) ? cache.slot_in(page.low, position) : -1;
 }
 
 // One row's line of the block table, or its run of flat keys. The keys of a default line are all unseen.
@@ -24,7 +24,7 @@ struct TableLine {
 
   // The page id of a position that the table can hold.
   [[nodiscard]] KVSIEVE_HOST_DEVICE RawIndex page(const PagedCache& cache, int position) const {
-    if (pages.data != nullptr) return pages.raw(cache.page_of(position));
+    if (pages.data != nullptr) return pages.raw(cache.granule_of(position));
     return first_key >= 0 ? RawIndex{.low = first_key + position} : no_page();
   }
 
@@ -35,7 +35,7 @@ struct TableLine {
 
   // The same, in fewer steps, for a line with `pages` and a key that is known to be seen.
   [[nodiscard]] KVSIEVE_HOST_DEVICE int seen_slot(const PagedCache& cache, int position) const {
-    return (pages.low(cache.page_of(position)) << cache.page_shift) + cache.offset_of(position);
+    return cache.slot_in(pages.low(cache.granule_of(position)), position);
   }
 };
 

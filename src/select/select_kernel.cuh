@@ -8,6 +8,7 @@
 //   check(index, first, size, list, n)   takes a list of n counted entries for a piece, and returns its size
 //   writer<kIsPlain>(index, list)        for a piece, with is_plain() and needs_all(), as in JointSelect's Output
 //   write(index, list, count)            takes a job's picks, or a count of -1 for one with no scores
+// Rows that are never cut leave out check, writer and what goes with it.
 #pragma once
 
 #include <algorithm>
@@ -38,6 +39,9 @@ struct SelectJob {
             .tags = tags != nullptr ? tags + first : nullptr};
   }
 };
+
+template <class Rows>
+concept MayBeCut = requires(const Rows& rows) { rows.needs_all(); };
 
 template <class Rows>
 struct SelectParams {
@@ -104,10 +108,12 @@ __global__ void __launch_bounds__(Team::kThreads, kBlocksPerSm)
   wait_for_earlier_kernels(params);
 
   SelectPlan plan(storage.plan, params.exchange, params.rows.count());
-  if (kCuts && plan.can_cut()) {
-    const int size = Team::thread() < params.rows.count() ? params.rows.job(Team::thread()).size : 0;
-    plan.cut(size, params.grid, params.list_capacity, storage.piece);
-    if (static_cast<int>(blockIdx.x) < plan.num_pieces()) select_piece<Stream>(params, plan.num_pieces());
+  if constexpr (kCuts) {
+    if (plan.can_cut()) {
+      const int size = Team::thread() < params.rows.count() ? params.rows.job(Team::thread()).size : 0;
+      plan.cut(size, params.grid, params.list_capacity, storage.piece);
+      if (static_cast<int>(blockIdx.x) < plan.num_pieces()) select_piece<Stream>(params, plan.num_pieces());
+    }
   }
 
 #pragma unroll 1
@@ -135,8 +141,10 @@ void launch_select(const DeviceFacts& device, const Rows& rows, int k, const Exc
   const SelectParams<Rows> params{rows, exchange, grid, k,
                                   CandidateList::capacity_in(bytes - sizeof(SelectKernelStorage), k)};
   const LaunchShape shape{grid.blocks, Team::kThreads, bytes};
-  if (grid.min_split_size > 0)
-    return launch_dependent<select_kernel<Rows, 1, true>, kAloneBytes>(device, shape, stream, params);
+  if constexpr (MayBeCut<Rows>) {
+    if (grid.min_split_size > 0)
+      return launch_dependent<select_kernel<Rows, 1, true>, kAloneBytes>(device, shape, stream, params);
+  }
   if (is_alone) return launch_dependent<select_kernel<Rows, 1, false>, kAloneBytes>(device, shape, stream, params);
   launch_dependent<select_kernel<Rows, 2, false>, kLargeBytes>(device, shape, stream, params);
 }

@@ -55,6 +55,14 @@ TEST_F(IndexerArguments, AllAreOnOneDevice) {
   EXPECT_EQ(refusal(), "index_topk: seq_lens is on device cuda:1, expected cpu to match q");
 }
 
+TEST_F(IndexerArguments, OnlyIndexTopkTakesCandidates) {
+  inputs.candidates = inputs.block_table;
+  const Tensor scores = contiguous(out.data(), DType::kFloat32, {2, 16});
+  inputs.max_seq_len = 16;
+  EXPECT_EQ(message_of([&] { index_scores(inputs, scores); }),
+            "index_scores: got candidates, which only index_topk takes");
+}
+
 TEST_F(IndexerArguments, ANullPointerIsRefusedUnlessTheTensorIsEmpty) {
   inputs.block_table.data = nullptr;
   EXPECT_EQ(refusal(), "index_topk: block_table has shape [2, 2] but no memory");

@@ -99,6 +99,17 @@ inline Call pick(Arena& a, int rows, int length, bool is_fp4 = false) {
               TopkOutputs{a.output({rows, 512}), {}, a.output({rows, 512}, kFloat32)});
 }
 
+inline Call choose_blocks(Arena& a, bool is_fp4) {
+  return call(index_topk, paged(a, 8, 8192, is_fp4), 512,
+              TopkOutputs{.out = a.output({8, 512}), .out_candidates = a.output({8, 100})});
+}
+
+inline Call pick_among_blocks(Arena& a) {
+  IndexerInputs inputs = paged(a, 2, 8192, false);
+  inputs.candidates = a.ints({2, 300}, 1023, -3, 250);
+  return call(index_topk, inputs, 512, TopkOutputs{a.output({2, 512}), a.output({2, 512})});
+}
+
 inline Call score(Arena& a, int rows) {
   return call(index_scores, paged(a, rows, 2048, false), a.output({rows, 65536}, kFloat32), true);
 }
@@ -265,6 +276,9 @@ inline std::vector<Case> every_case() {
       {"grouped_fp4", [](Arena& a) { return pick(a, 40, 2048, true); }},
       {"grouped_scores", [](Arena& a) { return score(a, 20); }},
       {"grouped_flat", pick_flat},
+      {"grouped_and_select_candidates", [](Arena& a) { return choose_blocks(a, false); }},
+      {"grouped_and_select_candidates_fp4", [](Arena& a) { return choose_blocks(a, true); }},
+      {"tables_and_positions", pick_among_blocks},
       {"order_and_shared_keys", prefix_order},
       {"tournament", [](Arena& a) { return select(a, 1000, 16); }},
       {"one_pass", [](Arena& a) { return select(a, 4000, 512); }},

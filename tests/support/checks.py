@@ -69,17 +69,23 @@ def run_scores(batch, width=None, **keywords):
     return out
 
 
-def expected_picks(batch, k):
-    """Contract points 1 to 3, as a stable sort of the back end's own scores. Flat calls return positions as slots."""
-    slots = batch.slots()
+def expected_picks(batch, k, is_listed=None):
+    """Contract points 1 to 3, as a stable sort of the back end's own scores. Flat calls return positions as slots.
+
+    With `is_listed`, a mask [rows, longest length], a row has only those keys.
+    """
+    slots, lengths = batch.slots(), batch.lengths()
     longest = slots.shape[1]
     if longest == 0:
         padding = torch.full((len(batch.q), k), -1, dtype=torch.int32, device=batch.device)
         return Picks(padding, padding, torch.full_like(padding, -math.inf, dtype=torch.float32))
 
+    if is_listed is not None:
+        slots = slots.masked_fill(~is_listed, -1)
+        lengths = (is_listed & (torch.arange(longest, device=batch.device) < lengths[:, None])).sum(dim=1)
     scores = run_scores(batch, longest)
     rank = torch.where(scores.isnan(), -math.inf, scores + 0.0)  # adding zero turns -0.0 into 0.0
-    rank = rank.masked_fill((batch.lengths() <= k)[:, None], 0.0).masked_fill(slots < 0, -math.inf)
+    rank = rank.masked_fill((lengths <= k)[:, None], 0.0).masked_fill(slots < 0, -math.inf)
     best, positions = (part[:, :k] for part in rank.sort(dim=1, descending=True, stable=True))
     positions = positions.masked_fill(best == -math.inf, longest).sort(dim=1).values
     positions = torch.nn.functional.pad(positions, (0, k - positions.shape[1]), value=longest)

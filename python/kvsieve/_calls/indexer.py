@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvsieve._calls.cache import key_bytes_of
-from kvsieve._core.arguments import as_pair, count_rows, is_preshuffled
+from kvsieve._core.arguments import as_int, as_pair, count_rows, is_preshuffled
 from kvsieve._core.declare import Derived, bind, declare
 from kvsieve._core.library import MAX_K, MAX_ROWS
 from kvsieve._core.workspace import indexer_bytes
@@ -14,6 +14,11 @@ Query = Tensor | tuple[Tensor, Tensor | None]
 
 def _split_query(call: str, q: Query) -> tuple[Tensor, Tensor | None]:
     return as_pair(call, "q", q) if isinstance(q, tuple) else (q, None)
+
+
+def _candidate_size(call: str, candidate_size: int) -> int:
+    """The op takes None for the default, so that its callers may leave it out."""
+    return as_int(call, "candidate_size", candidate_size)
 
 
 _FLAT: Derived = {("q", "q_scales"): _split_query}
@@ -46,8 +51,15 @@ def _new_groups(seq_lens: Tensor) -> Tensor:
     return seq_lens.new_empty(count_rows(seq_lens, max(seq_lens.ndim, 1), MAX_ROWS), 2, dtype=torch.int32)
 
 
-def _scratch_bytes(q: Tensor, k: int, q_indptr: Tensor | None, prefix_groups: Tensor | None) -> int:
-    is_decode = q_indptr is None and prefix_groups is None
+def _scratch_bytes(
+    q: Tensor,
+    k: int,
+    q_indptr: Tensor | None,
+    prefix_groups: Tensor | None,
+    out_candidates: Tensor | None,
+    candidates: Tensor | None,
+) -> int:
+    is_decode = q_indptr is None and prefix_groups is None and out_candidates is None and candidates is None
     return indexer_bytes(q.get_device(), k, is_decode) if 0 < k <= MAX_K else 0  # the call itself names a bad k
 
 
@@ -55,7 +67,7 @@ def _flat_scratch_bytes(q: Tensor, k: int) -> int:
     return indexer_bytes(q.get_device(), k, False) if 0 < k <= MAX_K else 0
 
 
-@declare(_PAGED, results={"out": _new_picks}, scratch_bytes=_scratch_bytes)
+@declare({**_PAGED, "candidate_size": _candidate_size}, results={"out": _new_picks}, scratch_bytes=_scratch_bytes)
 def index_topk(
     q: Query,
     cache: Tensor,
@@ -73,6 +85,9 @@ def index_topk(
     out_scores: Tensor | None = None,
     workspace: Tensor | None = None,
     prefix_groups: Tensor | None = None,
+    out_candidates: Tensor | None = None,
+    candidates: Tensor | None = None,
+    candidate_size: int = 8,
 ) -> Tensor:
     """Scores the keys that each row sees and returns the cache slots of the k best.
 
@@ -98,6 +113,11 @@ def index_topk(
         workspace: uint8, best from `new_workspace`, used by one call at a time. By default PyTorch allocates it.
         prefix_groups: from `find_prefix_groups`. Without q_indptr, a GPU then reads shared pages once for several rows.
             It never changes the result, whatever it holds.
+        out_candidates: int32 [T, n], with n up to 4096, to receive each row's last block and the n - 1 others with the
+            highest maximum, ascending and then -1. Equal maxima go to the lower block.
+        candidates: int32 or int64 [T, n]; a row then sees only the keys of these blocks, each once. They come in any
+            order, with -1 anywhere. Not together with out_candidates.
+        candidate_size: a power of two up to 64. Block b is so many positions from b * candidate_size on.
 
     Returns:
         int32 [T, k] slots, page * page_size + offset, in ascending position and then -1.

@@ -28,10 +28,10 @@ def parameters_of(call: str, labels: Mapping[str, str]) -> tuple[Parameter, ...]
 
 
 def defaults(parameters: Sequence[Parameter]) -> list[str]:
-    """Such as "=None". Optional inputs and flags at the end have one, so a new one breaks no caller of the op."""
+    """Such as "=None". Optional parameters and flags at the end have one, so a new one breaks no caller of the op."""
     found: list[str] = []
     for parameter in reversed(parameters):
-        if parameter.is_written or not (parameter.is_optional or parameter.kind == "bool"):
+        if not (parameter.is_optional or parameter.kind == "bool"):
             break
         found.insert(0, "=None" if parameter.is_optional else "=False")
     return [""] * (len(parameters) - len(found)) + found

@@ -58,16 +58,30 @@ def index_topk(
     out_positions: Tensor | None = None,
     out_scores: Tensor | None = None,
     workspace: Tensor | None = None,
+    out_candidates: Tensor | None = None,
+    candidates: Tensor | None = None,
+    candidate_size: int = 8,
 ) -> Tensor:
     """Returns the int32 slots [T, k] of each row's k best float64 scores, by ascending position, then -1.
 
     Equal scores go to the lower position. A row of at most k keys gets every key that it sees; a longer one never gets
-    a score of NaN or -inf.
+    a score of NaN or -inf. With `candidates` a row has only the keys of those blocks.
+
+    `out_candidates` gets a row's last block and the others with the highest maximum, by the same rules.
     """
+    if candidates is not None and out_candidates is not None:
+        raise ValueError("index_topk: got candidates and out_candidates, expected at most one of them")
     batch = _Batch(q, weights, _paged_rows(_Pages(cache, layout), seq_lens, block_table, q_indptr, table_rows))
     if out is None:
         out = torch.empty(len(weights), k, dtype=torch.int32, device=weights.device)
-    batch.pick(k, out, out_positions, out_scores)
+    for output, padding in ((out, -1), (out_positions, -1), (out_scores, -math.inf), (out_candidates, -1)):
+        if output is not None:
+            output.fill_(padding)
+    for group in batch.scored_groups():
+        if out_candidates is not None:
+            _write_best_blocks(group, candidate_size, out_candidates)
+        seen = group if candidates is None else _among(group, candidates[group.rows], candidate_size)
+        _write_picks(seen, k, out, out_positions, out_scores)
     return out
 
 
@@ -107,7 +121,11 @@ def index_topk_flat(
     """`index_topk` on flat keys: int32 [T, k] positions, counted from starts[t], plus offsets[t], then -1."""
     if out is None:
         out = torch.empty(len(weights), k, dtype=torch.int32, device=weights.device)
-    _Batch(q, weights, _flat_rows(keys, scales, starts, ends)).pick(k, None, out, out_scores)
+    out.fill_(-1)
+    if out_scores is not None:
+        out_scores.fill_(-math.inf)
+    for group in _Batch(q, weights, _flat_rows(keys, scales, starts, ends)).scored_groups():
+        _write_picks(group, k, None, out, out_scores)
     if offsets is not None:
         out.copy_(torch.where(out < 0, -1, out + offsets.reshape(-1, 1).long()))
     return out
@@ -147,10 +165,39 @@ class _ScoredGroup(NamedTuple):
     scores: Tensor  # [R, longest], -inf where unseen
 
 
-def _select(group: _ScoredGroup, k: int) -> tuple[Tensor, Tensor]:
-    """Returns each row's picked positions, ascending and packed, and a mask that is false on the padding after them."""
+def _write_picks(
+    group: _ScoredGroup, k: int, out_slots: Tensor | None, out_positions: Tensor | None, out_scores: Tensor | None
+) -> None:
+    """The outputs hold their padding already."""
     is_short = (group.lengths <= k)[:, None]
-    return _best(group.scores, torch.where(is_short, group.slots >= 0, group.scores > -math.inf), k)
+    positions, picked = _best(group.scores, torch.where(is_short, group.slots >= 0, group.scores > -math.inf), k)
+    for output, values, padding in (
+        (out_slots, group.slots.gather(1, positions), -1),
+        (out_positions, positions, -1),
+        (out_scores, group.scores.gather(1, positions), -math.inf),
+    ):
+        if output is not None:
+            output[group.rows, : positions.shape[1]] = values.masked_fill(~picked, padding).to(output.dtype)
+
+
+def _among(group: _ScoredGroup, candidates: Tensor, size: int) -> _ScoredGroup:
+    """The rows with only the keys of their blocks. A length then counts those."""
+    positions = torch.arange(group.slots.shape[1], device=candidates.device)
+    is_listed = torch.stack([torch.isin(positions // size, blocks.long()) for blocks in candidates])
+    lengths = (is_listed & (positions < group.lengths[:, None])).sum(dim=1)
+    return _ScoredGroup(group.rows, lengths, group.slots.where(is_listed, -1), group.scores.where(is_listed, -math.inf))
+
+
+def _write_best_blocks(group: _ScoredGroup, size: int, out: Tensor) -> None:
+    count = out.shape[1]
+    scores = group.scores.where(group.scores > -math.inf, -math.inf)  # a maximum leaves NaN out
+    scores = torch.nn.functional.pad(scores, (0, -scores.shape[1] % size), value=-math.inf)
+    maxima = scores.unflatten(1, (-1, size)).amax(dim=2)
+    last = (group.lengths[:, None] - 1) // size
+    is_earlier = torch.arange(maxima.shape[1], device=out.device) < last
+    blocks, chosen = _best(maxima, is_earlier & ((last < count) | (maxima > -math.inf)), count - 1)
+    out[group.rows, : blocks.shape[1]] = blocks.where(chosen, -1).to(out.dtype)
+    out[group.rows, chosen.sum(dim=1)] = last[:, 0].to(out.dtype)
 
 
 class _Batch:
@@ -167,7 +214,7 @@ class _Batch:
         if out is None:
             out = torch.empty(len(self.q), width, dtype=torch.float64, device=self.q.device)
         out.fill_(-math.inf)
-        for group in self._scored_groups(max_length=width):
+        for group in self.scored_groups(max_length=width):
             scores = group.scores.to(out.dtype)
             if by_slot:
                 seen = group.slots >= 0
@@ -176,22 +223,7 @@ class _Batch:
                 out[group.rows, : scores.shape[1]] = scores
         return out
 
-    def pick(self, k: int, out_slots: Tensor | None, out_positions: Tensor | None, out_scores: Tensor | None) -> None:
-        for output, padding in ((out_slots, -1), (out_positions, -1), (out_scores, -math.inf)):
-            if output is not None:
-                output.fill_(padding)
-
-        for group in self._scored_groups(max_length=_MAX_ROW_KEYS):
-            positions, picked = _select(group, k)
-            for output, values, padding in (
-                (out_slots, group.slots.gather(1, positions), -1),
-                (out_positions, positions, -1),
-                (out_scores, group.scores.gather(1, positions), -math.inf),
-            ):
-                if output is not None:
-                    output[group.rows, : positions.shape[1]] = values.masked_fill(~picked, padding).to(output.dtype)
-
-    def _scored_groups(self, max_length: int) -> Iterator[_ScoredGroup]:
+    def scored_groups(self, max_length: int = _MAX_ROW_KEYS) -> Iterator[_ScoredGroup]:
         """Scores the rows that are not empty, longest first, as many at a time as fill a block."""
         lengths, order = self.rows.lengths.clamp(max=max_length).sort(descending=True)
         host_lengths = [length for length in lengths.tolist() if length > 0]

@@ -3,8 +3,12 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <limits>
+#include <numeric>
+#include <optional>
 #include <span>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -13,6 +17,7 @@
 #include "indexer/backends.h"
 #include "indexer/cpu/row_scorer.h"
 #include "indexer/cpu/schedule.h"
+#include "kvsieve/limits.h"
 #include "select/cpu_selector.h"
 
 namespace kvsieve::cpu {
@@ -20,6 +25,7 @@ namespace {
 
 constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 constexpr int kKeysPerOffer = 64 * kTileKeys;
+static_assert(kKeysPerOffer % kMaxCandidateSize == 0);
 
 std::vector<int> row_lengths(const IndexerParams& params) {
   std::vector<int> lengths(params.num_rows);
@@ -33,24 +39,45 @@ void score_piece(SimdLevel level, const IndexerParams& params, const Piece& piec
   make_row_scorer(level, params, piece.row)->score(piece.begin, {row_scores + piece.begin, row_scores + piece.end});
 }
 
-Picks select_in_piece(SimdLevel level, const IndexerParams& params, const Piece& piece, int k) {
+// Offers the maxima of the whole blocks among `scores` that are ranked, and overwrites the scores.
+void offer_maxima(Selector& selector, const WantedCandidates& wanted, int num_ranked, std::span<float> scores,
+                  int first_position) {
+  const int first = first_position >> wanted.shift;
+  const int count = std::clamp(num_ranked - first, 0, static_cast<int>(scores.size()) >> wanted.shift);
+  for (int i = 0; i < count; ++i) {
+    float best = kNoScore;
+    for (const float score : scores.subspan(i << wanted.shift, wanted.size())) best = std::max(best, score);  // not NaN
+    scores[i] = best;
+  }
+  selector.offer(scores.first(count), first);
+}
+
+// Returns the best keys, and if the row has `num_ranked` blocks, the best of those.
+std::pair<Picks, Picks> select_in_piece(SimdLevel level, const IndexerParams& params, const Piece& piece, int k,
+                                        const WantedCandidates& wanted, int num_ranked) {
   const auto scorer = make_row_scorer(level, params, piece.row);
-  Selector selector(k);
+  Selector keys(k);
+  std::optional<Selector> blocks;
+  if (num_ranked > 0) blocks.emplace(wanted.num_chosen());
   std::array<float, kKeysPerOffer> buffer{};
   for (int begin = piece.begin; begin < piece.end; begin += kKeysPerOffer) {
     const auto scores = std::span(buffer).first(std::min(kKeysPerOffer, piece.end - begin));
     scorer->score(begin, scores);
-    selector.offer(scores, begin);
+    keys.offer(scores, begin);
+    if (blocks) offer_maxima(*blocks, wanted, num_ranked, scores, begin);
   }
-  return selector.finish();
+  return {keys.finish(), blocks ? blocks->finish() : Picks{}};
 }
 
-// The best k of a row, from those of its pieces, whose memory it frees.
-Picks merge(std::span<Picks> pieces, int k) {
-  if (pieces.size() == 1) return std::move(pieces[0]);
-  Selector selector(k);
-  for (Picks& picks : pieces) selector.offer(std::exchange(picks, {}));
-  return selector.finish();
+void write_candidates(const IndexerParams& params, const WantedCandidates& wanted, int row, std::span<Picks> pieces) {
+  const int length = WantedCandidates::length_of(params, row);
+  const bool chooses = wanted.num_ranked(length) > 0;
+  const auto chosen = chooses ? merge_picks(pieces, wanted.num_chosen()).positions : std::vector<std::int32_t>{};
+  for (int i = 0; i < wanted.count; ++i) {
+    wanted.out.row(row)[i] =
+        chooses ? wanted.entry(i, length, static_cast<int>(chosen.size()), [&](int j) { return chosen[j]; })
+                : wanted.entry(i, length);
+  }
 }
 
 // Writes a row's outputs: the seen keys among `count` candidates, packed, then the padding.
@@ -80,32 +107,39 @@ void write_row(const IndexerParams& params, const TopkParams& topk, int row, int
 
 }  // namespace
 
-void index_topk(const IndexerParams& params, const TopkParams& topk, const Context& context) {
+void index_topk(const IndexerParams& params, const TopkParams& topk, const WantedCandidates& wanted,
+                const Context& context) {
   const SimdLevel level = simd_level();
   const bool wants_scores = topk.scores.data != nullptr;
   const std::vector<int> lengths = row_lengths(params);
+  const auto selects = [&](int length) { return length > topk.k || wanted.num_ranked(length) > 0; };
   std::vector<int> keys_to_score = lengths;
-  if (!wants_scores) std::ranges::replace_if(keys_to_score, [&](int length) { return length <= topk.k; }, 0);
-  const Schedule schedule = make_schedule(keys_to_score, std::int64_t{params.num_rows} * topk.k, context.num_threads);
+  if (!wants_scores) std::ranges::replace_if(keys_to_score, std::not_fn(selects), 0);
+  const Schedule schedule = make_schedule(keys_to_score, std::int64_t{params.num_rows} * (topk.k + wanted.count),
+                                          context.num_threads, std::lcm(kTileKeys, wanted.size()));
 
   std::vector<Picks> piece_picks(schedule.pieces.size());
+  std::vector<Picks> piece_blocks(schedule.pieces.size());
   std::vector<std::atomic<int>> pieces_done(params.num_rows);
   parallel_for(std::ssize(schedule.pieces), schedule.num_threads, [&](std::int64_t task) {
     const Piece& piece = schedule.pieces[task];
     const int row = piece.row;
-    // The count also orders memory: the last thread to add to it sees what the others wrote for the row.
-    const auto is_last = [&] { return ++pieces_done[row] == piece.num_in_row; };
+    const int length = lengths[row];
 
-    if (lengths[row] <= topk.k) {
-      // A short row keeps every seen key. Its scores fit the output, where they are packed in place.
-      float* scores = wants_scores ? topk.scores.row(row) : nullptr;
-      score_piece(level, params, piece, scores);
-      if (is_last()) write_row(params, topk, row, lengths[row], [](int i) { return i; }, scores);
-      return;
+    // A short row keeps every seen key. Its scores fit the output, where they are packed in place.
+    float* short_scores = length <= topk.k && wants_scores ? topk.scores.row(row) : nullptr;
+    if (short_scores != nullptr) score_piece(level, params, piece, short_scores);
+    if (selects(length)) {
+      std::tie(piece_picks[task], piece_blocks[task]) =
+          select_in_piece(level, params, piece, topk.k, wanted, wanted.num_ranked(length));
     }
-    piece_picks[task] = select_in_piece(level, params, piece, topk.k);
-    if (!is_last()) return;
-    const Picks picks = merge(std::span(piece_picks).subspan(task - piece.index, piece.num_in_row), topk.k);
+
+    // The count also orders memory: the last thread to add to it sees what the others wrote for the row.
+    if (++pieces_done[row] < piece.num_in_row) return;
+    const auto of_row = [&](std::span<Picks> all) { return all.subspan(task - piece.index, piece.num_in_row); };
+    if (wanted.given()) write_candidates(params, wanted, row, of_row(piece_blocks));
+    if (length <= topk.k) return write_row(params, topk, row, length, [](int i) { return i; }, short_scores);
+    const Picks picks = merge_picks(of_row(piece_picks), topk.k);
     const int count = static_cast<int>(picks.positions.size());
     write_row(params, topk, row, count, [&](int i) { return picks.positions[i]; }, picks.scores.data());
   });

@@ -5,7 +5,6 @@
 
 #include "base/portability.h"
 #include "cpu/threads.h"
-#include "indexer/cpu/row_scorer.h"
 
 namespace kvsieve::cpu {
 namespace {
@@ -16,7 +15,7 @@ constexpr int kOutputsPerKey = 64;   // about as many outputs are written in the
 
 }  // namespace
 
-Schedule make_schedule(std::span<const int> lengths, std::int64_t num_outputs, int num_threads) {
+Schedule make_schedule(std::span<const int> lengths, std::int64_t num_outputs, int num_threads, int grain) {
   const std::int64_t num_keys = std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0});
   Schedule schedule;
   if (num_keys + num_outputs / kOutputsPerKey > kMinPieceKeys) schedule.num_threads = thread_count(num_threads);
@@ -29,10 +28,10 @@ Schedule make_schedule(std::span<const int> lengths, std::int64_t num_outputs, i
   schedule.pieces.reserve(lengths.size());
   for (int row = 0; row < std::ssize(lengths); ++row) {
     const int length = lengths[row];
-    const std::int64_t num_tiles = ceil_div(length, kTileKeys);
+    const std::int64_t num_grains = ceil_div(length, grain);
     const int count = std::max(static_cast<int>(ceil_div<std::int64_t>(length, piece_keys)), 1);
     const auto start = [&](int index) {
-      return std::min(static_cast<int>(num_tiles * index / count) * kTileKeys, length);
+      return std::min(static_cast<int>(num_grains * index / count) * grain, length);
     };
     for (int index = 0; index < count; ++index) {
       schedule.pieces.push_back({row, start(index), start(index + 1), index, count});

@@ -5,12 +5,14 @@
 #include <span>
 #include <vector>
 
+#include "indexer/cpu/row_scorer.h"
+
 namespace kvsieve::cpu {
 
 // The positions from `begin` to `end` of one row.
 struct Piece {
   int row = 0;
-  int begin = 0;  // a multiple of kTileKeys
+  int begin = 0;  // a multiple of the grain
   int end = 0;
   int index = 0;       // among the pieces of its row, which are adjacent in the schedule
   int num_in_row = 1;  // at least 1: a row with no key to score has one empty piece
@@ -25,6 +27,7 @@ struct Schedule {
 };
 
 // `lengths` has the number of keys to score in each row; `num_outputs` is the number of values that the call writes.
-Schedule make_schedule(std::span<const int> lengths, std::int64_t num_outputs, int num_threads);
+// `grain` is a multiple of kTileKeys.
+Schedule make_schedule(std::span<const int> lengths, std::int64_t num_outputs, int num_threads, int grain = kTileKeys);
 
 }  // namespace kvsieve::cpu

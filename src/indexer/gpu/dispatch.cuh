@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <utility>
 
 #include "cuda/counters.h"
 #include "cuda/launch.cuh"
+#include "indexer/candidates/epilogue.cuh"
 #include "indexer/decode/kernel.cuh"
 #include "indexer/decode/topk_epilogue.cuh"
 #include "indexer/gpu/scores_epilogue.cuh"
@@ -32,10 +34,12 @@ class IndexerDispatch {
         device_(current_device_facts()),
         card_(device_, context.max_sms) {}
 
-  void topk(const TopkParams& topk, const PrefixOrder& order) const {
+  void topk(const TopkParams& topk, const TopkOptions& options) const {
+    const WantedCandidates& wanted = options.wanted;
     IndexerShape shape = shape_for(topk);
     shape.k = topk.k;
-    shape.has_prefix_order = order.given();
+    shape.has_prefix_order = options.order.given();
+    if (wanted.given()) shape.want_candidates(wanted.max_keys());
     IndexerRoute(shape, card_, [&](const IndexerStep& step) {
       switch (step.kernel) {
         case Kernel::kClear:
@@ -43,14 +47,18 @@ class IndexerDispatch {
         case Kernel::kDecode:
           return decode_topk(step, topk);
         case Kernel::kGrouped:
+          if (wanted.given()) return grouped_with_candidates(step, topk, wanted);
           return grouped_topk<GroupShare>(step, topk, {step.rival == Rival::kByRows, done_flag(step, topk)});
         case Kernel::kPrefixes:
-          return grouped_topk<PrefixShare>(step, topk, {order, flag(topk)});
+          return grouped_topk<PrefixShare>(step, topk, {options.order, flag(topk)});
         case Kernel::kSelect:
           return select_after_groups(
-              device_, indexer_, topk, group_scratch(topk), exchange(topk),
-              {step.blocks, step.splits ? card_.tuning.min_split_size : 0, card_.tuning.min_piece_size},
+              device_, indexer_, topk, wanted.given() ? scratch_with_maxima(topk, wanted).first : group_scratch(topk),
+              exchange(topk), {step.blocks, step.splits ? card_.tuning.min_split_size : 0, card_.tuning.min_piece_size},
               context_.stream);
+        case Kernel::kSelectBlocks:
+          return select_blocks(device_, indexer_, wanted, scratch_with_maxima(topk, wanted).second, step.rows,
+                               step.blocks, context_.stream);
       }
     }).follow();
   }
@@ -81,7 +89,15 @@ class IndexerDispatch {
   // The workspace is laid out for the whole card, whatever the budget.
   Exchange exchange(const TopkParams& topk) const { return {context_.workspace, topk.k, max_blocks(device_.num_sms)}; }
   GroupScratch group_scratch(const TopkParams& topk) const {
-    return {context_.workspace, topk.k, max_blocks(device_.num_sms)};
+    return {context_.workspace, topk.k, max_blocks(device_.num_sms), context_.workspace_bytes};
+  }
+
+  // That of the keys, and that of the maxima.
+  std::pair<GroupScratch, GroupScratch> scratch_with_maxima(const TopkParams& topk,
+                                                            const WantedCandidates& wanted) const {
+    GroupScratch keys = group_scratch(topk);
+    const GroupScratch maxima = keys.split_off(wanted.num_chosen(), wanted.shift);
+    return {keys, maxima};
   }
 
   int* flag(const TopkParams& topk) const {
@@ -130,16 +146,33 @@ class IndexerDispatch {
         device_, {step.blocks, Team::kThreads, kSharedBytes}, context_.stream, params);
   }
 
+  static int group_list_capacity(int k) {
+    static_assert(CandidateList::capacity_in(GroupScorer::kSpareBytes, kMaxK) >= min_stream_capacity(kMaxK));
+    return CandidateList::capacity_in(GroupScorer::kSpareBytes, k);
+  }
+
+  GroupCosts selecting_costs(const GroupScratch& scratch) const {
+    GroupCosts costs = GroupScorer::costs(indexer_);
+    costs.max_rows = std::min(costs.max_rows, scratch.max_rows());
+    costs.selects = true;
+    costs.max_stored_cost = scratch.max_stored_tiles();
+    return costs;
+  }
+
   template <class Share>
   void grouped_topk(const IndexerStep& step, const TopkParams& topk, const typename Share::Params& share) const {
-    static_assert(CandidateList::capacity_in(GroupScorer::kSpareBytes, kMaxK) >= min_stream_capacity(kMaxK));
-    const GroupTopkParams epilogue{topk, group_scratch(topk),
-                                   CandidateList::capacity_in(GroupScorer::kSpareBytes, topk.k)};
-    GroupCosts costs = GroupScorer::costs(indexer_);
-    costs.max_rows = std::min(costs.max_rows, epilogue.scratch.max_rows());
-    costs.selects = true;
-    costs.max_stored_cost = epilogue.scratch.max_stored_tiles();
-    grouped<Share, GroupTopkEpilogue>(step, costs, epilogue, share);
+    const GroupScratch scratch = group_scratch(topk);
+    grouped<Share, GroupTopkEpilogue>(step, selecting_costs(scratch), {topk, scratch, group_list_capacity(topk.k)},
+                                      share);
+  }
+
+  void grouped_with_candidates(const IndexerStep& step, const TopkParams& topk, const WantedCandidates& wanted) const {
+    const auto [keys, maxima] = scratch_with_maxima(topk, wanted);
+    GroupCosts costs = selecting_costs(keys);
+    costs.max_stored_cost = std::min(costs.max_stored_cost, maxima.max_stored_tiles() << wanted.shift);
+    const CandidatesEpilogue::Params epilogue{
+        {topk, keys, group_list_capacity(topk.k)}, wanted, maxima, group_list_capacity(wanted.num_chosen())};
+    grouped<GroupShare, CandidatesEpilogue>(step, costs, epilogue, {false, nullptr});
   }
 
   typename Scorer::Params source_;  // for both scorers

@@ -39,20 +39,20 @@ __device__ void write_short_row(const Params& params, const TopkParams& topk, in
   const TableLine line = row >= live.begin && row < live.end ? params.table_line(row) : TableLine{};
 
   // The first page ids are read along with the length, not after it.
-  int checked = Warp::lane() << cache.page_shift;
+  int checked = Warp::lane() << cache.granule_shift;
   const RawIndex first_page = checked < params.max_length ? line.page(cache, checked) : no_page();
   const int length = raw_length.clamped(params.max_length);
   if (length > max_length) return;
 
-  bool holes = checked < length && !first_page.below(cache.num_pages);
+  bool holes = checked < length && !first_page.below(cache.num_granules);
 #pragma unroll 1
-  while ((checked += Warp::kThreads << cache.page_shift) < length) holes |= line.slot(cache, checked) < 0;
+  while ((checked += Warp::kThreads << cache.granule_shift) < length) holes |= line.slot(cache, checked) < 0;
   if (__any_sync(Warp::kAll, holes)) {
     if (begin == 0) write_packed_row(params, topk, row, length, line);
     return;
   }
 
-  if (cache.page_shift >= 2 && takes_four_slots(topk, row)) {
+  if (cache.granule_shift >= 2 && takes_four_slots(topk, row)) {
     int* slots = topk.slots.row(row);
 #pragma unroll 1
     for (int position = begin + 4 * Warp::lane(); position < end; position += 4 * Warp::kThreads) {

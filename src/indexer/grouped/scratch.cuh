@@ -34,7 +34,10 @@ struct GroupJobs {
 class GroupScratch {
  public:
   GroupScratch() = default;
-  GroupScratch(void* memory, int k, int num_blocks) : memory_(static_cast<std::byte*>(memory)) {
+
+  // With less room than it would take, its chunks are shorter.
+  GroupScratch(void* memory, int k, int num_blocks, std::size_t room_bytes = SIZE_MAX)
+      : memory_(static_cast<std::byte*>(memory)) {
     max_rows_ = lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows);
     piece_size_ = round_up(k, 4);
     row_pieces_size_ = 2 * num_blocks * piece_size_;
@@ -46,13 +49,36 @@ class GroupScratch {
     // The chunks get what room is left. Stored scores take all that follows the jobs.
     scores_offset_ = jobs.then(0, kScoresAlignment).offset;
     const int fixed_bytes = scores_offset_ + pieces_bytes;
-    bytes_ = lesser(fixed_bytes + kMaxChunkTiles * tile_bytes, kMaxBytes);
+    bytes_ = lesser(fixed_bytes + kMaxChunkTiles * tile_bytes,
+                    static_cast<int>(lesser<std::size_t>(room_bytes - kFlagBytes, kMaxBytes)));
     chunk_tiles_ = (bytes_ - fixed_bytes) / tile_bytes;
     pieces_offset_ = jobs.then(chunk_tiles_ * tile_bytes, kScoresAlignment).then(pieces_bytes).offset;
   }
 
+  // Shortens the chunks, to make room for a second scratch. That has jobs and pieces of its own, for this `k`, and one
+  // score for each 1 << shift of these. It keeps that at the offset of those, shifted.
+  [[nodiscard]] GroupScratch split_off(int k, int shift) {
+    GroupScratch second = *this;
+    second.piece_size_ = round_up(k, 4);
+    second.row_pieces_size_ = row_pieces_size_ / piece_size_ * second.piece_size_;
+    const int pieces_bytes = max_rows_ * second.row_pieces_size_ * 8;
+    const int fixed_bytes = static_cast<int>(sizeof(GroupJobs)) + kScoresAlignment + pieces_bytes;
+    const int chunks_bytes = pieces_offset_ - scores_offset_;
+    const int tile_bytes = chunks_bytes / chunk_tiles_;
+
+    chunk_tiles_ = (chunks_bytes - fixed_bytes) / (tile_bytes + (tile_bytes >> shift));
+    const int freed_bytes = chunks_bytes - chunk_tiles_ * tile_bytes;
+    pieces_offset_ -= freed_bytes;
+    bytes_ -= freed_bytes;
+
+    second.jobs_offset_ = bytes_;
+    second.scores_offset_ = WorkspacePart{bytes_, sizeof(GroupJobs)}.then(0, kScoresAlignment).offset;
+    second.pieces_offset_ = second.bytes_ - pieces_bytes;
+    return second;
+  }
+
   // It ends the workspace, and tells decode_kernel whether grouped_kernel has taken the rows of a prefix order.
-  [[nodiscard]] WorkspacePart flag_part() const { return WorkspacePart{0, bytes_}.then(16, 16); }
+  [[nodiscard]] WorkspacePart flag_part() const { return WorkspacePart{0, bytes_}.then(kFlagBytes, 16); }
 
   [[nodiscard]] int max_stored_tiles() const { return (bytes_ - scores_offset_) / (kTileKeys * 4); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int max_rows() const { return max_rows_; }
@@ -62,6 +88,9 @@ class GroupScratch {
   }
 
   __device__ float* scores() const { return reinterpret_cast<float*>(memory_ + scores_offset_); }
+  __device__ int offset_of(const void* array) const {
+    return static_cast<int>(static_cast<const float*>(array) - scores());
+  }
 
   // A streamed group is scored a chunk at a time, and then each of its rows is cut down to k.
   __device__ int chunk_tiles() const { return chunk_tiles_; }
@@ -77,6 +106,7 @@ class GroupScratch {
   }
 
  private:
+  static constexpr int kFlagBytes = 16;
   static constexpr int kMaxBytes = (240 << 20) - 1024;  // leaves room for the flag
   static constexpr int kMaxRowsInFlight = 864;          // at the largest k, their pieces take half of that
   static constexpr int kMaxChunkTiles = 1024;

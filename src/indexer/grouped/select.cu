@@ -28,12 +28,7 @@ struct GroupRows {
 
   __device__ int count() const { return scratch.jobs()->count; }
 
-  __device__ SelectJob<float> job(int index) const {
-    const GroupJob& job = scratch.jobs()->jobs[index];
-    const auto* tags =
-        job.tags_offset != 0 ? reinterpret_cast<const int*>(scratch.scores() + job.tags_offset) : nullptr;
-    return {job.size, scratch.scores() + job.scores_offset, tags};
-  }
+  __device__ SelectJob<float> job(int index) const { return select_job(scratch, index); }
 
   __device__ void write_unscored(int index) const {
     const int row = scratch.jobs()->jobs[index].row;
@@ -49,7 +44,7 @@ struct GroupRows {
     const IndexArray& pages = job.line.pages;
     if (!Team::is_last_warp() || size == 0 || job.tags_offset != 0 || pages.data == nullptr) return;
     const int position = first + Warp::lane() * (size / Warp::kThreads);
-    ptx::prefetch_to_l1(pages.shifted(indexer.cache.page_of(position) * pages.stride).data);
+    ptx::prefetch_to_l1(pages.shifted(indexer.cache.granule_of(position) * pages.stride).data);
   }
 
   // Unseen keys have scored -inf.

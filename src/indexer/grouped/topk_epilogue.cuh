@@ -72,13 +72,22 @@ class GroupTopkEpilogue {
 
   template <class Scorer, class Span>
   __device__ void consume(Scorer& scorer, const Span& span) const {
+    consume(scorer, span, [](int, int, int, const float*) {});
+  }
+
+  // Also calls take_too(member, begin_tile, end_tile, scores) for each row's scores in each chunk.
+  template <class Scorer, class Span, class Take>
+  __device__ void consume(Scorer& scorer, const Span& span, Take take_too) const {
     int tile = span.begin_tile;
     do {
       const int stop =
           storage_.is_streamed ? lesser(tile + epilogue_.scratch.chunk_tiles(), span.end_tile) : span.end_tile;
       if (tile < stop) scorer.score(span, tile, stop, target(span, tile));
 #pragma unroll 1
-      for (int member = 0; member < span.num_rows; ++member) take(span, member, tile, stop);
+      for (int member = 0; member < span.num_rows; ++member) {
+        take(span, member, tile, stop);
+        take_too(member, tile, stop, target(span, tile).row(member) + tile * kTileKeys);
+      }
       tile = stop;
     } while (tile < span.end_tile);
     if (!span.is_first_pass() || span.first_block != blockIdx.x) return;
@@ -104,9 +113,7 @@ class GroupTopkEpilogue {
     const int row = span.row_of(member);
     const int length = span.lengths[member];
     const bool selects = length > epilogue_.topk.k;
-    const auto offset = [&](const void* array) {
-      return static_cast<int>(static_cast<const float*>(array) - epilogue_.scratch.scores());
-    };
+    const auto offset = [&](const void* array) { return epilogue_.scratch.offset_of(array); };
     if (!storage_.is_streamed) {
       if (length == 0) return;
       stored_job(row) = {row, selects ? length : 0, offset(target(span, 0).row(member)), 0, span.line_of(member)};

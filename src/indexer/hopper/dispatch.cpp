@@ -18,8 +18,9 @@ void with_kernels(const IndexerParams& params, Call call) {
 
 }  // namespace
 
-void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order, const Context& context) {
-  with_kernels(params, [&](auto kernels) { kernels.topk(params, topk, order, context); });
+void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
+                const Context& context) {
+  with_kernels(params, [&](auto kernels) { kernels.topk(params, topk, options, context); });
 }
 
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {

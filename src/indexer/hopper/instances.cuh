@@ -9,9 +9,9 @@
 namespace kvsieve::hopper {
 
 template <class Format, int kHeads>
-void Kernels<Format, kHeads>::topk(const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order,
+void Kernels<Format, kHeads>::topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
                                    const Context& context) {
-  gpu::IndexerDispatch<Scorer<Format, kHeads>, GroupScorer<Format, kHeads>>(params, context).topk(topk, order);
+  gpu::IndexerDispatch<Scorer<Format, kHeads>, GroupScorer<Format, kHeads>>(params, context).topk(topk, options);
 }
 
 template <class Format, int kHeads>

@@ -8,7 +8,7 @@ namespace kvsieve::hopper {
 
 template <class Format, int kHeads>
 struct Kernels {
-  static void topk(const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order,
+  static void topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
                    const Context& context);
   static void scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 };

@@ -21,7 +21,7 @@ KeySource::Route choose_route(const IndexerParams& params) {
                           cache.page_stride_bytes % 16 == 0 &&
                           cache.page_stride_bytes >= cache.page_size() * value_bytes(cache.format);
   if (is_aligned && params.is_flat()) return KeySource::Route::kFlat;
-  return is_aligned && cache.page_size() >= 8 ? KeySource::Route::kPages : KeySource::Route::kWords;
+  return is_aligned && cache.granule_size() >= 8 ? KeySource::Route::kPages : KeySource::Route::kWords;
 }
 
 }  // namespace
@@ -32,7 +32,8 @@ KeySource make_key_source(const IndexerParams& params) {
   if (source.route == KeySource::Route::kWords) return source;
 
   const bool is_flat = params.is_flat();
-  const auto box_keys = static_cast<cuuint32_t>(is_flat ? gpu::kTileKeys : std::min(cache.page_size(), gpu::kTileKeys));
+  const auto box_keys =
+      static_cast<cuuint32_t>(is_flat ? gpu::kTileKeys : std::min(cache.granule_size(), gpu::kTileKeys));
   source.box_shift = std::countr_zero(box_keys);
   const auto row_bytes = static_cast<cuuint32_t>(value_bytes(cache.format));
   const ByteTensor keys{

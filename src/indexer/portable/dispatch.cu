@@ -8,9 +8,10 @@ namespace kvsieve::portable {
 template <int kDim>
 using Dispatch = gpu::IndexerDispatch<Scorer<kDim>, GroupScorer<kDim>>;
 
-void index_topk(const IndexerParams& params, const TopkParams& topk, const PrefixOrder& order, const Context& context) {
+void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
+                const Context& context) {
   KeyFormats::with(params.cache.format,
-                   [&]<class Format>(Format) { Dispatch<Format::kDim>(params, context).topk(topk, order); });
+                   [&]<class Format>(Format) { Dispatch<Format::kDim>(params, context).topk(topk, options); });
 }
 
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {

@@ -16,6 +16,7 @@ from kvsieve.bench.indexer.check import TOLERANCE, require
 
 from ..dice import FLOATS, NAN_BYTE, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed
+from .candidates import draw_candidates, is_in_blocks, write_best_blocks
 from .keys import Vectors, draw_cache_kind, quantised
 from .paging import draw_paging
 from .registry import recipe
@@ -25,6 +26,7 @@ _MOST_PAIRS = 16_384  # of a row and a key
 _FLOAT32_TOLERANCE = 1e-4
 _SMALLEST_ERROR = 1e-37
 _PICKING_ARGUMENTS = ("k", "offsets", "max_seq_len", "out", "out_positions", "out_scores", "prefix_groups")
+_CANDIDATE_ARGUMENTS = ("out_candidates", "candidates", "candidate_size")
 
 
 class _Batch(NamedTuple):
@@ -127,6 +129,8 @@ def _paged_batch(dice: Dice, has_prefix: bool = False) -> _Batch:
             seq_lens, paging.table, kind.page_size, table_rows=paging.table_rows
         )
     lengths = seq_lens.clamp(0, capacity) * (dice.arange(rows) < bounds[-1])
+    if paging.table_rows is not None:
+        lengths *= ((paging.table_rows >= 0) & (paging.table_rows < len(paging.table)))[owners]
     slots = paging.slots[owners].masked_fill(dice.arange(capacity) >= lengths[:, None], -1)
     return _Batch(arguments, k, lengths, slots, typical)
 
@@ -173,12 +177,17 @@ def _picking(dice: Dice, batch: _Batch, scorer: str, more: Arguments, pick: Call
     (rows, width), k = batch.slots.shape, batch.k
 
     def expect(got: Arguments, wanted: Arguments) -> None:
-        inputs = passed(wanted, *_PICKING_ARGUMENTS) | {"max_seq_len": width}
+        inputs = passed(wanted, *_PICKING_ARGUMENTS, *_CANDIDATE_ARGUMENTS) | {"max_seq_len": width}
         scores, exact = (getattr(module, scorer)(**inputs) for module in (kvsieve, reference))
         require(batch.is_right(scores, exact), dice.arange(rows), f"of {scorer} differs from the reference")
         positions = torch.empty_like(wanted["out"])
-        ranked = scores.masked_fill((batch.lengths <= k)[:, None], 0.0)  # a short row gets its keys whatever they score
-        pick(ranked, k, batch.lengths, out=wanted["out"], out_positions=positions)
+        is_listed = dice.arange(width) < batch.lengths[:, None]
+        if "candidates" in wanted:
+            is_listed &= is_in_blocks(wanted["candidates"], wanted["candidate_size"], width)
+        if "out_candidates" in wanted:
+            write_best_blocks(scores, batch.lengths, wanted["candidate_size"], wanted["out_candidates"])
+        ranked = scores.masked_fill(is_listed.sum(dim=1, keepdim=True) <= k, 0.0)  # a short row gets all of its keys
+        pick(ranked.masked_fill(~is_listed, -math.inf), k, batch.lengths, out=wanted["out"], out_positions=positions)
         if wanted.get("out_positions") is not None:
             wanted["out_positions"].copy_(positions)
         if (picked := wanted["out_scores"]) is not None:
@@ -194,11 +203,12 @@ def _picking(dice: Dice, batch: _Batch, scorer: str, more: Arguments, pick: Call
     return Trial(batch.arguments | arguments | more, expect)
 
 
-@recipe("index_topk", cases=6, takes_workspace=True)
+@recipe("index_topk", cases=9, takes_workspace=True)
 def index_topk(dice: Dice) -> Trial:
     batch = _paged_batch(dice, has_prefix=dice.maybe(0.15))
     more = {"out_positions": dice.optional_output(len(batch.slots), batch.k)}
-    return _picking(dice, batch, "index_scores", more, partial(reference.topk, block_table=batch.slots))
+    trial = _picking(dice, batch, "index_scores", more, partial(reference.topk, block_table=batch.slots))
+    return trial._replace(arguments=trial.arguments | draw_candidates(dice, *batch.slots.shape))
 
 
 @recipe("find_prefix_groups")
