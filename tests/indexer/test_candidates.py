@@ -218,8 +218,8 @@ def test_any_shape(backend, seed):
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
-def test_one_block_streams_a_long_row(backend):
-    """It is too long to be left to the kernels after, where they do not split rows."""
+def test_a_long_row_among_many_empty_ones(backend):
+    """It is streamed in pieces, since select_kernel splits none of so many rows."""
     batch = make_batch(backend.device, [300_001] + [0] * 600, heads=8, shared_pages=999)
     with kvsieve.sm_budget(50):
         picks, blocks = run_choice(batch, 512, 2048)
@@ -240,8 +240,8 @@ def test_one_block_streams_a_long_row(backend):
     ],
 )
 def test_more_scores_than_the_scratch_memory_holds(backend, pattern, k, n, size, sms):
-    """The first rows end just past a chunk of 64K keys, and the last ones are short."""
-    lengths = causal(20, 65_546) + causal(900, 100_000) + [n * size + 1, n * size, k, 0] * 2
+    """Some row ends one key past a chunk, however long those are. The last rows are short."""
+    lengths = [*range(1, 65_600, 64)] + causal(600, 100_000) + [n * size + 1, n * size, k, 0] * 2
     scores = [pattern_scores(pattern, backend.device, 100_000, k)]
     batch = make_batch(backend.device, lengths, scores=scores, rows_per_request=[len(lengths)])
     with kvsieve.sm_budget(sms):

@@ -53,8 +53,8 @@ class IndexerDispatch {
           return grouped_topk<PrefixShare>(step, topk, {options.order, flag(topk)});
         case Kernel::kSelect:
           return select_after_groups(
-              device_, indexer_, topk, wanted.given() ? scratch_with_maxima(topk, wanted).first : group_scratch(topk),
-              exchange(topk), {step.blocks, step.splits ? card_.tuning.min_split_size : 0, card_.tuning.min_piece_size},
+              device_, indexer_, topk, group_scratch(topk), exchange(topk),
+              {step.blocks, step.splits ? card_.tuning.min_split_size : 0, card_.tuning.min_piece_size},
               context_.stream);
         case Kernel::kSelectBlocks:
           return select_blocks(device_, indexer_, wanted, scratch_with_maxima(topk, wanted).second, step.rows,
