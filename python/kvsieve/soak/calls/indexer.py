@@ -203,7 +203,7 @@ def _picking(dice: Dice, batch: _Batch, scorer: str, more: Arguments, pick: Call
     return Trial(batch.arguments | arguments | more, expect)
 
 
-@recipe("index_topk", cases=9, takes_workspace=True)
+@recipe("index_topk", cases=10, takes_workspace=True)
 def index_topk(dice: Dice) -> Trial:
     batch = _paged_batch(dice, has_prefix=dice.maybe(0.15))
     more = {"out_positions": dice.optional_output(len(batch.slots), batch.k)}
