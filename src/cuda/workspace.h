@@ -37,7 +37,7 @@ KVSIEVE_HOST_DEVICE constexpr WorkspacePart roll_call_part() { return counters_p
 
 inline constexpr int kRowBinsBytes = 8704;
 KVSIEVE_HOST_DEVICE constexpr WorkspacePart row_bins_part(int rows = kMaxBlocks) {
-  return roll_call_part().then(rows * kRowBinsBytes);
+  return roll_call_part().then(std::size_t{kRowBinsBytes} * rows);
 }
 
 KVSIEVE_HOST_DEVICE constexpr WorkspacePart zeros_part() { return {0, row_bins_part().end()}; }
