@@ -120,8 +120,7 @@ void check_picks(const char* call, const GqaInputs& inputs, const PickedBlocks& 
     Argument(call, "keys", inputs.keys).fail_shape("a page size that is a power of two");
   IndexerParams& paging = params.paging;
   paging.num_rows = params.num_rows;
-  paging.cache.page_shift = std::countr_zero(page_size);
-  paging.cache.num_pages = params.num_slots / params.page_size;
+  paging.cache = {.num_pages = params.num_slots / params.page_size, .page_shift = std::countr_zero(page_size)};
   paging.seq_lens = q.sibling_indices("seq_lens", picks.seq_lens, params.num_rows);
   check_paging(q, {"q_indptr", picks.q_indptr, picks.block_table, picks.table_rows}, paging);
 }
