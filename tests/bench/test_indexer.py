@@ -16,7 +16,7 @@ from kvsieve.bench.contenders import CONTENDERS
 from kvsieve.bench.harness import measure, peers
 from kvsieve.bench.harness.case import Case
 from kvsieve.bench.harness.shapes import causal, drafted, joined, uniform, with_prefix, with_rows_alike
-from kvsieve.bench.indexer import chain, check, inputs
+from kvsieve.bench.indexer import candidates, chain, check, inputs
 from kvsieve.bench.indexer.check import Checker, WrongResultError, check_scorer
 from kvsieve.bench.indexer.patterns import PATTERNS
 from kvsieve.bench.suites import SUITES
@@ -38,8 +38,19 @@ def test_every_contender_passes_its_check_on_rows_that_share_keys(bench_everyone
     done = bench_everyone("prefill", [case])
     (row,) = done.rows
     assert "deep_gemm" not in done.report.sections[0].machine
-    assert {"kvsieve", "kvsieve-default", "kvsieve-scores"} <= set(row.values)
+    assert {"kvsieve", "kvsieve-default", "kvsieve-scores", "kvsieve-choosing", "kvsieve-among"} <= set(row.values)
     assert ("kvsieve-flat" in row.values) == ("kvsieve-scores-flat" in row.values) == case.is_one_prompt
+
+
+@pytest.mark.parametrize("name", ["kvsieve-choosing", "kvsieve-among"])
+def test_the_checks_of_candidates_refuse_the_result_for_other_blocks(monkeypatch, name):
+    monkeypatch.setattr(candidates, "COUNT", 20)
+    batch = batch_of(uniform(2, 700, k=64))
+    result = result_of(name, batch)
+    CONTENDERS[name].check(Checker(batch), result)
+    monkeypatch.setattr(candidates, "COUNT", 19)
+    with pytest.raises(WrongResultError):
+        CONTENDERS[name].check(Checker(batch), result)
 
 
 @pytest.mark.parametrize("version", ["0.1.5", "0.2.5"])

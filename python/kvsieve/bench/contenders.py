@@ -8,6 +8,7 @@ from .distributed.contenders import MERGE_CONTENDERS
 from .harness.case import JobKind
 from .harness.contender import Call, Contender, Result
 from .harness.floor import floor
+from .indexer.candidates import CANDIDATE_CONTENDERS
 from .indexer.check import Checker
 from .indexer.contenders import INDEXER_CONTENDERS
 from .model.contenders import MODEL_CONTENDERS
@@ -42,6 +43,7 @@ CONTENDERS: dict[str, Contender] = {
     for contender in (
         Contender("floor", "read floor", floor, None, jobs=get_args(JobKind)),
         *INDEXER_CONTENDERS,
+        *CANDIDATE_CONTENDERS,
         Contender("kvsieve-default", "kvsieve, default scratch", _default, _check_default, jobs=tuple(_MAIN_CALLS)),
         *PREPARE_CONTENDERS,
         *SELECTION_CONTENDERS,

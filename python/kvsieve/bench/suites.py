@@ -18,7 +18,7 @@ QUESTIONS: dict[str, tuple[str, tuple[Suite, ...]]] = {
         "How fast are keys scored and picked?",
         (
             *(indexer.decode, indexer.speculative, indexer.prefill, indexer.prefix, indexer.fp4, indexer.scores),
-            *(indexer.hard, untuned, indexer.portable),
+            *(indexer.candidates, indexer.hard, untuned, indexer.portable),
         ),
     ),
     "selection": ("How fast is top-k on given scores?", (selection.topk, selection.minimax)),

@@ -71,18 +71,18 @@ class Checker:
     """Checks results against the back end's own scores, which it computes once for all of a case's contenders."""
 
     def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+        self.batch = batch
         edges = (row for rows in batch.case.requests for row in (rows[0], rows[-1]))
-        self._rows = sample_rows(batch.rows, edges, batch.device)
+        self.rows = sample_rows(batch.rows, edges, batch.device)
 
     def exact_picks(self, slots: Tensor) -> None:
         require(slots >= -1, torch.arange(len(slots), device=slots.device), "is not all written")
-        require(slots[self._rows] == self._picks, self._rows, "is not the top k of index_scores")
+        require(slots[self.rows] == self._picks, self.rows, "is not the top k of index_scores")
 
     def exact_positions(self, positions: Tensor) -> None:
         """The same for a flat call on one prompt."""
-        table, page_size = self._batch.table[0], self._batch.case.page_size
-        inside = (positions >= 0) & (positions < self._batch.width)
+        table, page_size = self.batch.table[0], self.batch.case.page_size
+        inside = (positions >= 0) & (positions < self.batch.width)
         slots = table[positions * inside // page_size] * page_size + positions % page_size
         self.exact_picks(torch.where(inside, slots, positions))
 
@@ -91,9 +91,9 @@ class Checker:
 
         `scores`, if given, are trusted in place of the back end's.
         """
-        batch, rows, k, page_size = self._batch, self._rows, self._batch.case.k, self._batch.case.page_size
+        batch, rows, k, page_size = self.batch, self.rows, self.batch.case.k, self.batch.case.page_size
         slots, lengths = slots[rows], batch.seq_lens[rows]
-        scores = self._scores if scores is None else scores[rows]
+        scores = self.scores if scores is None else scores[rows]
         picked = slots >= 0
         require(picked.sum(dim=1) == lengths.clamp(max=k), rows, "has the wrong number of picks")
 
@@ -112,24 +112,24 @@ class Checker:
         require(good_enough | ~picked, rows, "picks a key that is not among the best k")
 
     def exact_scores(self, scores: Tensor) -> None:
-        self._require_where_seen(scores[self._rows] == self._scores)
+        self._require_where_seen(scores[self.rows] == self.scores)
 
     def near_scores(self, scores: Tensor) -> None:
-        self._require_where_seen((scores[self._rows] - self._scores).abs() <= _slack(self._scores))
+        self._require_where_seen((scores[self.rows] - self.scores).abs() <= _slack(self.scores))
 
     def _require_where_seen(self, good: Tensor) -> None:
-        require(good | (self._scores == -math.inf), self._rows, "has scores that differ from index_scores")
+        require(good | (self.scores == -math.inf), self.rows, "has scores that differ from index_scores")
 
     @cached_property
-    def _scores(self) -> Tensor:
-        return self._batch.scores(self._batch.layers[-1], self._rows)
+    def scores(self) -> Tensor:
+        return self.batch.scores(self.batch.layers[-1], self.rows)
 
     @cached_property
     def _picks(self) -> Tensor:
-        batch, k = self._batch, self._batch.case.k
-        picks = torch.full((len(self._rows), k), -1, dtype=torch.int32, device=batch.device)
+        batch, k = self.batch, self.batch.case.k
+        picks = torch.full((len(self.rows), k), -1, dtype=torch.int32, device=batch.device)
         step = max(_KEYS_PER_SORT // batch.width, 1)
-        for rows, part in zip(self._rows.split(step), picks.split(step), strict=True):
+        for rows, part in zip(self.rows.split(step), picks.split(step), strict=True):
             positions = best_positions(batch.scores(batch.layers[-1], rows), k)
             part[:, : positions.shape[1]] = batch.slots(positions.clamp(min=0), rows).masked_fill(positions < 0, -1)
         return picks

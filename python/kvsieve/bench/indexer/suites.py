@@ -109,6 +109,16 @@ def fp4() -> Iterator[Case]:
         yield replace(fp8, shape=f"{fp8.shape}-fp4", format="fp4", baseline=fp8.name)
 
 
+@suite("DeepSeek-V4.1's 2,048 candidate blocks of 8 keys", ("kvsieve", "kvsieve-choosing", "kvsieve-among"))
+def candidates() -> Iterator[Case]:
+    """Rows of 16K keys are as long as the candidates together."""
+    batches = [*(uniform(rows, keys) for rows in (1, 64) for keys in (16 * K, 128 * K)), uniform(1, M), uniform(8, M)]
+    for case in (*batches, causal(4 * K, 18 * K), causal(4 * K, 128 * K)):
+        yield replace(
+            case, shape=f"{case.shape}-h32-fp4", heads=32, k=512, format="fp4", quick=case.seq_lens == (128 * K,)
+        )
+
+
 @suite("Scores alone", ("kvsieve-scores", "kvsieve-scores-flat", "deepgemm"), rivals=("deepgemm",))
 def scores() -> Iterator[Case]:
     yield from (uniform(1, 128 * K), uniform(8, 32 * K), uniform(64, 32 * K), uniform(64, 128 * K), mooncake()[64])
