@@ -29,7 +29,9 @@ set(portable_sources
     src/indexer/grouped/select.cu
     src/indexer/portable/dispatch.cu
     src/prepare/gpu.cu
+    src/prepare/heads/gpu.cu
     src/prepare/mla/gpu.cu
+    src/prepare/window/gpu.cu
     src/swap/gpu/copy.cu
     src/swap/gpu/plan.cu
     src/swap/gpu/tables.cu

@@ -15,7 +15,8 @@
 
 namespace kvsieve {
 
-inline constexpr int kCompressionRatio = 4;  // the tokens for each of DeepSeek-V4's keys
+inline constexpr int kCompressionRatio = 4;  // the tokens for each of DeepSeek-V4's index keys
+inline constexpr int kMaxTokensPerKey = 128;
 
 // What queries and keys both go through: RoPE on 64 of their 128 values, then the Hadamard transform.
 struct Rotation {
@@ -24,6 +25,9 @@ struct Rotation {
   bool interleaved = false;  // pairs are neighbours, and not 32 apart
   bool last = false;         // RoPE turns the last 64 values, and not the first
   bool hadamard = true;
+  // As DeepSeek-V4.1: values are rounded to bfloat16 after the norm and after RoPE, and FP4 scales go down to 2^-126.
+  // It goes with neither the Hadamard transform nor a compressor.
+  bool v41_rounding = false;
 };
 
 struct QueryInputs {
@@ -31,7 +35,7 @@ struct QueryInputs {
   Tensor weights{};                      // floats [rows, heads]
   std::optional<double> weight_scale{};  // by default (128 * heads)^-0.5
   ScaleRounding rounding = ScaleRounding::kNone;
-  std::int64_t tokens_per_key = 1;  // or kCompressionRatio
+  std::int64_t tokens_per_key = 1;  // a power of two up to kMaxTokensPerKey
   Tensor q_indptr{};  // optional, for prepare_queries: rows of no request are padding, whatever their positions
 };
 
@@ -76,6 +80,9 @@ struct KeyInputs {
   ScaleRounding rounding = ScaleRounding::kNone;
   CacheLayout layout = CacheLayout::kPlain;
   Tensor slots{};  // [rows]; one outside the cache, such as -1, stores nothing
+  // By default kCompressionRatio with a compressor, and otherwise 1. A key is stored by the row of its last token, and
+  // has the RoPE of its first.
+  std::optional<std::int64_t> tokens_per_key{};
 };
 
 // Rotates and quantises the queries, and scales the weights.
@@ -113,6 +120,37 @@ struct MlaInputs {
 // Attention's preparation: normalises, rotates, quantises and stores the tokens, and writes the rotated q_pe to `out`,
 // which is like q_pe and may be q_pe itself.
 void prepare_mla(const Tensor& positions, const MlaInputs& inputs, const Tensor& out, const Context& context = {});
+
+struct HeadInputs {
+  Tensor heads{};               // floats [rows, heads, 512]
+  Tensor table{};               // as in Rotation
+  bool inverse = false;         // turns them back, as attention's output needs
+  std::optional<double> eps{};  // with it, each head first gets an RMSNorm without weights
+  Tensor q_indptr{};            // as in QueryInputs
+};
+
+// Interleaved RoPE on the last 64 values of each head. `out` is like `heads`, and may be `heads` itself.
+void rotate_heads(const Tensor& positions, const HeadInputs& inputs, const Tensor& out, const Context& context = {});
+
+// The table, q_indptr and table_rows are as in KeyInputs.
+struct WindowInputs {
+  Tensor block_table{};
+  std::int64_t window = 128;  // at most kMaxK
+  std::int64_t page_size = 64;
+  std::int64_t tokens_per_key = 1;  // as in QueryInputs
+  Tensor q_indptr{};
+  Tensor table_rows{};
+};
+
+// Both are int32 and contiguous.
+struct WindowOutputs {
+  Tensor slots{};   // [rows, window]: in the order of their positions, and then -1. A bad page id gives -1 too.
+  Tensor counts{};  // optional, [rows]: the keys in each row's window
+};
+
+// Lists the last `window` of the (position + 1) / tokens_per_key keys that each row sees, for sparse_mla_attention.
+void window_slots(const Tensor& positions, const WindowInputs& inputs, const WindowOutputs& out,
+                  const Context& context = {});
 
 // For queries that were quantised elsewhere: out = weights * weight_scale * q_scales. All are [rows, heads]; the inputs
 // are floats, and `out` is float32 and contiguous.

@@ -61,23 +61,29 @@ KeyInputs key_inputs(Call& call, const Common& common) {
 }
 
 void prepare_queries(Call& call) {
-  const Common common(call);
+  Common common(call);
   QueryInputs queries = query_inputs(call, common);
   const PreparedQueries out = query_outputs(call);
   queries.q_indptr = call.optional_indices("q_indptr");
+  common.rotation.v41_rounding = call.flag("v41_rounding");
   call.run(kvsieve::prepare_queries, common.positions, common.rotation, queries, out);
 }
 
 void prepare_keys(Call& call) {
-  const Common common(call);
-  call.run(kvsieve::prepare_keys, common.positions, common.rotation, key_inputs(call, common));
+  Common common(call);
+  KeyInputs keys = key_inputs(call, common);
+  common.rotation.v41_rounding = call.flag("v41_rounding");
+  keys.tokens_per_key = call.optional_integer("tokens_per_key");
+  call.run(kvsieve::prepare_keys, common.positions, common.rotation, keys);
 }
 
 void prepare_step(Call& call) {
-  const Common common(call);
+  Common common(call);
   const QueryInputs queries = query_inputs(call, common);
   const PreparedQueries out = query_outputs(call);
-  const KeyInputs keys = key_inputs(call, common);
+  KeyInputs keys = key_inputs(call, common);
+  common.rotation.v41_rounding = call.flag("v41_rounding");
+  keys.tokens_per_key = queries.tokens_per_key;
   call.run(kvsieve::prepare_step, common.positions, common.rotation, queries, keys, out);
 }
 
@@ -102,6 +108,29 @@ void prepare_mla(Call& call) {
   call.run(kvsieve::prepare_mla, positions, inputs, out);
 }
 
+void rotate_heads(Call& call) {
+  const Tensor positions = call.indices("positions");
+  const Tensor out = call.output("out");
+  const HeadInputs inputs{.heads = call.input("heads"),
+                          .table = call.input("table"),
+                          .inverse = call.flag("inverse"),
+                          .eps = call.optional_real("eps"),
+                          .q_indptr = call.optional_indices("q_indptr")};
+  call.run(kvsieve::rotate_heads, positions, inputs, out);
+}
+
+void window_slots(Call& call) {
+  const Tensor positions = call.indices("positions");
+  const WindowOutputs out{.slots = call.integer_output("out"), .counts = call.optional_integer_output("out_counts")};
+  const WindowInputs inputs{.block_table = call.indices("block_table"),
+                            .window = call.integer("window"),
+                            .page_size = call.integer("page_size"),
+                            .tokens_per_key = call.integer("tokens_per_key"),
+                            .q_indptr = call.optional_indices("q_indptr"),
+                            .table_rows = call.optional_indices("table_rows")};
+  call.run(kvsieve::window_slots, positions, inputs, out);
+}
+
 void scale_weights(Call& call) {
   const Tensor weights = call.input("weights");
   const double weight_scale = call.real("weight_scale");
@@ -116,4 +145,6 @@ KVSIEVE_FFI_CALL(prepare_queries)
 KVSIEVE_FFI_CALL(prepare_keys)
 KVSIEVE_FFI_CALL(prepare_step)
 KVSIEVE_FFI_CALL(prepare_mla)
+KVSIEVE_FFI_CALL(rotate_heads)
+KVSIEVE_FFI_CALL(window_slots)
 KVSIEVE_FFI_CALL(scale_weights)

@@ -48,8 +48,8 @@ KVSIEVE_HOST_DEVICE std::uint8_t e4m3_code(float scaled) {
 class Fp4Scale {
  public:
   // 6 is 1.5 * 2^2, so the scale's exponent is amax's less 2, and one more if its mantissa is above 1.5.
-  KVSIEVE_HOST_DEVICE explicit Fp4Scale(std::uint32_t amax_bits)
-      : exponent_(((greater(amax_bits, magnitude_bits(kSmallestAmax)) + kMantissaMask / 2) >> 23) - 2),
+  KVSIEVE_HOST_DEVICE explicit Fp4Scale(std::uint32_t amax_bits, float smallest_amax = kSmallestAmax)
+      : exponent_(((greater(amax_bits, magnitude_bits(smallest_amax)) + kMantissaMask / 2) >> 23) - 2),
         is_finite_(amax_bits < kExponentMask) {}
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_finite() const { return is_finite_; }

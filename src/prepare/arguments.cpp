@@ -1,6 +1,5 @@
 #include "prepare/arguments.h"
 
-#include <bit>
 #include <cmath>
 
 #include "base/checks.h"
@@ -10,13 +9,6 @@
 
 namespace kvsieve {
 namespace {
-
-constexpr int kMaxStateTokens = 1 << 16;
-
-const float* check_parameter(Argument parameter, std::initializer_list<Size> shape) {
-  parameter.dtype({DType::kFloat32}).shape(shape).contiguous_from(0);
-  return static_cast<const float*>(parameter.tensor().data);
-}
 
 template <class T>
 T* check_head_output(const Argument& source, const char* name, const Tensor& tensor, DType dtype) {
@@ -30,9 +22,6 @@ T* check_head_output(const Argument& source, const char* name, const Tensor& ten
 PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const PreparedQueries& out) {
   q.floats().shape({"rows", "heads", kVectorDim}).contiguous_from(2);
   if (q.on_cuda()) q.aligned(kCudaVectorAlignment, 2);
-  if (inputs.tokens_per_key != 1 && inputs.tokens_per_key != kCompressionRatio) {
-    fail(q.call(), "tokens_per_key is ", inputs.tokens_per_key, ", expected 1 or ", kCompressionRatio);
-  }
   const double usual_scale = 1 / std::sqrt(static_cast<double>(kVectorDim) * static_cast<double>(q.size(1)));
   PrepareQueryParams params{
       .num_queries = count_heads(q),
@@ -41,7 +30,7 @@ PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const Pr
       .weights = head_values(q.sibling("weights", inputs.weights).floats().shape_or_column({q.size(0), q.size(1)}, &q)),
       .weight_scale = check_finite(q.call(), "weight_scale", inputs.weight_scale.value_or(usual_scale)),
       .rounding = inputs.rounding,
-      .ratio_shift = std::countr_zero(static_cast<unsigned>(inputs.tokens_per_key))};
+      .ratio_shift = check_tokens_per_key(q.call(), inputs.tokens_per_key)};
 
   const KeyFormat format = out.q_scales.given() ? KeyFormats::kId<Fp4Key> : KeyFormats::kId<Fp8Key>;
   Argument values = q.sibling("out.q", out.q);
@@ -57,40 +46,8 @@ PrepareQueryParams check_queries(Argument q, const QueryInputs& inputs, const Pr
   return params;
 }
 
-CompressorParams check_compressor(const Argument& keys, const Compressor& compressor, const KeyPaging& batch) {
-  Argument state = keys.sibling("state", compressor.state);
-  state.dtype({keys.tensor().dtype}).shape({"lines", "tokens", kTokenValues});
-  const std::int64_t tokens = state.size(1);
-  if (tokens < kPooledTokens || tokens > kMaxStateTokens || !std::has_single_bit(static_cast<unsigned>(tokens))) {
-    state.fail_shape("a number of tokens that is a power of two from ", kPooledTokens, " to ", kMaxStateTokens);
-  }
-  state.contiguous_from(1).disjoint("lines", tokens * kTokenValues);
-
-  NearIndices lines = batch.table.table_rows;
-  if (compressor.state_rows.given()) {
-    lines = near_indices(keys.sibling("state_rows", compressor.state_rows).indices().shape({batch.num_requests}));
-  } else if (!lines.is_given() && state.size(0) < batch.num_requests) {
-    state.fail_shape("a line for each of the ", batch.num_requests, " requests, or else state_rows");
-  }
-  NearIndices prefix_lens;
-  if (compressor.prefix_lens.given()) {
-    prefix_lens =
-        near_indices(keys.sibling("prefix_lens", compressor.prefix_lens).indices().shape({batch.num_requests}));
-  }
-  return {.position_bias = check_parameter(keys.sibling("position_bias", compressor.position_bias),
-                                           {kCompressionRatio, kGatesOffset}),
-          .state = static_cast<char*>(compressor.state.data),
-          .state_line_bytes = step_bytes(state, 0),
-          .num_state_lines = line_count(state.size(0)),
-          .state_tokens = static_cast<int>(tokens),
-          .second_half_tokens = static_cast<int>(tokens) - kCompressionRatio,
-          .note_offset_bytes = static_cast<int>((tokens - 1) * kTokenValues + kVectorDim) * state.element_bytes(),
-          .state_rows = lines,
-          .prefix_lens = prefix_lens};
-}
-
 PrepareKeyParams check_keys(Argument keys, const KeyInputs& inputs) {
-  keys.floats().shape({"rows", inputs.compressor ? kTokenValues : kVectorDim}).contiguous_from(1);
+  keys.floats().shape({"rows", inputs.compressor ? kIndexerPooling.token_values() : kVectorDim}).contiguous_from(1);
   if (keys.size(0) > kMaxQueries) keys.fail_shape("at most ", kMaxQueries, " rows");
   const Argument pool = keys.sibling("cache", inputs.cache);
   const PagedCache cache = check_cache(pool, inputs.layout);
@@ -106,20 +63,25 @@ PrepareKeyParams check_keys(Argument keys, const KeyInputs& inputs) {
   if (inputs.norm.bias.given()) {
     params.norm_bias = check_parameter(keys.sibling("norm.bias", inputs.norm.bias), {kVectorDim});
   }
-  if (inputs.compressor && inputs.slots.given()) fail(keys.call(), "got slots and a compressor, expected block_table");
-  if (inputs.compressor) params.compressor = check_compressor(keys, *inputs.compressor, params.batch);
+  if (!inputs.compressor) return params;
+  static_cast<void>(keys.sibling("position_bias", inputs.compressor->position_bias));  // it must be given
+  params.compressor = check_compressor(keys, *inputs.compressor, kIndexerPooling, params.batch);
   return params;
 }
 
-// The rows of a call without keys.
-KeyPaging check_rows(const Argument& q, const Tensor& q_indptr) {
-  KeyPaging batch;
-  batch.num_rows = batch.num_requests = static_cast<int>(q.size(0));
-  if (!q_indptr.given()) return batch;
-  const Argument indptr = check_indptr(q, "q_indptr", q_indptr, kMaxQueries);
-  batch.num_requests = static_cast<int>(indptr.size(0) - 1);
-  batch.q_indptr = near_indices(indptr);
-  return batch;
+V41Options check_v41_options(const PrepareCall& call) {
+  V41Options options{.rounds = call.rotation.v41_rounding};
+  if (options.rounds && call.rotation.hadamard) fail(call.name, "got v41_rounding and hadamard, expected at most one");
+  if (call.keys == nullptr) return options;
+  const std::optional<std::int64_t> ratio = call.keys->tokens_per_key;
+  if (!call.keys->compressor) {
+    options.key_shift = check_tokens_per_key(call.name, ratio.value_or(1));
+  } else if (options.rounds) {
+    fail(call.name, "got v41_rounding and a compressor, expected keys from the result of prepare_latents");
+  } else if (ratio && *ratio != kCompressionRatio) {
+    fail(call.name, "tokens_per_key is ", *ratio, ", expected ", kCompressionRatio, " with a compressor");
+  }
+  return options;
 }
 
 void check_tensors_apart(const PrepareCall& call) {
@@ -170,6 +132,7 @@ PrepareParams check_arguments(const PrepareCall& call) {
     params.keys.batch = check_rows(first, call.queries->q_indptr);
   }
   params.rotation = check_rotation(first, call.positions, "rotation.table", call.rotation);
+  params.v41 = check_v41_options(call);
   check_tensors_apart(call);
   return params;
 }

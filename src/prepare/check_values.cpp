@@ -66,7 +66,7 @@ void check_table_values(const char* call, const StoredRows& stored, const IndexA
     if (positions[furthest] < 0) continue;
     if (compresses) state_lines.claim(request, rows.begin);
 
-    const int length = static_cast<int>(positions[furthest] + 1) / (compresses ? kCompressionRatio : 1);
+    const int length = static_cast<int>(positions[furthest] + 1) / stored.tokens_per_key;
     if (length > stored.batch.max_length) {
       fail(call, "row ", furthest, ": positions[", furthest, "] is ", positions[furthest], ", which needs ", length,
            " keys, expected at most the ", stored.batch.max_length, " that a line of block_table holds");

@@ -13,6 +13,7 @@ struct StoredRows {
   int num_pages;
   int page_size;
   const Compressor* compressor = nullptr;
+  int tokens_per_key = 1;
 };
 
 // Throws for the first index that a back end would skip, other than a position or a slot of -1. `stored` may be null.

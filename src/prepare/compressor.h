@@ -1,13 +1,16 @@
-// DeepSeek-V4's compressor, as tasks that may run in any order or all at once.
+// The compressor of DeepSeek-V4 and V4.1, for any Pooling, as tasks that may run in any order or all at once.
 //
-// The state is a ring of each request's latest tokens, by position. Only the first two keys that a request's rows touch
-// pool tokens from it, so each request has two *edge* tasks, one for each. Every other key lies within the batch, and
-// at most one of those ends in any four rows, so each four rows have an *inner* task.
+// The state is a ring of each request's latest tokens, by position. Only the first key that a request's rows touch
+// pools tokens from it, and with overlap the second too, so each request has an *edge* task for each of those. Every
+// other key lies within the batch, and at most one of those ends in any `ratio` rows, which have an *inner* task.
 //
-// No task overwrites what another has to read. A token's first half goes into one key alone, and its place in the ring
-// goes to keys of that parity alone, so an edge task saves the first halves for keys of its own parity. Only the first
-// edge task reads second halves, so it saves them all. They are needed for four tokens less, and their ring is that
-// much shorter. The room that is left holds the line's StateNote.
+// No task overwrites what another has to read. Without overlap the one edge task saves all tokens. With overlap, a
+// token's first half goes into one key alone, and its place in the ring goes to keys of that parity alone, so an edge
+// task saves the first halves for keys of its own parity. Only the first edge task reads second halves, so it saves
+// them all.
+//
+// Second halves, and the whole tokens of a compressor without overlap, are in the *short ring*. It leaves room in the
+// line for its StateNote.
 #pragma once
 
 #include <cmath>
@@ -24,21 +27,22 @@ enum class TaskKind : std::uint8_t {
   kInner,
 };
 
-inline constexpr int kEdgeTasks = 2;  // of a request
+template <Pooling kPooling>
+inline constexpr int kEdgeTasks = kPooling.overlaps ? 2 : 1;  // of a request
 
-KVSIEVE_HOST_DEVICE int num_edge_tasks(const KeyPaging& batch) { return kEdgeTasks * batch.num_requests; }
-
-inline int num_compressor_tasks(const KeyPaging& batch) {
+template <Pooling kPooling>
+int num_compressor_tasks(const KeyPaging& batch) {
   const bool has_inner = batch.q_indptr.is_given() && batch.num_requests > 0;
-  return num_edge_tasks(batch) + (has_inner ? ceil_div(batch.num_rows, kCompressionRatio) : 0);
+  return kEdgeTasks<kPooling> * batch.num_requests + (has_inner ? ceil_div(batch.num_rows, kPooling.ratio) : 0);
 }
 
 // Calls run.operator()<kind>(index), where `index` counts the tasks of that kind.
-template <class Run>
+template <Pooling kPooling, class Run>
 KVSIEVE_HOST_DEVICE void with_task(const KeyPaging& batch, int task, const Run& run) {
   if (!batch.q_indptr.is_given()) return run.template operator()<TaskKind::kSingle>(task);
-  if (task < num_edge_tasks(batch)) return run.template operator()<TaskKind::kEdge>(task);
-  run.template operator()<TaskKind::kInner>(task - num_edge_tasks(batch));
+  const int edge_tasks = kEdgeTasks<kPooling> * batch.num_requests;
+  if (task < edge_tasks) return run.template operator()<TaskKind::kEdge>(task);
+  run.template operator()<TaskKind::kInner>(task - edge_tasks);
 }
 
 // e^value for a value of at most 0. Devices differ in its last bits.
@@ -52,7 +56,7 @@ KVSIEVE_HOST_DEVICE float softmax_term(float value) {
 #endif
 }
 
-// For a divisor from 1 to 8. Devices differ here too.
+// For a divisor from 1 to 128. Devices differ here too.
 KVSIEVE_HOST_DEVICE float softmax_quotient(float sum, float total) {
 #ifdef __CUDA_ARCH__
   return __fdividef(sum, total);
@@ -61,36 +65,52 @@ KVSIEVE_HOST_DEVICE float softmax_quotient(float sum, float total) {
 #endif
 }
 
-// One channel of position_bias, for each of the tokens that a key pools.
-struct ChannelBias {
-  float at[kPooledTokens];
-
-  KVSIEVE_HOST_DEVICE ChannelBias(const CompressorParams& params, int channel) {
-    const float* const first = params.position_bias + channel;
-    KVSIEVE_UNROLL
-    for (int i = 0; i < kPooledTokens; ++i) at[i] = first[i % kCompressionRatio * kGatesOffset + half_offset(i)];
-  }
-
-  KVSIEVE_HOST_DEVICE static constexpr int half_offset(int token) { return token < kCompressionRatio ? 0 : kVectorDim; }
+// The key that a task pools.
+struct PooledKey {
+  bool exists = false;  // the batch completes it, and it is not cached
+  int index = 0;        // among its request's keys
+  int rope_position = 0;
+  int last_row = 0;
+  RawIndex table_line;
 };
 
-template <DType kType, TaskKind kKind>
+template <DType kType, Pooling kPooling, TaskKind kKind>
 class CompressorTask {
+  static constexpr int kRatio = kPooling.ratio;
+  static constexpr int kLead = kPooling.lead_tokens();
+  static constexpr int kPooled = kPooling.pooled_tokens();
+  static constexpr int kStep = lesser(kPooled, 16);  // the tokens that are loaded together
+
  public:
+  // One channel of position_bias, for each token of a step.
+  struct Bias {
+    float at[kStep];
+  };
+
   // Touches no memory.
-  KVSIEVE_HOST_DEVICE CompressorTask(const PrepareParams& params, unsigned index)
-      : params_(params),
-        request_(index / kEdgeTasks),
-        row_(kKind == TaskKind::kInner ? index * kCompressionRatio : request_),
-        key_(kKind == TaskKind::kInner ? 0 : index % kEdgeTasks),
-        position_at_(params.rotation.positions[kKind == TaskKind::kEdge ? 0 : row_]) {}
+  KVSIEVE_HOST_DEVICE CompressorTask(const CompressorInputs& inputs, unsigned index)
+      : inputs_(inputs),
+        request_(index / kEdgeTasks<kPooling>),
+        row_(kKind == TaskKind::kInner ? index * kRatio : request_),
+        key_(kKind == TaskKind::kInner ? 0 : index % kEdgeTasks<kPooling>),
+        position_at_(inputs.rotation.positions[kKind == TaskKind::kEdge ? 0 : row_]) {}
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const char* address() const { return position_at_.address; }
+
+  // For the step that starts at this one of the pooled tokens. It needs no locate().
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Bias load_bias(unsigned channel, int step = 0) const {
+    Bias bias{};
+    if (kBiasIsOptional && compressor().position_bias == nullptr) return bias;
+    const float* const first = compressor().position_bias + (step * kGatesOffset + channel);
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kStep; ++i) bias.at[i] = first[i % kRatio * kGatesOffset + half_offset(i)];
+    return bias;
+  }
 
   // Finds the task's tokens and its key. find_request(row) gives the only request that may own a row.
   template <class FindRequest>
   KVSIEVE_HOST_DEVICE void locate(const FindRequest& find_request) {
-    const KeyPaging& batch = params_.keys.batch;
+    const KeyPaging& batch = inputs_.batch;
     RawIndex position;  // of row_, which tells those of the others
     if constexpr (kKind != TaskKind::kEdge) position = position_at_.load();
     if constexpr (kKind == TaskKind::kInner) request_ = find_request(row_);
@@ -101,124 +121,154 @@ class CompressorTask {
         kKind == TaskKind::kSingle ? RowRange{row_, row_ + 1} : RawRows(batch, request_).clamped(batch);
     if constexpr (kKind == TaskKind::kEdge) {
       row_ = rows.begin;
-      position = params_.rotation.positions[row_].load_or(0, row_ < rows.end);
+      position = inputs_.rotation.positions[row_].load_or(0, row_ < rows.end);
     }
 
-    const int num_positions = params_.rotation.num_positions;
+    const int num_positions = inputs_.rotation.num_positions;
     const bool is_live = (row_ >= rows.begin) & (row_ < rows.end) & position.below(num_positions) &
                          (position.low >= row_ - rows.begin) & state_line.below(compressor().num_state_lines);
     const unsigned known = is_live ? position.low : 0;
     start_ = is_live ? static_cast<int>(known) - (row_ - rows.begin) : 0;
     end_ = is_live ? lesser(start_ + (rows.end - rows.begin), num_positions) : 0;
-    key_ += static_cast<int>(known / kCompressionRatio);
-    const int key_end = (key_ + 1) * kCompressionRatio;
+    key_ += static_cast<int>(known / kRatio);
+    const int key_end = (key_ + 1) * kRatio;
     stores_ = (key_end <= end_) & (key_end > prefix.clamped(kMaxPositions));
-    if constexpr (kKind == TaskKind::kInner) stores_ &= (key_ - 1) * kCompressionRatio > start_;
-    tokens_ = params_.keys.row(rows.begin);
+    if constexpr (kKind == TaskKind::kInner) stores_ &= key_ * kRatio - kLead > start_;
+    last_row_ = rows.begin + (key_end - 1 - start_);
+    tokens_ = inputs_.row(rows.begin);
     ring_ = compressor().state + std::int64_t{is_live ? state_line.low : 0} * compressor().state_line_bytes;
   }
 
-  // Whether the batch completes this task's key.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool stores() const { return stores_; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int rope_position() const { return stores_ ? key_ * kCompressionRatio : 0; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE CachePlace place() const { return {params_.keys, stores_, table_line_, key_}; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE PooledKey key() const {
+    return {stores_, key_, stores_ ? key_ * kRatio : 0, last_row_, table_line_};
+  }
 
-  // A channel of the key, if stores().
-  [[nodiscard]] KVSIEVE_HOST_DEVICE float pool(unsigned channel, const ChannelBias& bias) const {
-    // Four tokens from a multiple of four are adjacent in the ring.
-    const int first = (key_ - 1) * kCompressionRatio;
-    const Value* const windows[] = {first_half(first, channel), second_half(first + kCompressionRatio, channel)};
-    Value raw_values[kPooledTokens];
-    Value raw_gates[kPooledTokens];
-    KVSIEVE_UNROLL
-    for (int i = 0; i < kPooledTokens; ++i) {
-      const bool is_new =
-          kKind == TaskKind::kInner || i == kPooledTokens - 1 || (kKind == TaskKind::kEdge && first + i >= start_);
-      const Value* const token = is_new ? in_batch(kKind == TaskKind::kSingle ? start_ : first + i, channel)
-                                        : windows[i / kCompressionRatio] + i % kCompressionRatio * kTokenStep;
-      raw_values[i] = token[ChannelBias::half_offset(i)];
-      raw_gates[i] = token[ChannelBias::half_offset(i) + kGatesOffset];
-    }
-
-    // Key 0 has no tokens before it, and the ring may hold anything in their place.
-    constexpr float kNever = -std::numeric_limits<float>::infinity();
-    const auto exists = [&](int i) { return kKind == TaskKind::kInner || i >= kCompressionRatio || key_ > 0; };
-    float gates[kPooledTokens];
-    float largest = kNever;
-    KVSIEVE_UNROLL
-    for (int i = 0; i < kPooledTokens; ++i) {
-      gates[i] = exists(i) ? widen<kType>(raw_gates[i]) + bias.at[i] : kNever;
-      largest = std::fmax(largest, gates[i]);
-    }
-    float total = 0;
-    float sum = 0;
-    KVSIEVE_UNROLL
-    for (int i = 0; i < kPooledTokens; ++i) {
-      const float term = softmax_term(gates[i] - largest);
-      total += term;
-      sum = std::fma(term, exists(i) ? widen<kType>(raw_values[i]) : 0.0F, sum);
-    }
-    return softmax_quotient(sum, total);
+  // A channel of a key that exists. `bias` is that of the first step.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE float pool(unsigned channel, const Bias& bias) const {
+    // A step whose gates are all -inf must leave the sums at 0, for the later ones.
+    Softmax softmax{kStep < kPooled ? kLowest : kNever};
+    add_step(softmax, channel, 0, bias);
+    KVSIEVE_ROLLED
+    for (int step = kStep; step < kPooled; step += kStep) add_step(softmax, channel, step, load_bias(channel, step));
+    return softmax_quotient(softmax.sum, softmax.total);
   }
 
   // Copies a channel of the request's last tokens into the ring, in an edge task. It must follow pool() of that
   // channel.
   KVSIEVE_HOST_DEVICE void save(unsigned channel) const {
-    constexpr int kInFlight = kKind == TaskKind::kSingle ? 1 : 4;
-    const bool saves_second_halves = key_ == start_ / kCompressionRatio;
+    constexpr int kHalves = kPooling.overlaps ? 2 : 1;
+    constexpr int kParts = 2 * kHalves;
+    constexpr int kInFlight = kKind == TaskKind::kSingle ? 1 : 16 / kParts;
+    const bool saves_short_ring = key_ == start_ / kRatio;
     KVSIEVE_ROLLED
     for (int first = greater(start_, end_ - compressor().state_tokens); first < end_; first += kInFlight) {
       // Past the end it copies the last token again, which takes no branch.
       const auto position = [&](int i) { return lesser(first + i, end_ - 1); };
-      Value quarters[kInFlight][4];  // the halves of the values, then those of the gates
+      Value parts[kInFlight][kParts];  // the halves of the values, then those of the gates
       KVSIEVE_UNROLL
-      for (int i = 0; i < 4 * kInFlight; ++i)
-        quarters[i / 4][i % 4] = in_batch(position(i / 4), channel)[i % 4 * kQuarterStep];
+      for (int i = 0; i < kParts * kInFlight; ++i)
+        parts[i / kParts][i % kParts] = in_batch(position(i / kParts), channel)[i % kParts * kHalfStep];
       KVSIEVE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const auto store = [&](Value* token, int half) {
-          token[half * kQuarterStep] = quarters[i][half];
-          token[(half + 2) * kQuarterStep] = quarters[i][half + 2];
+          token[half * kHalfStep] = parts[i][half];
+          token[(half + kHalves) * kHalfStep] = parts[i][half + kHalves];
         };
-        if (((position(i) / kCompressionRatio ^ key_) & 1) != 0) store(first_half(position(i), channel), 0);
-        if (saves_second_halves) store(second_half(position(i), channel), 1);
+        if (kHalves > 1 && ((position(i) / kRatio ^ key_) & 1) != 0) store(in_long_ring(position(i), channel), 0);
+        if (saves_short_ring) store(in_short_ring(position(i), channel), kHalves - 1);
       }
     }
   }
 
  private:
   using Value = Element<kType>;
+  static constexpr bool kBiasIsOptional = kPooling.width != kVectorDim;
+  static constexpr int kGatesOffset = kPooling.gates_offset();
+  static constexpr int kTokenValues = kPooling.token_values();
   static constexpr std::ptrdiff_t kTokenStep = kTokenValues;
-  static constexpr std::ptrdiff_t kQuarterStep = kVectorDim;
+  static constexpr std::ptrdiff_t kHalfStep = kPooling.width;
+  static constexpr float kNever = -std::numeric_limits<float>::infinity();
+  static constexpr float kLowest = std::numeric_limits<float>::lowest();
+  static_assert(kPooled % kStep == 0 && (kLead == 0 || kStep == kPooled));
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE const CompressorParams& compressor() const { return params_.keys.compressor; }
+  // Of the tokens so far.
+  struct Softmax {
+    float largest;
+    float total = 0;
+    float sum = 0;
+  };
+
+  KVSIEVE_HOST_DEVICE static constexpr int half_offset(int token) {
+    return kLead > 0 && token >= kLead ? kHalfStep : 0;
+  }
+
+  KVSIEVE_HOST_DEVICE void add_step(Softmax& softmax, unsigned channel, int step, const Bias& bias) const {
+    const int first = key_ * kRatio - kLead + step;
+    // With overlap both rings hold a multiple of `ratio` tokens, so the tokens of each half are adjacent.
+    const Value* const halves[] = {in_long_ring(first, channel), in_short_ring(first + kLead, channel)};
+    Value raw_values[kStep];
+    Value raw_gates[kStep];
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kStep; ++i) {
+      const bool is_new =
+          kKind == TaskKind::kInner || step + i == kPooled - 1 || (kKind == TaskKind::kEdge && first + i >= start_);
+      const Value* const token = is_new      ? in_batch(kKind == TaskKind::kSingle ? start_ : first + i, channel)
+                                 : kLead > 0 ? halves[i / kRatio] + i % kRatio * kTokenStep
+                                             : in_short_ring(first + i, channel);
+      raw_values[i] = token[half_offset(i)];
+      raw_gates[i] = token[half_offset(i) + kGatesOffset];
+    }
+
+    // Key 0 has no tokens before it, and the ring may hold anything in their place.
+    const auto exists = [&](int i) { return kKind == TaskKind::kInner || i >= kLead || key_ > 0; };
+    const float earlier = softmax.largest;
+    float gates[kStep];
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kStep; ++i) {
+      gates[i] = exists(i) ? widen<kType>(raw_gates[i]) + bias.at[i] : kNever;
+      softmax.largest = std::fmax(softmax.largest, gates[i]);
+    }
+    if (step > 0) {
+      const float factor = softmax_term(earlier - softmax.largest);
+      softmax.total = product(softmax.total, factor);
+      softmax.sum = product(softmax.sum, factor);
+    }
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kStep; ++i) {
+      const float term = softmax_term(gates[i] - softmax.largest);
+      softmax.total += term;
+      softmax.sum = std::fma(term, exists(i) ? widen<kType>(raw_values[i]) : 0.0F, softmax.sum);
+    }
+  }
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE const CompressorParams& compressor() const { return inputs_.compressor; }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const Value* in_batch(int position, unsigned column) const {
     const char* const first = tokens_ + column * sizeof(Value);
-    return reinterpret_cast<const Value*>(first + std::int64_t{position - start_} * params_.keys.row_bytes);
+    return reinterpret_cast<const Value*>(first + std::int64_t{position - start_} * inputs_.row_bytes);
   }
 
-  // The token of the ring that holds each half of a position, from `column` on.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* first_half(int position, unsigned column) const {
-    return in_ring(position & (compressor().state_tokens - 1), column);
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* in_long_ring(int position, unsigned column) const {
+    return in_line(position & (compressor().state_tokens - 1), column);
   }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* second_half(int position, unsigned column) const {
-    return in_ring(compressor().second_half_tokens.remainder(position), column);
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* in_short_ring(int position, unsigned column) const {
+    return in_line(compressor().short_ring_tokens.remainder(position), column);
   }
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* in_ring(unsigned token, unsigned column) const {
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Value* in_line(unsigned token, unsigned column) const {
     const unsigned element = token * kTokenValues + column;
     return reinterpret_cast<Value*>(ring_) + element;
   }
 
-  const PrepareParams& params_;
+  const CompressorInputs inputs_;
   int request_;
   int row_;
   int key_;  // until locate(), counted from the key of row_
   NearIndices::Place position_at_;
   int start_ = 0;  // the request's rows have the positions start_ .. end_ - 1
   int end_ = 0;
+  int last_row_ = 0;
   bool stores_ = false;
   RawIndex table_line_;
   const char* tokens_ = nullptr;

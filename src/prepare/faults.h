@@ -31,8 +31,8 @@ KVSIEVE_HOST_DEVICE int request_of(const KeyPaging& batch, int row) {
 }
 
 // `tokens_per_key` is 0 for a call that stores no keys.
-KVSIEVE_HOST_DEVICE Fault row_fault(const RotationParams& rotation, const KeyPaging& batch, int tokens_per_key,
-                                    int row) {
+KVSIEVE_HOST_DEVICE Fault row_fault(const RotationParams& rotation, const KeyPaging& batch, int tokens_per_key, int row,
+                                    bool compresses = false) {
   if (batch.num_requests == 0) return {};
   const RawIndex raw_position = rotation.positions[row].load();
   const RawIndex raw_before = rotation.positions[greater(row - 1, 0)].load();
@@ -44,19 +44,17 @@ KVSIEVE_HOST_DEVICE Fault row_fault(const RotationParams& rotation, const KeyPag
   const int position = saturated(raw_position);
   if (position >= rotation.num_positions) return {FaultKind::kPositionPastRope, row, position};
   if (tokens_per_key == 0 || saturated(table_line) < 0) return {};
-  const bool compresses = tokens_per_key > 1;
-  if ((position + 1) / (compresses ? kCompressionRatio : 1) > batch.max_length) {
-    return {FaultKind::kPositionPastTable, row, position};
-  }
+  if ((position + 1) / tokens_per_key > batch.max_length) return {FaultKind::kPositionPastTable, row, position};
   const int before = saturated(raw_before);
   const bool follows = position < 0 ? before < 0 : before >= 0 && before == position - 1;
   return compresses && row > rows.begin && !follows ? Fault(FaultKind::kPositionsNotConsecutive, row, position)
                                                     : Fault();
 }
 
-KVSIEVE_HOST_DEVICE Fault row_fault(const PrepareParams& params, int row) {
-  const int tokens_per_key = params.keys.compresses() ? kCompressionRatio : 1;
-  return row_fault(params.rotation, params.keys.batch, params.has_keys() ? tokens_per_key : 0, row);
+KVSIEVE_HOST_DEVICE Fault row_fault(const PrepareParams& params, V41Options v41, int row) {
+  const bool compresses = params.keys.compresses();
+  const int tokens_per_key = compresses ? kCompressionRatio : 1 << v41.key_shift;
+  return row_fault(params.rotation, params.keys.batch, params.has_keys() ? tokens_per_key : 0, row, compresses);
 }
 
 // Which tokens a line of the compressor's state holds. It lies in the line, so that a copy of the line has it too.
@@ -87,35 +85,38 @@ struct StateNote {
 };
 
 // A request's use of the compressor's state. No other task reads or writes its note.
+template <Pooling kPooling>
 class StateUse {
  public:
-  KVSIEVE_HOST_DEVICE StateUse(const PrepareParams& params, int request)
-      : params_(params), request_(request), line_(line_of(request)), rows_(rows_of(params.keys.batch, request)) {
-    const CompressorParams& compressor = params.keys.compressor;
+  KVSIEVE_HOST_DEVICE StateUse(const CompressorInputs& inputs, int request)
+      : inputs_(inputs), request_(request), line_(line_of(request)), rows_(rows_of(inputs.batch, request)) {
+    const CompressorParams& compressor = inputs.compressor;
     const RawIndex prefix = compressor.prefix_lens[request].load_or(0);
     if (line_ < 0 || rows_.begin >= rows_.end) return;
-    const RawIndex first = params.rotation.positions[rows_.begin].load();
+    const RawIndex first = inputs.rotation.positions[rows_.begin].load();
     const StateNote before = line_ < compressor.num_state_lines ? StateNote::load(note_words()) : StateNote{};
-    if (!first.below(params.rotation.num_positions)) return;
+    if (!first.below(inputs.rotation.num_positions)) return;
 
     start_ = first.low;
-    const int first_key = greater(start_, prefix.clamped(kMaxPositions)) / kCompressionRatio * kCompressionRatio;
-    const bool is_fresh = start_ == 0 || first_key - kCompressionRatio >= start_;
+    const int first_key = greater(start_, prefix.clamped(kMaxPositions)) / kRatio * kRatio;
+    const bool is_fresh = start_ == 0 || first_key - kLead >= start_;
     has_tokens_ = is_fresh || (start_ <= before.end && first_key >= before.oldest);
     if (!has_tokens_) return;  // and the line holds nothing from now on
-    note_.end = lesser(start_ + (rows_.end - rows_.begin), params.rotation.num_positions);
-    const int oldest = is_fresh ? (start_ > 0 ? start_ + kCompressionRatio : 0) : before.oldest;
-    note_.oldest = greater(oldest, note_.end - compressor.second_half_tokens);
+    note_.end = lesser(start_ + (rows_.end - rows_.begin), inputs.rotation.num_positions);
+    int oldest = is_fresh ? (start_ > 0 ? start_ + kLead : 0) : before.oldest;
+    // Without overlap a request is fresh at the start of every key, and may still go back from there.
+    if (kLead == 0 && start_ <= before.end) oldest = lesser(oldest, before.oldest);
+    note_.oldest = greater(oldest, note_.end - compressor.short_ring_tokens);
   }
 
   // The lanes share the search for another request on the line.
   template <class Lanes>
   [[nodiscard]] KVSIEVE_HOST_DEVICE Fault fault(const Lanes& lanes) const {
     if (start_ < 0) return {};
-    if (line_ >= params_.keys.compressor.num_state_lines) return {FaultKind::kLineOutsideState, rows_.begin, line_};
+    if (line_ >= inputs_.compressor.num_state_lines) return {FaultKind::kLineOutsideState, rows_.begin, line_};
     // Engines pad with requests that all start at 0 on one spare line.
-    if (start_ > 0 && params_.keys.compressor.state_rows.is_given()) {
-      const int end = lesser(request_ + kSearchedRequests, params_.keys.batch.num_requests);
+    if (start_ > 0 && inputs_.compressor.state_rows.is_given()) {
+      const int end = lesser(request_ + kSearchedRequests, inputs_.batch.num_requests);
       for (int other = greater(request_ - kSearchedRequests, 0) + static_cast<int>(lanes.index); other < end;
            other += Lanes::kCount) {
         if (line_of(other) == line_ && other != request_ && is_live(other))
@@ -126,28 +127,30 @@ class StateUse {
   }
 
   KVSIEVE_HOST_DEVICE void write_note() const {
-    if (start_ >= 0 && line_ < params_.keys.compressor.num_state_lines) note_.store(note_words());
+    if (start_ >= 0 && line_ < inputs_.compressor.num_state_lines) note_.store(note_words());
   }
 
  private:
+  static constexpr int kRatio = kPooling.ratio;
+  static constexpr int kLead = kPooling.lead_tokens();
   static constexpr int kSearchedRequests = 1024;  // on each side, which bounds the time
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int line_of(int request) const {
-    return saturated(raw_line_of(params_.keys.compressor.state_rows, request));
+    return saturated(raw_line_of(inputs_.compressor.state_rows, request));
   }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_live(int request) const {
-    const RowRange rows = rows_of(params_.keys.batch, request);
-    return rows.begin < rows.end && saturated(params_.rotation.positions[rows.begin].load()) >= 0;
+    const RowRange rows = rows_of(inputs_.batch, request);
+    return rows.begin < rows.end && saturated(inputs_.rotation.positions[rows.begin].load()) >= 0;
   }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint16_t* note_words() const {
-    const CompressorParams& compressor = params_.keys.compressor;
+    const CompressorParams& compressor = inputs_.compressor;
     return reinterpret_cast<std::uint16_t*>(compressor.state + std::int64_t{line_} * compressor.state_line_bytes +
                                             compressor.note_offset_bytes);
   }
 
-  const PrepareParams& params_;
+  const CompressorInputs inputs_;
   int request_;
   int line_;
   RowRange rows_;

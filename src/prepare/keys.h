@@ -101,13 +101,25 @@ class CachePlace {
   RawIndex entry_;
 };
 
+// Normalises and rotates a key. Returns the factor of Rotator::rotate.
+template <class Lanes>
+KVSIEVE_HOST_DEVICE float transform_key(const Normaliser<Lanes>& normaliser, const Rotator<Lanes>& rotator,
+                                        V41Options v41, LaneVector<Lanes>& vector) {
+  normaliser.normalise(vector);
+  if (v41.rounds) vector.round_to_bfloat16();
+  const float factor = rotator.rotate(vector);
+  if (v41.rounds) vector.round_to_bfloat16();
+  return factor;
+}
+
 // Quantises factor * vector to the addresses of a CachePlace.
 template <class Lanes>
-KVSIEVE_HOST_DEVICE void write_key(const Lanes& lanes, const PrepareKeyParams& params, const LaneVector<Lanes>& vector,
-                                   float factor, std::uint8_t* values, std::uint8_t* scale) {
+KVSIEVE_HOST_DEVICE void write_key(const Lanes& lanes, const PrepareKeyParams& params, V41Options v41,
+                                   const LaneVector<Lanes>& vector, float factor, std::uint8_t* values,
+                                   std::uint8_t* scale) {
   std::uint32_t bits = 0;
   if (holds<E2m1>(params.cache.format)) {
-    bits = store_fp4(lanes, vector, factor, values);
+    bits = store_fp4(lanes, vector, factor, smallest_fp4_amax(v41.rounds), values);
   } else {
     const int chunk_stride = params.cache.chunk_stride();
     bits = std::bit_cast<std::uint32_t>(store_fp8(lanes, vector, factor, params.rounding, values, chunk_stride));
@@ -115,9 +127,9 @@ KVSIEVE_HOST_DEVICE void write_key(const Lanes& lanes, const PrepareKeyParams& p
   if (lanes.index == 0) store_as(scale, bits);
 }
 
-// Stores a row's own key.
+// Stores a row's own key, if the row is the last of that key's tokens.
 template <DType kType, class Lanes, class FindRequest>
-KVSIEVE_HOST_DEVICE void prepare_key(const Lanes& lanes, const PrepareParams& params, int row,
+KVSIEVE_HOST_DEVICE void prepare_key(const Lanes& lanes, const PrepareParams& params, V41Options v41, int row,
                                      const FindRequest& find_request) {
   const PrepareKeyParams& keys = params.keys;
   const NearIndices::Place position_at = params.rotation.positions[row];
@@ -130,14 +142,15 @@ KVSIEVE_HOST_DEVICE void prepare_key(const Lanes& lanes, const PrepareParams& pa
   const Normaliser<Lanes> normaliser(lanes, keys);
   const RowOwner owner(keys.batch, row, find_request);
 
-  const bool is_live = owner.exists & position.below(params.rotation.num_positions);
-  rotator.load(is_live ? position.low : 0);
-  const CachePlace place(keys, is_live, owner.table_line, position.low);
+  const int others = (1 << v41.key_shift) - 1;  // the key's tokens before this one
+  const bool is_live =
+      owner.exists & position.below(params.rotation.num_positions) & ((position.low & others) == others);
+  rotator.load(is_live ? position.low - others : 0);
+  const CachePlace place(keys, is_live, owner.table_line, position.low >> v41.key_shift);
 
   LaneVector<Lanes> vector = raw.widened();
-  normaliser.normalise(vector);
-  const float factor = rotator.rotate(vector);
-  if (place.exists()) write_key(lanes, keys, vector, factor, place.values(), place.scale());
+  const float factor = transform_key(normaliser, rotator, v41, vector);
+  if (place.exists()) write_key(lanes, keys, v41, vector, factor, place.values(), place.scale());
 }
 
 }  // namespace kvsieve

@@ -44,6 +44,10 @@ KVSIEVE_HOST_DEVICE float product(float a, float b) {
 #endif
 }
 
+KVSIEVE_HOST_DEVICE float nearest_bfloat16(float value) {
+  return widen<DType::kBFloat16>(round_to<DType::kBFloat16>(value));
+}
+
 template <class Lanes>
 KVSIEVE_HOST_DEVICE float exchange(const Lanes& lanes, float value, int distance) {
   return std::bit_cast<float>(lanes.exchange(std::bit_cast<std::uint32_t>(value), distance));
@@ -63,6 +67,10 @@ struct LaneVector {
       KVSIEVE_UNROLL
       for (int i = 0; i < kRun; ++i) visit(b, i);
     }
+  }
+
+  KVSIEVE_HOST_DEVICE void round_to_bfloat16() {
+    for_each([&](int b, int i) { at[b][i] = nearest_bfloat16(at[b][i]); });
   }
 };
 
@@ -115,6 +123,15 @@ KVSIEVE_HOST_DEVICE float mean_of(const Lanes& lanes, const LaneVector<Lanes>& v
   KVSIEVE_UNROLL
   for (int distance = 1; distance < Lanes::kCount; distance *= 2) sums[0] += exchange(lanes, sums[0], distance);
   return product(sums[0], 1.0F / kVectorDim);
+}
+
+// What RMSNorm multiplies 512 values by.
+template <class Lanes>
+KVSIEVE_HOST_DEVICE float rms_gain(const Lanes& lanes, const LaneVector<Lanes> (&vectors)[4], float eps) {
+  float means[4];
+  KVSIEVE_UNROLL
+  for (int v = 0; v < 4; ++v) means[v] = mean_of(lanes, vectors[v], [](float value) { return product(value, value); });
+  return 1.0F / std::sqrt(product((means[0] + means[1]) + (means[2] + means[3]), 0.25F) + eps);
 }
 
 }  // namespace kvsieve

@@ -33,10 +33,20 @@ struct KeyPaging {
   }
 };
 
-// A token for the compressor: two halves of values, then two halves of gates.
-inline constexpr int kGatesOffset = 2 * kVectorDim;
-inline constexpr int kTokenValues = 2 * kGatesOffset;
-inline constexpr int kPooledTokens = 2 * kCompressionRatio;
+// What a compressor makes a key of. A token is values and then as many gates. With overlap each has two halves, and a
+// key also pools the first halves of the `ratio` tokens before its own.
+struct Pooling {
+  int width;  // of a key
+  int ratio;  // a power of two
+  bool overlaps;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int lead_tokens() const { return overlaps ? ratio : 0; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int pooled_tokens() const { return lead_tokens() + ratio; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int gates_offset() const { return overlaps ? 2 * width : width; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int token_values() const { return 2 * gates_offset(); }
+};
+
+inline constexpr Pooling kIndexerPooling{kVectorDim, kCompressionRatio, true};
 
 struct RotationParams {
   NearIndices positions;
@@ -77,15 +87,28 @@ struct PrepareQueryParams {
 };
 
 struct CompressorParams {
-  const float* position_bias = nullptr;  // null without a compressor
+  const float* position_bias = nullptr;  // optional, but not for the indexer
   char* state = nullptr;
   int state_line_bytes = 0;
   int num_state_lines = 0;
-  int state_tokens = 0;        // a power of two, and at least kPooledTokens
-  Divisor second_half_tokens;  // four fewer
-  int note_offset_bytes = 0;   // in a line
-  NearIndices state_rows;      // optional
-  NearIndices prefix_lens;     // optional
+  int state_tokens = 0;       // at least as many as a key pools, and with overlap a power of two
+  Divisor short_ring_tokens;  // with overlap `ratio` fewer, and otherwise one fewer
+  int note_offset_bytes = 0;  // in a line
+  NearIndices state_rows;     // optional
+  NearIndices prefix_lens;    // optional
+};
+
+// The parts of a call's parameters that its compressor reads.
+struct CompressorInputs {
+  const RotationParams& rotation;
+  const KeyPaging& batch;
+  const CompressorParams& compressor;
+  const char* tokens;
+  int row_bytes;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE const char* row(int index) const {
+    return tokens + std::int64_t{index} * row_bytes;
+  }
 };
 
 struct PrepareKeyParams {
@@ -103,8 +126,15 @@ struct PrepareKeyParams {
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool compresses() const { return compressor.position_bias != nullptr; }
 };
 
+// What only DeepSeek-V4.1 asks for. The other models have kernels in which these defaults are constants.
+struct V41Options {
+  bool rounds = false;         // v41_rounding
+  std::uint8_t key_shift = 0;  // log2 of the tokens for each key, where no compressor pools them
+};
+
 struct PrepareParams {
   DType dtype = DType::kFloat32;  // of the queries and the keys
+  V41Options v41;
   RotationParams rotation;
   PrepareQueryParams queries;
   PrepareKeyParams keys;                   // without keys, its batch still has the rows and the q_indptr of the queries
@@ -112,6 +142,9 @@ struct PrepareParams {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool has_keys() const {
     return keys.keys != nullptr && keys.batch.num_requests > 0;
+  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE CompressorInputs compressor_inputs() const {
+    return {rotation, keys.batch, keys.compressor, keys.keys, keys.row_bytes};
   }
 };
 

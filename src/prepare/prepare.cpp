@@ -18,7 +18,8 @@ void check_values(const PrepareCall& call, const PrepareParams& params, const Co
                           .batch = params.keys.batch,
                           .num_pages = params.keys.cache.num_pages,
                           .page_size = params.keys.cache.page_size(),
-                          .compressor = keys.compressor ? &*keys.compressor : nullptr};
+                          .compressor = keys.compressor ? &*keys.compressor : nullptr,
+                          .tokens_per_key = keys.compressor ? kCompressionRatio : 1 << params.v41.key_shift};
   check_values(call.name, call.positions, params.rotation, &stored, context);
 }
 

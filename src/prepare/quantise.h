@@ -101,17 +101,22 @@ KVSIEVE_HOST_DEVICE void write_nibbles(const Lanes& lanes, const std::uint32_t (
   }
 }
 
+// DeepSeek-V4.1's FP4 scales go down to the smallest normal float.
+KVSIEVE_HOST_DEVICE float smallest_fp4_amax(bool v41_rounding) {
+  return v41_rounding ? kE2m1Max * 0x1p-126F : kSmallestAmax;
+}
+
 // Returns the four scale bytes.
 template <class Lanes>
 KVSIEVE_HOST_DEVICE std::uint32_t store_fp4(const Lanes& lanes, const LaneVector<Lanes>& vector, float factor,
-                                            std::uint8_t* bytes) {
+                                            float smallest_amax, std::uint8_t* bytes) {
   constexpr int kPiece = lesser(kRunOf<Lanes>, 8);
   constexpr int kPieces = kRunOf<Lanes> / kPiece;
   std::uint32_t scales = 0;
   std::uint32_t codes[kScaleBlocks][kPieces];
   KVSIEVE_UNROLL
   for (int b = 0; b < kScaleBlocks; ++b) {
-    const Fp4Scale scale(amax_of<1>(lanes, vector, b, factor));
+    const Fp4Scale scale(amax_of<1>(lanes, vector, b, factor), smallest_amax);
     const float multiplier = product(factor, scale.reciprocal());
     scales |= std::uint32_t{scale.byte()} << (8 * b);
     KVSIEVE_UNROLL

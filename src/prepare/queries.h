@@ -21,7 +21,7 @@ KVSIEVE_HOST_DEVICE void scale_weight(const ScaleWeightsParams& params, int inde
 
 // `index` counts the heads of all rows.
 template <DType kType, class Lanes>
-KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& params, int index) {
+KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& params, V41Options v41, int index) {
   const PrepareQueryParams& queries = params.queries;
   const int row = queries.num_heads.quotient(index);
   const int head = index - row * queries.num_heads;
@@ -43,9 +43,10 @@ KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& 
 
   LaneVector<Lanes> vector = raw.widened();
   const float factor = rotator.rotate(vector);
+  if (v41.rounds) vector.round_to_bfloat16();
   float q_scale = 1.0F;
   if (has_nibbles) {
-    const std::uint32_t scales = store_fp4(lanes, vector, factor, codes);
+    const std::uint32_t scales = store_fp4(lanes, vector, factor, smallest_fp4_amax(v41.rounds), codes);
     if (lanes.index == 0) queries.out_scales[index] = scales;
   } else {
     q_scale = store_fp8(lanes, vector, factor, queries.rounding, codes);

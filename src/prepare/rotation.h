@@ -55,6 +55,12 @@ class Rotator {
     angles_[1] = load_angles(second_ + std::size_t{position} * kRopeValues);
   }
 
+  // After load(): it then turns the other way.
+  KVSIEVE_HOST_DEVICE void invert() {
+    KVSIEVE_UNROLL
+    for (int i = 1; i < 2 * kLoaded; i += 2) angles_[i / kLoaded].at[i % kLoaded] *= -1.0F;
+  }
+
   // Returns a factor that the values still lack, which costs nothing once it is folded into their scale.
   KVSIEVE_HOST_DEVICE float rotate(LaneVector<Lanes>& vector) const {
     constexpr float kHadamardFactor = 0.08838834764831845F;  // 128^-0.5

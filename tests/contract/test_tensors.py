@@ -56,7 +56,8 @@ def moved_into(tensor, other):
 
 @EVERY_CALL
 def test_an_output_that_overlaps_any_other_tensor_is_refused(backend, call):
-    allowed = {("copy_mla_tokens", "source"), ("remap_slots", "slots")}  # in place; their own tests cover them
+    # These work in place, and their own tests cover that.
+    allowed = {("copy_mla_tokens", "source"), ("remap_slots", "slots"), ("rotate_heads", "heads")}
     for seed in seeds_of(call, backend.device):
         drawn = Drawn(call, seed, backend.device)
         for output in drawn.written.values():

@@ -221,6 +221,29 @@ inline Call prepare(Arena& a, bool compresses) {
               PreparedQueries{a.output({8, 4, 128}, kFloat8E4M3), {}, a.output({8, 4}, kFloat32), a.output({8})});
 }
 
+inline Call prepare_v41(Arena& a) {
+  const KeyInputs keys{.cache = a.output({2, 64, 68}, kUInt8),
+                       .keys = a.halves({8, 128}),
+                       .block_table = a.ints({1, 1}, 1),
+                       .q_indptr = a.ints({2}, 0, 8),
+                       .norm = {a.floats({128})},
+                       .tokens_per_key = 2};
+  return call(
+      prepare_step, a.ints({8}, 0, 1), Rotation{.table = a.floats({8, 32, 2}), .hadamard = false, .v41_rounding = true},
+      QueryInputs{.q = a.halves({8, 4, 128}), .weights = a.floats({8, 4}), .tokens_per_key = 2}, keys,
+      PreparedQueries{a.output({8, 4, 64}, kUInt8), a.output({8, 4}), a.output({8, 4}, kFloat32), a.output({8})});
+}
+
+inline Call turn_heads(Arena& a, bool in_place) {
+  const HeadInputs inputs{.heads = a.halves({4, 3, 512}), .table = a.floats({8, 32, 2}), .inverse = true};
+  return call(rotate_heads, a.ints({4}, 1, 1), inputs, in_place ? inputs.heads : a.output({4, 3, 512}, kBFloat16));
+}
+
+inline Call list_windows(Arena& a) {
+  return call(window_slots, a.ints({4}, 100, 20), WindowInputs{a.ints({4, 3}, 1, 1)},
+              WindowOutputs{a.output({4, 128}), a.output({4})});
+}
+
 inline Call scale(Arena& a) {
   return call(scale_weights, a.floats({2, 4}), 0.5, a.floats({2, 4}), a.output({2, 4}, kFloat32));
 }
@@ -307,6 +330,10 @@ inline std::vector<Case> every_case() {
       {"gather_tokens", gather_tokens},
       {"prepare", [](Arena& a) { return prepare(a, false); }},
       {"prepare_compressed", [](Arena& a) { return prepare(a, true); }},
+      {"prepare_v41", prepare_v41},
+      {"rotate_heads", [](Arena& a) { return turn_heads(a, false); }},
+      {"rotate_heads_in_place", [](Arena& a) { return turn_heads(a, true); }},
+      {"window_slots", list_windows},
       {"scale_weights", scale},
       {"prepare_mla", prepare_tokens},
       {"plan_swap", swap_tokens},

@@ -85,7 +85,7 @@ def test_bad_options_and_outputs_are_named(backend):
     out = step.run_queries()
     for keywords, error, message in [
         ({"format": "fp16"}, ValueError, "format is 'fp16'"),
-        ({"tokens_per_key": 2}, ValueError, "tokens_per_key is 2, expected 1 or 4"),
+        ({"tokens_per_key": 3}, ValueError, "tokens_per_key is 3, expected a power of two from 1 to 128"),
         ({"weight_scale": math.inf}, ValueError, "weight_scale is inf"),
         ({"out": tuple(out)}, TypeError, "out has type tuple"),
         ({"out": out, "format": "fp4"}, TypeError, "out.q has type Tensor, expected the pair"),

@@ -23,6 +23,7 @@ class Rotation(NamedTuple):
     interleaved: bool = False  # pairs are neighbours, and not 32 apart
     last: bool = False  # RoPE turns the last 64 values, and not the first
     hadamard: bool = True
+    v41_rounding: bool = False  # rounds to bfloat16 after the norm and RoPE, and lets FP4 scales go down to 2^-126
 
 
 class Norm(NamedTuple):
@@ -142,7 +143,7 @@ def prepare_queries(
         weights: float32, float16 or bfloat16 [T, H].
         positions: int32 or int64 [T]. A row whose position is -1 is padding, and gets a length of 0.
         format: "fp8" or "fp4", with the scales of `store_keys`.
-        tokens_per_key: 1, or 4 for keys from a compressor.
+        tokens_per_key: a power of two up to 128, such as 4 for keys from a compressor.
         weight_scale: (128 * H)^-0.5 by default.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
         q_indptr: as in `index_topk`. Rows of no request are padding too, whatever their positions.
@@ -165,6 +166,7 @@ def prepare_keys(
     slots: Tensor | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
+    tokens_per_key: int | None = None,
 ) -> None:
     """Stores quantise(hadamard(rope(norm(key)))) at each row's position in its request, in one launch.
 
@@ -180,10 +182,14 @@ def prepare_keys(
         positions: int32 or int64 [T]. A row whose position is -1 is padding, and stores nothing.
         slots: int32 or int64 [T], in place of the table and without a compressor. A slot of -1 stores nothing.
         power_of_two_scales: rounds each FP8 scale up to a power of two.
+        tokens_per_key: by default 4 with a compressor, and otherwise 1. A key is stored by the row of its last token,
+            and has the RoPE of its first.
     """
 
 
-def _tokens_per_key(compressor: Compressor | None) -> int:
+def _tokens_per_key(compressor: Compressor | None, tokens_per_key: int | None) -> int:
+    if tokens_per_key is not None:
+        return tokens_per_key
     return 1 if compressor is None else COMPRESSION_RATIO
 
 
@@ -209,6 +215,7 @@ def prepare_step(
     weight_scale: float | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
+    tokens_per_key: int | None = None,
     out: PreparedQueries | None = None,
 ) -> PreparedQueries:
     """`prepare_keys` and `prepare_queries` in one launch, with the same bytes. `q` and `keys` have one dtype.

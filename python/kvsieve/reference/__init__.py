@@ -6,11 +6,13 @@ reads lengths on the host.
 
 from kvsieve.reference._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve.reference._cache import gather_keys, new_cache, store_keys
+from kvsieve.reference._compressed_attention import rotate_heads, window_slots
+from kvsieve.reference._compressor import compress
 from kvsieve.reference._gqa import block_sparse_attention, sparse_attention
 from kvsieve.reference._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat
 from kvsieve.reference._mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
 from kvsieve.reference._prefix import find_prefix_groups
-from kvsieve.reference._prepare import compress, normalise, prepare_keys, prepare_queries, prepare_step, rotate
+from kvsieve.reference._prepare import normalise, prepare_keys, prepare_queries, prepare_step, rotate
 from kvsieve.reference._prepare_mla import prepare_mla
 from kvsieve.reference._selection import minimax_decode_topk, minimax_decode_topk_page_table, topk
 from kvsieve.reference._swap import copy_mla_tokens, remap_slots, reset_swap_state, swap_in
@@ -40,10 +42,12 @@ __all__ = [
     "remap_slots",
     "reset_swap_state",
     "rotate",
+    "rotate_heads",
     "sparse_attention",
     "sparse_mla_attention",
     "store_keys",
     "store_mla_tokens",
     "swap_in",
     "topk",
+    "window_slots",
 ]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvsieve.reference._e2m1 import LARGEST_E2M1, from_e2m1, to_e2m1
-from kvsieve.reference._scales import LARGEST_E4M3, from_ue8m0, scale_onto, to_ue8m0
+from kvsieve.reference._scales import LARGEST_E4M3, SMALLEST_AMAX, from_ue8m0, scale_onto, to_ue8m0
 
 _HEAD_DIM = 128
 _SCALE_BYTES = 4
@@ -73,10 +73,10 @@ def _to_fp8(keys: Tensor, power_of_two_scales: bool) -> tuple[Tensor, Tensor]:
     return (keys / scale).to(torch.float8_e4m3fn).view(torch.uint8), scale.view(torch.uint8)
 
 
-def _to_fp4(keys: Tensor) -> tuple[Tensor, Tensor]:
+def _to_fp4(keys: Tensor, smallest_amax: float = SMALLEST_AMAX) -> tuple[Tensor, Tensor]:
     """Returns the bytes of the values [N, 64] and of the scales [N, 4]. A group that is not finite is NaN and zeros."""
     groups = keys.unflatten(1, (_SCALE_BYTES, -1))
-    scale = scale_onto(LARGEST_E2M1, groups, power_of_two=True)
+    scale = scale_onto(LARGEST_E2M1, groups, power_of_two=True, floor=smallest_amax)
     return to_e2m1(groups, scale), to_ue8m0(scale[:, :, 0])
 
 

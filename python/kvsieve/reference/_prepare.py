@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kvsieve.reference._cache import _capacity, _owners, _Pages, _to_fp4, _to_fp8, store_keys
+from kvsieve.reference._cache import _capacity, _owners, _Pages, _to_fp4, _to_fp8
+from kvsieve.reference._compressor import compress_batch
 
 if TYPE_CHECKING:
     from kvsieve import Compressor, Norm, Rotation
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _HEAD_DIM = 128
 _ROPE_DIM = 64
 _RATIO = 4
+_V41_SMALLEST_AMAX = 6 * 2.0**-126
 
 _Prepared = tuple[Tensor | tuple[Tensor, Tensor], Tensor, Tensor]
 
@@ -37,7 +39,7 @@ def rotate(vectors: Tensor, positions: Tensor, rotation: "Rotation") -> Tensor:
     turned = slice(-_ROPE_DIM, None) if rotation.last else slice(_ROPE_DIM)
     rotated[..., turned] = rope(rotated[..., turned], positions, rotation.table, rotation.interleaved)
     if not rotation.hadamard:
-        return rotated
+        return rounded(rotated, rotation.v41_rounding)
     matrix = rotated.new_ones(1, 1)
     while len(matrix) < _HEAD_DIM:
         matrix = torch.kron(rotated.new_tensor([[1, 1], [1, -1]]), matrix)
@@ -53,17 +55,8 @@ def normalise(keys: Tensor, norm: "Norm") -> Tensor:
     return keys if norm.bias is None else keys + norm.bias.double()
 
 
-def compress(tokens: Tensor, position_bias: Tensor) -> Tensor:
-    """Returns the pooled float64 keys [N // 4, 128] of a request's first N tokens, [N, 512]."""
-    count = len(tokens) // _RATIO
-    values, gates = tokens[: count * _RATIO].double().view(count, _RATIO, 2, 2 * _HEAD_DIM).unbind(dim=2)
-
-    def pooled_by_each_key(windows: Tensor, absent: float) -> Tensor:
-        before = torch.cat([windows.new_full((1, _RATIO, _HEAD_DIM), absent), windows[:, :, :_HEAD_DIM]])
-        return torch.cat([before[:count], windows[:, :, _HEAD_DIM:]], dim=1)
-
-    shares = pooled_by_each_key(gates + position_bias.double(), -math.inf).softmax(dim=1)
-    return (shares * pooled_by_each_key(values, 0)).sum(dim=1)
+def rounded(values: Tensor, to_bfloat16: bool) -> Tensor:
+    return values.bfloat16().double() if to_bfloat16 else values
 
 
 def prepare_queries(
@@ -86,7 +79,7 @@ def prepare_queries(
     weights = weights.reshape(rows, heads).double() * scale
     seq_lens = ((positions + 1) // tokens_per_key).int()
 
-    values, scales = _to_fp4(rotated) if format == "fp4" else _to_fp8(rotated, power_of_two_scales)
+    values, scales = _quantise(rotated, format == "fp4", rotation, power_of_two_scales)
     values = values.unflatten(0, (rows, heads))
     if format == "fp4":
         return (values.view(torch.int8), scales.view(torch.int32).view(rows, heads)), weights, seq_lens
@@ -107,27 +100,33 @@ def prepare_keys(
     slots: Tensor | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
+    tokens_per_key: int | None = None,
 ) -> None:
     """Stores the keys that the rows complete, and brings the compressor's state up to date."""
-    pages = _Pages(cache, layout)
+    pages, ratio = _Pages(cache, layout), _ratio(compressor, tokens_per_key)
     positions = _valid(positions, rotation.table)
     if block_table is None:
         assert slots is not None
-        rotated = rotate(normalise(keys, norm), positions.clamp(min=0), rotation)
-        slots = slots.flatten().masked_fill(positions < 0, -1)
-        return store_keys(cache, rotated, slots, power_of_two_scales=power_of_two_scales, layout=layout)
-    requests, lines = _owners(len(keys), q_indptr, table_rows, block_table)
+        requests = torch.arange(len(keys), device=keys.device)
+    else:
+        requests, lines = _owners(len(keys), q_indptr, table_rows, block_table)
     (rows,) = ((requests >= 0) & (positions >= 0)).nonzero(as_tuple=True)
     if compressor is None:
-        keys, ratio = keys[rows], 1
+        rows = rows[(positions[rows] + 1) % ratio == 0]
+        keys = keys[rows]
     else:
-        (keys, rows), ratio = _compress_batch(keys, positions, rows, requests, table_rows, compressor), _RATIO
+        keys, rows = compress_batch(keys, positions, rows, requests, table_rows, compressor, ratio, _HEAD_DIM)
 
-    places, lines = positions[rows] // ratio, lines[rows]
-    held = (lines >= 0) & (places < _capacity(pages, block_table))
-    rotated = rotate(normalise(keys[held], norm), places[held] * ratio, rotation)
-    slots = pages.slots(block_table, lines[held], places[held])
-    store_keys(cache, rotated, slots, power_of_two_scales=power_of_two_scales, layout=layout)
+    places = positions[rows] // ratio
+    if block_table is None:
+        assert slots is not None
+        slots = slots.flatten().long()[rows]
+    else:
+        held = (lines[rows] >= 0) & (places < _capacity(pages, block_table))
+        keys, places, slots = keys[held], places[held], pages.slots(block_table, lines[rows][held], places[held])
+    rotated = rotate(rounded(normalise(keys, norm), rotation.v41_rounding), places * ratio, rotation)
+    inside = (slots >= 0) & (slots < pages.count * pages.size)
+    pages.write(slots[inside], *_quantise(rotated[inside].float(), pages.is_fp4, rotation, power_of_two_scales))
 
 
 def prepare_step(
@@ -147,15 +146,17 @@ def prepare_step(
     weight_scale: float | None = None,
     power_of_two_scales: bool = False,
     layout: str = "plain",
+    tokens_per_key: int | None = None,
 ) -> _Prepared:
     """`prepare_keys`, and then `prepare_queries` in the cache's format."""
     prepare_keys(
         cache, keys, positions, block_table, norm, rotation, compressor=compressor, q_indptr=q_indptr,
         table_rows=table_rows, slots=slots, power_of_two_scales=power_of_two_scales, layout=layout,
+        tokens_per_key=tokens_per_key,
     )  # fmt: skip
     return prepare_queries(
         q, weights, positions, rotation, format="fp4" if _Pages(cache, layout).is_fp4 else "fp8",
-        tokens_per_key=1 if compressor is None else _RATIO, weight_scale=weight_scale,
+        tokens_per_key=_ratio(compressor, tokens_per_key), weight_scale=weight_scale,
         power_of_two_scales=power_of_two_scales,
     )  # fmt: skip
 
@@ -166,58 +167,11 @@ def _valid(positions: Tensor, table: Tensor) -> Tensor:
     return positions.masked_fill((positions < 0) | (positions >= len(table)), -1)
 
 
-class _Ring:
-    """A line of the compressor's state. It has the first halves of n tokens, the second halves of n - 4, and a note."""
-
-    def __init__(self, line: Tensor) -> None:
-        halves = line.unflatten(1, (2, 2, _HEAD_DIM))
-        self._halves = halves[:, :, 0], halves[:-_RATIO, :, 1]
-        self._note = halves[-1, 0, 1].view(torch.int16)[:6]
-
-    def tokens(self, begin: int, end: int) -> Tensor:
-        positions = torch.arange(begin, end, device=self._note.device)
-        return torch.stack([ring[positions % len(ring)] for ring in self._halves], dim=2).flatten(1)
-
-    def save(self, start: int, tokens: Tensor, cached: int) -> None:
-        end = start + len(tokens)
-        for half, ring in enumerate(self._halves):
-            latest = torch.arange(start, end, device=tokens.device)[-len(ring) :]
-            ring[latest % len(ring)] = tokens.unflatten(1, (2, 2, _HEAD_DIM))[latest - start, :, half]
-
-        # The note has the end, and the earliest position at which a later call's first key may start.
-        if start == 0 or cached // _RATIO * _RATIO - _RATIO >= start:
-            oldest = start and start + _RATIO
-        else:
-            oldest = sum(word % 1024 * 1024**i for i, word in enumerate(self._note[3:].tolist()))
-        numbers = end, max(oldest, end - len(self._halves[1]))
-        self._note.copy_(torch.tensor([0x3C00 + number // 1024**i % 1024 for number in numbers for i in range(3)]))
+def _ratio(compressor: "Compressor | None", tokens_per_key: int | None) -> int:
+    return tokens_per_key or (1 if compressor is None else _RATIO)
 
 
-def _compress_batch(
-    tokens: Tensor,
-    positions: Tensor,
-    rows: Tensor,
-    requests: Tensor,
-    table_rows: Tensor | None,
-    compressor: "Compressor",
-) -> tuple[Tensor, Tensor]:
-    """Returns the keys that the live `rows` complete, and the row that completes each."""
-    state = compressor.state
-    lines = table_rows if compressor.state_rows is None else compressor.state_rows
-    keys, completing = [tokens.new_empty(0, _HEAD_DIM, dtype=torch.float64)], [rows[:0]]
-    for request in requests[rows].unique().tolist():
-        line = request if lines is None else int(lines[request])
-        if not 0 <= line < len(state):
-            continue
-        own, ring = rows[requests[rows] == request], _Ring(state[line])
-        start = int(positions[own[0]])
-        cached = 0 if compressor.prefix_lens is None else max(int(compressor.prefix_lens[request]), 0)
-        # From the window before the first row's, whose own key is not wanted.
-        origin = max(start // _RATIO - 1, 0) * _RATIO
-        pooled = compress(torch.cat([ring.tokens(origin, start), tokens[own]]), compressor.position_bias)
-        last_rows = own[positions[own] % _RATIO == _RATIO - 1]
-        is_new = positions[last_rows] >= cached
-        keys.append(pooled[(start - origin) // _RATIO :][is_new])
-        completing.append(last_rows[is_new])
-        ring.save(start, tokens[own], cached)
-    return torch.cat(keys), torch.cat(completing)
+def _quantise(vectors: Tensor, is_fp4: bool, rotation: "Rotation", power_of_two_scales: bool) -> tuple[Tensor, Tensor]:
+    if not is_fp4:
+        return _to_fp8(vectors, power_of_two_scales)
+    return _to_fp4(vectors, _V41_SMALLEST_AMAX) if rotation.v41_rounding else _to_fp4(vectors)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 LARGEST_E4M3 = 448.0
-_SMALLEST_AMAX = 1e-4
+SMALLEST_AMAX = 1e-4
 _UE8M0_NAN = 255
 
 
-def scale_onto(largest_code: float, values: Tensor, power_of_two: bool) -> Tensor:
+def scale_onto(largest_code: float, values: Tensor, power_of_two: bool, floor: float = SMALLEST_AMAX) -> Tensor:
     """Returns the scales [..., 1] of groups [..., n]."""
-    amax = values.abs().amax(dim=-1, keepdim=True).clamp(min=_SMALLEST_AMAX)
+    amax = values.abs().amax(dim=-1, keepdim=True).clamp(min=floor)
     scale = amax / torch.full_like(amax, largest_code)  # CUDA divides by a Python number through its reciprocal
     if not power_of_two:
         return scale

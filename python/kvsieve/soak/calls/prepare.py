@@ -14,7 +14,7 @@ from ..dice import FLOATS, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed
 from .keys import CacheKind, Vectors, draw_cache_kind
 from .registry import recipe
-from .rows import NUM_POSITIONS, draw_rope_table, draw_rows
+from .rows import NUM_POSITIONS, draw_compressor, draw_rope_table, draw_rows
 
 _TOKENS_PER_KEY = 4  # with a compressor
 _BLANK_BYTE = 0x25  # as a value and as a scale, a tiny finite number
@@ -55,10 +55,10 @@ def _expect_keys(got: Tensor, wanted: Tensor, kind: CacheKind) -> None:
     kind.write(wanted, Vectors(*(torch.where(is_right[:, None], *pair) for pair in zip(found, exact, strict=True))))
 
 
-def _draw_common(dice: Dice, positions: Tensor) -> Arguments:
-    rotation = kvsieve.Rotation(
-        draw_rope_table(dice), interleaved=dice.maybe(), last=dice.maybe(), hadamard=dice.maybe(0.7)
-    )
+def _draw_common(dice: Dice, positions: Tensor, compresses: bool = False) -> Arguments:
+    table, hadamard = draw_rope_table(dice), dice.maybe(0.6)
+    v41_rounding = not hadamard and not compresses and dice.maybe(0.7)
+    rotation = kvsieve.Rotation(table, dice.maybe(), dice.maybe(), hadamard, v41_rounding)
     return {"positions": dice.index(positions), "rotation": rotation, "power_of_two_scales": dice.maybe()}
 
 
@@ -76,31 +76,27 @@ def _draw_queries(dice: Dice, rows: int, dtype: torch.dtype, format: str) -> Arg
 
 
 def _draw_keys(dice: Dice, rows: int, dtype: torch.dtype, kind: CacheKind) -> Arguments:
-    ratio = dice.pick(1, _TOKENS_PER_KEY)
-    placed = draw_rows(dice, rows, kind.page_size, ratio)
-    requests, starts = len(placed.starts), placed.starts
-    common = _draw_common(dice, placed.positions)
+    compresses = dice.maybe()
+    ratio = _TOKENS_PER_KEY if compresses else dice.pick(1, 1, 2)
+    width = (4 if compresses else 1) * HEAD_DIM
+    placed = draw_rows(dice, rows, kind.page_size, ratio, compresses)
+    common = _draw_common(dice, placed.positions, compresses)
 
     compressor = None
-    if ratio > 1:
-        state = dice.normal(requests, dice.pick(8, 16), ratio * HEAD_DIM, dtype=dtype)
-        fill_state(state, starts, common["rotation"])
-        state_rows = None
-        if placed.placement["table_rows"] is not None or dice.maybe():
-            lines = dice.shuffled(requests)
-            state = state[lines.argsort()]
-            state_rows = dice.index(dice.padded(lines, requests))
-        cached = dice.index(dice.ints(starts) + dice.integers(rows, requests)) if dice.maybe(0.3) else None
-        compressor = kvsieve.Compressor(dice.normal(ratio, 2 * HEAD_DIM), state, state_rows, cached)
+    if compresses:
+        state = dice.normal(len(placed.starts), dice.pick(8, 16), width, dtype=dtype)
+        fill_state(state, placed.starts, common["rotation"])
+        compressor = draw_compressor(dice, placed, dice.normal(ratio, width // 2), state)
     return (
         common
         | placed.placement
         | {
             "cache": kind.new_cache(placed.num_slots, _BLANK_BYTE, dice.device),
-            "keys": dice.normal(rows, ratio * HEAD_DIM, dtype=dtype),
+            "keys": dice.normal(rows, width, dtype=dtype),
             "norm": kvsieve.Norm(1 + dice.normal(HEAD_DIM) / 4, dice.normal(HEAD_DIM) / 4 if dice.maybe() else None),
             "compressor": compressor,
             "layout": kind.layout,
+            "tokens_per_key": ratio if ratio == 2 else None,
         }
     )
 
@@ -113,7 +109,7 @@ def prepare_queries(dice: Dice) -> Trial:
     rows, format = dice.size(8 * dice.scale), dice.pick("fp8", "fp4")
     arguments = _draw_common(dice, dice.padded(dice.integers(NUM_POSITIONS, rows), NUM_POSITIONS))
     arguments |= _draw_queries(dice, rows, dice.pick(*FLOATS), format)
-    return Trial(arguments | {"format": format, "tokens_per_key": dice.pick(1, _TOKENS_PER_KEY)}, expect)
+    return Trial(arguments | {"format": format, "tokens_per_key": dice.pick(1, 2, _TOKENS_PER_KEY)}, expect)
 
 
 @recipe("prepare_keys")

@@ -28,7 +28,7 @@ def draw_rope_table(dice: Dice) -> Tensor:
     return table.mT.contiguous().mT if dice.maybe(0.3) else table
 
 
-def draw_rows(dice: Dice, rows: int, page_size: int, tokens_per_key: int = 1) -> Rows:
+def draw_rows(dice: Dice, rows: int, page_size: int, tokens_per_key: int = 1, needs_table: bool = False) -> Rows:
     """Each request has consecutive positions, or is padding."""
     has_requests = rows > 8 or dice.maybe()
     requests = dice.size(8) if has_requests else rows
@@ -44,9 +44,21 @@ def draw_rows(dice: Dice, rows: int, page_size: int, tokens_per_key: int = 1) ->
     num_slots = len(paging.order)
 
     placement: Arguments
-    if tokens_per_key == 1 and dice.maybe(0.4):
+    if not needs_table and dice.maybe(0.4):
         placement = {"block_table": None, "slots": dice.index(dice.spoilt(dice.shuffled(num_slots)[:rows], num_slots))}
     else:
         q_indptr = dice.index(bounds) if has_requests else None
         placement = {"block_table": paging.table, "q_indptr": q_indptr, "table_rows": paging.table_rows}
     return Rows(dice.ints(positions), starts, placement, num_slots)
+
+
+def draw_compressor(dice: Dice, placed: Rows, position_bias: Tensor | None, state: Tensor) -> kvsieve.Compressor:
+    """Line i of `state` holds the history of request i."""
+    requests, state_rows, cached = len(placed.starts), None, None
+    if placed.placement["table_rows"] is not None or dice.maybe():
+        lines = dice.shuffled(requests)
+        state = state[lines.argsort()]
+        state_rows = dice.index(dice.padded(lines, requests))
+    if dice.maybe(0.3):
+        cached = dice.index(dice.ints(placed.starts) + dice.integers(len(placed.positions), requests))
+    return kvsieve.Compressor(position_bias, state, state_rows, cached)
