@@ -30,6 +30,7 @@ set(portable_sources
     src/indexer/portable/dispatch.cu
     src/prepare/gpu.cu
     src/prepare/heads/gpu.cu
+    src/prepare/latents/gpu.cu
     src/prepare/mla/gpu.cu
     src/prepare/window/gpu.cu
     src/swap/gpu/copy.cu

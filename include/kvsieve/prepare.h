@@ -121,6 +121,36 @@ struct MlaInputs {
 // which is like q_pe and may be q_pe itself.
 void prepare_mla(const Tensor& positions, const MlaInputs& inputs, const Tensor& out, const Context& context = {});
 
+// The cache, its format, the norm and the rows' places are as in MlaInputs, for tokens of 512 values.
+//
+//   tokens_per_key   tokens         position_bias   state, with the most tokens that a request may go back
+//   1                [rows, 512]    no compressor
+//   2 or 128         [rows, 1024]   [r, 512]        [lines, n, 1024] with n >= r; n - r
+//   4, with overlap  [rows, 2048]   [4, 1024]       [lines, n, 2048] with n as in Compressor; n - 7
+//
+// A token is values and then gates. Without overlap a key pools only its own r tokens. The bias is optional.
+struct LatentInputs {
+  Tensor cache{};
+  Tensor tokens{};  // floats
+  Tensor block_table{};
+  Tensor q_indptr{};
+  Tensor table_rows{};
+  Tensor slots{};  // only without a compressor
+  Tensor norm_weight{};
+  double eps = 1e-6;
+  Tensor table{};
+  std::int64_t tokens_per_key = 1;
+  std::optional<Compressor> compressor{};
+  bool v41_rounding = false;  // rounds to bfloat16 before the norm, after it, and after RoPE
+  std::optional<MlaCacheFormat> format{};
+};
+
+// Attention's compressed keys in DeepSeek-V4 and V4.1: pools and normalises them, turns their last 64 values by the
+// interleaved RoPE of their first token, and stores them. `out` is optional, contiguous floats [rows, 512]. The row of
+// a key's last token gets the key without RoPE there, and every other row gets zeros.
+void prepare_latents(const Tensor& positions, const LatentInputs& inputs, const Tensor& out = {},
+                     const Context& context = {});
+
 struct HeadInputs {
   Tensor heads{};               // floats [rows, heads, 512]
   Tensor table{};               // as in Rotation

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from kvsieve import distributed, reference
 from kvsieve._calls.attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve._calls.cache import gather_keys, gather_mla_tokens, new_cache, new_mla_cache, store_keys, store_mla_tokens
-from kvsieve._calls.compressed_attention import rotate_heads, window_slots
+from kvsieve._calls.compressed_attention import prepare_latents, rotate_heads, window_slots
 from kvsieve._calls.gqa import block_sparse_attention, sparse_attention
 from kvsieve._calls.indexer import find_prefix_groups, index_scores, index_scores_flat, index_topk, index_topk_flat
 from kvsieve._calls.info import BuildInfo, backend, build_info, check_errors
@@ -60,6 +60,7 @@ __all__ = [
     "new_swap_state",
     "new_workspace",
     "prepare_keys",
+    "prepare_latents",
     "prepare_mla",
     "prepare_queries",
     "prepare_step",

@@ -108,6 +108,25 @@ void prepare_mla(Call& call) {
   call.run(kvsieve::prepare_mla, positions, inputs, out);
 }
 
+void prepare_latents(Call& call) {
+  const Tensor positions = call.indices("positions");
+  const Tensor out = call.optional_output("out");
+  const LatentInputs inputs{.cache = call.output("cache"),
+                            .tokens = call.input("tokens"),
+                            .block_table = call.optional_indices("block_table"),
+                            .q_indptr = call.optional_indices("q_indptr"),
+                            .table_rows = call.optional_indices("table_rows"),
+                            .slots = call.optional_indices("slots"),
+                            .norm_weight = call.optional_input("norm_weight"),
+                            .eps = call.real("eps"),
+                            .table = call.input("table"),
+                            .tokens_per_key = call.integer("tokens_per_key"),
+                            .compressor = compressor(call),
+                            .v41_rounding = call.flag("v41_rounding"),
+                            .format = call.token_format()};
+  call.run(kvsieve::prepare_latents, positions, inputs, out);
+}
+
 void rotate_heads(Call& call) {
   const Tensor positions = call.indices("positions");
   const Tensor out = call.output("out");
@@ -145,6 +164,7 @@ KVSIEVE_FFI_CALL(prepare_queries)
 KVSIEVE_FFI_CALL(prepare_keys)
 KVSIEVE_FFI_CALL(prepare_step)
 KVSIEVE_FFI_CALL(prepare_mla)
+KVSIEVE_FFI_CALL(prepare_latents)
 KVSIEVE_FFI_CALL(rotate_heads)
 KVSIEVE_FFI_CALL(window_slots)
 KVSIEVE_FFI_CALL(scale_weights)

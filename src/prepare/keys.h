@@ -25,13 +25,14 @@ struct RawRows {
 // What says where a row's key goes. The loads start when it is made. With q_indptr, find_request(row) gives the only
 // request that may own the row.
 struct RowOwner {
+  int request;
   RawIndex table_line;
   bool exists;
 
   template <class FindRequest>
   KVSIEVE_HOST_DEVICE RowOwner(const KeyPaging& batch, int row, const FindRequest& find_request) {
     const bool is_ragged = batch.q_indptr.is_given();
-    const int request = is_ragged ? find_request(row) : row;
+    request = is_ragged ? find_request(row) : row;
     table_line = batch.table.raw_line(request);
     const RowRange rows = is_ragged ? RawRows(batch, request).clamped(batch) : RowRange{row, row + 1};
     exists = (row >= rows.begin) & (row < rows.end);

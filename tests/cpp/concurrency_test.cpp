@@ -320,6 +320,43 @@ TEST_F(Concurrency, CompressKeys) {
   });
 }
 
+TEST_F(Concurrency, PrepareLatents) {
+  constexpr int kRequests = 150;
+  constexpr int kRowsEach = 7;
+  constexpr int kRows = kRequests * kRowsEach;
+  std::vector<std::int32_t> bounds;
+  for (int row = 0; row <= kRows; row += kRowsEach) bounds.push_back(row);
+  const Tensor positions = in_.counting({kRows}, kRowsEach);
+  const LatentInputs shared{.tokens = in_.floats(DType::kBFloat16, {kRows, 1024}),
+                            .block_table = in_.counting({kRequests, 1}),
+                            .q_indptr = in_.ints(bounds),
+                            .table = rotation().table,
+                            .tokens_per_key = 2};
+  expect_the_results_of_one_thread([&](Memory& out, const Context& context) {
+    LatentInputs inputs = shared;
+    inputs.cache = out.zeros(DType::kBFloat16, {kRequests, 3, 512});
+    inputs.compressor = Compressor{.state = out.zeros(DType::kBFloat16, {kRequests, 3, 1024})};
+    prepare_latents(positions, inputs, out.zeros(DType::kBFloat16, {kRows, 512}), context);
+  });
+}
+
+TEST_F(Concurrency, RotateHeads) {
+  const HeadInputs inputs{
+      .heads = in_.floats(DType::kBFloat16, {100, 16, 512}), .table = rotation().table, .eps = 1e-6};
+  const Tensor positions = in_.counting({100});
+  expect_the_results_of_one_thread([&](Memory& out, const Context& context) {
+    rotate_heads(positions, inputs, out.zeros(DType::kBFloat16, {100, 16, 512}), context);
+  });
+}
+
+TEST_F(Concurrency, WindowSlots) {
+  const WindowInputs inputs{.block_table = in_.counting({1000, 16})};
+  const Tensor positions = in_.counting({1000});
+  expect_the_results_of_one_thread([&](Memory& out, const Context& context) {
+    window_slots(positions, inputs, {out.zeros(DType::kInt32, {1000, 128})}, context);
+  });
+}
+
 TEST_F(Concurrency, ScaleWeights) {
   const Tensor weights = in_.floats(DType::kBFloat16, {1000, 64});
   expect_the_results_of_one_thread([&](Memory& out, const Context& context) {

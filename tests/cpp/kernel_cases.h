@@ -234,6 +234,22 @@ inline Call prepare_v41(Arena& a) {
       PreparedQueries{a.output({8, 4, 64}, kUInt8), a.output({8, 4}), a.output({8, 4}, kFloat32), a.output({8})});
 }
 
+inline Call compress(Arena& a, int ratio) {
+  const int rows = 2 * ratio + 3;
+  const int width = ratio == 1 ? 512 : ratio == 4 ? 2048 : 1024;
+  LatentInputs inputs{.cache = a.output({2, 8, 288}, kUInt8),
+                      .tokens = a.floats({rows, width}),
+                      .block_table = a.ints({1, 1}, 1),
+                      .q_indptr = a.ints({2}, 0, rows),
+                      .norm_weight = a.floats({512}),
+                      .table = a.floats({rows, 32, 2}),
+                      .tokens_per_key = ratio,
+                      .format = MlaCacheFormat::kV41Fp4New};
+  if (ratio > 1)
+    inputs.compressor = Compressor{a.floats({ratio, width / 2}), a.floats({1, 2 * std::int64_t{ratio}, width})};
+  return call(prepare_latents, a.ints({rows}, 0, 1), inputs, a.output({rows, 512}, kBFloat16));
+}
+
 inline Call turn_heads(Arena& a, bool in_place) {
   const HeadInputs inputs{.heads = a.halves({4, 3, 512}), .table = a.floats({8, 32, 2}), .inverse = true};
   return call(rotate_heads, a.ints({4}, 1, 1), inputs, in_place ? inputs.heads : a.output({4, 3, 512}, kBFloat16));
@@ -331,6 +347,10 @@ inline std::vector<Case> every_case() {
       {"prepare", [](Arena& a) { return prepare(a, false); }},
       {"prepare_compressed", [](Arena& a) { return prepare(a, true); }},
       {"prepare_v41", prepare_v41},
+      {"prepare_latents_1", [](Arena& a) { return compress(a, 1); }},
+      {"prepare_latents_2", [](Arena& a) { return compress(a, 2); }},
+      {"prepare_latents_4", [](Arena& a) { return compress(a, 4); }},
+      {"prepare_latents_128", [](Arena& a) { return compress(a, 128); }},
       {"rotate_heads", [](Arena& a) { return turn_heads(a, false); }},
       {"rotate_heads_in_place", [](Arena& a) { return turn_heads(a, true); }},
       {"window_slots", list_windows},

@@ -3,9 +3,49 @@
 import torch
 from torch import Tensor
 
+from kvsieve._calls.prepare import NORM_LABELS, Compressor, Norm, compressor_fields, rms_norm_fields
 from kvsieve._core.arguments import count_rows, rows_and_heads
 from kvsieve._core.declare import declare
 from kvsieve._core.library import LATENT_DIM, MAX_K, MAX_QUERIES
+
+
+@declare({Compressor._fields: compressor_fields, ("norm_weight", "eps"): rms_norm_fields}, labels=NORM_LABELS)
+def prepare_latents(
+    cache: Tensor,
+    tokens: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    norm: Norm | None,
+    table: Tensor,
+    *,
+    tokens_per_key: int = 1,
+    compressor: Compressor | None = None,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    v41_rounding: bool = False,
+    format: str | None = None,
+    out: Tensor | None = None,
+) -> None:
+    """Stores rope(norm(pool(tokens))) as one of attention's keys for each r = tokens_per_key tokens, in one launch.
+
+    Key i is stored by the row of its last token. Its last 64 values get the interleaved RoPE of position r * i.
+
+        r           tokens      position_bias      state                   a request may go back
+        1           [T, 512]    no compressor
+        2 or 128    [T, 1024]   [r, 512] or None   [lines, n >= r, 1024]   n - r tokens
+        4           [T, 2048]   [4, 1024] or None  [lines, n, 2048]        n - 7 tokens
+
+    A token is values and then gates. At 4 the keys overlap and n is a power of two from 8, as in `prepare_keys`.
+    Otherwise a key pools only its own tokens, and a request may start at any multiple of r.
+
+    Args:
+        cache, norm, table, format: as in `prepare_mla`, for tokens of 512 values.
+        tokens: float32, float16 or bfloat16. The state has their dtype.
+        positions, block_table, compressor, q_indptr, table_rows, slots: as in `prepare_keys`.
+        v41_rounding: rounds to bfloat16 before the norm, after it, and after RoPE, as DeepSeek-V4.1 does.
+        out: contiguous floats [T, 512]. A row that stores a key receives it without RoPE, and the others zeros.
+    """
 
 
 @declare(results={"out": lambda heads: heads.new_empty(*rows_and_heads(heads, 3), LATENT_DIM)})

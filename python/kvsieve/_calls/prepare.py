@@ -35,9 +35,9 @@ class Norm(NamedTuple):
 
 
 class Compressor(NamedTuple):
-    """DeepSeek-V4's compressor, which makes a key of every four tokens."""
+    """The compressor of DeepSeek-V4 and V4.1. The shapes here are the indexer's; `prepare_latents` has its own."""
 
-    position_bias: Tensor  # float32 [4, 256]
+    position_bias: Tensor | None  # float32 [4, 256]; only `prepare_latents` may go without
     state: Tensor  # [lines, n, 512] in the keys' dtype, n a power of two from 8: each request's last n tokens
     state_rows: Tensor | None = None  # [B]: each request's line; by default, its line of the block table
     prefix_lens: Tensor | None = None  # [B]: each request's leading tokens whose keys are cached, and so not stored
@@ -95,26 +95,26 @@ def _outputs(call: str, q: Tensor, is_fp4: bool, out: PreparedQueries | None) ->
     return out, values, scales, out_weights, out_seq_lens
 
 
-def _pooling(call: str, compressor: Compressor | None) -> tuple[Tensor | None, ...]:
+def compressor_fields(call: str, compressor: Compressor | None) -> tuple[Tensor | None, ...]:
     if compressor is None:
         return (None,) * len(Compressor._fields)
     _group(call, "compressor", compressor, Compressor)
-    if compressor.position_bias is None or compressor.state is None:  # the library would take it for no compressor
-        check_tensors(call, Compressor._fields, compressor[:2])
+    if compressor.state is None:  # the library may take it for no compressor
+        check_tensors(call, ("state",), (compressor.state,))
     return compressor
 
 
 _ROTATION: Derived = {Rotation._fields: lambda call, rotation: _group(call, "rotation", rotation, Rotation)}
 _QUERIES: Derived = {("out", "out_q", "out_q_scales", "out_weights", "out_seq_lens"): _outputs}
 _KEYS: Derived = {
-    Compressor._fields: _pooling,
+    Compressor._fields: compressor_fields,
     ("norm_weight", "norm_bias", "eps"): lambda call, norm: _group(call, "norm", norm, Norm),
     "preshuffled": is_preshuffled,
 }
-_NORM_LABELS = {"norm_weight": "norm.weight", "norm_bias": "norm.bias", "eps": "norm.eps"}
+NORM_LABELS = {"norm_weight": "norm.weight", "norm_bias": "norm.bias", "eps": "norm.eps"}
 _LABELS = {
     "table": "rotation.table",
-    **_NORM_LABELS,
+    **NORM_LABELS,
     **{f"out_{field}": f"out.{field}" for field in ("q", "q_scales", "weights", "seq_lens")},
 }
 
@@ -232,7 +232,7 @@ def _token_caches(call: str, cache: Tensor | tuple[Tensor, Tensor]) -> tuple[Ten
     return cache
 
 
-def _rms_norm(call: str, norm: Norm | None) -> tuple[Tensor | None, float]:
+def rms_norm_fields(call: str, norm: Norm | None) -> tuple[Tensor | None, float]:
     if norm is None:
         return None, 0.0
     weight, bias, eps = _group(call, "norm", norm, Norm)
@@ -244,9 +244,9 @@ def _rms_norm(call: str, norm: Norm | None) -> tuple[Tensor | None, float]:
 
 
 @declare(
-    {("cache", "kpe_cache"): _token_caches, ("norm_weight", "eps"): _rms_norm},
+    {("cache", "kpe_cache"): _token_caches, ("norm_weight", "eps"): rms_norm_fields},
     results={"out": lambda q_pe: q_pe.new_empty(*rows_and_heads(q_pe, 3), ROPE_DIM)},
-    labels=_NORM_LABELS,
+    labels=NORM_LABELS,
 )
 def prepare_mla(
     q_pe: Tensor,

@@ -6,7 +6,7 @@ reads lengths on the host.
 
 from kvsieve.reference._attention import merge_states, mla_attention, sparse_mla_attention
 from kvsieve.reference._cache import gather_keys, new_cache, store_keys
-from kvsieve.reference._compressed_attention import rotate_heads, window_slots
+from kvsieve.reference._compressed_attention import prepare_latents, rotate_heads, window_slots
 from kvsieve.reference._compressor import compress
 from kvsieve.reference._gqa import block_sparse_attention, sparse_attention
 from kvsieve.reference._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat
@@ -36,6 +36,7 @@ __all__ = [
     "new_mla_cache",
     "normalise",
     "prepare_keys",
+    "prepare_latents",
     "prepare_mla",
     "prepare_queries",
     "prepare_step",

@@ -1,10 +1,53 @@
 """The calls around the attention of DeepSeek-V4 and V4.1."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from kvsieve.reference._cache import _owners
-from kvsieve.reference._prepare import _valid, rope
+from kvsieve.reference._compressor import compress_batch
+from kvsieve.reference._prepare import _valid, normalise, rope, rounded
+from kvsieve.reference._prepare_mla import slots_of, store_tokens
+
+if TYPE_CHECKING:
+    from kvsieve import Compressor, Norm
+
+
+def prepare_latents(
+    cache: Tensor,
+    tokens: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    norm: "Norm | None",
+    table: Tensor,
+    *,
+    tokens_per_key: int = 1,
+    compressor: "Compressor | None" = None,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    v41_rounding: bool = False,
+    format: str | None = None,
+    out: Tensor | None = None,
+) -> None:
+    """Stores the keys that the rows complete, and brings the compressor's state up to date."""
+    positions, requests = _valid(positions, table), torch.arange(len(tokens), device=tokens.device)
+    if block_table is not None:
+        requests, _ = _owners(len(tokens), q_indptr, table_rows, block_table)
+    (rows,) = ((requests >= 0) & (positions >= 0)).nonzero(as_tuple=True)
+    if compressor is None:
+        keys = tokens[rows].double()
+    else:
+        keys, rows = compress_batch(tokens, positions, rows, requests, table_rows, compressor, tokens_per_key, 512)
+
+    keys = rounded(keys, v41_rounding)
+    keys = keys if norm is None else rounded(normalise(keys, norm), v41_rounding)
+    if out is not None:
+        out.zero_()[rows] = keys.to(out.dtype)
+    places = positions // tokens_per_key
+    keys[:, -64:] = rounded(rope(keys[:, -64:], places[rows] * tokens_per_key, table, True), v41_rounding)
+    store_tokens(cache, keys, slots_of(cache, places, block_table, q_indptr, table_rows, slots)[rows], format)
 
 
 def rotate_heads(

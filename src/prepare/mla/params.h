@@ -31,15 +31,10 @@ struct TokenTarget {
   int num_pages = 0;
 };
 
-struct MlaParams {
-  DType dtype = DType::kFloat32;  // of the queries, the tokens and `out`
+// What it takes to store tokens.
+struct TokenParams {
+  DType dtype = DType::kFloat32;  // of the tokens
   RotationParams rotation;
-
-  int num_queries = 0;  // rows times heads
-  Divisor num_heads;
-  HeadValues q_pe;  // on CUDA, it and `out` are aligned to 16 bytes
-  HeadValues out;
-
   KeyPaging batch;
   RowValues latent;
   RowValues rope;  // without kpe, the last of the latent values
@@ -51,6 +46,14 @@ struct MlaParams {
   TokenTarget target;
 
   std::uint64_t* fault_address = nullptr;  // on a GPU
+};
+
+// The queries and `out` have the tokens' dtype.
+struct MlaParams : TokenParams {
+  int num_queries = 0;  // rows times heads
+  Divisor num_heads;
+  HeadValues q_pe;  // on CUDA, it and `out` are aligned to 16 bytes
+  HeadValues out;
 };
 
 // There are rows, and on CUDA the device is current.

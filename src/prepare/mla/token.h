@@ -1,7 +1,6 @@
 // The work of prepare_mla on one token, and on one query.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "formats/token_formats.h"
@@ -66,16 +65,16 @@ class LaneToken {
  public:
   using Vector = LaneVector<Lanes>;
 
-  KVSIEVE_HOST_DEVICE LaneToken(const Lanes& lanes, const MlaParams& params) : lanes_(lanes), params_(params) {}
+  KVSIEVE_HOST_DEVICE LaneToken(const Lanes& lanes, const TokenParams& params) : lanes_(lanes), params_(params) {}
 
   template <DType kType>
-  KVSIEVE_HOST_DEVICE void load(int row) {
+  KVSIEVE_HOST_DEVICE void load(const void* latent, const void* rope) {
     using Raw = RawVector<kType, Lanes>;
     KVSIEVE_UNROLL
     for (int v = 0; v < kLatentVectors; ++v) {
-      latent_[v] = Raw(Raw::first_of(lanes_, params_.latent.at(row)) + std::ptrdiff_t{v} * kVectorDim).widened();
+      latent_[v] = Raw(Raw::first_of(lanes_, latent) + std::ptrdiff_t{v} * kVectorDim).widened();
     }
-    rope_.template load<kType>(lanes_, params_.rope.at(row));
+    rope_.template load<kType>(lanes_, rope);
   }
 
   KVSIEVE_HOST_DEVICE void normalise() {
@@ -85,6 +84,21 @@ class LaneToken {
   }
 
   KVSIEVE_HOST_DEVICE void rotate(const Rotator<Lanes>& rotator) { rotator.rope(rope_.at[0], rope_.at[1]); }
+
+  KVSIEVE_HOST_DEVICE void round_to_bfloat16() {
+    KVSIEVE_UNROLL
+    for (Vector& vector : latent_) vector.round_to_bfloat16();
+    KVSIEVE_UNROLL
+    for (int i = 0; i < 2 * kRun; ++i) rope_.at[i / kRun][i % kRun] = nearest_bfloat16(rope_.at[i / kRun][i % kRun]);
+  }
+
+  // The 512 values without RoPE.
+  template <DType kType>
+  KVSIEVE_HOST_DEVICE void write_latent(char* values) const {
+    KVSIEVE_UNROLL
+    for (int v = 0; v < kLatentVectors; ++v)
+      store_runs<kType>(lanes_, latent_[v].at, values + v * sizeof(Element<kType>[kVectorDim]));
+  }
 
   // The addresses are those of the token's two parts.
   KVSIEVE_HOST_DEVICE void store(std::uint8_t* values, std::uint8_t* rest) const {
@@ -105,14 +119,11 @@ class LaneToken {
   KVSIEVE_HOST_DEVICE void normalise() {
     using Raw = RawVector<kWeightType, Lanes>;
     Raw weights[kLatentVectors];
-    float means[kLatentVectors];
     KVSIEVE_UNROLL
     for (int v = 0; v < kLatentVectors; ++v) {
       weights[v] = Raw(Raw::first_of(lanes_, params_.norm_weight) + std::ptrdiff_t{v} * kVectorDim);
-      means[v] = mean_of(lanes_, latent_[v], [](float value) { return product(value, value); });
     }
-    const float variance = product((means[0] + means[1]) + (means[2] + means[3]), 1.0F / kLatentVectors);
-    const float gain = 1.0F / std::sqrt(variance + params_.eps);
+    const float gain = rms_gain(lanes_, latent_, params_.eps);
     KVSIEVE_UNROLL
     for (int v = 0; v < kLatentVectors; ++v) {
       Vector::for_each([&](int b, int i) {
@@ -169,36 +180,56 @@ class LaneToken {
   }
 
   const Lanes& lanes_;
-  const MlaParams& params_;
+  const TokenParams& params_;
   Vector latent_[kLatentVectors]{};
   RopeValues<Lanes> rope_{};
+};
+
+// A token's place in the cache, as CachePlace is a key's.
+class TokenPlace {
+ public:
+  KVSIEVE_HOST_DEVICE TokenPlace(const TokenParams& params, bool is_live, RawIndex table_line, int key)
+      : params_(params),
+        key_(key),
+        entry_(params.batch.entry(is_live, table_line, key, params.target.parts.page_size.quotient(key))) {}
+
+  // Does nothing if there is no such place.
+  template <class Lanes>
+  KVSIEVE_HOST_DEVICE void store(const LaneToken<Lanes>& token) const {
+    const PackedCache& cache = params_.target.parts;
+    const bool holds_slots = params_.batch.holds_slots;
+    if (!entry_.below(holds_slots ? cache.num_slots : params_.target.num_pages)) return;
+    const int page = holds_slots ? cache.page_size.quotient(entry_.low) : entry_.low;
+    const int offset = cache.page_size.remainder(holds_slots ? entry_.low : key_);
+    token.store(cache.values + page * cache.page_stride + offset * cache.values_stride,
+                cache.rest + page * params_.target.rest_page_stride + offset * cache.rest_stride);
+  }
+
+ private:
+  const TokenParams& params_;
+  int key_;
+  RawIndex entry_;
 };
 
 // There is at least one request. `find_request` is as for RowOwner.
 template <DType kType, class Lanes, class FindRequest>
 KVSIEVE_HOST_DEVICE void prepare_token(const Lanes& lanes, const MlaParams& params, int row,
                                        const FindRequest& find_request) {
-  const KeyPaging& batch = params.batch;
-  const PackedCache& cache = params.target.parts;
   Rotator<Lanes> rotator(lanes, params.rotation);
   lanes.await(params.latent.at(row), rotator.address());
 
   const RawIndex position = params.rotation.positions[row].load();
   LaneToken<Lanes> token(lanes, params);
-  token.template load<kType>(row);
-  const RowOwner owner(batch, row, find_request);
+  token.template load<kType>(params.latent.at(row), params.rope.at(row));
+  const RowOwner owner(params.batch, row, find_request);
   const bool is_live = owner.exists & position.below(params.rotation.num_positions);
   const int key = is_live ? position.low : 0;
   rotator.load(key);
-  const RawIndex entry = batch.entry(is_live, owner.table_line, key, cache.page_size.quotient(key));
+  const TokenPlace place(params, is_live, owner.table_line, key);
 
   token.normalise();
   token.rotate(rotator);
-  if (!entry.below(batch.holds_slots ? cache.num_slots : params.target.num_pages)) return;
-  const int page = batch.holds_slots ? cache.page_size.quotient(entry.low) : entry.low;
-  const int offset = cache.page_size.remainder(batch.holds_slots ? entry.low : key);
-  token.store(cache.values + page * cache.page_stride + offset * cache.values_stride,
-              cache.rest + page * params.target.rest_page_stride + offset * cache.rest_stride);
+  place.store(token);
 }
 
 }  // namespace kvsieve

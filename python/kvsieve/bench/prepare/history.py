@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 import kvsieve
+from kvsieve._calls.compressed_attention import prepare_latents
 from kvsieve._calls.prepare import COMPRESSION_RATIO, HEAD_DIM, prepare_keys
 
 
-def fill_state(state: Tensor, starts: Sequence[int], rotation: kvsieve.Rotation) -> None:
+def fill_state(
+    state: Tensor, starts: Sequence[int], rotation: kvsieve.Rotation, ratio: int = COMPRESSION_RATIO
+) -> None:
     """Line i gets seeded random tokens for as far back as a request that goes on at starts[i] needs them."""
     device = state.device
-    runs = [range(max(start // COMPRESSION_RATIO - 1, 0) * COMPRESSION_RATIO, start) for start in starts]
+    runs = [range(max(start // ratio - (ratio == COMPRESSION_RATIO), 0) * ratio, start) for start in starts]
     positions = torch.tensor([position for run in runs for position in run], dtype=torch.int32, device=device)
     generator = torch.Generator(device).manual_seed(len(positions))
     tokens = torch.randn(len(positions), state.shape[2], device=device, generator=generator).to(state.dtype)
@@ -22,5 +25,10 @@ def fill_state(state: Tensor, starts: Sequence[int], rotation: kvsieve.Rotation)
     compressor = kvsieve.Compressor(ones, state, prefix_lens=positions.new_tensor(starts))
     table = positions.new_zeros(1, 1).expand(len(starts), max(starts, default=0) + 1)
     q_indptr = positions.new_tensor(list(accumulate(map(len, runs), initial=0)))
+    if state.shape[2] > 4 * HEAD_DIM:  # attention's
+        return prepare_latents(
+            kvsieve.new_mla_cache(1, 1, format="v4", device=device), tokens, positions, table, None, rotation.table,
+            tokens_per_key=ratio, compressor=compressor._replace(position_bias=None), q_indptr=q_indptr,
+        )  # fmt: skip
     cache, norm = kvsieve.new_cache(1, 1, device=device), kvsieve.Norm(ones[0, :HEAD_DIM])
     prepare_keys(cache, tokens, positions, table, norm, rotation, compressor=compressor, q_indptr=q_indptr)

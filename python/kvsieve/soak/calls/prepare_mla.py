@@ -26,7 +26,7 @@ def _are_near(got: Tensor, wanted: Tensor, step: float) -> Tensor:
     return (is_close & ~wanted.isnan()).all(dim=-1, keepdim=True)
 
 
-def accept_rounded(got: Tensor, wanted: Tensor) -> None:
+def _accept_rounded(got: Tensor, wanted: Tensor) -> None:
     """In bits, since a NaN's must stay as they are."""
     is_right = _are_near(got, wanted, max(torch.finfo(got.dtype).eps, 2**-10))
     accept(got.view(torch.uint8), wanted.view(torch.uint8), is_right)
@@ -42,13 +42,13 @@ def _accept_packed(got: Tensor, wanted: Tensor, format: str) -> None:
 
 def _expect(got: Arguments, wanted: Arguments) -> None:
     reference.prepare_mla(**wanted)
-    accept_rounded(got["out"], wanted["out"])
+    _accept_rounded(got["out"], wanted["out"])
     caches = got["cache"], wanted["cache"]
     for found, cache in zip(*caches, strict=True) if isinstance(caches[0], tuple) else [caches]:
         if wanted["format"]:
             _accept_packed(found, cache, wanted["format"])
         else:
-            accept_rounded(found, cache)
+            _accept_rounded(found, cache)
 
 
 def _blank_cache(
