@@ -96,8 +96,10 @@ void refuse_bad_picks(const IndexerInputs& inputs, std::int64_t wanted_k, const 
   constexpr const char* kCall = "index_topk";
   const int k = check_range(kCall, "k", wanted_k, 1, kMaxK);
   const bool has_indptr = inputs.q_indptr.given();
-  const bool is_decode = !has_indptr && !inputs.prefix_groups.given();
-  check_prefix_order(kCall, inputs, has_indptr ? inputs.q_indptr.shape[0] - 1 : inputs.q.shape[0]);
+  const bool is_decode =
+      !has_indptr && !inputs.prefix_groups.given() && !inputs.candidates.given() && !outputs.out_candidates.given();
+  check_options(kCall, inputs, outputs,
+                static_cast<int>(has_indptr ? inputs.q_indptr.shape[0] - 1 : inputs.q.shape[0]));
   check_topk_outputs(kCall, inputs, k, outputs);
   Tensor workspace;
   if (has_workspace) {
@@ -106,7 +108,10 @@ void refuse_bad_picks(const IndexerInputs& inputs, std::int64_t wanted_k, const 
         kCall, context, is_decode ? decode_workspace_bytes(device, k) : index_topk_workspace_bytes(device, k), k);
   }
   check_apart_from_inputs(kCall, inputs,
-                          {{"out", outputs.out}, {"out_positions", outputs.out_positions}, {"workspace", workspace}});
+                          {{"out", outputs.out},
+                           {"out_positions", outputs.out_positions},
+                           {"out_candidates", outputs.out_candidates},
+                           {"workspace", workspace}});
 }
 
 void check_picks(Call& call) {
@@ -115,9 +120,12 @@ void check_picks(Call& call) {
                              .block_table = call.indices("block_table"),
                              .q_indptr = call.optional_indices("q_indptr"),
                              .table_rows = call.optional_indices("table_rows"),
-                             .prefix_groups = call.optional_indices("prefix_groups")};
+                             .prefix_groups = call.optional_indices("prefix_groups"),
+                             .candidates = call.optional_indices("candidates")};
   const std::int64_t k = call.integer("k");
-  const TopkOutputs outputs{.out = call.input("out"), .out_positions = call.optional_input("out_positions")};
+  const TopkOutputs outputs{.out = call.input("out"),
+                            .out_positions = call.optional_input("out_positions"),
+                            .out_candidates = call.optional_input("out_candidates")};
   call.run(refuse_bad_picks, inputs, k, outputs, call.unwritten_workspace());
 }
 

@@ -103,14 +103,14 @@ def test_a_bad_parameter_is_named_and_none_is_loaded(model, edits, error, messag
 
 def test_a_config_json_chooses_the_rotation():
     v32 = LAYERS["v32"]({**SIZES, "rope_theta": 5e4, "rope_scaling": {**YARN, "mscale": 1, "mscale_all_dim": 1}})
-    assert v32.rotation[1:] == (False, False, True)
+    assert v32.rotation[1:4] == (False, False, True)
     assert torch.equal(v32.rotation.table, kvsieve.rope_table(16 * 256, 5e4, {**YARN, "attention_factor": 1}))
 
     for glm in ({"model_type": "glm_moe_dsa"}, {"indexer_rope_interleave": True}):
-        assert LAYERS["v32"]({**SIZES, **glm}, hadamard=False).rotation[1:] == (True, False, False)
+        assert LAYERS["v32"]({**SIZES, **glm}, hadamard=False).rotation[1:4] == (True, False, False)
 
     v4 = LAYERS["v4"]({**SIZES, "rope_theta": 1e4, "compress_rope_theta": 4e4, "rope_scaling": YARN}, max_positions=99)
-    assert v4.rotation[1:] == (True, True, True)
+    assert v4.rotation[1:4] == (True, True, True)
     assert torch.equal(v4.rotation.table, kvsieve.rope_table(99, 4e4, {**YARN, "attention_factor": 1}))
 
 

@@ -34,6 +34,13 @@ class Config:
     def section(self, name: str) -> "Config":
         return Config(self.owner, self.get(name, {}))
 
+    def with_text(self) -> "Config":
+        """The config.json of a model that also sees images has the language model's settings in `text_config`."""
+        source, text = self._source, self.get("text_config")
+        if isinstance(source, Mapping) and isinstance(text, Mapping):
+            return Config(self.owner, {**text, **source})
+        return self
+
     def names(self) -> list[str]:
         source = self._source
         return [str(name) for name in source] if isinstance(source, Mapping) else dir(source)

@@ -91,3 +91,10 @@ V4 = Family(
     _FREE | {"compress_rope_theta", "compress_rates", "compress_ratios", "compress_rate_hca"},
     {**_FIXED, "indexer_rope_interleave": (True,), "compress_rate_csa": (COMPRESSION_RATIO,)},
 )
+V41 = Family(
+    {"DeepseekV41": "deepseek_v41", "DeepseekV41Text": "deepseek_v41_text"},
+    _FREE
+    | {"compress_rope_theta", "compress_ratios", "kv_source_layer_ids", "index_source_layer_ids"}
+    | {"candidate_source_layer_id", "candidate_topk_blocks", "candidate_block_size"},
+    {**_FIXED, "indexer_rope_interleave": (True,)},
+)

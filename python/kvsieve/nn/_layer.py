@@ -27,6 +27,8 @@ _PICKING_NAMES = (
     "q_indptr",
     "table_rows",
     "prefix_groups",
+    "candidates",
+    "out_candidates",
     "out",
     "out_positions",
     "workspace",
@@ -36,7 +38,15 @@ _PICKING_NAMES = (
 class Indexer(nn.Module):
     """The base of the indexer layers. They are for inference, and their parameters take no gradients."""
 
-    tokens_per_key: ClassVar[int]
+    tokens_per_key: int
+    # The roles of a layer, which differ only in DeepSeek-V4.1.
+    owns_keys = True
+    publishes_candidates = False
+    uses_candidates = False
+    num_candidates = 0
+    candidate_size = 8
+
+    _latent_size: int | None = None  # if its keys come from latents, and not from the hidden states
     _sources: ClassVar[Sources] = {}
 
     def __init__(
@@ -47,6 +57,7 @@ class Indexer(nn.Module):
         interleaved: bool,
         last: bool,
         hadamard: bool,
+        v41_rounding: bool = False,
         power_of_two_scales: bool,
         device: DeviceLike,
         dtype: torch.dtype | None,
@@ -66,7 +77,9 @@ class Indexer(nn.Module):
         self._block_size = (rows, columns)
         # The table is no buffer: a cast must not round it, and a move must not give each layer a copy.
         self._rope = rope
-        self.rotation = kvsieve.Rotation(rope.table(self.weights_proj.weight), interleaved, last, hadamard)
+        self.rotation = kvsieve.Rotation(
+            rope.table(self.weights_proj.weight), interleaved, last, hadamard, v41_rounding
+        )
         self.register_load_state_dict_post_hook(Indexer._move_table)  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
@@ -93,6 +106,9 @@ class Indexer(nn.Module):
         out_positions: Tensor | None = None,
         workspace: Tensor | None = None,
         prefix_groups: Tensor | None = None,
+        latents: Tensor | None = None,
+        candidates: Tensor | None = None,
+        out_candidates: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Stores the rows' keys, and returns the slots of the k keys that each row picks, as `index_topk` does.
 
@@ -109,13 +125,19 @@ class Indexer(nn.Module):
             return_positions: returns (slots, positions), where positions count a request's keys.
             block_table, q_indptr, table_rows, max_seq_len, layout, out, out_positions, workspace, prefix_groups: as in
                 `index_topk`.
+            latents: for a layer of DeepSeek-V4.1 that owns keys, the `out` of `prepare_latents`.
+            candidates, out_candidates: int32 [T, num_candidates], for one that uses or publishes candidates.
         """
         self._check_input("x", x, self.hidden_size)
         self._check_input("q_lora", q_lora, self.q_lora_rank, x.shape[0])
         check_streams(self._name, x.device, streams, q_lora_ready)
+        stores_keys = self.owns_keys and not skip_compressor
+        self._check_roles(x, latents, candidates, out_candidates, stores_keys)
+        compressor = self._compressor(state, state_rows, prefix_lens) if stores_keys else None
+        source = x if latents is None else latents
         out, out_positions = self._outputs(
             x,
-            (cache, block_table, q_indptr, table_rows, prefix_groups),
+            (cache, block_table, q_indptr, table_rows, prefix_groups, candidates, out_candidates),
             max_seq_len,
             out,
             out_positions,
@@ -128,18 +150,9 @@ class Indexer(nn.Module):
 
         if streams:
             with forked(x.device, streams) as branches:
-                if not skip_compressor:
+                if stores_keys:
                     with torch.cuda.stream(branches.keys):
-                        self.write_keys(
-                            x,
-                            positions,
-                            cache,
-                            block_table,
-                            state=state,
-                            state_rows=state_rows,
-                            prefix_lens=prefix_lens,
-                            **paging,
-                        )
+                        self._store_keys(source, positions, cache, block_table, compressor, paging)
                 with torch.cuda.stream(branches.weights):
                     weights = self.weights_proj(x)
                 with torch.cuda.stream(branches.queries):
@@ -148,26 +161,27 @@ class Indexer(nn.Module):
                         branches.queries.wait_stream(branches.weights)
                         weights.record_stream(branches.queries)
                     self._prepare_queries(q, weights, positions, q_indptr, is_fp4, prepared)
-        elif skip_compressor:
+        elif not stores_keys:
             weights = self.weights_proj(x)
             self._prepare_queries(
                 self._project_queries(q_lora, q_lora_ready), weights, positions, q_indptr, is_fp4, prepared
             )
         else:
-            compressor = self._compressor(state, state_rows, prefix_lens)
-            keys, weights = self._project_keys(x), self.weights_proj(x)
+            keys, weights = self._project_keys(source), self.weights_proj(x)
             q = self._project_queries(q_lora, q_lora_ready)
             if q.dtype != keys.dtype:  # under autocast
                 q = q.to(keys.dtype)
             kvsieve.prepare_step(
                 q, weights, cache, keys, positions, block_table, self._norm(), self.rotation,
-                compressor=compressor, power_of_two_scales=self.power_of_two_scales, out=prepared, **paging,
+                compressor=compressor, power_of_two_scales=self.power_of_two_scales,
+                tokens_per_key=self.tokens_per_key, out=prepared, **paging,
             )  # fmt: skip
 
         kvsieve.index_topk(
             prepared.q, cache, prepared.weights, prepared.seq_lens, block_table, self.k,
             max_seq_len=max_seq_len, out=out, out_positions=out_positions, workspace=workspace,
-            prefix_groups=prefix_groups, **paging,
+            prefix_groups=prefix_groups, out_candidates=out_candidates, candidates=candidates,
+            candidate_size=self.candidate_size, **paging,
         )  # fmt: skip
         return (out, out_positions) if return_positions and out_positions is not None else out
 
@@ -186,13 +200,12 @@ class Indexer(nn.Module):
         prefix_lens: Tensor | None = None,
         layout: str = "plain",
     ) -> None:
-        """The key branch of `forward` alone."""
-        self._check_input("x", x, self.hidden_size)
-        compressor = self._compressor(state, state_rows, prefix_lens)
-        kvsieve.prepare_keys(
-            cache, self._project_keys(x), positions, block_table, self._norm(), self.rotation, compressor=compressor,
-            q_indptr=q_indptr, table_rows=table_rows, power_of_two_scales=self.power_of_two_scales, layout=layout,
-        )  # fmt: skip
+        """The key branch of `forward` alone. In DeepSeek-V4.1, `x` is the latents."""
+        if not self.owns_keys:
+            raise ValueError(f"{self._name}: write_keys was called, expected that only on a layer that owns keys")
+        self._check_input("x", x, self._latent_size or self.hidden_size)
+        paging = {"q_indptr": q_indptr, "table_rows": table_rows, "layout": layout}
+        self._store_keys(x, positions, cache, block_table, self._compressor(state, state_rows, prefix_lens), paging)
 
     def load_parameters(self, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
         """Loads the tensors whose names start with `prefix`, such as "model.layers.3.self_attn.indexer.".
@@ -222,7 +235,11 @@ class Indexer(nn.Module):
     def _compressor(
         self, state: Tensor | None, state_rows: Tensor | None, prefix_lens: Tensor | None
     ) -> kvsieve.Compressor | None:
-        raise NotImplementedError
+        if state is not None or state_rows is not None or prefix_lens is not None:
+            raise ValueError(
+                f"{self._name}: got state, state_rows or prefix_lens, expected none since it has no compressor"
+            )
+        return None
 
     # The steps of `forward`.
 
@@ -235,14 +252,56 @@ class Indexer(nn.Module):
             raise TypeError(f"{self._name}: {name} has dtype {tensor.dtype}, expected the layer's {weight.dtype}")
         if tensor.device != weight.device:
             raise ValueError(f"{self._name}: {name} is on device {tensor.device}, expected the layer's {weight.device}")
+        self._check_shape(name, tensor, width, rows)
+
+    def _check_shape(self, name: str, tensor: Tensor, width: int, rows: int | None) -> None:
         if tensor.ndim != 2 or tensor.shape[1] != width or (rows is not None and tensor.shape[0] != rows):
             expected = f"[rows, {width}]" if rows is None else f"[{rows}, {width}] to match the rows of x"
             raise ValueError(f"{self._name}: {name} has shape {list(tensor.shape)}, expected {expected}")
 
+    def _check_roles(
+        self,
+        x: Tensor,
+        latents: Tensor | None,
+        candidates: Tensor | None,
+        out_candidates: Tensor | None,
+        stores_keys: bool,
+    ) -> None:
+        for name, tensor, is_needed, role in (
+            ("latents", latents, stores_keys and self._latent_size is not None, "stores keys from latents"),
+            ("candidates", candidates, self.uses_candidates, "picks among candidates"),
+            ("out_candidates", out_candidates, self.publishes_candidates, "publishes candidates"),
+        ):
+            if tensor is None:
+                if is_needed:
+                    raise TypeError(f"{self._name}: {name} is missing, expected it since this layer {role}")
+            elif not is_needed:
+                raise ValueError(f"{self._name}: got {name}, expected it only in a call that {role}")
+            elif name == "latents":
+                self._check_input(name, tensor, self._latent_size or 0, x.shape[0])
+            else:
+                check_tensors(self._name, (name,), (tensor,))
+                self._check_shape(name, tensor, self.num_candidates, x.shape[0])
+
+    def _store_keys(
+        self,
+        source: Tensor,
+        positions: Tensor,
+        cache: Tensor,
+        block_table: Tensor,
+        compressor: kvsieve.Compressor | None,
+        paging: dict[str, Any],
+    ) -> None:
+        kvsieve.prepare_keys(
+            cache, self._project_keys(source), positions, block_table, self._norm(), self.rotation,
+            compressor=compressor, power_of_two_scales=self.power_of_two_scales, tokens_per_key=self.tokens_per_key,
+            **paging,
+        )  # fmt: skip
+
     def _outputs(
         self,
         x: Tensor,
-        paging: tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None],
+        paging: tuple[Tensor | None, ...],
         max_seq_len: int | None,
         out: Tensor | None,
         out_positions: Tensor | None,

@@ -8,14 +8,18 @@ from torch import Tensor, nn
 import kvsieve
 from kvsieve._calls.prepare import COMPRESSION_RATIO, HEAD_DIM
 from kvsieve._core.arguments import DeviceLike, as_int
+from kvsieve._core.library import LATENT_DIM
 from kvsieve.nn._config import Config
-from kvsieve.nn._families import LAYER_NORM_EPS, V4, V32
+from kvsieve.nn._families import LAYER_NORM_EPS, V4, V32, V41
 from kvsieve.nn._layer import Indexer
 from kvsieve.nn._loading import Sources
 from kvsieve.nn._modules import TOKEN_VALUES, KeyCompressor, KeyNorm
+from kvsieve.nn._roles import roles_of
 from kvsieve.nn._rotation import v4_rope, v32_rope
 
 _V4_RATIOS = {0, COMPRESSION_RATIO, 128}  # of its three kinds of layer
+_MAX_CANDIDATES = 4096
+_CANDIDATE_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _TOKENS_BEFORE = 2 * COMPRESSION_RATIO - 1  # that a key pools, before the one that completes it
 _MAX_REJECTED = (1 << 16) - _TOKENS_BEFORE  # in the largest state that the library takes
 
@@ -65,12 +69,6 @@ class DeepseekV32Indexer(Indexer):
 
     def _norm(self) -> kvsieve.Norm:
         return self.k_norm.argument()
-
-    def _compressor(self, state: Tensor | None, state_rows: Tensor | None, prefix_lens: Tensor | None) -> None:
-        if state is not None or state_rows is not None or prefix_lens is not None:
-            raise ValueError(
-                f"{self._name}: got state, state_rows or prefix_lens, expected none since it has no compressor"
-            )
 
 
 class DeepseekV4Indexer(Indexer):
@@ -146,3 +144,56 @@ class DeepseekV4Indexer(Indexer):
         if state is None:
             raise TypeError(f"{self._name}: state is missing, expected a tensor from new_state")
         return kvsieve.Compressor(self.compressor.ape, state, state_rows, prefix_lens)
+
+
+class DeepseekV41Indexer(Indexer):
+    """The indexer of one of DeepSeek-V4.1's layers, with the roles that the config gives it. Arguments are as in V3.2's.
+
+    Attributes:
+        owns_keys: it makes index keys of its attention's latents. Other layers take the cache of the last that does.
+        publishes_candidates, uses_candidates: it writes, or picks among, `num_candidates` blocks for each row.
+    """
+
+    _latent_size = LATENT_DIM
+
+    def __init__(
+        self,
+        config: object,
+        layer_id: int,
+        *,
+        max_positions: int | None = None,
+        device: DeviceLike = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        config = Config(type(self).__name__, config).with_text()
+        V41.check(config)
+        config.require("head_dim", LATENT_DIM)
+        roles = roles_of(config, layer_id)
+        super().__init__(
+            config,
+            v4_rope(config, max_positions),
+            interleaved=True,
+            last=True,
+            hadamard=False,
+            v41_rounding=True,
+            power_of_two_scales=True,
+            device=device,
+            dtype=dtype,
+        )
+        self.tokens_per_key, self.owns_keys = roles.tokens_per_key, roles.owns_keys
+        self.publishes_candidates, self.uses_candidates = roles.publishes_candidates, roles.uses_candidates
+        if self.publishes_candidates or self.uses_candidates:
+            self.num_candidates = config.size("candidate_topk_blocks", _MAX_CANDIDATES)
+            self.candidate_size = config.size("candidate_block_size")
+            config.require("candidate_block_size", *_CANDIDATE_SIZES)
+        if self.owns_keys:
+            self.wk = nn.Linear(LATENT_DIM, HEAD_DIM, bias=False, device=device, dtype=dtype)
+            self.k_norm = KeyNorm(config.get("rms_norm_eps", 1e-6), has_bias=False, device=device)
+        self.requires_grad_(False)
+
+    def _project_keys(self, x: Tensor) -> Tensor:
+        keys: Tensor = self.wk(x)
+        return keys
+
+    def _norm(self) -> kvsieve.Norm:
+        return self.k_norm.argument()
