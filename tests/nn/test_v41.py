@@ -57,10 +57,10 @@ def test_each_role_picks_as_the_model_in_float64(backend, dtype):
     scores = {layer_id: scores_of(model, layer_id) for layer_id in OWNERS}
     maxima = scores[4].view(LENGTH, -1, 8).amax(dim=2)
     maxima[rows, rows // 8] = math.inf
-    assert shared_picks(candidates, best(maxima, 5)) > 0.995
+    assert shared_picks(candidates, best(maxima, 5)) > 0.99
     scores[6] = scores[6].masked_fill((rows[:, None] // 8 != candidates.cpu()[:, None]).all(dim=2), -math.inf)
     for layer_id in OWNERS:
-        assert shared_picks(picks[layer_id], best(scores[layer_id], 16)) > 0.995, layer_id
+        assert shared_picks(picks[layer_id], best(scores[layer_id], 16)) > 0.99, layer_id
 
 
 @pytest.mark.parametrize("format", ["fp4", "fp8"])

@@ -9,7 +9,11 @@ from kvsieve._core.declare import declare
 from kvsieve._core.library import LATENT_DIM, MAX_K, MAX_QUERIES
 
 
-@declare({Compressor._fields: compressor_fields, ("norm_weight", "eps"): rms_norm_fields}, labels=NORM_LABELS)
+@declare(
+    {Compressor._fields: compressor_fields, ("norm_weight", "eps"): rms_norm_fields},
+    returns=lambda out: out,
+    labels=NORM_LABELS,
+)
 def prepare_latents(
     cache: Tensor,
     tokens: Tensor,
@@ -26,7 +30,7 @@ def prepare_latents(
     v41_rounding: bool = False,
     format: str | None = None,
     out: Tensor | None = None,
-) -> None:
+) -> Tensor | None:
     """Stores rope(norm(pool(tokens))) as one of attention's keys for each r = tokens_per_key tokens, in one launch.
 
     Key i is stored by the row of its last token. Its last 64 values get the interleaved RoPE of position r * i.
@@ -44,7 +48,8 @@ def prepare_latents(
         tokens: float32, float16 or bfloat16. The state has their dtype.
         positions, block_table, compressor, q_indptr, table_rows, slots: as in `prepare_keys`.
         v41_rounding: rounds to bfloat16 before the norm, after it, and after RoPE, as DeepSeek-V4.1 does.
-        out: contiguous floats [T, 512]. A row that stores a key receives it without RoPE, and the others zeros.
+        out: contiguous floats [T, 512], which is returned. A row that stores a key receives it without RoPE, and the
+            others zeros.
     """
 
 

@@ -147,7 +147,7 @@ class DeepseekV4Indexer(Indexer):
 
 
 class DeepseekV41Indexer(Indexer):
-    """The indexer of one of DeepSeek-V4.1's layers, with the roles that the config gives it. Arguments are as in V3.2's.
+    """The indexer of one of DeepSeek-V4.1's layers, in the roles that the config gives it. Arguments are as in V3.2's.
 
     Attributes:
         owns_keys: it makes index keys of its attention's latents. Other layers take the cache of the last that does.

@@ -30,7 +30,7 @@ def prepare_latents(
     v41_rounding: bool = False,
     format: str | None = None,
     out: Tensor | None = None,
-) -> None:
+) -> Tensor | None:
     """Stores the keys that the rows complete, and brings the compressor's state up to date."""
     positions, requests = _valid(positions, table), torch.arange(len(tokens), device=tokens.device)
     if block_table is not None:
@@ -48,6 +48,7 @@ def prepare_latents(
     places = positions // tokens_per_key
     keys[:, -64:] = rounded(rope(keys[:, -64:], places[rows] * tokens_per_key, table, True), v41_rounding)
     store_tokens(cache, keys, slots_of(cache, places, block_table, q_indptr, table_rows, slots)[rows], format)
+    return out
 
 
 def rotate_heads(

@@ -26,9 +26,10 @@ def fill_state(
     table = positions.new_zeros(1, 1).expand(len(starts), max(starts, default=0) + 1)
     q_indptr = positions.new_tensor(list(accumulate(map(len, runs), initial=0)))
     if state.shape[2] > 4 * HEAD_DIM:  # attention's
-        return prepare_latents(
+        prepare_latents(
             kvsieve.new_mla_cache(1, 1, format="v4", device=device), tokens, positions, table, None, rotation.table,
             tokens_per_key=ratio, compressor=compressor._replace(position_bias=None), q_indptr=q_indptr,
         )  # fmt: skip
+        return
     cache, norm = kvsieve.new_cache(1, 1, device=device), kvsieve.Norm(ones[0, :HEAD_DIM])
     prepare_keys(cache, tokens, positions, table, norm, rotation, compressor=compressor, q_indptr=q_indptr)

@@ -38,7 +38,7 @@ def _accept_near(got: Tensor, wanted: Tensor, format: str | None = None) -> None
 def prepare_latents(dice: Dice) -> Trial:
     def expect(got: Arguments, wanted: Arguments) -> None:
         reference.prepare_latents(**wanted)
-        _accept_near(got["cache"], wanted["cache"], format)
+        _accept_near(got["cache"], wanted["cache"], wanted["format"])
         if got["out"] is not None:
             _accept_near(got["out"], wanted["out"])
 

@@ -32,7 +32,9 @@ def _query_bytes(q: Tensor | tuple[Tensor, Tensor]) -> list[Tensor]:
     return [part.view(torch.uint8) for part in ((q[0], q[1][:, :, None]) if isinstance(q, tuple) else (q,))]
 
 
-def _expect_queries(got: kvsieve.PreparedQueries, wanted: kvsieve.PreparedQueries, exact: tuple[Any, ...]) -> None:
+def _expect_queries(
+    got: kvsieve.PreparedQueries, wanted: kvsieve.PreparedQueries, exact: tuple[Any, ...], rotation: kvsieve.Rotation
+) -> None:
     def weighted(queries: kvsieve.PreparedQueries) -> Tensor:
         q = Vectors(*_query_bytes(queries.q)).widened() if isinstance(queries.q, tuple) else queries.q.double()
         return q * queries.weights[:, :, None]
@@ -42,9 +44,9 @@ def _expect_queries(got: kvsieve.PreparedQueries, wanted: kvsieve.PreparedQuerie
     is_right = _are_near(weighted(got), weighted(wanted), "fp4" if isinstance(got.q, tuple) else "fp8")
     for found, part in zip(_query_bytes(got.q), _query_bytes(wanted.q), strict=True):
         accept(found, part, is_right[:, :, None])
-    # A power-of-two scale on a boundary may come out as either neighbour.
+    # A power-of-two scale on a boundary may come out as either neighbour, and so may an amax in bfloat16.
     ratio = got.weights / wanted.weights
-    is_scaled = is_near(ratio, ratio.log2().round().clamp(-1, 1).exp2(), 1e-4)
+    is_scaled = is_near(ratio, ratio.log2().round().clamp(-1, 1).exp2(), 2**-6 if rotation.v41_rounding else 1e-4)
     accept(got.weights, wanted.weights, is_right & is_scaled)
 
 
@@ -104,7 +106,7 @@ def _draw_keys(dice: Dice, rows: int, dtype: torch.dtype, kind: CacheKind) -> Ar
 @recipe("prepare_queries")
 def prepare_queries(dice: Dice) -> Trial:
     def expect(got: Arguments, wanted: Arguments) -> None:
-        _expect_queries(got["out"], wanted["out"], reference.prepare_queries(**passed(wanted, "out")))
+        _expect_queries(got["out"], wanted["out"], reference.prepare_queries(**passed(wanted, "out")), got["rotation"])
 
     rows, format = dice.size(8 * dice.scale), dice.pick("fp8", "fp4")
     arguments = _draw_common(dice, dice.padded(dice.integers(NUM_POSITIONS, rows), NUM_POSITIONS))
@@ -125,7 +127,7 @@ def prepare_keys(dice: Dice) -> Trial:
 @recipe("prepare_step")
 def prepare_step(dice: Dice) -> Trial:
     def expect(got: Arguments, wanted: Arguments) -> None:
-        _expect_queries(got["out"], wanted["out"], reference.prepare_step(**passed(wanted, "out")))
+        _expect_queries(got["out"], wanted["out"], reference.prepare_step(**passed(wanted, "out")), got["rotation"])
         _expect_keys(got["cache"], wanted["cache"], kind)
 
     kind, rows, dtype = draw_cache_kind(dice), dice.size(12 + 4 * dice.scale), dice.pick(*FLOATS)
