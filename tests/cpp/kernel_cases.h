@@ -200,12 +200,15 @@ inline Call gather_indexer_keys(Arena& a) {
 }
 
 inline Call store_tokens(Arena& a) {
-  return call(store_mla_tokens, a.output({1, 8, 656}, kUInt8), a.floats({4, 512}), a.floats({4, 64}), a.ints({4}, 1, 1),
-              ScaleRounding::kNone);
+  return [cache = a.output({1, 8, 656}, kUInt8), ckv = a.floats({4, 512}), kpe = a.floats({4, 64}),
+          slots = a.ints({4}, 1, 1)](const Context& context) {
+    store_mla_tokens(cache, ckv, kpe, slots, ScaleRounding::kNone, context);
+  };
 }
 
 inline Call gather_tokens(Arena& a) {
-  return call(gather_mla_tokens, a.bytes(kUInt8, {1, 8, 656}), a.ints({4}, 1, 1), a.output({4, 576}, kBFloat16));
+  return [cache = a.bytes(kUInt8, {1, 8, 656}), slots = a.ints({4}, 1, 1), out = a.output({4, 576}, kBFloat16)](
+             const Context& context) { gather_mla_tokens(cache, slots, out, context); };
 }
 
 inline Call prepare(Arena& a, bool compresses) {
@@ -289,8 +292,10 @@ inline Call reset_state(Arena& a) {
 }
 
 inline Call copy_tokens(Arena& a) {
-  return call(copy_mla_tokens, a.output({1, 8, 656}, kUInt8), a.bytes(kUInt8, {1, 8, 656}), a.ints({4}, 1, 1),
-              a.ints({4}, 7, -1));
+  return [cache = a.output({1, 8, 656}, kUInt8), source = a.bytes(kUInt8, {1, 8, 656}), slots = a.ints({4}, 1, 1),
+          source_slots = a.ints({4}, 7, -1)](const Context& context) {
+    copy_mla_tokens(cache, source, slots, source_slots, context);
+  };
 }
 
 inline Call remap(Arena& a) { return call(remap_slots, a.ints({4}, 1, 1), a.ints({8}, 50, 1), a.output({4})); }
