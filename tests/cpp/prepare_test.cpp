@@ -11,8 +11,12 @@
 
 #include "host_support.h"
 #include "prepare/arguments.h"
+#include "prepare/heads/head.h"
 #include "prepare/keys.h"
+#include "prepare/latents/latent.h"
+#include "prepare/mla/store_checks.h"
 #include "prepare/queries.h"
+#include "prepare/row_checks.h"
 
 namespace kvsieve {
 namespace {
@@ -46,6 +50,18 @@ struct ThreadLanes {
   static void await(const auto*... /*addresses*/) {}
 };
 
+// Calls work(lanes, row) for each row, on all the lanes at once.
+template <int kLanes, class Work>
+void on_lanes(const Work& work) {
+  typename ThreadLanes<kLanes>::Shared shared;
+  std::array<std::jthread, kLanes> threads;
+  for (unsigned lane = 0; lane < kLanes; ++lane) {
+    threads[lane] = std::jthread([&work, lanes = ThreadLanes<kLanes>{lane, &shared}] {
+      for (int row = 0; row < kRows; ++row) work(lanes, row);
+    });
+  }
+}
+
 // One request of two rows with one head, and all that a step writes.
 struct Step {
   std::vector<std::uint16_t> values = std::vector<std::uint16_t>(std::size_t{kRows} * Fp8Key::kDim);
@@ -70,7 +86,7 @@ struct Step {
   PreparedQueries out{.weights = contiguous(weights.data(), DType::kFloat32, {kRows, 1}),
                       .seq_lens = contiguous(seq_lens.data(), DType::kInt32, {kRows})};
 
-  // Bits 0 and 1 of `variant` choose the RoPE, and bit 2 FP4.
+  // Bits 0 and 1 of `variant` choose the RoPE, bit 2 FP4, and bit 3 V4.1's options.
   explicit Step(int variant) {
     std::mt19937 random(variant);
     std::normal_distribution<float> normal;
@@ -78,6 +94,9 @@ struct Step {
     std::ranges::generate(floats, [&] { return normal(random); });
     rotation.interleaved = (variant & 1) != 0;
     rotation.last = (variant & 2) != 0;
+    rotation.v41_rounding = (variant & 8) != 0;
+    rotation.hadamard = !rotation.v41_rounding;
+    keys.tokens_per_key = queries.tokens_per_key = rotation.v41_rounding ? 2 : 1;
     const bool is_fp4 = (variant & 4) != 0;
     keys.cache = contiguous(cache.data(), DType::kUInt8, {1, kPageSize, is_fp4 ? Fp4Key::kBytes : Fp8Key::kBytes});
     keys.layout = variant == 1 ? CacheLayout::kPreshuffled : CacheLayout::kPlain;
@@ -90,22 +109,16 @@ struct Step {
   template <int kLanes>
   void run_on_lanes() const {
     const PrepareParams params = check_arguments({"test", rows, rotation, &queries, &out, &keys});
-    typename ThreadLanes<kLanes>::Shared shared;
-    std::array<std::jthread, kLanes> threads;
-    for (unsigned lane = 0; lane < kLanes; ++lane) {
-      threads[lane] = std::jthread([&params, lanes = ThreadLanes<kLanes>{lane, &shared}] {
-        for (int row = 0; row < kRows; ++row) {
-          prepare_query<DType::kBFloat16>(lanes, params, row);
-          prepare_key<DType::kBFloat16>(lanes, params, row, [](int own) { return own; });
-        }
-      });
-    }
+    on_lanes<kLanes>([&](const auto& lanes, int row) {
+      prepare_query<DType::kBFloat16>(lanes, params, params.v41, row);
+      prepare_key<DType::kBFloat16>(lanes, params, params.v41, row, [](int own) { return own; });
+    });
   }
 };
 
 template <int kLanes>
 void expect_the_bytes_of_one_lane() {
-  for (int variant = 0; variant < 8; ++variant) {
+  for (int variant = 0; variant < 16; ++variant) {
     SCOPED_TRACE(testing::Message() << kLanes << " lanes, variant " << variant);
     Step one(variant);
     Step many(variant);
@@ -123,6 +136,88 @@ TEST(Prepare, AnyNumberOfLanesWritesTheSameBytes) {
   expect_the_bytes_of_one_lane<4>();
   expect_the_bytes_of_one_lane<16>();
   expect_the_bytes_of_one_lane<32>();
+}
+
+// Two rows of 512 values, which serve as heads and as tokens.
+struct WideRows {
+  std::vector<float> floats = std::vector<float>(std::size_t{kRows} * kLatentDim);
+  std::vector<float> results = std::vector<float>(floats.size());
+  std::array<std::int32_t, kRows> places{1, 3};
+  Tensor positions = contiguous(places.data(), DType::kInt32, {kRows});
+  Tensor table = contiguous(floats.data(), DType::kFloat32, {4, 32, 2});
+
+  WideRows() {
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+    std::normal_distribution<float> normal;
+    std::ranges::generate(floats, [&] { return normal(random); });
+  }
+};
+
+template <int kLanes, bool kOnlyTurns>
+void expect_the_heads_of_one_lane() {
+  WideRows rows;
+  std::vector<float> many = rows.results = rows.floats;
+  const Tensor heads = contiguous(rows.results.data(), DType::kFloat32, {kRows, 1, kLatentDim});
+  HeadInputs inputs{.heads = heads, .table = rows.table, .inverse = true};
+  if (!kOnlyTurns) inputs.eps = 1;
+  rotate_heads(rows.positions, inputs, heads);
+
+  const Tensor own = contiguous(many.data(), DType::kFloat32, {kRows, 1, kLatentDim});
+  const Argument values("test", "heads", own);
+  const HeadParams params{.rotation = check_rotation(values, rows.positions, "table", {rows.table, true}),
+                          .batch = {},
+                          .num_heads = 1,
+                          .heads = head_values(values),
+                          .out = head_values(values),
+                          .inverse = true,
+                          .eps = kOnlyTurns ? 0 : 1};
+  on_lanes<kLanes>([&](const auto& lanes, int row) { rotate_head<DType::kFloat32, kOnlyTurns>(lanes, params, row); });
+  EXPECT_EQ(many, rows.results);
+  EXPECT_NE(many, rows.floats);
+}
+
+TEST(Prepare, AGpusLanesTurnHeadsAsOneDoes) {
+  expect_the_heads_of_one_lane<4, true>();
+  expect_the_heads_of_one_lane<8, false>();
+}
+
+TEST(Prepare, AWarpStoresLatentsAsOneLaneDoes) {
+  using enum MlaCacheFormat;
+  for (const MlaCacheFormat format : {kV4, kV41, kV41Fp4, kV41New, kV41Fp4New}) {
+    WideRows rows;
+    Tensor cache = mla_cache_view(1, kPageSize, format);
+    std::vector<std::uint8_t> bytes(cache.strides[0]);
+    cache.data = bytes.data();
+    const Tensor tokens = contiguous(rows.floats.data(), DType::kFloat32, {kRows, kLatentDim});
+    const Tensor weight = contiguous(rows.floats.data(), DType::kFloat32, {kLatentDim});
+    prepare_latents(rows.positions,
+                    {.cache = cache,
+                     .tokens = tokens,
+                     .slots = rows.positions,
+                     .norm_weight = weight,
+                     .table = rows.table,
+                     .v41_rounding = true,
+                     .format = format},
+                    contiguous(rows.results.data(), DType::kFloat32, {kRows, kLatentDim}));
+
+    std::vector<std::uint8_t> many_bytes(bytes.size());
+    std::vector<float> many(rows.results.size());
+    cache.data = many_bytes.data();
+    LatentParams params;
+    check_token_store(
+        Argument("test", "tokens", tokens), rows.positions,
+        {.cache = cache, .slots = rows.positions, .norm_weight = weight, .table = rows.table, .format = format},
+        params);
+    params.latent = {static_cast<const char*>(tokens.data), sizeof(float[kLatentDim])};
+    params.out = reinterpret_cast<char*>(many.data());
+    params.out_dtype = DType::kFloat32;
+    params.v41_rounding = true;
+    on_lanes<32>([&](const auto& lanes, int row) {
+      prepare_latent_row<DType::kFloat32, 1>(lanes, params, row, [](int own) { return own; });
+    });
+    EXPECT_EQ(many_bytes, bytes) << static_cast<int>(format);
+    EXPECT_EQ(many, rows.results);
+  }
 }
 
 TEST(Prepare, BadArgumentsAreNamed) {
