@@ -1,6 +1,7 @@
 """DeepSeek-V4.1's candidate blocks: choosing them, and picking among them."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -24,15 +25,19 @@ def _drawn(batch: Batch) -> Tensor:
     return (places / COUNT * (batch.seq_lens[:, None] // SIZE)).int()
 
 
-def _top_k(batch: Batch, **blocks: Tensor) -> Call:
+def _top_k(
+    batch: Batch, candidates: Tensor | None = None, out_candidates: Tensor | None = None
+) -> Callable[[Tensor], Tensor]:
     top_k = partial(
         kvsieve.index_topk,
         q_indptr=batch.q_indptr,
         max_seq_len=batch.longest,
         out=batch.new_picks(),
         workspace=shared_workspace(batch.device),
+        candidates=candidates,
+        out_candidates=out_candidates,
     )
-    return lambda layer: top_k(batch.q, layer, batch.weights, batch.seq_lens, batch.table, batch.case.k, **blocks)
+    return lambda layer: top_k(batch.q, layer, batch.weights, batch.seq_lens, batch.table, batch.case.k)
 
 
 def _choose(batch: Batch) -> dict[str, Call]:
@@ -44,7 +49,8 @@ def _choose(batch: Batch) -> dict[str, Call]:
 def _by_block(checker: Checker) -> Tensor:
     """The scores [rows, blocks, SIZE] of the rows that are checked."""
     scores = checker.scores
-    return torch.nn.functional.pad(scores, (0, -scores.shape[1] % SIZE), value=-math.inf).unflatten(1, (-1, SIZE))
+    padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % SIZE), value=-math.inf)
+    return padded.view(len(scores), -1, SIZE)
 
 
 def _check_chosen(checker: Checker, result: tuple[Tensor, Tensor]) -> None:
