@@ -277,7 +277,7 @@ def test_a_served_model_is_logged_once(sglang, sglang_log):
 
 @pytest.mark.parametrize(
     "path",
-    ["dsa.dsa_indexer_kpool:IndexerKPool", "dsv4.dsv41_sparse:DeepseekV41Indexer", "qsa.qsa_indexer:QSAIndexer"],
+    ["dsa.dsa_indexer_kpool:IndexerKPool", "qsa.qsa_indexer:QSAIndexer"],
 )
 @pytest.mark.parametrize("beside_ours", [False, True])
 def test_an_indexer_that_is_left_to_sglang_is_named_once(sglang, sglang_log, path, beside_ours):

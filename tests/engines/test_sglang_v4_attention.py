@@ -57,43 +57,13 @@ def test_a_step_plans_nothing_for_sglangs_kernels(v4):
 
 @pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE[:3]), ("TARGET_VERIFY", DRAFTS)])
 def test_a_graphs_metadata_serves_a_later_step_which_checks_for_faults(v4, mode, requests):
-    rows = requests[0][0]
     with v4.server(speculative_num_draft_tokens=3):
-        model = v4.Model()
-        backend = model.backend
-        backend.init_cuda_graph_state(3, 3 * rows)
-        backend.init_forward_metadata_out_graph(model.batch([(rows, 4)] * 3, mode), in_capture=True)
-        captured, batch = backend.forward_metadata, model.batch(requests, mode)
-        with mock.patch.object(kvsieve, "check_errors") as check_errors:
-            backend.init_forward_metadata_out_graph(batch)
-        assert backend.forward_metadata is captured
-        backend.init_forward_metadata_in_graph(batch)
-        model.check(batch)
-    check_errors.assert_called_once_with()
+        v4.Model().check_graph(requests, mode)
 
 
 def test_a_breakable_prefill_graph_serves_a_later_padded_step(v4):
-    from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph import set_tc_piecewise_forward_context
-
-    op = torch.ops.sglang.deepseek_v4_attention_with_output.default
-    with (
-        v4.server(),
-        mock.patch.object(v4.deepseek_v4, "is_in_breakable_cuda_graph", return_value=True),
-        # The op has a kernel for CUDA tensors only.
-        mock.patch.object(
-            v4.deepseek_v4,
-            "bcg_deepseek_v4_attention_with_output",
-            lambda *arguments: op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *arguments),
-        ),
-    ):
-        model = v4.Model()
-        backend = model.backend
-        captured = backend.init_forward_metadata_for_breakable_cuda_graph_capture(model.batch([(40, 40)], "EXTEND"))
-        batch = model.batch(PREFILL, "EXTEND", padded_rows=5)
-        batch.global_num_token_non_padded_cpu = 35
-        backend.prepare_forward_metadata_for_breakable_cuda_graph_replay(captured, batch)
-        with set_tc_piecewise_forward_context(batch, [layer.attn_mqa for layer in model.layers], None, [], []):
-            model.check(batch)
+    with v4.server():
+        v4.Model().check_breakable_graph(PREFILL)
 
 
 def test_rows_past_the_metadata_get_zeros(v4):
@@ -162,15 +132,6 @@ def test_deterministic_inference_gets_rows_that_do_not_depend_on_their_batch(v4,
         batch = model.plan(DECODE, "DECODE")
         model.check(batch, 1)
     assert attended[0].kwargs["batch_invariant"]
-
-
-def test_v41_keeps_sglangs_attention(v4, sglang_log):
-    with v4.server():
-        _, layers = v4.make_layers(ratios=[0], model_type="deepseek_v41")
-        v4.load(layers)
-        assert layers[0]._kernel_num_heads(1) == 64
-    line = "kvsieve leaves decode attention and prefill attention to SGLang: kvsieve does not serve DeepSeek-V4.1."
-    assert ("INFO", line) in logged(sglang_log)
 
 
 def test_another_model_is_left_alone(v4, sglang_log):

@@ -73,6 +73,20 @@ def report_parts(engine: str, parts: Mapping[str, str | None], inform: Callable[
         inform(f"kvsieve leaves {_listed(names)} to {engine}: {reason}.")
 
 
+def report_records(engine: str, reason: str | None, inform: Callable[[str], object]) -> bool:
+    """Logs and returns whether DeepSeek-V4.1's caches have its own records. `reason` is why they do not."""
+    if reason:
+        inform(f"kvsieve reads {engine}'s records of 584 bytes: {reason}.")
+    else:
+        inform("With kvsieve, the caches have DeepSeek-V4.1's own records.")
+    return not reason
+
+
+def first_reason(start: str, features: Mapping[str, object]) -> str | None:
+    """A sentence that ends with the first of `features` whose value is true, if there is one."""
+    return next((f"{start} {name}" for name, is_present in features.items() if is_present), None)
+
+
 def _listed(names: list[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
@@ -134,6 +148,23 @@ def uneven_requests(table: Tensor) -> Requests:
     request_of_row = torch.nn.functional.pad((table[1:] != table[:-1]).any(1).cumsum(0), (1, 0))
     q_indptr = torch.searchsorted(request_of_row, torch.arange(num_rows + 1, device=table.device))
     return {"q_indptr": q_indptr, "table_rows": q_indptr[:-1].clamp(max=num_rows - 1)}
+
+
+class Candidates(TypedDict, total=False):
+    """Keywords of `index_topk`."""
+
+    candidates: Tensor
+    out_candidates: Tensor
+    candidate_size: int
+
+
+def candidate_keywords(blocks: Tensor | None, size: int, is_source: bool) -> Candidates:
+    """One of DeepSeek-V4.1's layers chooses `blocks`, and later ones pick among them. Earlier ones have none."""
+    if blocks is None:
+        return {}
+    if is_source:
+        return {"out_candidates": blocks, "candidate_size": size}
+    return {"candidates": blocks, "candidate_size": size}
 
 
 def query_rows(q: Tensor | tuple[Tensor, Tensor], rows: slice | Tensor) -> Tensor | tuple[Tensor, Tensor]:

@@ -13,9 +13,17 @@ from torch import nn
 
 from kvsieve.integrations._engines import refuse, report
 
+from ._v4_limits import why_leave_v41
+
 
 def report_model(model: nn.Module, *_arguments: object, **_keywords: object) -> None:
-    report("SGLang", model, lambda module: isinstance(module, Indexer | C4Indexer), print_info_once, print_warning_once)
+    report("SGLang", model, _is_served, print_info_once, print_warning_once)
+
+
+def _is_served(module: nn.Module) -> bool:
+    if type(module).__name__ == "DeepseekV41Indexer":
+        return why_leave_v41() is None
+    return isinstance(module, Indexer | C4Indexer)
 
 
 def check_dsa(_result: None, indexer: Any, *_arguments: object, **_keywords: object) -> None:

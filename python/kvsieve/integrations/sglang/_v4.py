@@ -1,4 +1,4 @@
-"""DeepSeek-V4: selection, and the hooks. SGLang still prepares the queries, and compresses and stores the keys."""
+"""DeepSeek-V4: selection. SGLang still prepares the queries, and compresses and stores the keys."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from kvsieve.integrations._engines import Requests, even_requests, query_rows, u
 
 from ._hooks import Hook, after, around, instead
 from ._refusals import check_indexer
-from ._v4_attention import share_of, take_over
+from ._v4_attention import share_of
 
 _INDEXER = "sglang.srt.layers.attention.dsv4.indexer"
 
@@ -63,7 +63,7 @@ def forward(
         paging.compressed_seq_lens[rows],
         table,
         slots.shape[1],
-        **_requests(backend, forward_batch, table),
+        **step_requests(backend, forward_batch, table),
         out=slots,
         out_positions=None if positions is None else positions[rows],
         workspace=share_of(backend).workspace,
@@ -72,7 +72,8 @@ def forward(
         capturer.capture(pool.layer_mapping[c4_indexer.layer_id].compress_layer_id, positions)
 
 
-def _requests(backend: Any, forward_batch: Any, table: Tensor) -> Requests:
+def step_requests(backend: Any, forward_batch: Any, table: Tensor) -> Requests:
+    """For a table with a line a row."""
     mode = forward_batch.forward_mode
     if mode.is_decode():
         return {}
@@ -94,5 +95,4 @@ HOOKS: dict[str, Hook] = {
     f"{_INDEXER}.C4Indexer.__init__": after(_check),
     f"{_INDEXER}.C4IndexerBackendMixin.forward_c4_indexer": instead(forward),
     "sglang.srt.layers.attention.dsv4.metadata.PagedIndexerMetadata.__post_init__": around(_plan),
-    "sglang.srt.model_executor.model_runner.ModelRunner._prepare_loaded_model": after(take_over),
 }
