@@ -224,7 +224,6 @@ def test_the_direct_call_of_deepseek_v32_and_glm5(engine):
     ("keywords", "message"),
     [
         ({"dcp_size": 2}, "--decode-context-parallel-size above 1"),
-        ({"candidate_blocks": torch.empty(1, 1)}, "candidate blocks"),
         ({"head_dim": 64}, "head dimension of 64"),
         ({"topk_tokens": 8193}, "index_topk=8193"),
     ],

@@ -79,12 +79,12 @@ def in_bfloat16():
         torch.set_default_dtype(torch.float32)
 
 
-def load(config, model):
+def load(config, model, build=lambda: None):
     """Takes a worker through the calls in which it gets its device and loads `model`."""
     wrapper = WorkerWrapperBase()
     wrapper.vllm_config = config
     wrapper.worker = SimpleNamespace(
-        vllm_config=config, device=CPU, init_device=lambda: None, load_model=lambda: None, get_model=lambda: model
+        vllm_config=config, device=CPU, init_device=lambda: None, load_model=build, get_model=lambda: model
     )
     wrapper.init_device()
     wrapper.load_model()

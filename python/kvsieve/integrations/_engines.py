@@ -19,7 +19,9 @@ _MAX_HEADS = 128
 _FLASHMLA_HEADS = 64
 
 
-def refuse(engine: str, features: Mapping[str, object], *, head_dim: int, k: int, is_cuda: bool) -> None:
+def refuse(
+    engine: str, features: Mapping[str, object], *, head_dim: int = _HEAD_DIM, k: int = 1, is_cuda: bool = False
+) -> None:
     """Raises UnsupportedError, naming each of `features` whose value is true and each limit that the indexer passes."""
     limits = {
         f"an indexer head dimension of {head_dim} (only {_HEAD_DIM})": head_dim != _HEAD_DIM,

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.sparse_attn_indexer import kv_cache_as_quant_vie
 from vllm.utils.torch_utils import _resolve_layer_name
 
 import kvsieve
-from kvsieve.integrations._engines import Requests, query_rows, shared_workspace
+from kvsieve.integrations._engines import Requests, candidate_keywords, query_rows, shared_workspace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +22,16 @@ class _Layer:
     weights: Tensor
     cache: Tensor
     picks: Tensor
+    blocks: Tensor | None  # DeepSeek-V4.1's candidates
+    block_size: int
+    chooses_blocks: bool
 
     def pick(self, rows: slice, seq_lens: Tensor, table: Tensor, max_seq_len: int, requests: Requests) -> None:
+        blocks = None if self.blocks is None else self.blocks[rows]
         kvsieve.index_topk(
             query_rows(self.q, rows), self.cache, self.weights[rows], seq_lens, table, self.picks.shape[1],
             **requests, max_seq_len=max_seq_len, out_positions=self.picks[rows],
+            **candidate_keywords(blocks, self.block_size, self.chooses_blocks),
             workspace=shared_workspace(self.cache.device),
         )  # fmt: skip
 
@@ -57,6 +62,9 @@ def run_indexer(original: Callable[[], object], call: SimpleNamespace) -> None:
         weights=call.weights,
         cache=kv_cache_as_quant_view(call.kv_cache, call.head_dim, call.use_fp4_cache),
         picks=call.topk_indices_buffer[:, : call.topk_tokens],
+        blocks=call.candidate_blocks,
+        block_size=call.candidate_block_size,
+        chooses_blocks=call.candidate_write,
     )
     if step.prefill is not None:
         _prefill(layer, step.prefill)

@@ -17,7 +17,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ._indexer import run_indexer
-from ._parts import take_over
+from ._parts import before_loading, take_over
 from ._refusals import check_call, check_worker
 
 # The kernel stays registered for as long as this object lives.
@@ -85,6 +85,7 @@ def _taking_over(init_device: Callable[[Any], None]) -> Callable[[Any], None]:
         worker, load = wrapper.worker, wrapper.worker.load_model
 
         def load_and_take_over(*arguments: Any, **keywords: Any) -> None:
+            before_loading(worker)
             load(*arguments, **keywords)
             take_over(worker)
 

@@ -5,15 +5,26 @@ import sys
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 
 from kvsieve.integrations._engines import report_parts, shared_workspace, why_leave_attention
 
 from ._attention import SparseAttention
 from ._refusals import LOGGER, is_served
+from ._rope import rope_table
 
 _Parts = dict[str, str | None]  # None for a part that kvsieve takes, or else why it does not
 
 _PREPARATION = ("the indexer's preparation", "the attention's preparation")
+
+
+def before_loading(worker: Any) -> None:
+    """DeepSeek-V4.1's layers settle their caches' records as they are built."""
+    is_v41 = getattr(worker.vllm_config.model_config.hf_config, "model_type", None) == "deepseek_v41"
+    if is_v41 and not current_platform.is_rocm():  # which has other modules, and is refused with its first indexer
+        from . import _v41
+
+        _v41.install(worker.device)
 
 
 def take_over(worker: Any) -> None:
@@ -25,8 +36,10 @@ def take_over(worker: Any) -> None:
         parts |= _take_v32(layers, config, device)
     elif layers := _layers(config, "vllm.models.deepseek_v4.attention", "DeepseekV4Attention"):
         parts |= _take_v4(layers, config, device)
+    elif layers := _layers(config, f"{__package__}._v41", "Attention"):
+        parts |= _take_v41(layers, config)
     elif selects:
-        reason = "kvsieve replaces those of DeepSeek-V3.2, GLM-5 and DeepSeek-V4 only"
+        reason = "kvsieve replaces those of DeepSeek-V3.2, V4, V4.1 and GLM-5 only"
         parts |= dict.fromkeys(("preparation", "attention"), reason)
     if None in parts.values():
         shared_workspace(device)
@@ -92,8 +105,7 @@ def _take_v32(layers: list[Any], config: Any, device: torch.device) -> _Parts:
             layer.impl.uses_kvsieve = True
         if not preparation:
             # The indexer's RoPE has the same table.
-            table = _preparation.rope_table(layer.rotary_emb, max_len, config.scheduler_config.max_num_batched_tokens)
-            layer.forward = functools.partial(_preparation.forward, layer, table)
+            layer.forward = functools.partial(_preparation.forward, layer, rope_table(layer.rotary_emb, config))
     return parts
 
 
@@ -119,3 +131,14 @@ def _take_v4(layers: list[Any], config: Any, device: torch.device) -> _Parts:
         "prefill attention": prefill,
         "the compressors, and the preparation of queries and keys": "kvsieve does not replace DeepSeek-V4's",
     }
+
+
+def _take_v41(layers: list[Any], config: Any) -> _Parts:
+    """These layers are kvsieve's already."""
+    from ._v41_writers import Compressor, Indexer
+
+    for layer in layers:
+        for writer in (layer.compressor, layer.indexer):
+            if isinstance(writer, Compressor | Indexer):
+                writer.table = rope_table(layer.rotary_emb, config)
+    return {"decode attention": None, "prefill attention": None}

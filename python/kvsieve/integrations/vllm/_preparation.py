@@ -1,6 +1,5 @@
 """DeepSeek-V3.2 and GLM-5: a layer's steps from its hidden states to the call in which it picks and attends."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +11,6 @@ from vllm.models.common.ops.sequence_parallel import sp_all_gather
 from vllm.models.deepseek_v32.common.kernels import fused_norm_rope
 
 import kvsieve
-
-
-@functools.cache
-def rope_table(rope: Any, max_len: int, spare: int) -> Tensor:
-    """vLLM's 16-bit table in float32. Padding and drafts may lie past a model's length, and get the spare lines."""
-    lines = torch.nn.functional.pad(rope.cos_sin_cache[:max_len].float(), (0, 0, 0, spare))
-    return lines.view(len(lines), 2, -1).transpose(1, 2)
 
 
 def forward(layer: Any, table: Tensor, positions: Tensor, hidden_states: Tensor) -> Tensor:

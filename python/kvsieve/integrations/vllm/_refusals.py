@@ -39,20 +39,15 @@ def is_served(module: nn.Module) -> bool:
 
 def check_call(call: SimpleNamespace, dcp_size: int, layer_class: type | None = None) -> None:
     """The layer and the op give the same names to the arguments that this reads."""
-    _check_once(
-        layer_class, dcp_size, call.candidate_blocks is not None, call.use_fp4_cache, call.head_dim, call.topk_tokens
-    )
+    _check_once(layer_class, dcp_size, call.use_fp4_cache, call.head_dim, call.topk_tokens)
 
 
 @functools.cache
-def _check_once(
-    layer_class: type | None, dcp_size: int, has_candidates: bool, is_fp4: bool, head_dim: int, k: int
-) -> None:
+def _check_once(layer_class: type | None, dcp_size: int, is_fp4: bool, head_dim: int, k: int) -> None:
     platform = current_platform
     features = {
         "platforms other than CUDA": platform.is_rocm() or platform.is_xpu() or platform.is_cpu(),
         "--decode-context-parallel-size above 1": dcp_size > 1,
-        "DeepSeek-V4.1's candidate blocks": has_candidates,
         "the FP8 cache of compute capability 10, with UE8M0 scales": not is_fp4
         and deep_gemm.mqa_logits_use_mx_scales(),
     }

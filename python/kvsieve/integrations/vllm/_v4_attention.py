@@ -1,6 +1,6 @@
-"""DeepSeek-V4: attention over a layer's window and its compressed keys, where they lie in vLLM's caches.
+"""DeepSeek-V4 and V4.1: attention over a layer's window and its compressed keys, where they lie in vLLM's caches.
 
-`decode` and `prefill` take the keywords of the layer's methods that they stand for. vLLM's preparation pads the heads
+`decode` and `prefill` take the keywords of the layer's methods that they stand for. vLLM's preparation may pad heads
 of `q` and of `output`. That padding is neither read nor written.
 """
 
@@ -14,26 +14,41 @@ import kvsieve
 from kvsieve.integrations._engines import shared_workspace
 
 _Listed = tuple[Tensor, Tensor]  # each row's slots, and their number
+# vLLM too tells a cache's records by their width.
+_FORMATS = {584: "v4", 528: "v41_new", 288: "v41_fp4_new"}
 
 
-def decode(layer: Any, *, q: Tensor, output: Tensor, swa_metadata: Any, attn_metadata: Any, **_: object) -> None:
+def decode(
+    layer: Any,
+    *,
+    q: Tensor,
+    output: Tensor,
+    kv_cache: Tensor | None,
+    swa_metadata: Any,
+    attn_metadata: Any,
+    **_: object,
+) -> None:
     compressed = None
-    if layer.compress_ratio == 4:
+    if layer.compress_ratio == 128:
+        compressed = attn_metadata.c128a_global_decode_topk_indices, attn_metadata.c128a_decode_topk_lens
+    elif kv_cache is not None:
         rows = slice(0, swa_metadata.num_decode_tokens)
         compressed = _slots(layer, layer.topk_indices_buffer[rows], rows, swa_metadata, attn_metadata)
-    elif layer.compress_ratio > 1:
-        compressed = attn_metadata.c128a_global_decode_topk_indices, attn_metadata.c128a_decode_topk_lens
-    _attend(layer, q, output, (swa_metadata.decode_swa_indices, swa_metadata.decode_swa_lens), compressed)
+    _attend(layer, q, output, (swa_metadata.decode_swa_indices, swa_metadata.decode_swa_lens), kv_cache, compressed)
 
 
-def prefill(layer: Any, *, q: Tensor, output: Tensor, swa_metadata: Any, attn_metadata: Any, **_: object) -> None:
+def prefill(
+    layer: Any, *, q: Tensor, output: Tensor, compressed_k_cache: Tensor | None, swa_metadata: Any, attn_metadata: Any,
+    **_: object,
+) -> None:  # fmt: skip
     compressed = None
-    if layer.compress_ratio > 1:
+    if compressed_k_cache is not None:
         rows = slice(swa_metadata.num_decode_tokens, swa_metadata.num_decode_tokens + swa_metadata.num_prefill_tokens)
-        is_picked = layer.compress_ratio == 4
+        is_picked = layer.compress_ratio != 128
         positions = layer.topk_indices_buffer[rows] if is_picked else attn_metadata.c128a_prefill_topk_indices
         compressed = _slots(layer, positions, rows, swa_metadata, attn_metadata)
-    _attend(layer, q, output, (swa_metadata.prefill_swa_indices, swa_metadata.prefill_swa_lens), compressed)
+    window = swa_metadata.prefill_swa_indices, swa_metadata.prefill_swa_lens
+    _attend(layer, q, output, window, compressed_k_cache, compressed)
 
 
 def _slots(layer: Any, positions: Tensor, rows: slice, window: Any, compressed: Any) -> _Listed:
@@ -44,14 +59,17 @@ def _slots(layer: Any, positions: Tensor, rows: slice, window: Any, compressed: 
     return listed
 
 
-def _attend(layer: Any, q: Tensor, output: Tensor, window: _Listed, compressed: _Listed | None) -> None:
-    slots, counts = window
+def _attend(
+    layer: Any, q: Tensor, output: Tensor, window: _Listed, extra_cache: Tensor | None, compressed: _Listed | None
+) -> None:
+    (slots, counts), cache = window, layer.swa_cache_layer.kv_cache
     rows, heads = slots.shape[0], layer.n_local_heads  # a piecewise graph's queries have more rows
     extra: dict[str, Any] = {}
-    if compressed is not None:
-        extra = {"extra_ckv": layer.kv_cache, "extra_slots": compressed[0], "extra_slot_counts": compressed[1]}
+    if extra_cache is not None and compressed is not None:
+        extra = {"extra_ckv": extra_cache, "extra_slots": compressed[0], "extra_slot_counts": compressed[1]}
+        extra["extra_format"] = _FORMATS[extra_cache.shape[-1]]
     kvsieve.sparse_mla_attention(
-        q[:rows, :heads], None, layer.swa_cache_layer.kv_cache, None, slots, layer.scale,
-        slot_counts=counts, sink=layer.attn_sink[:heads], **extra, batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        q[:rows, :heads], None, cache, None, slots, layer.scale, slot_counts=counts, sink=layer.attn_sink[:heads],
+        format=_FORMATS[cache.shape[-1]], **extra, batch_invariant=envs.VLLM_BATCH_INVARIANT,
         out=output[:rows, :heads], workspace=shared_workspace(q.device),
     )  # fmt: skip
