@@ -52,6 +52,7 @@ def test_a_setting_reaches_both_engines_of_the_setups_that_it_matches():
         (["v32-h16-fp8:fast"], "unknown word 'fast'"),
         (["v32-h16-fp8", "v32-h16-fp8:time"], "named twice"),
         (["--only", "stock,check"], "nothing to run"),
+        (["v41-h64-fp8:check"], "not with v41"),
         (["--set", "page_size"], "is not like"),
         (["--set", "port=1"], "chooses port itself"),
         (["--set", "glm5*:page_size=1"], "matches none"),

@@ -52,13 +52,19 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0,
     },
 }
+# The window alone, an owner of each ratio, and an indexer that picks among the last owner's candidates.
+_FAMILIES["v41"] = _FAMILIES["v4"] | {
+    "model_type": "deepseek_v41", "hidden_size": 5120, "q_lora_rank": 1280, "index_n_heads": 32,
+    "compress_ratios": [0, 2, 1, 1], "kv_source_layer_ids": [1, 2], "index_source_layer_ids": [1, 2, 3],
+    "candidate_source_layer_id": 2, "candidate_topk_blocks": 2048, "candidate_block_size": 8,
+}
 # SGLang builds an MTP layer and V4's layers with experts only. A few small ones will do.
 _FEW_EXPERTS = {
     "n_routed_experts": 32, "moe_intermediate_size": 256, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1,
     "routed_scaling_factor": 1.0,
 }
 # fmt: on
-_MLP_WIDTH_PER_HEAD = {"v32": 144, "glm5": 192, "v4": 32}
+_MLP_WIDTH_PER_HEAD = {"v32": 144, "glm5": 192, "v4": 32, "v41": 32}
 
 
 def config_of(setup: Setup) -> dict[str, Any]:
@@ -68,8 +74,8 @@ def config_of(setup: Setup) -> dict[str, Any]:
         "intermediate_size": setup.heads * _MLP_WIDTH_PER_HEAD[setup.family],
         "num_nextn_predict_layers": int(setup.speculates),
     }
-    groups = {"o_groups": setup.heads // 8} if setup.family == "v4" else {}
-    experts = _FEW_EXPERTS if setup.speculates or setup.family == "v4" else {}
+    groups = {"o_groups": setup.heads // 8} if setup.is_v4 else {}
+    experts = _FEW_EXPERTS if setup.speculates or setup.is_v4 else {}
     return _COMMON | sizes | groups | experts | _FAMILIES[setup.family]
 
 
@@ -136,8 +142,18 @@ class _Weights:
         self.normal(f"{name}.ape", (ratio, width), 0.1)
         self.norm(f"{name}.norm", size)
 
-    def compressed_attention(self, name: str, ratio: int) -> None:
-        rank, groups = self.config["q_lora_rank"], self.config["o_groups"]
+    def v41_sources(self, name: str, index: int, ratio: int) -> None:
+        if index in self.config["index_source_layer_ids"]:
+            self.indexer_queries(f"{name}.indexer")
+        if index in self.config["kv_source_layer_ids"]:
+            for matrix in ("wkv", "wgate")[:ratio]:
+                self.plain(f"{name}.compressor.{matrix}", 512, self.hidden)
+            self.norm(f"{name}.compressor.norm", 512)
+            self.plain(f"{name}.indexer.wk", 128, 512)
+            self.norm(f"{name}.indexer.k_norm", 128)
+
+    def compressed_attention(self, name: str, index: int) -> None:
+        rank, groups, ratio = self.config["q_lora_rank"], self.config["o_groups"], self.config["compress_ratios"][index]
         self.fp8(f"{name}.wq_a", rank, self.hidden)
         self.norm(f"{name}.q_norm", rank)
         self.fp8(f"{name}.wq_b", self.heads * 512, rank)
@@ -148,6 +164,8 @@ class _Weights:
         # Where SGLang unpacks this matrix as it loads, it knows its scales only by this name.
         self.tensors[f"{name}.wo_a.scale"] = self.tensors.pop(f"{name}.wo_a.weight_scale_inv")
         self.fp8(f"{name}.wo_b", self.hidden, groups * self.config["o_lora_rank"], gain=2.0)
+        if ratio < 4:
+            return self.v41_sources(name, index, ratio)
         self.compressor(f"{name}.compressor", ratio, 512)
         if ratio == 4:
             self.indexer_queries(f"{name}.indexer")
@@ -163,7 +181,7 @@ class _Weights:
         self.norm(f"{name}.input_layernorm", self.hidden)
         self.norm(f"{name}.post_attention_layernorm", self.hidden)
         if "compress_ratios" in config:
-            self.compressed_attention(f"{name}.self_attn", config["compress_ratios"][index])
+            self.compressed_attention(f"{name}.self_attn", index)
             for part in ("attn", "ffn"):
                 self.hyper_connection(f"{name}.hc_{part}", (2 + config["hc_mult"]) * config["hc_mult"], 3)
         else:
@@ -186,7 +204,7 @@ def weights_of(config: dict[str, Any], device: torch.device) -> dict[str, Tensor
     weights.normal("model.embed_tokens.weight", (VOCABULARY, weights.hidden), 1.0, torch.bfloat16)
     weights.plain("lm_head", VOCABULARY, weights.hidden, gain=3.0)
     weights.norm("model.norm", weights.hidden)
-    if "hc_mult" in config:
+    if config["model_type"] == "deepseek_v4":
         weights.hyper_connection("model.hc_head", config["hc_mult"], 1)
     for index in range(LAYERS + config["num_nextn_predict_layers"]):
         weights.layer(index)

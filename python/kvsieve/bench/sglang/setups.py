@@ -15,7 +15,7 @@ LAYERS = 4
 CHUNK = 8192  # of a prefill, in tokens
 BATCH, KEYS, LONG_KEYS = 32, 32768, 131072
 
-_NAME = re.compile(r"(v32|glm5|v4)-h(8|16|32|64|128)-(fp8|bf16)(-mtp)?(-http)?")
+_NAME = re.compile(r"(v32|glm5|v4|v41)-h(8|16|32|64|128)-(fp8|bf16)(-mtp)?(-http)?")
 _FIXED_ARGUMENTS = ("model_path", "host", "port", "admin_api_key")
 
 
@@ -32,9 +32,13 @@ class Setup:
         if not (match := _NAME.fullmatch(name)):
             raise ValueError(f"{name!r} is no setup, expected a name like {_NAME.pattern}")
         setup = Setup(match[1], int(match[2]), match[3], bool(match[4]), bool(match[5]))
-        if setup.family == "v4" and (setup.cache != "fp8" or setup.speculates):
-            raise ValueError(f"{name!r} is no setup: the V4 model has an FP8 cache and no MTP layer")
+        if setup.is_v4 and (setup.cache != "fp8" or setup.speculates):
+            raise ValueError(f"{name!r} is no setup: a V4 model has an FP8 cache and no MTP layer")
         return setup
+
+    @property
+    def is_v4(self) -> bool:
+        return self.family in ("v4", "v41")
 
     @property
     def model(self) -> str:
@@ -87,7 +91,7 @@ class Job:
             "log_level": "info",
             "decode_log_interval": 1000,
         }
-        if self.setup.family == "v4":
+        if self.setup.is_v4:
             arguments["swa_full_tokens_ratio"] = 1.0  # by default the windows' pool would be smaller than a chunk
         if self.setup.speculates:
             arguments |= {
@@ -118,20 +122,21 @@ def plan(choices: Sequence[str], only: str | None, settings: Sequence[str]) -> l
     jobs: dict[str, Job] = {}
     for choice in choices or PUBLISHED:
         name, _, listed = choice.partition(":")
-        Setup.named(name)
+        # SGLang's kernels cannot read the records that the plug-in gives V4.1.
+        checked_side = None if Setup.named(name).family == "v41" else OURS
         words = set((listed or only or "").split(",")) - {""}
         if unknown := words - {*SIDES, *PARTS}:
             raise ValueError(f"unknown word {min(unknown)!r}; choose from {', '.join(SIDES + PARTS)}")
         sides, parts = ([word for word in kind if word in words] or list(kind) for kind in (SIDES, PARTS))
         given = {argument: value for glob, argument, value in arguments if fnmatch.fnmatchcase(name, glob)}
         for side in sides:
-            job = Job(name, side, [part for part in parts if side == OURS or part != "check"], given)
+            job = Job(name, side, [part for part in parts if side == checked_side or part != "check"], given)
             if job.name in jobs:
                 raise ValueError(f"the {side} engine of {name} is named twice")
             if job.parts:
                 jobs[job.name] = job
     if not jobs:
-        raise ValueError("nothing to run: only an engine with the plug-in can be checked")
+        raise ValueError("nothing to run: only an engine with the plug-in can be checked, and not with v41")
     for glob, argument, _ in arguments:
         if not any(fnmatch.fnmatchcase(job.setup_name, glob) for job in jobs.values()):
             raise ValueError(f"--set {argument}: {glob!r} matches none of the setups")

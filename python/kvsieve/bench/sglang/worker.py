@@ -140,7 +140,7 @@ def main(job_fields: str, model: str, record_file: str) -> None:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = Path(folder, "ranks").as_uri()
         os.environ |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
         os.environ |= {"SGLANG_HOST_IP": clients.LOOPBACK, "HF_HUB_OFFLINE": "1"}
-        if job.setup.family == "v4":
+        if job.setup.is_v4:
             os.environ["SGLANG_DSV4_FP4_EXPERTS"] = "0"
         import sglang.srt.entrypoints.engine  # noqa: F401 (slow, and needs no model yet)
 
