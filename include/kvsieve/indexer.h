@@ -20,7 +20,7 @@ namespace kvsieve {
 struct IndexerInputs {
   Tensor q{};            // E4M3 or e4m3fnuz [rows, heads, 128]; for FP4, int8 or uint8 [rows, heads, 64]
   Tensor cache{};        // in the format of q; see kvsieve/cache.h
-  Tensor weights{};      // float32, float16 or bfloat16 [rows, heads]
+  Tensor weights{};      // float32, float16 or bfloat16 [rows, heads]; ones if left out
   Tensor seq_lens{};     // [rows]: the number of keys that each row sees
   Tensor block_table{};  // [requests, pages]: page ids
 

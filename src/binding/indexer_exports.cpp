@@ -17,7 +17,7 @@ namespace {
 IndexerInputs paged_inputs(Call& call) {
   return {.q = call.input("q"),
           .cache = call.input("cache"),
-          .weights = call.input("weights"),
+          .weights = call.optional_input("weights"),
           .seq_lens = call.indices("seq_lens"),
           .block_table = call.indices("block_table"),
           .q_indptr = call.optional_indices("q_indptr"),
@@ -34,7 +34,7 @@ FlatIndexerInputs flat_inputs(Call& call) {
   return {.q = call.input("q"),
           .keys = call.input("keys"),
           .scales = call.input("scales"),
-          .weights = call.input("weights"),
+          .weights = call.optional_input("weights"),
           .starts = call.indices("starts"),
           .ends = call.indices("ends"),
           .max_seq_len = call.optional_integer("max_seq_len"),

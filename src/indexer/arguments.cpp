@@ -55,6 +55,7 @@ KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params
 }
 
 void check_weights(const Argument& q, const Tensor& tensor, IndexerParams& params) {
+  if (!tensor.given()) return;
   const Argument weights = q.sibling("weights", tensor).floats().shape_or_column({q.size(0), q.size(1)}, &q);
   params.weights = tensor.data;
   params.weights_dtype = tensor.dtype;

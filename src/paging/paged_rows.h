@@ -54,7 +54,7 @@ struct PagedParams {
   std::int64_t q_row_stride_bytes = 0;
   std::int64_t q_head_stride_bytes = 0;
 
-  // [rows, heads] in float32, float16 or bfloat16; strides in elements.
+  // [rows, heads] in float32, float16 or bfloat16, or null for ones; strides in elements.
   const void* weights = nullptr;
   DType weights_dtype = DType::kFloat32;
   std::int64_t weights_row_stride = 0;

@@ -71,7 +71,7 @@ def _flat_scratch_bytes(q: Tensor, k: int) -> int:
 def index_topk(
     q: Query,
     cache: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     seq_lens: Tensor,
     block_table: Tensor,
     k: int,
@@ -99,7 +99,7 @@ def index_topk(
         q: float8_e4m3fn or float8_e4m3fnuz [T, H, 128], with 1 to 128 heads. For FP4, whose scales apply inside the dot
             product, the pair (int8 or uint8 [T, H, 64], int32 [T, H]).
         cache: uint8 or int8 [pages, page_size, 1, 132 or 68], as `new_cache` makes it, in the format of q.
-        weights: float32, float16 or bfloat16 [T, H], with the query's scale folded in.
+        weights: float32, float16 or bfloat16 [T, H], with the query's scale folded in. None means ones.
         seq_lens: int32 or int64 [T], the number of keys that each row sees.
         block_table: int32 or int64 [B, P], each request's page ids.
         k: 1 to 8192.
@@ -128,7 +128,7 @@ def index_topk(
 def index_scores(
     q: Query,
     cache: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     seq_lens: Tensor,
     block_table: Tensor,
     *,
@@ -158,7 +158,7 @@ def index_topk_flat(
     q: Query,
     keys: Tensor,
     scales: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,
     k: int,
@@ -188,7 +188,7 @@ def index_scores_flat(
     q: Query,
     keys: Tensor,
     scales: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,
     *,

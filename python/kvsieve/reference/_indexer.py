@@ -19,7 +19,7 @@ _Query = Tensor | tuple[Tensor, Tensor | None]
 def index_scores(
     q: _Query,
     cache: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     seq_lens: Tensor,
     block_table: Tensor,
     *,
@@ -45,7 +45,7 @@ def index_scores(
 def index_topk(
     q: _Query,
     cache: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     seq_lens: Tensor,
     block_table: Tensor,
     k: int,
@@ -73,7 +73,7 @@ def index_topk(
         raise ValueError("index_topk: got candidates and out_candidates, expected at most one of them")
     batch = _Batch(q, weights, _paged_rows(_Pages(cache, layout), seq_lens, block_table, q_indptr, table_rows))
     if out is None:
-        out = torch.empty(len(weights), k, dtype=torch.int32, device=weights.device)
+        out = batch.q.new_empty(len(batch.q), k, dtype=torch.int32)
     for output, padding in ((out, -1), (out_positions, -1), (out_scores, -math.inf), (out_candidates, -1)):
         if output is not None:
             output.fill_(padding)
@@ -89,7 +89,7 @@ def index_scores_flat(
     q: _Query,
     keys: Tensor,
     scales: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,
     *,
@@ -107,7 +107,7 @@ def index_topk_flat(
     q: _Query,
     keys: Tensor,
     scales: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,
     k: int,
@@ -119,12 +119,13 @@ def index_topk_flat(
     workspace: Tensor | None = None,
 ) -> Tensor:
     """`index_topk` on flat keys: int32 [T, k] positions, counted from starts[t], plus offsets[t], then -1."""
+    batch = _Batch(q, weights, _flat_rows(keys, scales, starts, ends))
     if out is None:
-        out = torch.empty(len(weights), k, dtype=torch.int32, device=weights.device)
+        out = batch.q.new_empty(len(batch.q), k, dtype=torch.int32)
     out.fill_(-1)
     if out_scores is not None:
         out_scores.fill_(-math.inf)
-    for group in _Batch(q, weights, _flat_rows(keys, scales, starts, ends)).scored_groups():
+    for group in batch.scored_groups():
         _write_picks(group, k, None, out, out_scores)
     if offsets is not None:
         out.copy_(torch.where(out < 0, -1, out + offsets.reshape(-1, 1).long()))
@@ -203,10 +204,11 @@ def _write_best_blocks(group: _ScoredGroup, size: int, out: Tensor) -> None:
 class _Batch:
     """The inputs of one call."""
 
-    def __init__(self, q: _Query, weights: Tensor, rows: _Rows) -> None:
+    def __init__(self, q: _Query, weights: Tensor | None, rows: _Rows) -> None:
         self.q, q_scales = q if isinstance(q, tuple) else (q, None)
         self.q_scales = None if q_scales is None else _scale_bytes(q_scales.reshape(self.q.shape[:2]))
-        self.weights = weights.reshape(self.q.shape[:2])
+        heads = self.q.shape[:2]
+        self.weights = torch.ones(heads, device=self.q.device) if weights is None else weights.reshape(heads)
         self.rows = rows
         self.keys_per_block = 1 << 18 if self.q.is_cuda else 1 << 12
 

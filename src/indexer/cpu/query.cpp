@@ -30,6 +30,7 @@ float scale_block_dot(const std::uint8_t* a, const std::uint8_t* b, int scale_bl
 }  // namespace
 
 float Query::weight(int head) const {
+  if (params_.weights == nullptr) return 1.0F;
   const std::int64_t index = row_ * params_.weights_row_stride + head * params_.weights_head_stride;
   if (params_.weights_dtype == DType::kFloat32) return static_cast<const float*>(params_.weights)[index];
   const std::uint16_t bits = static_cast<const std::uint16_t*>(params_.weights)[index];

@@ -18,6 +18,7 @@ __device__ __forceinline__ const void* weight_address(const PagedParams& params,
 // Heads past the last weigh nothing.
 __device__ __forceinline__ float load_weight(const PagedParams& params, int row, int head) {
   if (head >= params.num_heads) return 0.0F;
+  if (params.weights == nullptr) return 1.0F;
   const void* weight = weight_address(params, row, head);
   if (params.weights_dtype == DType::kFloat32) return *static_cast<const float*>(weight);
   if (params.weights_dtype == DType::kFloat16) return __half2float(*static_cast<const __half*>(weight));

@@ -75,7 +75,7 @@ class GroupScorer {
       for (int head = Warp::lane(); head < params_.num_heads; head += Warp::kThreads) {
         ptx::prefetch_to_l2(params_.query(row, head));
         ptx::prefetch_to_l2(params_.query(row, head) + Format::kValueBytes / 2);
-        ptx::prefetch_to_l2(gpu::weight_address(params_, row, head));
+        if (params_.weights != nullptr) ptx::prefetch_to_l2(gpu::weight_address(params_, row, head));
       }
     }
   }

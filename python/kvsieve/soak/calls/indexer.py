@@ -83,12 +83,14 @@ def _draw_operands(dice: Dice, rows: int, count: int, k: int, format: str) -> tu
     values, scales = (
         part.unflatten(0, (rows, heads)) for part in quantised(dice.normal(rows * heads, HEAD_DIM), format)
     )
-    if format == "fp8":
+    if not (has_weights := dice.maybe(0.85)):
+        weights.fill_(1.0)
+    elif format == "fp8":
         weights *= scales.view(torch.float32)[:, :, 0]
     # A dot product of normal vectors, before an FP8 query's scale of about 1 / 160.
     typical = weights.norm(dim=1, keepdim=True) * math.sqrt(HEAD_DIM) * (160 if format == "fp8" else 1)
 
-    if format == "fp8" and dice.values.random() < 0.5:
+    if format == "fp8" and has_weights and dice.values.random() < 0.5:
         one = 0x40 if dtype == torch.float8_e4m3fnuz else 0x38
         values[:, :, 0].fill_(one)
         keys.values.zero_()[:, 0].fill_(one)
@@ -96,7 +98,7 @@ def _draw_operands(dice: Dice, rows: int, count: int, k: int, format: str) -> tu
         weights.zero_()[:, dice.values.randrange(heads)].fill_(1.0)
         typical.zero_()
     q = (values.view(dtype), scales.view(torch.int32)[:, :, 0]) if format == "fp4" else values.view(dtype)
-    return {"q": q, "weights": weights.to(dice.pick(torch.float32, *FLOATS))}, keys, typical
+    return {"q": q, "weights": weights.to(dice.pick(torch.float32, *FLOATS)) if has_weights else None}, keys, typical
 
 
 def _paged_batch(dice: Dice, has_prefix: bool = False) -> _Batch:
