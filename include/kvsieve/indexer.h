@@ -58,6 +58,22 @@ struct TopkOutputs {
 // Picks each row's k best keys, exactly. Equal scores go to the lower position. On CUDA it needs a workspace.
 void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& outputs, const Context& context = {});
 
+inline constexpr int kMaxPoolSize = 64;
+
+// A cache with one key for each pool of tokens.
+struct Pooling {
+  std::int64_t pool_size = 0;  // 2 to kMaxPoolSize
+  // Optional, with the lines of block_table: the pages of the tokens. A token whose page id gives no slot becomes -1.
+  Tensor token_table{};
+  std::int64_t token_page_size = 64;
+};
+
+// index_topk on pooled keys. seq_lens, which errors call token_lens, and max_seq_len count tokens, and a row sees the
+// keys of its full pools. `out` is int32 [rows, (k + 1) * pool_size - 1]: the tokens of the k best pools and of the
+// open pool, ascending; then -1. They are positions, or slots with a token_table. It needs index_topk's workspace.
+void index_topk_pooled(const IndexerInputs& inputs, std::int64_t k, const Pooling& pooling, const Tensor& out,
+                       const Context& context = {});
+
 // The workspace that index_topk and index_topk_flat need for any k up to this one, whatever the batch; 0 on the CPU.
 std::size_t index_topk_workspace_bytes(Device device, std::int64_t k = kMaxK);
 

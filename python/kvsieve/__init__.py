@@ -7,7 +7,14 @@ from kvsieve._calls.attention import merge_states, mla_attention, sparse_mla_att
 from kvsieve._calls.cache import gather_keys, gather_mla_tokens, new_cache, new_mla_cache, store_keys, store_mla_tokens
 from kvsieve._calls.compressed_attention import prepare_latents, rotate_heads, window_slots
 from kvsieve._calls.gqa import block_sparse_attention, sparse_attention
-from kvsieve._calls.indexer import find_prefix_groups, index_scores, index_scores_flat, index_topk, index_topk_flat
+from kvsieve._calls.indexer import (
+    find_prefix_groups,
+    index_scores,
+    index_scores_flat,
+    index_topk,
+    index_topk_flat,
+    index_topk_pooled,
+)
 from kvsieve._calls.info import BuildInfo, backend, build_info, check_errors
 from kvsieve._calls.prepare import (
     Compressor,
@@ -51,6 +58,7 @@ __all__ = [
     "index_scores_flat",
     "index_topk",
     "index_topk_flat",
+    "index_topk_pooled",
     "merge_states",
     "minimax_decode_topk",
     "minimax_decode_topk_page_table",

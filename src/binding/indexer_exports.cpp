@@ -14,11 +14,11 @@
 namespace kvsieve::ffi {
 namespace {
 
-IndexerInputs paged_inputs(Call& call) {
+IndexerInputs paged_inputs(Call& call, const char* lengths_name = "seq_lens") {
   return {.q = call.input("q"),
           .cache = call.input("cache"),
           .weights = call.optional_input("weights"),
-          .seq_lens = call.indices("seq_lens"),
+          .seq_lens = call.indices(lengths_name),
           .block_table = call.indices("block_table"),
           .q_indptr = call.optional_indices("q_indptr"),
           .table_rows = call.optional_indices("table_rows"),
@@ -54,6 +54,19 @@ void index_topk(Call& call) {
   inputs.candidates = call.optional_indices("candidates");
   inputs.candidate_size = call.optional_integer("candidate_size").value_or(inputs.candidate_size);
   call.run(kvsieve::index_topk, inputs, k, outputs);
+}
+
+void index_topk_pooled(Call& call) {
+  IndexerInputs inputs = paged_inputs(call, "token_lens");
+  const std::int64_t k = call.integer("k");
+  const Pooling pooling{.pool_size = call.integer("pool_size"),
+                        .token_table = call.optional_indices("token_table"),
+                        .token_page_size = call.integer("token_page_size")};
+  const Tensor out = call.integer_output("out");
+  call.workspace();
+  add_format(call, inputs);
+  inputs.prefix_groups = call.optional_indices("prefix_groups");
+  call.run(kvsieve::index_topk_pooled, inputs, k, pooling, out);
 }
 
 void index_scores(Call& call) {
@@ -141,6 +154,7 @@ PyObject* workspace_bytes(Arguments& arguments) {
 }  // namespace kvsieve::ffi
 
 KVSIEVE_FFI_CALL(index_topk)
+KVSIEVE_FFI_CALL(index_topk_pooled)
 KVSIEVE_FFI_CALL(index_scores)
 KVSIEVE_FFI_CALL(index_topk_flat)
 KVSIEVE_FFI_CALL(index_scores_flat)

@@ -148,13 +148,13 @@ void check_long_rows_picked(const char* call, const Tensor& out, HostMirror& hos
 
 }  // namespace
 
-IndexerParams check_inputs(const char* call, const IndexerInputs& inputs) {
+IndexerParams check_inputs(const char* call, const IndexerInputs& inputs, const char* lengths_name) {
   IndexerParams params;
   Argument q(call, "q", inputs.q);
   const KeyFormat format = check_query(q, inputs.q_scales, params);
   params.cache = check_cache_format(q.sibling("cache", inputs.cache), inputs.layout, format);
   check_weights(q, inputs.weights, params);
-  params.seq_lens = q.sibling_indices("seq_lens", inputs.seq_lens, q.size(0));
+  params.seq_lens = q.sibling_indices(lengths_name, inputs.seq_lens, q.size(0));
   check_paging(q, paging_of(inputs), params);
   check_max_seq_len(call, inputs.max_seq_len, params);
   return params;
@@ -233,14 +233,14 @@ ScoresParams check_scores_output(const char* call, const FlatIndexerInputs& inpu
   return scores;
 }
 
-void check_apart_from_inputs(const char* call, const IndexerInputs& inputs,
-                             std::initializer_list<NamedTensor> written) {
+void check_apart_from_inputs(const char* call, const IndexerInputs& inputs, std::initializer_list<NamedTensor> written,
+                             const char* lengths_name) {
   check_apart(call, written,
               {{"q", inputs.q},
                {"q_scales", inputs.q_scales},
                {"cache", inputs.cache},
                {"weights", inputs.weights},
-               {"seq_lens", inputs.seq_lens},
+               {lengths_name, inputs.seq_lens},
                {"block_table", inputs.block_table},
                {"q_indptr", inputs.q_indptr},
                {"table_rows", inputs.table_rows},

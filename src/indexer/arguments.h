@@ -10,7 +10,7 @@
 
 namespace kvsieve {
 
-IndexerParams check_inputs(const char* call, const IndexerInputs& inputs);
+IndexerParams check_inputs(const char* call, const IndexerInputs& inputs, const char* lengths_name = "seq_lens");
 IndexerParams check_inputs(const char* call, const FlatIndexerInputs& inputs);
 
 // The rest follow check_inputs.
@@ -41,7 +41,8 @@ void check_rows_picked(const char* call, const FlatIndexerInputs& inputs, const 
                        const Context& context);
 
 // Throws if what the call writes overlaps itself or an input.
-void check_apart_from_inputs(const char* call, const IndexerInputs& inputs, std::initializer_list<NamedTensor> written);
+void check_apart_from_inputs(const char* call, const IndexerInputs& inputs, std::initializer_list<NamedTensor> written,
+                             const char* lengths_name = "seq_lens");
 void check_apart_from_inputs(const char* call, const FlatIndexerInputs& inputs,
                              std::initializer_list<NamedTensor> written);
 

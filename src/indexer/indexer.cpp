@@ -1,6 +1,7 @@
 // The indexer's calls: check the arguments, then hand them to a back end.
 #include "kvsieve/indexer.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <type_traits>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "indexer/arguments.h"
 #include "indexer/backends.h"
 #include "indexer/candidates/tables.h"
+#include "indexer/pools/arguments.h"
 #include "indexer/route.h"
 
 namespace kvsieve {
@@ -66,6 +68,20 @@ void pick_among(Backend backend, Device device, const IndexerParams& params, con
   const int room_bytes = shape.slab_rows(params.num_rows, cpu::kTableRoomBytes) * shape.row_bytes();
   std::vector<std::byte> memory(room_bytes);
   run(room_bytes, memory.data(), cpu::write_tables, cpu::restore_positions);
+}
+
+void pick_pools(Backend backend, IndexerParams params, const PooledRows& rows, const TopkOptions& options,
+                const Context& context) {
+  params.seq_lens = rows.pool_lens();
+  const auto run = [&](auto count_pools, auto expand_pools) {
+    count_pools(rows, context);
+    pick(backend, params, rows.picks(), options, context);
+    expand_pools(rows, context);
+  };
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) return run(gpu::count_pools, gpu::expand_pools);
+  }
+  run(cpu::count_pools, cpu::expand_pools);
 }
 
 template <class Inputs, class Outputs>
@@ -135,6 +151,29 @@ std::size_t decode_workspace_bytes(Device device, std::int64_t k) {
 
 void index_topk(const IndexerInputs& inputs, std::int64_t k, const TopkOutputs& outputs, const Context& context) {
   run_topk("index_topk", inputs, k, outputs, context);
+}
+
+void index_topk_pooled(const IndexerInputs& inputs, std::int64_t k, const Pooling& pooling, const Tensor& out,
+                       const Context& context) {
+  constexpr const char* kCall = "index_topk_pooled";
+  IndexerParams params = check_inputs(kCall, inputs, "token_lens");
+  const PooledRows rows = check_pooling(kCall, inputs, params, check_k(kCall, k), pooling, out);
+  if (inputs.max_seq_len) {
+    params.expected_length =
+        static_cast<int>(std::min<std::int64_t>(*inputs.max_seq_len / rows.pool_size, params.max_length));
+  }
+  TopkOptions options;
+  options.order = check_prefix_order(kCall, inputs, params.num_requests);
+  const Device device = inputs.q.device;
+  const Backend backend = scorer_of(kCall, device, params);
+  const std::size_t bytes = workspace_bytes(backend, device, rows.k, params.shares_keys() || options.any());
+  const Tensor workspace = check_workspace(kCall, context, bytes, rows.k);
+  check_apart_from_inputs(kCall, inputs, {{"out", out}, {"workspace", workspace}}, "token_lens");
+  check_apart(kCall, {{"out", out}, {"workspace", workspace}}, {{"token_table", pooling.token_table}});
+
+  const CallScope scope(kCall, device, context);
+  if (should_check_values(kCall, device, context)) check_pooled_values(kCall, inputs, params, pooling, rows, context);
+  if (params.num_rows > 0) pick_pools(backend, params, rows, options, context);
 }
 
 void index_topk_flat(const FlatIndexerInputs& inputs, std::int64_t k, const FlatTopkOutputs& outputs,

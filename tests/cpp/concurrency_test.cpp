@@ -147,6 +147,13 @@ TEST_F(Concurrency, IndexTopk) {
   });
 }
 
+TEST_F(Concurrency, IndexTopkPooled) {
+  const IndexerInputs inputs = indexer_inputs();
+  expect_the_results_of_one_thread([&](Memory& out, const Context& context) {
+    index_topk_pooled(inputs, 100, {.pool_size = 4}, out.zeros(DType::kInt32, {4, 403}), context);
+  });
+}
+
 TEST_F(Concurrency, IndexScores) {
   const IndexerInputs inputs = indexer_inputs();
   expect_the_same_at_every_level([&](Memory& out, const Context& context) {

@@ -110,6 +110,11 @@ inline Call pick_among_blocks(Arena& a) {
   return call(index_topk, inputs, 512, TopkOutputs{a.output({2, 512}), a.output({2, 512})});
 }
 
+inline Call pick_pools(Arena& a) {
+  return call(index_topk_pooled, paged(a, 3, 8192, false), 512, Pooling{4, a.ints({1, 128}, 500, -1)},
+              a.output({3, 2051}));
+}
+
 inline Call score(Arena& a, int rows) {
   return call(index_scores, paged(a, rows, 2048, false), a.output({rows, 65536}, kFloat32), true);
 }
@@ -323,6 +328,7 @@ inline std::vector<Case> every_case() {
       {"grouped_and_select_candidates", [](Arena& a) { return choose_blocks(a, false); }},
       {"grouped_and_select_candidates_fp4", [](Arena& a) { return choose_blocks(a, true); }},
       {"tables_and_positions", pick_among_blocks},
+      {"count_and_expand_pools", pick_pools},
       {"order_and_shared_keys", prefix_order},
       {"tournament", [](Arena& a) { return select(a, 1000, 16); }},
       {"one_pass", [](Arena& a) { return select(a, 4000, 512); }},

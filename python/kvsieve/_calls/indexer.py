@@ -11,6 +11,8 @@ from kvsieve._core.workspace import indexer_bytes
 
 Query = Tensor | tuple[Tensor, Tensor | None]
 
+_MAX_POOL_SIZE = 64
+
 
 def _split_query(call: str, q: Query) -> tuple[Tensor, Tensor | None]:
     return as_pair(call, "q", q) if isinstance(q, tuple) else (q, None)
@@ -37,6 +39,11 @@ def _new_picks(q: Tensor, k: int) -> Tensor:
     return q.new_empty(count_rows(q, 3, MAX_ROWS), k if 0 < k <= MAX_K else 0, dtype=torch.int32)
 
 
+def _new_tokens(q: Tensor, k: int, pool_size: int) -> Tensor:
+    width = (k + 1) * pool_size - 1 if 0 < k <= MAX_K and 0 < pool_size <= _MAX_POOL_SIZE else 0
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.int32)
+
+
 def _new_scores(q: Tensor, cache: Tensor, block_table: Tensor, max_seq_len: int | None) -> Tensor:
     width = table_capacity(cache, block_table) if max_seq_len is None else max(max_seq_len, 0)
     return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.float32)
@@ -61,6 +68,10 @@ def _scratch_bytes(
 ) -> int:
     is_decode = q_indptr is None and prefix_groups is None and out_candidates is None and candidates is None
     return indexer_bytes(q.get_device(), k, is_decode) if 0 < k <= MAX_K else 0  # the call itself names a bad k
+
+
+def _pooled_scratch_bytes(q: Tensor, k: int, q_indptr: Tensor | None, prefix_groups: Tensor | None) -> int:
+    return indexer_bytes(q.get_device(), k, q_indptr is None and prefix_groups is None) if 0 < k <= MAX_K else 0
 
 
 def _flat_scratch_bytes(q: Tensor, k: int) -> int:
@@ -121,6 +132,43 @@ def index_topk(
 
     Returns:
         int32 [T, k] slots, page * page_size + offset, in ascending position and then -1.
+    """
+
+
+@declare(_PAGED, results={"out": _new_tokens}, scratch_bytes=_pooled_scratch_bytes)
+def index_topk_pooled(
+    q: Query,
+    cache: Tensor,
+    weights: Tensor | None,
+    token_lens: Tensor,
+    block_table: Tensor,
+    k: int,
+    pool_size: int,
+    *,
+    token_table: Tensor | None = None,
+    token_page_size: int = 64,
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    max_seq_len: int | None = None,
+    layout: str = "plain",
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    prefix_groups: Tensor | None = None,
+) -> Tensor:
+    """`index_topk` on a cache with one key for each pool of tokens. Other arguments mean the same.
+
+    Args:
+        token_lens: int32 or int64 [T], each row's tokens. It sees the keys of its token_lens // pool_size full pools.
+        k: the pools to pick.
+        pool_size: 2 to 64.
+        token_table: int32 or int64, with the lines of block_table: the ids of the pages that hold the tokens. A token
+            whose page id is negative, or too large for int32 slots, becomes -1 in its place.
+        token_page_size: the tokens in one of those pages, 1 to 65536.
+        max_seq_len: the hint, in tokens.
+
+    Returns:
+        int32 [T, k * pool_size + pool_size - 1]: the tokens of the k best pools and then of the open pool, ascending
+        and then -1. They are positions, or with token_table slots.
     """
 
 

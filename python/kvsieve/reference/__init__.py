@@ -11,6 +11,7 @@ from kvsieve.reference._compressor import compress
 from kvsieve.reference._gqa import block_sparse_attention, sparse_attention
 from kvsieve.reference._indexer import index_scores, index_scores_flat, index_topk, index_topk_flat
 from kvsieve.reference._mla_cache import gather_mla_tokens, new_mla_cache, store_mla_tokens
+from kvsieve.reference._pools import index_topk_pooled
 from kvsieve.reference._prefix import find_prefix_groups
 from kvsieve.reference._prepare import normalise, prepare_keys, prepare_queries, prepare_step, rotate
 from kvsieve.reference._prepare_mla import prepare_mla
@@ -28,6 +29,7 @@ __all__ = [
     "index_scores_flat",
     "index_topk",
     "index_topk_flat",
+    "index_topk_pooled",
     "merge_states",
     "minimax_decode_topk",
     "minimax_decode_topk_page_table",

@@ -13,6 +13,8 @@ import kvsieve
 from kvsieve import reference
 from kvsieve.bench.harness.case import HEAD_DIM, pages_of
 from kvsieve.bench.indexer.check import TOLERANCE, require
+from kvsieve.reference._cache import _owners
+from kvsieve.reference._pools import _token_slots, _tokens_of
 
 from ..dice import FLOATS, NAN_BYTE, Dice
 from ..trial import Arguments, Trial, accept, is_near, passed
@@ -211,6 +213,32 @@ def index_topk(dice: Dice) -> Trial:
     more = {"out_positions": dice.optional_output(len(batch.slots), batch.k)}
     trial = _picking(dice, batch, "index_scores", more, partial(reference.topk, block_table=batch.slots))
     return trial._replace(arguments=trial.arguments | draw_candidates(dice, *batch.slots.shape))
+
+
+@recipe("index_topk_pooled", cases=2, takes_workspace=True)
+def index_topk_pooled(dice: Dice) -> Trial:
+    """The pools must be those that `index_topk` picks."""
+    batch = _paged_batch(dice)
+    (rows, width), k = batch.slots.shape, batch.k
+    size, page_size = dice.pick(4, 4, 2, 3, 16), dice.pick(64, 1, 48)
+    arguments = dict(batch.arguments)
+    most = (width + 1) * size - 1
+    token_lens = (arguments.pop("seq_lens").long() * size + dice.integers(size, rows)).clamp(-(2**31), 2**31 - 1)
+    if dice.maybe():
+        pages = dice.integers(1000, len(arguments["block_table"]), pages_of(most, page_size))
+        arguments |= {"token_table": dice.index(dice.spoilt(pages, 1000)), "token_page_size": page_size}
+
+    def expect(got: Arguments, wanted: Arguments) -> None:
+        _, lines = _owners(rows, wanted["q_indptr"], wanted["table_rows"], wanted["block_table"])
+        lengths = wanted["token_lens"].long().clamp(0, most) * (lines >= 0)
+        inputs = passed(wanted, "token_lens", "pool_size", "token_table", "token_page_size", "out")
+        kvsieve.index_topk(**inputs, seq_lens=lengths // size, out_positions=(pools := dice.output(rows, k)))
+        tokens = _tokens_of(pools, lengths, size)
+        table = wanted.get("token_table")
+        wanted["out"].copy_(tokens if table is None else _token_slots(tokens, table, lines, page_size))
+
+    out = dice.output(rows, (k + 1) * size - 1)
+    return Trial(arguments | {"token_lens": dice.index(token_lens), "k": k, "pool_size": size, "out": out}, expect)
 
 
 @recipe("find_prefix_groups")
