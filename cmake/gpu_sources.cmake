@@ -24,6 +24,7 @@ set(portable_sources
     src/distributed/gpu/merge_candidates.cu
     src/indexer/candidates/gpu.cu
     src/indexer/candidates/select.cu
+    src/indexer/keep/gpu.cu
     src/indexer/pools/gpu.cu
     src/indexer/prefix_order/gpu.cu
     src/indexer/gpu/workspace.cu

@@ -16,6 +16,12 @@
 
 namespace kvsieve {
 
+// How many are picked at each end of a row whatever they score. They count within k.
+struct Keep {
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+};
+
 // All on one device. Lengths, tables and indices are int32 or int64.
 struct IndexerInputs {
   Tensor q{};            // E4M3 or e4m3fnuz [rows, heads, 128]; for FP4, int8 or uint8 [rows, heads, 64]
@@ -42,6 +48,8 @@ struct IndexerInputs {
   // and -1 is skipped. Block b is the candidate_size positions from b * candidate_size on.
   Tensor candidates{};
   std::int64_t candidate_size = 8;  // a power of two
+
+  Keep keep{};  // keys, for index_topk without candidate blocks
 };
 
 // Each is [rows, k]: a row's picks in ascending position, packed at the front.
@@ -77,7 +85,7 @@ void index_topk_pooled(const IndexerInputs& inputs, std::int64_t k, const Poolin
 // The workspace that index_topk and index_topk_flat need for any k up to this one, whatever the batch; 0 on the CPU.
 std::size_t index_topk_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
-// The smaller workspace that is enough for index_topk without q_indptr, prefix_groups and candidate blocks.
+// The smaller workspace that is enough for index_topk without q_indptr, prefix_groups, keep and candidate blocks.
 std::size_t decode_workspace_bytes(Device device, std::int64_t k = kMaxK);
 
 // Writes every score to `out`, float32 [rows, max_seq_len or else pages * page_size]. Keys that a row does not see are

@@ -30,6 +30,10 @@ void add_format(Call& call, IndexerInputs& inputs) {
   inputs.layout = call.layout();
 }
 
+Keep keep(Call& call) {
+  return {call.optional_integer("keep_first").value_or(0), call.optional_integer("keep_last").value_or(0)};
+}
+
 FlatIndexerInputs flat_inputs(Call& call) {
   return {.q = call.input("q"),
           .keys = call.input("keys"),
@@ -53,6 +57,7 @@ void index_topk(Call& call) {
   outputs.out_candidates = call.optional_integer_output("out_candidates");
   inputs.candidates = call.optional_indices("candidates");
   inputs.candidate_size = call.optional_integer("candidate_size").value_or(inputs.candidate_size);
+  inputs.keep = keep(call);
   call.run(kvsieve::index_topk, inputs, k, outputs);
 }
 

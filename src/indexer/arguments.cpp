@@ -207,19 +207,35 @@ void check_one_use(const char* call, CandidateBlocks given, CandidateBlocks want
   if (given.given() && wanted.given()) fail(call, "got candidates and out_candidates, expected at most one of them");
 }
 
-TopkOptions check_options(const char* call, const IndexerInputs& inputs, const TopkOutputs& outputs, int num_requests) {
+KeptEnds check_keep(const char* call, Keep keep, int k) {
+  if (keep.first < 0 || keep.last < 0 || keep.first > k - keep.last) {
+    fail(call, "keep is (", keep.first, ", ", keep.last, "), expected counts of 0 or more whose sum is at most k, ", k);
+  }
+  return {static_cast<int>(keep.first), static_cast<int>(keep.last)};
+}
+
+void refuse_topk_options(const char* call, const IndexerInputs& inputs) {
+  if (inputs.candidates.given()) fail(call, "got candidates, which only index_topk takes");
+  if (inputs.keep.first != 0 || inputs.keep.last != 0) fail(call, "got keys to keep, which only index_topk takes");
+}
+
+TopkOptions check_options(const char* call, const IndexerInputs& inputs, int k, const TopkOutputs& outputs,
+                          int num_requests) {
   check_candidate_shift(call, inputs.candidate_size);
   TopkOptions options{.order = check_prefix_order(call, inputs, num_requests),
                       .given = check_given_candidates(call, inputs),
-                      .wanted = check_wanted_candidates(call, inputs, outputs.out_candidates)};
+                      .wanted = check_wanted_candidates(call, inputs, outputs.out_candidates),
+                      .keep = check_keep(call, inputs.keep, k)};
   check_one_use(call, options.given, options.wanted);
-  if (options.given.given() || options.wanted.given()) options.order = {};
+  const bool has_blocks = options.given.given() || options.wanted.given();
+  if (has_blocks && options.keep.given()) fail(call, "got keep and candidate blocks, expected at most one of them");
+  if (has_blocks || options.keep.given()) options.order = {};
   return options;
 }
 
 ScoresParams check_scores_output(const char* call, const IndexerInputs& inputs, const Tensor& out, bool clean,
                                  IndexerParams& params) {
-  if (inputs.candidates.given()) fail(call, "got candidates, which only index_topk takes");
+  refuse_topk_options(call, inputs);
   return check_scores(Argument(call, "q", inputs.q), out, clean, inputs.max_seq_len,
                       inputs.block_table.shape[1] * params.cache.page_size(),
                       "the keys that a line of block_table holds", params);

@@ -18,7 +18,12 @@ TopkParams check_topk_outputs(const char* call, const IndexerInputs& inputs, int
 TopkParams check_topk_outputs(const char* call, const FlatIndexerInputs& inputs, int k, const FlatTopkOutputs& outputs);
 
 PrefixOrder check_prefix_order(const char* call, const IndexerInputs& inputs, std::int64_t num_requests);
-TopkOptions check_options(const char* call, const IndexerInputs& inputs, const TopkOutputs& outputs, int num_requests);
+TopkOptions check_options(const char* call, const IndexerInputs& inputs, int k, const TopkOutputs& outputs,
+                          int num_requests);
+KeptEnds check_keep(const char* call, Keep keep, int k);
+
+// For the other calls on IndexerInputs.
+void refuse_topk_options(const char* call, const IndexerInputs& inputs);
 
 // Parts of check_options, which routes need too. The first returns the size's logarithm.
 int check_candidate_shift(const char* call, std::int64_t size);

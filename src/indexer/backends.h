@@ -9,7 +9,7 @@
 namespace kvsieve {
 
 namespace cpu {
-void index_topk(const IndexerParams& params, const TopkParams& topk, const WantedCandidates& wanted,
+void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
                 const Context& context);
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 }  // namespace cpu

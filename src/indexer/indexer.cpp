@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "base/call_checks.h"
@@ -14,6 +15,7 @@
 #include "indexer/arguments.h"
 #include "indexer/backends.h"
 #include "indexer/candidates/tables.h"
+#include "indexer/keep/last_keys.h"
 #include "indexer/pools/arguments.h"
 #include "indexer/route.h"
 
@@ -41,7 +43,35 @@ void pick(Backend backend, const IndexerParams& params, const TopkParams& topk, 
     if (backend == Backend::kHopper) return hopper::index_topk(params, topk, options, context);
     if (backend == Backend::kPortable) return portable::index_topk(params, topk, options, context);
   }
-  cpu::index_topk(params, topk, options.wanted, context);  // arithmetic binds there, so shared reads would save nothing
+  cpu::index_topk(params, topk, options, context);  // arithmetic binds there, so shared reads would save nothing
+}
+
+void score(Backend backend, const IndexerParams& params, const ScoresParams& scores, const Context& context) {
+  if constexpr (kWithCuda) {
+    if (backend == Backend::kHopper) return hopper::index_scores(params, scores, context);
+    if (backend == Backend::kPortable) return portable::index_scores(params, scores, context);
+  }
+  cpu::index_scores(params, scores, context);
+}
+
+void write_last_keys(Backend backend, const LastKeys& keys, const Context& context) {
+  if constexpr (kWithCuda) {
+    if (backend != Backend::kCpu) return gpu::write_last_keys(keys, context);
+  }
+  cpu::write_last_keys(keys, context);
+}
+
+// Selection sees no true score of a kept key. So the picks are scored again, with their slots as a table of single
+// keys.
+void pick_keeping(Backend backend, IndexerParams params, TopkParams topk, const TopkOptions& options,
+                  const Context& context) {
+  const OutputRows<float> scores = std::exchange(topk.scores, {});
+  pick(backend, params, topk, options, context);
+  write_last_keys(backend, {static_cast<const PagedParams&>(params), topk, options.keep.last}, context);
+  if (scores.data == nullptr) return;
+  use_own_tables(params, topk.slots, topk.k, 0);
+  params.expected_length = params.max_length = std::min(params.max_length, topk.k);
+  score(backend, params, {.scores = scores, .width = topk.k}, context);
 }
 
 // Each slab of rows is an ordinary call on tables of its own. On a GPU they take the end of the workspace.
@@ -90,7 +120,7 @@ void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outp
   const TopkParams topk = check_topk_outputs(call, inputs, check_k(call, k), outputs);
   constexpr bool kIsPaged = std::is_same_v<Inputs, IndexerInputs>;
   TopkOptions options;
-  if constexpr (kIsPaged) options = check_options(call, inputs, outputs, params.num_requests);
+  if constexpr (kIsPaged) options = check_options(call, inputs, topk.k, outputs, params.num_requests);
   const Device device = inputs.q.device;
   const Backend backend = scorer_of(call, device, params);
   const bool shares_keys = params.shares_keys() || options.any();
@@ -115,6 +145,8 @@ void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outp
   if (params.num_rows == 0) return;
   if (options.given.given()) {
     pick_among(backend, device, params, topk, options.given, context);
+  } else if (options.keep.given()) {
+    pick_keeping(backend, params, topk, options, context);
   } else {
     pick(backend, params, topk, options, context);
   }
@@ -132,11 +164,7 @@ void run_scores(const char* call, const Inputs& inputs, const Tensor& out, bool 
   const CallScope scope(call, device, context);
   if (should_check_values(call, device, context)) check_values(call, inputs, params, context);
   if (params.num_rows == 0 || scores.width == 0) return;
-  if constexpr (kWithCuda) {
-    if (backend == Backend::kHopper) return hopper::index_scores(params, scores, context);
-    if (backend == Backend::kPortable) return portable::index_scores(params, scores, context);
-  }
-  cpu::index_scores(params, scores, context);
+  score(backend, params, scores, context);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Checked arguments as the indexer's back ends take them.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "base/index_array.h"
@@ -106,14 +107,46 @@ struct WantedCandidates : CandidateBlocks {
   }
 };
 
-// What only paged keys have, beside their picks. At most one of the three is given.
+// What is kept at the ends of a row. It gets the score +inf. Ties go to the lower position, so other scores of +inf can
+// push out only the last ones, which are therefore written over the last picks.
+struct KeptEnds {
+  int first = 0;
+  int last = 0;
+
+  [[nodiscard]] bool given() const { return count() > 0; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int count() const { return first + last; }
+
+  // Writes that score to the kept keys that a row sees among begin .. end. `scores` starts at `begin`. The caller takes
+  // every step-th of them from `index` on.
+  KVSIEVE_HOST_DEVICE void mark(const PagedCache& cache, const TableLine& line, int length, int begin, int end,
+                                float* scores, int index = 0, int step = 1) const {
+    KVSIEVE_ROLLED
+    for (; index < count(); index += step) {
+      const int position = index < first ? index : length - count() + index;
+      if (position < begin || position >= lesser(end, length)) continue;
+      if (line.slot(cache, position) >= 0) scores[position - begin] = INFINITY;
+    }
+  }
+};
+
+// What only paged keys have, beside their picks. At most one of them is given.
 struct TopkOptions {
   PrefixOrder order;
   GivenCandidates given;
   WantedCandidates wanted;
+  KeptEnds keep;
 
-  [[nodiscard]] bool any() const { return order.given() || given.given() || wanted.given(); }
+  [[nodiscard]] bool any() const { return order.given() || given.given() || wanted.given() || keep.given(); }
 };
+
+// Makes each row a request with a table of its own, whose entries name granules of 1 << shift keys.
+inline void use_own_tables(PagedParams& params, OutputRows<std::int32_t> granules, int width, int shift) {
+  params.cache.granule_shift = shift;
+  params.cache.num_granules = params.cache.num_pages << (params.cache.page_shift - shift);
+  params.table = {{{granules.data}, granules.row_stride}, params.num_rows, width, {}};
+  params.num_requests = params.num_rows;
+  params.q_indptr = {};
+}
 
 struct ScoresParams {
   OutputRows<float> scores;

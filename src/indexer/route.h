@@ -51,6 +51,7 @@ struct IndexerShape {
   bool has_prefix_order = false;
   bool workspace_is_clean = false;
   bool wants_candidates = false;
+  bool keeps_ends = false;
 
   // A row with more keys than its candidate blocks hold must be scored.
   void want_candidates(int max_keys) {
@@ -92,7 +93,7 @@ class IndexerRoute {
         is_clean_(shape.workspace_is_clean) {}
 
   void follow() {
-    if (shape_.wants_candidates) return grouped(0, shape_.num_rows, Rival::kNone);
+    if (shape_.wants_candidates || shape_.keeps_ends) return grouped(0, shape_.num_rows, Rival::kNone);
     if (shape_.has_prefix_order && prefixes_may_pay()) return prefixes();
     if (shape_.is_flat || !decode_takes_k()) return grouped(0, shape_.num_rows, Rival::kNone);
     if (!shape_.num_requests) return decode(0, shape_.num_rows, Rival::kNone);

@@ -119,6 +119,17 @@ Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, cons
   const auto follow = [&] { gpu::IndexerRoute(shape, card, add).follow(); };
 
   const CandidateBlocks given = selects && !is_flat ? candidates(sizes, shape) : CandidateBlocks{};
+  if (selects && !is_flat && !given.given() && !shape.wants_candidates && sizes.flag("keep")) {
+    const bool has_scores = std::exchange(shape.max_unscored_length, shape.k) == 0;
+    shape.keeps_ends = true;
+    follow();
+    launches.push_back({"last_keys_kernel", {{"blocks", shape.num_rows}}});
+    if (!has_scores) return launches;
+    shape.keeps_ends = shape.has_prefix_order = false;
+    shape.num_requests.reset();
+    shape.expected_length = shape.max_length = lesser(shape.max_length, shape.k);
+    shape.k = shape.max_unscored_length = 0;
+  }
   if (!given.given()) {
     follow();
     return launches;

@@ -57,6 +57,8 @@ HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
             {"rows": 100, **LONG, "candidates": 2048, "candidate_size": 64, "page_size": 1},
             "tables decode tables decode",
         ),
+        ("index_topk", {"rows": 1, **LONG, "keep": True}, "grouped select last_keys"),
+        ("index_topk", {"rows": 1, **LONG, "keep": True, "out_scores": True}, "grouped select last_keys decode"),
         ("index_topk_flat", {"rows": 1, **LONG}, "grouped select"),
         ("index_scores", {"rows": 64, "keys": 8192}, "decode"),
         ("index_scores", {"rows": 4, "requests": 1, "keys": 8192}, "grouped"),

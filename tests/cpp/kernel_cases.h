@@ -110,6 +110,12 @@ inline Call pick_among_blocks(Arena& a) {
   return call(index_topk, inputs, 512, TopkOutputs{a.output({2, 512}), a.output({2, 512})});
 }
 
+inline Call pick_keeping(Arena& a) {
+  IndexerInputs inputs = paged(a, 3, 8192, false);
+  inputs.keep = {16, 100};
+  return call(index_topk, inputs, 512, TopkOutputs{a.output({3, 512}), {}, a.output({3, 512}, kFloat32)});
+}
+
 inline Call pick_pools(Arena& a) {
   return call(index_topk_pooled, paged(a, 3, 8192, false), 512, Pooling{4, a.ints({1, 128}, 500, -1)},
               a.output({3, 2051}));
@@ -328,6 +334,7 @@ inline std::vector<Case> every_case() {
       {"grouped_and_select_candidates", [](Arena& a) { return choose_blocks(a, false); }},
       {"grouped_and_select_candidates_fp4", [](Arena& a) { return choose_blocks(a, true); }},
       {"tables_and_positions", pick_among_blocks},
+      {"grouped_and_last_keys", pick_keeping},
       {"count_and_expand_pools", pick_pools},
       {"order_and_shared_keys", prefix_order},
       {"tournament", [](Arena& a) { return select(a, 1000, 16); }},

@@ -23,6 +23,16 @@ def _candidate_size(call: str, candidate_size: int) -> int:
     return as_int(call, "candidate_size", candidate_size)
 
 
+def _split_keep(call: str, keep: tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(keep, (tuple, list)):
+        raise TypeError(f"{call}: keep has type {type(keep).__name__}, expected the pair (first, last)")
+    first, last = as_pair(call, "keep", keep, "first, last")
+    if type(first) is int and type(last) is int:
+        return first, last
+    return as_int(call, "keep", first), as_int(call, "keep", last)
+
+
+_KEEP: Derived = {("keep_first", "keep_last"): _split_keep}
 _FLAT: Derived = {("q", "q_scales"): _split_query}
 _PAGED: Derived = {**_FLAT, "preshuffled": is_preshuffled}
 
@@ -65,8 +75,11 @@ def _scratch_bytes(
     prefix_groups: Tensor | None,
     out_candidates: Tensor | None,
     candidates: Tensor | None,
+    keep_first: int | None,
+    keep_last: int | None,
 ) -> int:
     is_decode = q_indptr is None and prefix_groups is None and out_candidates is None and candidates is None
+    is_decode = is_decode and not keep_first and not keep_last
     return indexer_bytes(q.get_device(), k, is_decode) if 0 < k <= MAX_K else 0  # the call itself names a bad k
 
 
@@ -78,7 +91,9 @@ def _flat_scratch_bytes(q: Tensor, k: int) -> int:
     return indexer_bytes(q.get_device(), k, False) if 0 < k <= MAX_K else 0
 
 
-@declare({**_PAGED, "candidate_size": _candidate_size}, results={"out": _new_picks}, scratch_bytes=_scratch_bytes)
+@declare(
+    {**_PAGED, "candidate_size": _candidate_size, **_KEEP}, results={"out": _new_picks}, scratch_bytes=_scratch_bytes
+)
 def index_topk(
     q: Query,
     cache: Tensor,
@@ -99,6 +114,7 @@ def index_topk(
     out_candidates: Tensor | None = None,
     candidates: Tensor | None = None,
     candidate_size: int = 8,
+    keep: tuple[int, int] = (0, 0),
 ) -> Tensor:
     """Scores the keys that each row sees and returns the cache slots of the k best.
 
@@ -129,6 +145,8 @@ def index_topk(
         candidates: int32 or int64 [T, n]; a row then sees only the keys of these blocks, each once. They come in any
             order, with -1 anywhere. Not together with out_candidates.
         candidate_size: a power of two up to 64. Block b is so many positions from b * candidate_size on.
+        keep: (first, last). A row's first and last so many keys are picked whatever they score, and count within k.
+            Not together with candidate blocks.
 
     Returns:
         int32 [T, k] slots, page * page_size + offset, in ascending position and then -1.

@@ -61,11 +61,13 @@ def index_topk(
     out_candidates: Tensor | None = None,
     candidates: Tensor | None = None,
     candidate_size: int = 8,
+    keep: tuple[int, int] = (0, 0),
 ) -> Tensor:
     """Returns the int32 slots [T, k] of each row's k best float64 scores, by ascending position, then -1.
 
     Equal scores go to the lower position. A row of at most k keys gets every key that it sees; a longer one never gets
-    a score of NaN or -inf. With `candidates` a row has only the keys of those blocks.
+    a score of NaN or -inf. With `candidates` a row has only the keys of those blocks. What it sees of its first
+    and last `keep` positions ranks above every score.
 
     `out_candidates` gets a row's last block and the others with the highest maximum, by the same rules.
     """
@@ -81,7 +83,7 @@ def index_topk(
         if out_candidates is not None:
             _write_best_blocks(group, candidate_size, out_candidates)
         seen = group if candidates is None else _among(group, candidates[group.rows], candidate_size)
-        _write_picks(seen, k, out, out_positions, out_scores)
+        _write_picks(seen, k, out, out_positions, out_scores, keep)
     return out
 
 
@@ -167,11 +169,18 @@ class _ScoredGroup(NamedTuple):
 
 
 def _write_picks(
-    group: _ScoredGroup, k: int, out_slots: Tensor | None, out_positions: Tensor | None, out_scores: Tensor | None
+    group: _ScoredGroup,
+    k: int,
+    out_slots: Tensor | None,
+    out_positions: Tensor | None,
+    out_scores: Tensor | None,
+    keep: tuple[int, int] = (0, 0),
 ) -> None:
     """The outputs hold their padding already."""
     is_short = (group.lengths <= k)[:, None]
-    positions, picked = _best(group.scores, torch.where(is_short, group.slots >= 0, group.scores > -math.inf), k)
+    is_kept = _is_kept(group.lengths, group.slots.shape[1], keep)
+    pickable = torch.where(is_short | is_kept, group.slots >= 0, group.scores > -math.inf)
+    positions, picked = _best(_ranks(group.scores, is_kept), pickable, k)
     for output, values, padding in (
         (out_slots, group.slots.gather(1, positions), -1),
         (out_positions, positions, -1),
@@ -179,6 +188,16 @@ def _write_picks(
     ):
         if output is not None:
             output[group.rows, : positions.shape[1]] = values.masked_fill(~picked, padding).to(output.dtype)
+
+
+def _is_kept(lengths: Tensor, width: int, keep: tuple[int, int]) -> Tensor:
+    positions = torch.arange(width, device=lengths.device)
+    return (positions < keep[0]) | (positions >= lengths[:, None] - keep[1])
+
+
+def _ranks(scores: Tensor, is_kept: Tensor) -> Tensor:
+    """No finite score comes near 1e300."""
+    return scores.clamp(max=1e300).masked_fill(is_kept, math.inf)
 
 
 def _among(group: _ScoredGroup, candidates: Tensor, size: int) -> _ScoredGroup:

@@ -12,16 +12,13 @@ namespace kvsieve {
 IndexerParams CandidateTables::as_call() const {
   IndexerParams call;
   static_cast<PagedParams&>(call) = indexer;
-  call.num_rows = call.num_requests = num_rows;
+  call.num_rows = num_rows;
   call.q = indexer.query(first_row, 0);
   call.weights = static_cast<const std::byte*>(indexer.weights) +
                  first_row * indexer.weights_row_stride * element_bytes(indexer.weights_dtype);
   if (indexer.q_scales != nullptr) call.q_scales += first_row * indexer.q_scales_row_stride;
 
-  call.cache.granule_shift = shape.granule_shift;
-  call.cache.num_granules = indexer.cache.num_pages << (indexer.cache.page_shift - shape.granule_shift);
-  call.table = {{{granules.data}, granules.row_stride}, num_rows, shape.width, {}};
-  call.q_indptr = {};
+  use_own_tables(call, granules, shape.width, shape.granule_shift);
   call.seq_lens = {lengths};
   call.max_length = shape.max_length;
   call.expected_length = std::min(indexer.expected_length, shape.max_length);

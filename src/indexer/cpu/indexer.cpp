@@ -52,9 +52,12 @@ void offer_maxima(Selector& selector, const WantedCandidates& wanted, int num_ra
   selector.offer(scores.first(count), first);
 }
 
-// Returns the best keys, and if the row has `num_ranked` blocks, the best of those.
+// Returns the best keys, and if the row ranks its blocks, the best of those.
 std::pair<Picks, Picks> select_in_piece(SimdLevel level, const IndexerParams& params, const Piece& piece, int k,
-                                        const WantedCandidates& wanted, int num_ranked) {
+                                        const TopkOptions& options, int length) {
+  const WantedCandidates& wanted = options.wanted;
+  const int num_ranked = wanted.num_ranked(length);
+  const TableLine line = params.table_line(piece.row);
   const auto scorer = make_row_scorer(level, params, piece.row);
   Selector keys(k);
   std::optional<Selector> blocks;
@@ -63,6 +66,7 @@ std::pair<Picks, Picks> select_in_piece(SimdLevel level, const IndexerParams& pa
   for (int begin = piece.begin; begin < piece.end; begin += kKeysPerOffer) {
     const auto scores = std::span(buffer).first(std::min(kKeysPerOffer, piece.end - begin));
     scorer->score(begin, scores);
+    options.keep.mark(params.cache, line, length, begin, begin + static_cast<int>(scores.size()), scores.data());
     keys.offer(scores, begin);
     if (blocks) offer_maxima(*blocks, wanted, num_ranked, scores, begin);
   }
@@ -107,8 +111,9 @@ void write_row(const IndexerParams& params, const TopkParams& topk, int row, int
 
 }  // namespace
 
-void index_topk(const IndexerParams& params, const TopkParams& topk, const WantedCandidates& wanted,
+void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
                 const Context& context) {
+  const WantedCandidates& wanted = options.wanted;
   const SimdLevel level = simd_level();
   const bool wants_scores = topk.scores.data != nullptr;
   const std::vector<int> lengths = row_lengths(params);
@@ -130,8 +135,7 @@ void index_topk(const IndexerParams& params, const TopkParams& topk, const Wante
     float* short_scores = length <= topk.k && wants_scores ? topk.scores.row(row) : nullptr;
     if (short_scores != nullptr) score_piece(level, params, piece, short_scores);
     if (selects(length)) {
-      std::tie(piece_picks[task], piece_blocks[task]) =
-          select_in_piece(level, params, piece, topk.k, wanted, wanted.num_ranked(length));
+      std::tie(piece_picks[task], piece_blocks[task]) = select_in_piece(level, params, piece, topk.k, options, length);
     }
 
     // The count also orders memory: the last thread to add to it sees what the others wrote for the row.

@@ -16,6 +16,7 @@
 #include "indexer/grouped/prefix_schedule.cuh"
 #include "indexer/grouped/select.cuh"
 #include "indexer/grouped/topk_epilogue.cuh"
+#include "indexer/keep/epilogue.cuh"
 #include "indexer/route.h"
 #include "kvsieve/context.h"
 
@@ -39,6 +40,7 @@ class IndexerDispatch {
     IndexerShape shape = shape_for(topk);
     shape.k = topk.k;
     shape.has_prefix_order = options.order.given();
+    shape.keeps_ends = options.keep.given();
     if (wanted.given()) shape.want_candidates(wanted.max_keys());
     IndexerRoute(shape, card_, [&](const IndexerStep& step) {
       switch (step.kernel) {
@@ -48,6 +50,7 @@ class IndexerDispatch {
           return decode_topk(step, topk);
         case Kernel::kGrouped:
           if (wanted.given()) return grouped_with_candidates(step, topk, wanted);
+          if (options.keep.given()) return grouped_keeping(step, topk, options.keep);
           return grouped_topk<GroupShare>(step, topk, {step.rival == Rival::kByRows, done_flag(step, topk)});
         case Kernel::kPrefixes:
           return grouped_topk<PrefixShare>(step, topk, {options.order, flag(topk)});
@@ -164,6 +167,12 @@ class IndexerDispatch {
     const GroupScratch scratch = group_scratch(topk);
     grouped<Share, GroupTopkEpilogue>(step, selecting_costs(scratch), {topk, scratch, group_list_capacity(topk.k)},
                                       share);
+  }
+
+  void grouped_keeping(const IndexerStep& step, const TopkParams& topk, KeptEnds keep) const {
+    const GroupScratch scratch = group_scratch(topk);
+    grouped<GroupShare, KeepEpilogue>(step, selecting_costs(scratch),
+                                      {{topk, scratch, group_list_capacity(topk.k)}, keep}, {false, nullptr});
   }
 
   void grouped_with_candidates(const IndexerStep& step, const TopkParams& topk, const WantedCandidates& wanted) const {

@@ -6,13 +6,14 @@
 #include "base/call_checks.h"
 #include "base/checks.h"
 #include "cuda/value_checks.h"
+#include "indexer/arguments.h"
 #include "paging/checks.h"
 
 namespace kvsieve {
 
 PooledRows check_pooling(const char* call, const IndexerInputs& inputs, const IndexerParams& params, int k,
                          const Pooling& pooling, const Tensor& out) {
-  if (inputs.candidates.given()) fail(call, "got candidates, which only index_topk takes");
+  refuse_topk_options(call, inputs);
   PooledRows rows;
   rows.indexer = static_cast<const PagedParams&>(params);
   rows.k = k;

@@ -14,6 +14,7 @@ from kvsieve import reference
 from kvsieve.bench.harness.case import HEAD_DIM, pages_of
 from kvsieve.bench.indexer.check import TOLERANCE, require
 from kvsieve.reference._cache import _owners
+from kvsieve.reference._indexer import _is_kept, _ranks
 from kvsieve.reference._pools import _token_slots, _tokens_of
 
 from ..dice import FLOATS, NAN_BYTE, Dice
@@ -27,7 +28,7 @@ _MOST_KEYS = 4096
 _MOST_PAIRS = 16_384  # of a row and a key
 _FLOAT32_TOLERANCE = 1e-4
 _SMALLEST_ERROR = 1e-37
-_PICKING_ARGUMENTS = ("k", "offsets", "max_seq_len", "out", "out_positions", "out_scores", "prefix_groups")
+_PICKING_ARGUMENTS = ("k", "offsets", "max_seq_len", "out", "out_positions", "out_scores", "prefix_groups", "keep")
 _CANDIDATE_ARGUMENTS = ("out_candidates", "candidates", "candidate_size")
 
 
@@ -191,6 +192,8 @@ def _picking(dice: Dice, batch: _Batch, scorer: str, more: Arguments, pick: Call
         if "out_candidates" in wanted:
             write_best_blocks(scores, batch.lengths, wanted["candidate_size"], wanted["out_candidates"])
         ranked = scores.masked_fill(is_listed.sum(dim=1, keepdim=True) <= k, 0.0)  # a short row gets all of its keys
+        if "keep" in wanted:  # in float64, where a rank above float32's +inf is left
+            ranked = _ranks(ranked.double(), _is_kept(batch.lengths, width, wanted["keep"]) & (batch.slots >= 0))
         pick(ranked.masked_fill(~is_listed, -math.inf), k, batch.lengths, out=wanted["out"], out_positions=positions)
         if wanted.get("out_positions") is not None:
             wanted["out_positions"].copy_(positions)
@@ -212,7 +215,11 @@ def index_topk(dice: Dice) -> Trial:
     batch = _paged_batch(dice, has_prefix=dice.maybe(0.15))
     more = {"out_positions": dice.optional_output(len(batch.slots), batch.k)}
     trial = _picking(dice, batch, "index_scores", more, partial(reference.topk, block_table=batch.slots))
-    return trial._replace(arguments=trial.arguments | draw_candidates(dice, *batch.slots.shape))
+    options = draw_candidates(dice, *batch.slots.shape)
+    if not options and dice.maybe(0.3):
+        last = dice.size(batch.k + 1) - 1
+        options = {"keep": (dice.size(batch.k - last + 1) - 1, last)}
+    return trial._replace(arguments=trial.arguments | options)
 
 
 @recipe("index_topk_pooled", cases=2, takes_workspace=True)
