@@ -30,6 +30,7 @@ set(portable_sources
     src/indexer/gpu/workspace.cu
     src/indexer/grouped/select.cu
     src/indexer/portable/dispatch.cu
+    src/indexer/portable/unscaled.cu
     src/prepare/gpu.cu
     src/prepare/heads/gpu.cu
     src/prepare/latents/gpu.cu

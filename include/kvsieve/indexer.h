@@ -2,7 +2,8 @@
 //
 //   score[t, s] = scale[s] * sum over h of weights[t, h] * relu(q[t, h, :] . key[s, :])
 //
-// FP4 scales apply inside the dot product instead.
+// FP4 scales apply inside the dot product instead. Keys may also have no scales: a cache [pages, page_size, 128 or 256]
+// or flat keys [n, 128 or 256] of bfloat16 or E4M3, with q in the same dtype. On CUDA they are aligned to 16 bytes.
 #pragma once
 
 #include <cstddef>

@@ -37,7 +37,7 @@ Keep keep(Call& call) {
 FlatIndexerInputs flat_inputs(Call& call) {
   return {.q = call.input("q"),
           .keys = call.input("keys"),
-          .scales = call.input("scales"),
+          .scales = call.optional_input("scales"),
           .weights = call.optional_input("weights"),
           .starts = call.indices("starts"),
           .ends = call.indices("ends"),

@@ -10,6 +10,7 @@
 #include "cuda/value_checks.h"
 #include "formats/cache_checks.h"
 #include "indexer/candidates/tables.h"
+#include "indexer/unscaled_checks.h"
 #include "paging/checks.h"
 
 namespace kvsieve {
@@ -29,12 +30,12 @@ KeyFormat query_format(const Argument& q, const Tensor& q_scales) {
   if (const auto format = KeyFormats::find(fits)) return *format;
   if (const auto format = KeyFormats::find(has_codes)) return *format;
   fail<TypeError>(q.call(), "q has dtype ", name(dtype), ", expected ", name(E4m3::kDType), " or ",
-                  name(E4m3Fnuz::kDType), ", or FP4 values together with their scales");
+                  name(E4m3Fnuz::kDType), ", or FP4 values together with their scales, for keys with scales");
 }
 
-KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params) {
-  const KeyFormat format = query_format(q, q_scales);
-  check_value_dtype(q, format).shape({"rows", "heads", value_bytes(format)});
+// Follows the check of its dtype.
+void check_query_vectors(Argument& q, int width, IndexerParams& params) {
+  q.shape({"rows", "heads", width});
   if (q.size(1) < 1 || q.size(1) > kMaxHeads) q.fail_shape("1 to ", kMaxHeads, " heads");
   q.contiguous_from(2);
   if (q.on_cuda()) q.aligned(kCudaQueryAlignment, 2);
@@ -42,8 +43,20 @@ KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params
   params.num_rows = q.count(0, kMaxRows, "rows");
   params.num_heads = static_cast<int>(q.size(1));
   params.q = static_cast<const std::uint8_t*>(q.tensor().data);
-  params.q_head_stride_bytes = q.stride(1, value_bytes(format));
-  params.q_row_stride_bytes = q.stride(0, params.num_heads * params.q_head_stride_bytes);
+  params.q_head_stride_bytes = q.stride(1, width) * q.element_bytes();
+  params.q_row_stride_bytes = q.stride(0, params.num_heads * q.stride(1, width)) * q.element_bytes();
+}
+
+// Follows the check of the keys.
+void check_unscaled_query(Argument& q, const Tensor& q_scales, IndexerParams& params) {
+  q.dtype({params.unscaled.is_bfloat16 ? DType::kBFloat16 : DType::kFloat8E4M3});
+  if (q_scales.given()) fail(q.call(), "q has scales, expected none for keys without scales");
+  check_query_vectors(q, params.unscaled.dim, params);
+}
+
+KeyFormat check_query(Argument& q, const Tensor& q_scales, IndexerParams& params) {
+  const KeyFormat format = query_format(q, q_scales);
+  check_query_vectors(check_value_dtype(q, format), value_bytes(format), params);
   if (has_block_scales(format)) {
     const Argument scales =
         q.sibling("q_scales", q_scales).dtype({DType::kInt32}).shape_or_column({q.size(0), q.size(1)}, &q);
@@ -151,8 +164,13 @@ void check_long_rows_picked(const char* call, const Tensor& out, HostMirror& hos
 IndexerParams check_inputs(const char* call, const IndexerInputs& inputs, const char* lengths_name) {
   IndexerParams params;
   Argument q(call, "q", inputs.q);
-  const KeyFormat format = check_query(q, inputs.q_scales, params);
-  params.cache = check_cache_format(q.sibling("cache", inputs.cache), inputs.layout, format);
+  const Argument cache = q.sibling("cache", inputs.cache);
+  if (is_unscaled_cache(inputs.cache)) {
+    check_unscaled_cache(cache, inputs.layout, params);
+    check_unscaled_query(q, inputs.q_scales, params);
+  } else {
+    params.cache = check_cache_format(cache, inputs.layout, check_query(q, inputs.q_scales, params));
+  }
   check_weights(q, inputs.weights, params);
   params.seq_lens = q.sibling_indices(lengths_name, inputs.seq_lens, q.size(0));
   check_paging(q, paging_of(inputs), params);
@@ -163,9 +181,14 @@ IndexerParams check_inputs(const char* call, const IndexerInputs& inputs, const 
 IndexerParams check_inputs(const char* call, const FlatIndexerInputs& inputs) {
   IndexerParams params;
   Argument q(call, "q", inputs.q);
-  const KeyFormat format = check_query(q, inputs.q_scales, params);
   const Argument keys = q.sibling("keys", inputs.keys);
-  params.cache = check_flat_keys(keys, q.sibling("scales", inputs.scales), format);
+  if (inputs.scales.given()) {
+    const KeyFormat format = check_query(q, inputs.q_scales, params);
+    params.cache = check_flat_keys(keys, q.sibling("scales", inputs.scales), format);
+  } else {
+    check_unscaled_flat_keys(keys, params);
+    check_unscaled_query(q, inputs.q_scales, params);
+  }
   check_weights(q, inputs.weights, params);
   params.starts = q.sibling_indices("starts", inputs.starts, q.size(0));
   params.seq_lens = q.sibling_indices("ends", inputs.ends, q.size(0));

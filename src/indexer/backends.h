@@ -25,6 +25,11 @@ namespace portable {
 void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
                 const Context& context);
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
+
+// Those two hand keys without scales on to these.
+void unscaled_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
+                   const Context& context);
+void unscaled_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context);
 }  // namespace portable
 
 namespace gpu {

@@ -26,7 +26,8 @@ int check_k(const char* call, std::int64_t k) { return check_range(call, "k", k,
 
 Backend scorer_of(const char* call, Device device, const IndexerParams& params) {
   const Backend backend = choose_backend(call, device);
-  return backend == Backend::kCpu ? backend : gpu::route_scorer(backend, params.cache.format, params.num_heads).backend;
+  if (backend == Backend::kCpu) return backend;
+  return gpu::route_scorer(backend, params.cache.format, params.num_heads, params.unscaled.given()).backend;
 }
 
 std::size_t workspace_bytes(Backend backend, Device device, int k, bool shares_keys) {
@@ -83,7 +84,7 @@ void pick_among(Backend backend, Device device, const IndexerParams& params, con
       const CandidateTables tables(params, given, shape, rows, memory);
       const TopkParams slab = topk.from_row(rows.begin);
       write_tables(tables, context);
-      pick(backend, tables.as_call(), slab, {}, context);
+      pick(backend, tables.as_call(params.unscaled), slab, {}, context);
       if (topk.positions.data != nullptr) restore_positions(tables, slab, context);
     });
   };

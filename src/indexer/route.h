@@ -26,8 +26,9 @@ struct ScorerRoute {
 };
 
 // `backend` is a GPU's.
-inline ScorerRoute route_scorer(Backend backend, KeyFormat format, int num_heads) {
-  if (backend == Backend::kHopper && KeyFormats::is(format, []<class Format>(Format) { return ForHopper<Format>; })) {
+inline ScorerRoute route_scorer(Backend backend, KeyFormat format, int num_heads, bool is_unscaled = false) {
+  if (backend == Backend::kHopper && !is_unscaled &&
+      KeyFormats::is(format, []<class Format>(Format) { return ForHopper<Format>; })) {
     return {backend, std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(num_heads))), 32)};
   }
   return {Backend::kPortable, round_up(num_heads, 8)};

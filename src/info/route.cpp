@@ -60,11 +60,13 @@ NamedNumbers scorer(Sizes& sizes, Backend backend) {
   const bool is_fp4 = sizes.flag("fp4");
   const bool is_fnuz = sizes.flag("fnuz");
   if (is_fp4 && is_fnuz) fail(kCall, "got fp4 and fnuz, expected at most one of them");
+  const std::optional<int> unscaled_bits = sizes.optional("unscaled_bits", 8, 16);
   const KeyFormat fp8 = is_fnuz ? KeyFormats::kId<Fp8FnuzKey> : KeyFormats::kId<Fp8Key>;
   const KeyFormat format = is_fp4 ? KeyFormats::kId<Fp4Key> : fp8;
-  const gpu::ScorerRoute route = gpu::route_scorer(backend, format, sizes.optional("heads", 1, kMaxHeads).value_or(64));
+  const gpu::ScorerRoute route =
+      gpu::route_scorer(backend, format, sizes.optional("heads", 1, kMaxHeads).value_or(64), unscaled_bits.has_value());
   return {{"hopper", route.backend == Backend::kHopper ? 1 : 0},
-          {"code_bits", code_bits(format)},
+          {"code_bits", unscaled_bits.value_or(code_bits(format))},
           {"padded_heads", route.padded_heads}};
 }
 

@@ -6,6 +6,7 @@
 #include "base/index_array.h"
 #include "base/portability.h"
 #include "formats/paged_cache.h"
+#include "formats/unscaled_keys.h"
 #include "kvsieve/tensor.h"
 #include "paging/block_table.h"
 
@@ -138,6 +139,7 @@ struct PagedParams {
 struct IndexerParams : PagedParams {
   IndexArray starts;      // given for flat keys alone, which have no table, q_indptr or table_rows
   bool has_hint = false;  // expected_length is the caller's word, and not just the table's width
+  UnscaledKeys unscaled;
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_flat() const { return starts.data != nullptr; }
 

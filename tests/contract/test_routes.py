@@ -59,6 +59,7 @@ HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
         ),
         ("index_topk", {"rows": 1, **LONG, "keep": True}, "grouped select last_keys"),
         ("index_topk", {"rows": 1, **LONG, "keep": True, "out_scores": True}, "grouped select last_keys decode"),
+        ("index_topk", {"rows": 1, **LONG, "k": 4096, "unscaled_bits": 16}, "grouped select"),
         ("index_topk_flat", {"rows": 1, **LONG}, "grouped select"),
         ("index_scores", {"rows": 64, "keys": 8192}, "decode"),
         ("index_scores", {"rows": 4, "requests": 1, "keys": 8192}, "grouped"),

@@ -110,6 +110,17 @@ inline Call pick_among_blocks(Arena& a) {
   return call(index_topk, inputs, 512, TopkOutputs{a.output({2, 512}), a.output({2, 512})});
 }
 
+inline IndexerInputs unscaled(Arena& a, int rows) {
+  IndexerInputs inputs = paged(a, rows, 2048, false);
+  inputs.q = a.halves({rows, 8, 128});
+  inputs.cache = a.halves({32, 64, 128});
+  return inputs;
+}
+
+inline Call pick_unscaled(Arena& a, int rows) {
+  return call(index_topk, unscaled(a, rows), 512, TopkOutputs{a.output({rows, 512})});
+}
+
 inline Call pick_keeping(Arena& a) {
   IndexerInputs inputs = paged(a, 3, 8192, false);
   inputs.keep = {16, 100};
@@ -329,6 +340,8 @@ inline std::vector<Case> every_case() {
       {"decode_scores", [](Arena& a) { return score(a, 1); }},
       {"grouped", [](Arena& a) { return pick(a, 40, 2048); }},
       {"grouped_fp4", [](Arena& a) { return pick(a, 40, 2048, true); }},
+      {"decode_unscaled", [](Arena& a) { return pick_unscaled(a, 1); }},
+      {"grouped_unscaled", [](Arena& a) { return pick_unscaled(a, 40); }},
       {"grouped_scores", [](Arena& a) { return score(a, 20); }},
       {"grouped_flat", pick_flat},
       {"grouped_and_select_candidates", [](Arena& a) { return choose_blocks(a, false); }},

@@ -125,7 +125,8 @@ def index_topk(
     Args:
         q: float8_e4m3fn or float8_e4m3fnuz [T, H, 128], with 1 to 128 heads. For FP4, whose scales apply inside the dot
             product, the pair (int8 or uint8 [T, H, 64], int32 [T, H]).
-        cache: uint8 or int8 [pages, page_size, 1, 132 or 68], as `new_cache` makes it, in the format of q.
+        cache: uint8 or int8 [pages, page_size, 1, 132 or 68], as `new_cache` makes it, in the format of q. Or keys
+            without scales: bfloat16 or float8_e4m3fn [pages, page_size, 128 or 256], with q like them.
         weights: float32, float16 or bfloat16 [T, H], with the query's scale folded in. None means ones.
         seq_lens: int32 or int64 [T], the number of keys that each row sees.
         block_table: int32 or int64 [B, P], each request's page ids.
@@ -223,7 +224,7 @@ def index_scores(
 def index_topk_flat(
     q: Query,
     keys: Tensor,
-    scales: Tensor,
+    scales: Tensor | None,
     weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,
@@ -239,7 +240,7 @@ def index_topk_flat(
 
     Args:
         keys: [N, 128] in the dtype of q; for FP4, int8 or uint8 [N, 64].
-        scales: float32 [N]; for FP4, int32 [N].
+        scales: float32 [N]; for FP4, int32 [N]. None for keys without scales, which are as in such a cache.
         starts: int32 or int64 [T]. Neighbouring rows with the same start share the reads of their keys.
         ends: int32 or int64 [T].
         offsets: int32 or int64 [T], added to each row's picks. Pass `starts` to get indices into `keys`.
@@ -253,7 +254,7 @@ def index_topk_flat(
 def index_scores_flat(
     q: Query,
     keys: Tensor,
-    scales: Tensor,
+    scales: Tensor | None,
     weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,

@@ -37,7 +37,7 @@ def index_scores(
 
     FP4 scales apply inside the dot product instead.
     """
-    pages = _Pages(cache, layout)
+    pages = _pages_of(cache, layout)
     batch = _Batch(q, weights, _paged_rows(pages, seq_lens, block_table, q_indptr, table_rows))
     return batch.scores(block_table.shape[1] * pages.size if max_seq_len is None else max_seq_len, out)
 
@@ -73,7 +73,7 @@ def index_topk(
     """
     if candidates is not None and out_candidates is not None:
         raise ValueError("index_topk: got candidates and out_candidates, expected at most one of them")
-    batch = _Batch(q, weights, _paged_rows(_Pages(cache, layout), seq_lens, block_table, q_indptr, table_rows))
+    batch = _Batch(q, weights, _paged_rows(_pages_of(cache, layout), seq_lens, block_table, q_indptr, table_rows))
     if out is None:
         out = batch.q.new_empty(len(batch.q), k, dtype=torch.int32)
     for output, padding in ((out, -1), (out_positions, -1), (out_scores, -math.inf), (out_candidates, -1)):
@@ -90,7 +90,7 @@ def index_topk(
 def index_scores_flat(
     q: _Query,
     keys: Tensor,
-    scales: Tensor,
+    scales: Tensor | None,
     weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,
@@ -108,7 +108,7 @@ def index_scores_flat(
 def index_topk_flat(
     q: _Query,
     keys: Tensor,
-    scales: Tensor,
+    scales: Tensor | None,
     weights: Tensor | None,
     starts: Tensor,
     ends: Tensor,
@@ -134,6 +134,28 @@ def index_topk_flat(
     return out
 
 
+def _ones(slots: Tensor) -> Tensor:
+    """The bytes of the scales of keys that have none."""
+    return _scale_bytes(torch.ones(slots.shape, dtype=torch.float32, device=slots.device))
+
+
+class _UnscaledPages(_Pages):
+    def __init__(self, cache: Tensor) -> None:
+        self.count, self.size, self.values = len(cache), cache.shape[1], cache.view(torch.uint8).flatten(2)
+
+    def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return self.values[slots // self.size, slots % self.size], _ones(slots)
+
+
+def _pages_of(cache: Tensor, layout: str) -> _Pages:
+    return _UnscaledPages(cache) if cache.ndim > 2 and cache.shape[-1] in (128, 256) else _Pages(cache, layout)
+
+
+def _widened(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """From bytes to float64. An infinity counts as NaN."""
+    return values.view(dtype).double().nan_to_num(math.nan, math.nan, math.nan)
+
+
 class _Rows(NamedTuple):
     """Which keys the rows see. The slot of a flat key is its index."""
 
@@ -150,12 +172,15 @@ def _paged_rows(
     return _Rows(lengths, lambda rows, positions: pages.slots(table, lines[rows], positions), pages.read)
 
 
-def _flat_rows(keys: Tensor, scales: Tensor, starts: Tensor, ends: Tensor) -> _Rows:
+def _flat_rows(keys: Tensor, scales: Tensor | None, starts: Tensor, ends: Tensor) -> _Rows:
     first, end = (bound.flatten().long().clamp(0, len(keys)) for bound in (starts, ends))
     return _Rows(
         (end - first).clamp(0, _MAX_ROW_KEYS),
         lambda rows, positions: first[rows] + positions,
-        lambda slots: (keys.view(torch.uint8)[slots], _scale_bytes(scales.flatten()[slots])),
+        lambda slots: (
+            keys.view(torch.uint8)[slots],
+            _ones(slots) if scales is None else _scale_bytes(scales.flatten()[slots]),
+        ),
     )
 
 
@@ -265,7 +290,7 @@ class _Batch:
         q_values = self.q.view(torch.uint8)[rows]
         weights = self.weights[rows].double()[:, :, None]  # [R, H, 1]
         if self.q_scales is None:
-            keys, queries = values.view(self.q.dtype).double(), q_values.view(self.q.dtype).double()
+            keys, queries = _widened(values, self.q.dtype), _widened(q_values, self.q.dtype)
             scores = scales.view(torch.float32).double() * (torch.relu(keys @ queries.mT) @ weights)
         else:
             scores = torch.relu(_from_fp4(values, scales) @ _from_fp4(q_values, self.q_scales[rows]).mT) @ weights

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvsieve.reference._cache import _capacity, _owners, _Pages
-from kvsieve.reference._indexer import _Query, index_topk
+from kvsieve.reference._cache import _capacity, _owners
+from kvsieve.reference._indexer import _pages_of, _Query, index_topk
 
 
 def index_topk_pooled(
@@ -27,7 +27,7 @@ def index_topk_pooled(
 ) -> Tensor:
     """Returns int32 [T, (k + 1) * pool_size - 1]: the tokens of the k best full pools and of the open one, then -1."""
     _, lines = _owners(len(token_lens), q_indptr, table_rows, block_table)
-    most = (_capacity(_Pages(cache, layout), block_table) + 1) * pool_size - 1
+    most = (_capacity(_pages_of(cache, layout), block_table) + 1) * pool_size - 1
     if token_table is not None:
         most = min(most, token_table.shape[1] * token_page_size)
     lengths = token_lens.flatten().long().clamp(0, most) * (lines >= 0)

@@ -9,8 +9,9 @@
 
 namespace kvsieve {
 
-IndexerParams CandidateTables::as_call() const {
+IndexerParams CandidateTables::as_call(UnscaledKeys unscaled) const {
   IndexerParams call;
+  call.unscaled = unscaled;
   static_cast<PagedParams&>(call) = indexer;
   call.num_rows = num_rows;
   call.q = indexer.query(first_row, 0);

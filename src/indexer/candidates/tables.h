@@ -82,7 +82,7 @@ struct CandidateTables {
   }
 
   // The slab as a call of its own, in which each row is a request.
-  [[nodiscard]] IndexerParams as_call() const;
+  [[nodiscard]] IndexerParams as_call(UnscaledKeys unscaled) const;
 
   PagedParams indexer;
   GivenCandidates given;

@@ -42,6 +42,18 @@ class Decoder {
     pack(floats, words);
   }
 
+  // Its words have no factor. An infinity becomes NaN.
+  KVSIEVE_TARGET static void decode_bfloat16(const std::uint8_t* values, float* words) {
+    std::uint16_t halves[kDim];
+    std::memcpy(halves, values, sizeof(halves));
+    alignas(64) float floats[kDim];
+    for (int i = 0; i < kDim; ++i) {
+      const std::uint32_t bits = halves[i];
+      floats[i] = std::bit_cast<float>(((bits & 0x7F80U) == 0x7F80U ? 0x7FC0U : bits) << 16);
+    }
+    pack(floats, words);
+  }
+
  private:
   static constexpr int kHalf = kDim / 2;
   static constexpr int kScaleBlockBytes = kFp4ValuesPerScale / 2;

@@ -33,6 +33,7 @@ class TiledScorer final : public RowScorer {
       : source_(params, row),
         is_extreme_(source_.is_extreme()),
         cache_(params.cache),
+        unscaled_(params.unscaled),
         line_(params.table_line(row)),
         length_(params.length(row)),
         num_vectors_(ceil_div(params.num_heads, kLanes)) {
@@ -65,6 +66,7 @@ class TiledScorer final : public RowScorer {
   static constexpr int kWords = Decoder::kWords;
   static constexpr int kMaxVectors = kMaxHeads / kLanes;
   static constexpr float kUnseenScale = -std::numeric_limits<float>::infinity();
+  static constexpr float kNoScale = 1.0F;
   // As far as a preshuffled key reaches.
   alignas(64) static constexpr std::array<std::uint8_t, std::size_t{16} * kDim> kZeros{};
 
@@ -77,6 +79,7 @@ class TiledScorer final : public RowScorer {
   };
 
   KVSIEVE_TARGET void decode_head(int head, float* words) const {
+    if (unscaled_.is_bfloat16) return Decoder::decode_bfloat16(source_.values(head), words);
     const KeyFormat format = cache_.format;
     Decoder::decode(format, source_.values(head), kChunkBytes, source_.block_scales(head), words);
     if (const float scale = Decoder::scale_of(format); scale != 1.0F) {
@@ -95,15 +98,20 @@ class TiledScorer final : public RowScorer {
     Tile tile;
     for (int key = 0; key < kTileKeys; ++key) {
       const int slot = begin + key < length_ ? line_.slot(cache_, begin + key) : -1;
-      tile.values[key] = slot < 0 ? kZeros.data() : cache_.values(slot);
-      tile.scales[key] = slot < 0 ? &kUnseenScale : cache_.scale(slot);
+      const bool has_scales = !unscaled_.given();
+      tile.values[key] = slot < 0 ? kZeros.data() : has_scales ? cache_.values(slot) : unscaled_.values(cache_, slot);
+      tile.scales[key] = slot < 0 ? &kUnseenScale : has_scales ? cache_.scale(slot) : &kNoScale;
     }
     return tile;
   }
 
   KVSIEVE_TARGET TileScores score_tile(const Tile& tile, const Tile& next) {
     for (int key = 0; key < kTileKeys; ++key) {
-      Decoder::decode(cache_.format, tile.values[key], cache_.chunk_stride(), tile.scales[key], keys_[key]);
+      if (unscaled_.is_bfloat16) {
+        Decoder::decode_bfloat16(tile.values[key], keys_[key]);
+      } else {
+        Decoder::decode(cache_.format, tile.values[key], cache_.chunk_stride(), tile.scales[key], keys_[key]);
+      }
       for (int byte = 0; byte < kDim; byte += 64) __builtin_prefetch(next.values[key] + byte);
       __builtin_prefetch(next.scales[key]);
     }
@@ -168,6 +176,7 @@ class TiledScorer final : public RowScorer {
   Query source_;
   bool is_extreme_;
   PagedCache cache_;
+  UnscaledKeys unscaled_;
   TableLine line_;
   int length_;
   int num_vectors_;
@@ -179,6 +188,8 @@ class TiledScorer final : public RowScorer {
 // Formats of one dimension share a scorer.
 template <class Level>
 std::unique_ptr<RowScorer> make_tiled_scorer(const IndexerParams& params, int row) {
+  if (params.unscaled.dim == 128) return std::make_unique<TiledScorer<Level, 128>>(params, row);
+  if (params.unscaled.dim == 256) return std::make_unique<TiledScorer<Level, 256>>(params, row);
   std::unique_ptr<RowScorer> scorer;
   KeyFormats::with(params.cache.format, [&]<class Format>(Format) {
     scorer = std::make_unique<TiledScorer<Level, Format::kDim>>(params, row);

@@ -6,15 +6,17 @@
 namespace kvsieve::portable {
 
 template <int kDim>
-using Dispatch = gpu::IndexerDispatch<Scorer<kDim>, GroupScorer<kDim>>;
+using Dispatch = gpu::IndexerDispatch<Scorer<ScaledOperands<kDim>>, GroupScorer<ScaledOperands<kDim>>>;
 
 void index_topk(const IndexerParams& params, const TopkParams& topk, const TopkOptions& options,
                 const Context& context) {
+  if (params.unscaled.given()) return unscaled_topk(params, topk, options, context);
   KeyFormats::with(params.cache.format,
                    [&]<class Format>(Format) { Dispatch<Format::kDim>(params, context).topk(topk, options); });
 }
 
 void index_scores(const IndexerParams& params, const ScoresParams& scores, const Context& context) {
+  if (params.unscaled.given()) return unscaled_scores(params, scores, context);
   KeyFormats::with(params.cache.format,
                    [&]<class Format>(Format) { Dispatch<Format::kDim>(params, context).scores(scores); });
 }

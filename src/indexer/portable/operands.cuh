@@ -229,10 +229,24 @@ class KeyOperand {
   float scale_;
 };
 
-template <int kDim, bool kReadOnce, class... Arguments>
-__device__ void for_each_key(const PagedCache& cache, KeyOptions options, const Arguments&... arguments) {
-  if (options.are_plain) return KeyOperand<kDim, kReadOnce, true>::for_each(cache, options, arguments...);
-  KeyOperand<kDim, kReadOnce, false>::for_each(cache, options, arguments...);
-}
+// What the scorers need of keys with scales.
+template <int kDim>
+struct ScaledOperands {
+  using Options = KeyOptions;
+  using Octet = HeadOctet<kDim>;
+
+  static Options options(const IndexerParams& params) { return KeyOptions::of(params.cache); }
+
+  template <class RowAt>
+  __device__ static void load(const PagedParams& params, RowAt row_at, int num_rows, Octet* octets) {
+    load_queries(params, row_at, num_rows, octets);
+  }
+
+  template <bool kReadOnce, class... Arguments>
+  __device__ static void for_each_key(const PagedCache& cache, Options options, const Arguments&... arguments) {
+    if (options.are_plain) return KeyOperand<kDim, kReadOnce, true>::for_each(cache, options, arguments...);
+    KeyOperand<kDim, kReadOnce, false>::for_each(cache, options, arguments...);
+  }
+};
 
 }  // namespace kvsieve::portable

@@ -1,4 +1,5 @@
 // Scores keys with mma.sync, on sm_80 and later: for one row at a time, and for a group that shares them.
+// Operands is ScaledOperands or UnscaledOperands.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,7 @@ namespace kvsieve::portable {
 
 inline constexpr std::size_t kSharedBytesLimit = 99 * 1024;  // that of sm_86, sm_89 and sm_120
 
-template <int kDim>
+template <class Operands>
 class Scorer {
  public:
   static constexpr Backend kBackend = Backend::kPortable;
@@ -22,11 +23,12 @@ class Scorer {
   static constexpr std::size_t kMaxSharedBytes = 147 * 1024;  // a longer list is cut down less often
   static constexpr std::size_t kLeastSharedBytes = kSharedBytesLimit;
 
-  using Params = KeyOptions;
-  static Params make_params(const PagedParams& params) { return KeyOptions::of(params.cache); }
+  using Params = typename Operands::Options;
+  using Octet = typename Operands::Octet;
+  static Params make_params(const IndexerParams& params) { return Operands::options(params); }
 
   struct Storage {
-    HeadOctet<kDim> query[gpu::kMaxPaddedHeads / 8];
+    Octet query[gpu::kMaxPaddedHeads / 8];
   };
 
   __device__ Scorer(Storage& storage, const PagedParams& params, const Params& options)
@@ -35,16 +37,16 @@ class Scorer {
   __device__ void init() {}
 
   __device__ void start_row(int row) {
-    load_queries(params_, [&](int) { return row; }, 1, storage_.query);
+    Operands::load(params_, [&](int) { return row; }, 1, storage_.query);
     Team::sync();  // the query is written
   }
 
   template <class Take>
   __device__ void score(const gpu::RowSpan& span, int begin_tile, int end_tile, Take take) const {
-    for_each_key<kDim, true>(params_.cache, options_, params_.table_line(span.row), begin_tile, end_tile,
-                             span.end_position(), [&](int position, int slot, const auto& keys) {
-                               take(position, slot, keys.score(params_, storage_.query, span.row, slot));
-                             });
+    Operands::template for_each_key<true>(params_.cache, options_, params_.table_line(span.row), begin_tile, end_tile,
+                                          span.end_position(), [&](int position, int slot, const auto& keys) {
+                                            take(position, slot, keys.score(params_, storage_.query, span.row, slot));
+                                          });
   }
 
  private:
@@ -54,13 +56,14 @@ class Scorer {
 };
 
 // The rows share the loading and widening of each key.
-template <int kDim>
+template <class Operands>
 class GroupScorer {
  public:
   static constexpr std::size_t kMaxSharedBytes = kSharedBytesLimit;
   static constexpr std::size_t kSpareBytes = 83 * 1024;
 
-  using Params = KeyOptions;
+  using Params = typename Operands::Options;
+  using Octet = typename Operands::Octet;
 
   static gpu::GroupCosts costs(const IndexerParams& params) {
     gpu::GroupCosts costs{.max_rows = lesser(kMaxOctets / octets_of(params), gpu::kMaxGroupRows)};
@@ -69,18 +72,18 @@ class GroupScorer {
   }
 
   struct Storage {
-    alignas(HeadOctet<kDim>) std::byte queries[kSpareBytes];
+    alignas(Octet) std::byte queries[kSpareBytes];
   };
 
   __device__ GroupScorer(Storage& storage, const IndexerParams& params, const Params& options)
-      : queries_(reinterpret_cast<HeadOctet<kDim>*>(storage.queries)), params_(params), options_(options) {}
+      : queries_(reinterpret_cast<Octet*>(storage.queries)), params_(params), options_(options) {}
 
   __device__ void init() {}
 
   template <class Span>
   __device__ void score(const Span& span, int begin_tile, int end_tile, OutputRows<float> target) const {
     Team::sync();  // the spare memory is free
-    load_queries(params_, [&](int member) { return span.row_of(member); }, span.num_rows, queries_);
+    Operands::load(params_, [&](int member) { return span.row_of(member); }, span.num_rows, queries_);
     Team::sync();  // the queries are written
     const auto score_rows = [&](int position, int slot, const auto& keys) {
 #pragma unroll 1
@@ -92,15 +95,15 @@ class GroupScorer {
         if (is_within) target.row(member)[position] = score;
       }
     };
-    for_each_key<kDim, false>(params_.cache, options_, span.line, begin_tile, end_tile,
-                              lesser(span.max_length, end_tile * gpu::kTileKeys), score_rows);
+    Operands::template for_each_key<false>(params_.cache, options_, span.line, begin_tile, end_tile,
+                                           lesser(span.max_length, end_tile * gpu::kTileKeys), score_rows);
     Team::sync();  // the scores are written
   }
 
  private:
-  static constexpr int kMaxOctets = kSpareBytes / sizeof(HeadOctet<kDim>);
+  static constexpr int kMaxOctets = kSpareBytes / sizeof(Octet);
 
-  HeadOctet<kDim>* queries_;
+  Octet* queries_;
   const IndexerParams& params_;
   const Params& options_;
 };

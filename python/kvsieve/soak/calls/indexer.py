@@ -104,6 +104,16 @@ def _draw_operands(dice: Dice, rows: int, count: int, k: int, format: str) -> tu
     return {"q": q, "weights": weights.to(dice.pick(torch.float32, *FLOATS)) if has_weights else None}, keys, typical
 
 
+def _draw_unscaled(dice: Dice, rows: int, is_seen: Tensor) -> tuple[Arguments, Tensor, Tensor]:
+    """As `_draw_operands`, with NaN in the keys that are not seen. Values are small integers, so products are exact."""
+    dtype, dim = dice.pick(torch.bfloat16, torch.float8_e4m3fn), dice.pick(128, 256)
+    heads = dice.pick(4, 4, dice.size(32))
+    keys = (2 * dice.normal(len(is_seen), dim)).round().masked_fill(~is_seen[:, None], math.nan)
+    q, weights = (2 * dice.normal(rows, heads, dim)).round(), dice.normal(rows, heads)
+    typical = torch.full((rows, 1), 4 * math.sqrt(heads * dim), device=dice.device)
+    return {"q": q.to(dtype), "weights": dice.pick(weights, None)}, keys.to(dtype), typical
+
+
 def _paged_batch(dice: Dice, has_prefix: bool = False) -> _Batch:
     has_requests, kind = dice.maybe() and not has_prefix, draw_cache_kind(dice)
     rows, requests, longest, k = _draw_shape(dice, has_requests)
@@ -118,16 +128,20 @@ def _paged_batch(dice: Dice, has_prefix: bool = False) -> _Batch:
     most_slots = _MOST_KEYS * dice.scale // dice.pick(1, 8)
     paging = draw_paging(dice, dice.ints(lasts), width, kind.page_size, most_slots, has_prefix=has_prefix)
 
-    arguments, keys, typical = _draw_operands(dice, rows, len(paging.order), k, kind.format)
-    places = paging.order.argsort()
-    keys = Vectors(keys.values[places], keys.scales[places]).only(paging.is_seen)
+    if dice.maybe(0.15):
+        arguments, values, typical = _draw_unscaled(dice, rows, paging.is_seen)
+        arguments["cache"] = values.unflatten(0, (-1, kind.page_size))
+    else:
+        arguments, keys, typical = _draw_operands(dice, rows, len(paging.order), k, kind.format)
+        places = paging.order.argsort()
+        keys = Vectors(keys.values[places], keys.scales[places]).only(paging.is_seen)
+        cache = kind.write(kind.new_cache(len(places), NAN_BYTE, dice.device), keys)
+        arguments |= {"cache": cache, "layout": kind.layout}
     arguments |= {
-        "cache": kind.write(kind.new_cache(len(places), NAN_BYTE, dice.device), keys),
         "seq_lens": dice.index(seq_lens),
         "block_table": paging.table,
         "q_indptr": dice.index(bounds) if has_requests else None,
         "table_rows": paging.table_rows,
-        "layout": kind.layout,
     }
     if has_prefix:
         arguments["prefix_groups"] = reference.find_prefix_groups(
