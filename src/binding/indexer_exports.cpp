@@ -116,7 +116,7 @@ void refuse_bad_picks(const IndexerInputs& inputs, std::int64_t wanted_k, const 
   const bool has_indptr = inputs.q_indptr.given();
   const bool is_decode =
       !has_indptr && !inputs.prefix_groups.given() && !inputs.candidates.given() && !outputs.out_candidates.given();
-  check_options(kCall, inputs, outputs,
+  check_options(kCall, inputs, k, outputs,
                 static_cast<int>(has_indptr ? inputs.q_indptr.shape[0] - 1 : inputs.q.shape[0]));
   check_topk_outputs(kCall, inputs, k, outputs);
   Tensor workspace;
