@@ -22,6 +22,7 @@ set(portable_sources
     src/cuda/counters.cu
     src/cuda/tensor_map.cu
     src/distributed/gpu/merge_candidates.cu
+    src/indexer/blocks/gpu.cu
     src/indexer/candidates/gpu.cu
     src/indexer/candidates/select.cu
     src/indexer/keep/gpu.cu

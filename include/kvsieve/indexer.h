@@ -50,7 +50,7 @@ struct IndexerInputs {
   Tensor candidates{};
   std::int64_t candidate_size = 8;  // a power of two
 
-  Keep keep{};  // keys, for index_topk without candidate blocks
+  Keep keep{};  // keys, for index_topk without candidate blocks; or blocks, for index_topk_blocks
 };
 
 // Each is [rows, k]: a row's picks in ascending position, packed at the front.
@@ -81,6 +81,15 @@ struct Pooling {
 // keys of its full pools. `out` is int32 [rows, (k + 1) * pool_size - 1]: the tokens of the k best pools and of the
 // open pool, ascending; then -1. They are positions, or slots with a token_table. It needs index_topk's workspace.
 void index_topk_pooled(const IndexerInputs& inputs, std::int64_t k, const Pooling& pooling, const Tensor& out,
+                       const Context& context = {});
+
+inline constexpr int kMaxBlockHeads = 16;
+inline constexpr int kMinScoredBlockSize = 32;
+
+// Picks each head's k best blocks of keys without scales, where a block scores the maximum of q[t, h] . key. There are
+// no weights, and `keep` counts blocks. block_size is a power of two. `out` is int32 [rows, heads, k]: the blocks,
+// ascending; then -1. It needs index_topk's workspace.
+void index_topk_blocks(const IndexerInputs& inputs, std::int64_t k, std::int64_t block_size, const Tensor& out,
                        const Context& context = {});
 
 // The workspace that index_topk and index_topk_flat need for any k up to this one, whatever the batch; 0 on the CPU.

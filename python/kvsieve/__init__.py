@@ -12,6 +12,7 @@ from kvsieve._calls.indexer import (
     index_scores,
     index_scores_flat,
     index_topk,
+    index_topk_blocks,
     index_topk_flat,
     index_topk_pooled,
 )
@@ -57,6 +58,7 @@ __all__ = [
     "index_scores",
     "index_scores_flat",
     "index_topk",
+    "index_topk_blocks",
     "index_topk_flat",
     "index_topk_pooled",
     "merge_states",

@@ -74,6 +74,21 @@ void index_topk_pooled(Call& call) {
   call.run(kvsieve::index_topk_pooled, inputs, k, pooling, out);
 }
 
+void index_topk_blocks(Call& call) {
+  IndexerInputs inputs{.q = call.input("q"),
+                       .cache = call.input("cache"),
+                       .seq_lens = call.indices("seq_lens"),
+                       .block_table = call.indices("block_table"),
+                       .q_indptr = call.optional_indices("q_indptr"),
+                       .table_rows = call.optional_indices("table_rows")};
+  const std::int64_t k = call.integer("k");
+  const std::int64_t block_size = call.integer("block_size");
+  const Tensor out = call.integer_output("out");
+  call.workspace();
+  inputs.keep = keep(call);
+  call.run(kvsieve::index_topk_blocks, inputs, k, block_size, out);
+}
+
 void index_scores(Call& call) {
   IndexerInputs inputs = paged_inputs(call);
   const bool clean = call.flag("clean");
@@ -160,6 +175,7 @@ PyObject* workspace_bytes(Arguments& arguments) {
 
 KVSIEVE_FFI_CALL(index_topk)
 KVSIEVE_FFI_CALL(index_topk_pooled)
+KVSIEVE_FFI_CALL(index_topk_blocks)
 KVSIEVE_FFI_CALL(index_scores)
 KVSIEVE_FFI_CALL(index_topk_flat)
 KVSIEVE_FFI_CALL(index_scores_flat)

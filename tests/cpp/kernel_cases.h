@@ -117,6 +117,12 @@ inline IndexerInputs unscaled(Arena& a, int rows) {
   return inputs;
 }
 
+inline Call pick_head_blocks(Arena& a) {
+  IndexerInputs inputs = unscaled(a, 10);
+  inputs.weights = {};
+  return call(index_topk_blocks, inputs, 4, 128, a.output({10, 8, 4}));
+}
+
 inline Call pick_unscaled(Arena& a, int rows) {
   return call(index_topk, unscaled(a, rows), 512, TopkOutputs{a.output({rows, 512})});
 }
@@ -340,6 +346,7 @@ inline std::vector<Case> every_case() {
       {"decode_scores", [](Arena& a) { return score(a, 1); }},
       {"grouped", [](Arena& a) { return pick(a, 40, 2048); }},
       {"grouped_fp4", [](Arena& a) { return pick(a, 40, 2048, true); }},
+      {"list_groups_and_block_maxima", pick_head_blocks},
       {"decode_unscaled", [](Arena& a) { return pick_unscaled(a, 1); }},
       {"grouped_unscaled", [](Arena& a) { return pick_unscaled(a, 40); }},
       {"grouped_scores", [](Arena& a) { return score(a, 20); }},

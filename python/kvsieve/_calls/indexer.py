@@ -12,6 +12,7 @@ from kvsieve._core.workspace import indexer_bytes
 Query = Tensor | tuple[Tensor, Tensor | None]
 
 _MAX_POOL_SIZE = 64
+_MAX_BLOCK_HEADS = 16
 
 
 def _split_query(call: str, q: Query) -> tuple[Tensor, Tensor | None]:
@@ -54,6 +55,11 @@ def _new_tokens(q: Tensor, k: int, pool_size: int) -> Tensor:
     return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.int32)
 
 
+def _new_blocks(q: Tensor, k: int) -> Tensor:
+    heads = q.shape[1] if q.ndim == 3 and q.shape[1] <= _MAX_BLOCK_HEADS else 0
+    return q.new_empty(count_rows(q, 3, MAX_ROWS), heads, k if 0 < k <= MAX_K else 0, dtype=torch.int32)
+
+
 def _new_scores(q: Tensor, cache: Tensor, block_table: Tensor, max_seq_len: int | None) -> Tensor:
     width = table_capacity(cache, block_table) if max_seq_len is None else max(max_seq_len, 0)
     return q.new_empty(count_rows(q, 3, MAX_ROWS), width, dtype=torch.float32)
@@ -87,7 +93,7 @@ def _pooled_scratch_bytes(q: Tensor, k: int, q_indptr: Tensor | None, prefix_gro
     return indexer_bytes(q.get_device(), k, q_indptr is None and prefix_groups is None) if 0 < k <= MAX_K else 0
 
 
-def _flat_scratch_bytes(q: Tensor, k: int) -> int:
+def _full_scratch_bytes(q: Tensor, k: int) -> int:
     return indexer_bytes(q.get_device(), k, False) if 0 < k <= MAX_K else 0
 
 
@@ -191,6 +197,36 @@ def index_topk_pooled(
     """
 
 
+@declare(_KEEP, results={"out": _new_blocks}, scratch_bytes=_full_scratch_bytes)
+def index_topk_blocks(
+    q: Tensor,
+    cache: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    k: int,
+    block_size: int,
+    *,
+    keep: tuple[int, int] = (0, 1),
+    q_indptr: Tensor | None = None,
+    table_rows: Tensor | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Picks each head's k best blocks. A block scores the maximum of q[t, h] . key over the keys that the row sees.
+
+    Arguments that `index_topk` has too mean the same.
+
+    Args:
+        q: [T, H, D] in the dtype of the cache, with 1 to 16 heads.
+        cache: bfloat16 or float8_e4m3fn [pages, page_size, D], keys without scales.
+        block_size: a power of two, 32 to 65536.
+        keep: (first, last). A row's first and last so many blocks are picked whatever they score, and count within k.
+
+    Returns:
+        int32 [T, H, k]: the blocks, ascending and then -1.
+    """
+
+
 @declare(_PAGED, results={"out": _new_scores})
 def index_scores(
     q: Query,
@@ -220,7 +256,7 @@ def index_scores(
     """
 
 
-@declare(_FLAT, results={"out": _new_picks}, scratch_bytes=_flat_scratch_bytes)
+@declare(_FLAT, results={"out": _new_picks}, scratch_bytes=_full_scratch_bytes)
 def index_topk_flat(
     q: Query,
     keys: Tensor,

@@ -5,6 +5,7 @@ reads lengths on the host.
 """
 
 from kvsieve.reference._attention import merge_states, mla_attention, sparse_mla_attention
+from kvsieve.reference._blocks import index_topk_blocks
 from kvsieve.reference._cache import gather_keys, new_cache, store_keys
 from kvsieve.reference._compressed_attention import prepare_latents, rotate_heads, window_slots
 from kvsieve.reference._compressor import compress
@@ -28,6 +29,7 @@ __all__ = [
     "index_scores",
     "index_scores_flat",
     "index_topk",
+    "index_topk_blocks",
     "index_topk_flat",
     "index_topk_pooled",
     "merge_states",

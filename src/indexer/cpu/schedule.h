@@ -27,7 +27,7 @@ struct Schedule {
 };
 
 // `lengths` has the number of keys to score in each row; `num_outputs` is the number of values that the call writes.
-// `grain` is a multiple of kTileKeys.
+// A RowScorer needs a `grain` that is a multiple of kTileKeys.
 Schedule make_schedule(std::span<const int> lengths, std::int64_t num_outputs, int num_threads, int grain = kTileKeys);
 
 }  // namespace kvsieve::cpu

@@ -104,17 +104,17 @@ def _draw_operands(dice: Dice, rows: int, count: int, k: int, format: str) -> tu
     return {"q": q, "weights": weights.to(dice.pick(torch.float32, *FLOATS)) if has_weights else None}, keys, typical
 
 
-def _draw_unscaled(dice: Dice, rows: int, is_seen: Tensor) -> tuple[Arguments, Tensor, Tensor]:
+def _draw_unscaled(dice: Dice, rows: int, is_seen: Tensor, most_heads: int) -> tuple[Arguments, Tensor, Tensor]:
     """As `_draw_operands`, with NaN in the keys that are not seen. Values are small integers, so products are exact."""
     dtype, dim = dice.pick(torch.bfloat16, torch.float8_e4m3fn), dice.pick(128, 256)
-    heads = dice.pick(4, 4, dice.size(32))
+    heads = dice.pick(4, 4, dice.size(most_heads))
     keys = (2 * dice.normal(len(is_seen), dim)).round().masked_fill(~is_seen[:, None], math.nan)
     q, weights = (2 * dice.normal(rows, heads, dim)).round(), dice.normal(rows, heads)
     typical = torch.full((rows, 1), 4 * math.sqrt(heads * dim), device=dice.device)
     return {"q": q.to(dtype), "weights": dice.pick(weights, None)}, keys.to(dtype), typical
 
 
-def _paged_batch(dice: Dice, has_prefix: bool = False) -> _Batch:
+def _paged_batch(dice: Dice, has_prefix: bool = False, for_blocks: bool = False) -> _Batch:
     has_requests, kind = dice.maybe() and not has_prefix, draw_cache_kind(dice)
     rows, requests, longest, k = _draw_shape(dice, has_requests)
     if has_prefix:  # a GPU shares no reads in a small batch
@@ -128,8 +128,8 @@ def _paged_batch(dice: Dice, has_prefix: bool = False) -> _Batch:
     most_slots = _MOST_KEYS * dice.scale // dice.pick(1, 8)
     paging = draw_paging(dice, dice.ints(lasts), width, kind.page_size, most_slots, has_prefix=has_prefix)
 
-    if dice.maybe(0.15):
-        arguments, values, typical = _draw_unscaled(dice, rows, paging.is_seen)
+    if for_blocks or dice.maybe(0.15):
+        arguments, values, typical = _draw_unscaled(dice, rows, paging.is_seen, 16 if for_blocks else 32)
         arguments["cache"] = values.unflatten(0, (-1, kind.page_size))
     else:
         arguments, keys, typical = _draw_operands(dice, rows, len(paging.order), k, kind.format)
@@ -260,6 +260,16 @@ def index_topk_pooled(dice: Dice) -> Trial:
 
     out = dice.output(rows, (k + 1) * size - 1)
     return Trial(arguments | {"token_lens": dice.index(token_lens), "k": k, "pool_size": size, "out": out}, expect)
+
+
+@recipe("index_topk_blocks", cases=2, takes_workspace=True)
+def index_topk_blocks(dice: Dice) -> Trial:
+    """The products are exact, so the picks must be the reference's."""
+    arguments = passed(_paged_batch(dice, for_blocks=True).arguments, "weights")
+    k = dice.pick(16, 2, dice.size(40))
+    arguments |= {"k": k, "block_size": dice.pick(128, 32, 32, 64), "keep": (k // dice.pick(2, 50), min(k // 2, 1))}
+    out = dice.output(*arguments["q"].shape[:2], k)
+    return Trial(arguments | {"out": out}, lambda got, wanted: reference.index_topk_blocks(**passed(wanted)))
 
 
 @recipe("find_prefix_groups")
