@@ -5,6 +5,7 @@ from typing import Any, get_args
 from .attention.check import AttentionChecker
 from .attention.contenders import ATTENTION_CONTENDERS
 from .distributed.contenders import MERGE_CONTENDERS
+from .gqa.contenders import GQA_CONTENDERS
 from .harness.case import JobKind
 from .harness.contender import Call, Contender, Result
 from .harness.floor import floor
@@ -49,6 +50,7 @@ CONTENDERS: dict[str, Contender] = {
         *SELECTION_CONTENDERS,
         *ATTENTION_CONTENDERS,
         *SPARSE_CONTENDERS,
+        *GQA_CONTENDERS,
         *SWAP_CONTENDERS,
         *MODEL_CONTENDERS,
         *MERGE_CONTENDERS,

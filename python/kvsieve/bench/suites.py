@@ -3,6 +3,7 @@
 from . import overhead
 from .attention import suites as dense
 from .distributed.suites import distributed
+from .gqa.suites import gqa_attention, gqa_picks
 from .harness.suite import Suite
 from .indexer import suites as indexer
 from .indexer.untuned import untuned
@@ -18,7 +19,7 @@ QUESTIONS: dict[str, tuple[str, tuple[Suite, ...]]] = {
         "How fast are keys scored and picked?",
         (
             *(indexer.decode, indexer.speculative, indexer.prefill, indexer.prefix, indexer.fp4, indexer.scores),
-            *(indexer.candidates, indexer.hard, untuned, indexer.portable),
+            *(indexer.candidates, gqa_picks, indexer.hard, untuned, indexer.portable),
         ),
     ),
     "selection": ("How fast is top-k on given scores?", (selection.topk, selection.minimax)),
@@ -26,7 +27,7 @@ QUESTIONS: dict[str, tuple[str, tuple[Suite, ...]]] = {
         "How fast is attention?",
         (
             *(sparse.sparse_decode, sparse.sparse_speculative, sparse.sparse_variants, sparse.sparse_prefill),
-            *(sparse.sparse_v41, sparse.sparse_step, dense.mla_long),
+            *(sparse.sparse_v41, sparse.sparse_step, gqa_attention, dense.mla_long),
         ),
     ),
     "layer": (

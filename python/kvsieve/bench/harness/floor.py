@@ -9,6 +9,7 @@ from kvsieve._calls.cache import read_pages
 
 from ..attention.inputs import AttentionBatch
 from ..distributed.inputs import MergeBatch
+from ..gqa.inputs import GqaBatch
 from ..indexer.inputs import Batch
 from ..model.inputs import ModelBatch
 from ..prepare.inputs import PrepareBatch
@@ -19,7 +20,16 @@ from .case import KEY_BYTES, PAGE_SIZE, Case
 from .contender import Call
 
 AnyBatch = (
-    PrepareBatch | Batch | ScoreBatch | AttentionBatch | SparseBatch | StepBatch | SwapBatch | ModelBatch | MergeBatch
+    PrepareBatch
+    | Batch
+    | ScoreBatch
+    | AttentionBatch
+    | SparseBatch
+    | StepBatch
+    | SwapBatch
+    | ModelBatch
+    | MergeBatch
+    | GqaBatch
 )
 
 _PIECE_BYTES = PAGE_SIZE * KEY_BYTES["fp8"]
@@ -36,6 +46,8 @@ def floor(batch: AnyBatch) -> dict[str, Call]:
         num_bytes = case.num_scored_pages * case.page_bytes + _token_bytes(batch.attention.case)
         read = _byte_reader(batch.attention.layers, num_bytes)
         return {"": lambda layer: read(batch.tokens[layer])}
+    if isinstance(batch, GqaBatch):
+        return {"": _byte_reader(batch.layers, case.num_scored_pages * case.page_bytes)}
     if not isinstance(batch, Batch):
         return {"": _byte_reader(batch.layers, _token_bytes(case))}
     if case.num_scored_pages == 0:

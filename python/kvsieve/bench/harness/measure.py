@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..attention.inputs import AttentionBatch
+from ..gqa.inputs import GqaBatch
 from ..indexer.inputs import ENOUGH_LAUNCHES, Batch, most_launches
 from ..selection.inputs import ScoreBatch, score_bytes
 from ..sparse import inputs as sparse
@@ -35,7 +36,7 @@ class Measurement(NamedTuple):
     result: Any  # of the last call that was measured, which reads the batch's last layer
 
 
-def launch_order(batch: Batch | AttentionBatch | SparseBatch | StepBatch, slow: bool) -> Sequence[Tensor]:
+def launch_order(batch: Batch | AttentionBatch | SparseBatch | StepBatch | GqaBatch, slow: bool) -> Sequence[Tensor]:
     """The layer that each launch of a graph reads: whole rotations, so that every layer waits equally long."""
     if slow:
         return batch.layers[-_SLOW_LAUNCHES:]

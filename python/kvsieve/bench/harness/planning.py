@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..contenders import CONTENDERS
+from ..indexer import inputs
 from ..model import measure as model
 from ..model.inputs import ModelCase
 from ..prepare.case import PrepareCase
@@ -32,6 +33,7 @@ _MAX_CPU_KEYS = {
     "swap": 1 << 16,
     "model": 1 << 16,
     "merge": 1 << 20,
+    "gqa": 1 << 16,
 }
 
 
@@ -55,6 +57,8 @@ def _input_bytes(case: Case, device: torch.device) -> int:
         return 2 * case.moved_bytes * num_layers(case)  # the copy has buffers of its own
     if isinstance(case, ModelCase):
         return case.hidden_bytes
+    if case.job == "gqa":
+        return 2 * case.num_pages * case.page_bytes * inputs.num_layers(case, device)  # they are drawn in bfloat16
     if pools := pages_by_format(case, device):
         return sum(pages * PAGE_SIZE * KEY_BYTES[format] for format, pages in pools.items())
     return 2 * score_bytes(case)  # beside given scores there may be a table with an entry for each key

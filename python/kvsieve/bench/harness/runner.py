@@ -12,6 +12,7 @@ import torch
 from ..attention.check import AttentionChecker
 from ..contenders import CONTENDERS
 from ..distributed.check import MergeChecker
+from ..gqa.check import GqaChecker
 from ..indexer.check import Checker, WrongResultError, check_scorer
 from ..model.check import ModelChecker
 from ..prepare.check import PrepareChecker
@@ -39,6 +40,7 @@ _CHECKERS: dict[JobKind, Callable[[Any], object]] = {
     "swap": SwapChecker,
     "model": ModelChecker,
     "merge": MergeChecker,
+    "gqa": GqaChecker,
 }
 _STALL_SECONDS = 20  # a peer that takes longer to raise has failed to compile, and would do so again for each case
 

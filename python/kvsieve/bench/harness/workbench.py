@@ -10,6 +10,7 @@ import torch
 from ..attention import inputs as attention
 from ..attention.inputs import AttentionBatch
 from ..distributed.inputs import MergeBatch
+from ..gqa.inputs import GqaBatch
 from ..indexer.inputs import Batch, new_pool, pool_pages
 from ..model import measure as model
 from ..model.inputs import ModelBatch
@@ -31,6 +32,7 @@ _WITHOUT_A_POOL: dict[JobKind, Callable[[Any, torch.device], AnyBatch]] = {
     "swap": SwapBatch,
     "model": ModelBatch,
     "merge": MergeBatch,
+    "gqa": GqaBatch,
 }
 
 

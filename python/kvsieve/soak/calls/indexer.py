@@ -268,8 +268,11 @@ def index_topk_blocks(dice: Dice) -> Trial:
     arguments = passed(_paged_batch(dice, for_blocks=True).arguments, "weights")
     k = dice.pick(16, 2, dice.size(40))
     arguments |= {"k": k, "block_size": dice.pick(128, 32, 32, 64), "keep": (k // dice.pick(2, 50), min(k // 2, 1))}
-    out = dice.output(*arguments["q"].shape[:2], k)
-    return Trial(arguments | {"out": out}, lambda got, wanted: reference.index_topk_blocks(**passed(wanted)))
+
+    def expect(got: Arguments, wanted: Arguments) -> None:
+        reference.index_topk_blocks(**passed(wanted))
+
+    return Trial(arguments | {"out": dice.output(*arguments["q"].shape[:2], k)}, expect)
 
 
 @recipe("find_prefix_groups")
