@@ -18,9 +18,13 @@ namespace kvsieve {
 inline constexpr int kCompressionRatio = 4;  // the tokens for each of DeepSeek-V4's index keys
 inline constexpr int kMaxTokensPerKey = 128;
 
-// What queries and keys both go through: RoPE on 64 of their 128 values, then the Hadamard transform.
+// What queries and keys both go through: RoPE on 64 of their values, then the Hadamard transform.
+//
+// They have 128 values. Without scales they may have 256, as Qwen4's do, and then take neither `last`, `hadamard`,
+// `v41_rounding` nor a LayerNorm.
 struct Rotation {
   // float32 [positions, 32, 2]: each pair's cosine and sine. It is contiguous, or has strides of 64, 1 and 32.
+  // Without a table there is no RoPE.
   Tensor table{};
   bool interleaved = false;  // pairs are neighbours, and not 32 apart
   bool last = false;         // RoPE turns the last 64 values, and not the first
@@ -30,28 +34,32 @@ struct Rotation {
   bool v41_rounding = false;
 };
 
-struct QueryInputs {
-  Tensor q{};                            // floats [rows, heads, 128]
-  Tensor weights{};                      // floats [rows, heads]
-  std::optional<double> weight_scale{};  // by default (128 * heads)^-0.5
-  ScaleRounding rounding = ScaleRounding::kNone;
-  std::int64_t tokens_per_key = 1;  // a power of two up to kMaxTokensPerKey
-  Tensor q_indptr{};  // optional, for prepare_queries: rows of no request are padding, whatever their positions
-};
-
-// All contiguous.
-struct PreparedQueries {
-  Tensor q{};         // E4M3 [rows, heads, 128]; for FP4, int8 or uint8 [rows, heads, 64]
-  Tensor q_scales{};  // given for FP4 alone: int32 [rows, heads]
-  Tensor weights{};   // float32 [rows, heads]: the weights, times weight_scale and an FP8 query's scale
-  Tensor seq_lens{};  // int32 [rows]: (position + 1) / tokens_per_key
-};
-
 // LayerNorm, or without a bias RMSNorm.
 struct Norm {
   Tensor weight{};  // float32 [128]
   Tensor bias{};    // optional, float32 [128]
   double eps = 1e-6;
+  bool unit_offset = false;  // the gain is 1 + weight, as in Qwen and MiniMax-M3
+};
+
+struct QueryInputs {
+  Tensor q{};                            // floats [rows, heads, 128]
+  Tensor weights{};                      // optional, floats [rows, heads]; by default ones
+  std::optional<double> weight_scale{};  // by default (128 * heads)^-0.5
+  ScaleRounding rounding = ScaleRounding::kNone;
+  std::int64_t tokens_per_key = 1;  // a power of two up to kMaxTokensPerKey
+  Tensor q_indptr{};  // optional, for prepare_queries: rows of no request are padding, whatever their positions
+  Norm norm{};        // optional, an RMSNorm of each head before RoPE
+  // For prepare_queries and a cache without scales: its dtype, bfloat16 or E4M3.
+  std::optional<DType> unscaled{};
+};
+
+// All contiguous.
+struct PreparedQueries {
+  Tensor q{};         // E4M3 [rows, heads, 128], or unscaled also bfloat16; for FP4, int8 or uint8 [rows, heads, 64]
+  Tensor q_scales{};  // given for FP4 alone: int32 [rows, heads]
+  Tensor weights{};   // float32 [rows, heads]: the weights, times weight_scale and an FP8 query's scale
+  Tensor seq_lens{};  // int32 [rows]: (position + 1) / tokens_per_key
 };
 
 // DeepSeek-V4's compressor. Key i pools the first halves of tokens 4i - 4 .. 4i - 1 and the second halves of tokens
@@ -68,10 +76,20 @@ struct Compressor {
   Tensor prefix_lens{};
 };
 
+// How a compressor makes an index key. The last two pool a key's own r tokens, for a power of two from 4 to 128. Their
+// state is [lines, n, a token's values] with n >= r, and a request may go back by n - r tokens.
+enum class KeyPooling : std::uint8_t {
+  kOverlapping,  // DeepSeek-V4's, as Compressor describes it
+  // GLM-5.3-Flash's. A token is 128 values and their gates, and position_bias is [r, 128]. The norm is that of each
+  // token's values, and the key gets none.
+  kGated,
+  kMean,  // Qwen's. A token has only values, and there is no position_bias.
+};
+
 // The table, q_indptr and table_rows are as in IndexerInputs. Without a compressor, `slots` may take their place.
 struct KeyInputs {
-  Tensor cache{};
-  Tensor keys{};  // floats [rows, 128]; with a compressor [rows, 512], a token's 256 values and then its 256 gates
+  Tensor cache{};  // as in IndexerInputs. E4M3 without scales saturates at 448.
+  Tensor keys{};   // floats [rows, 128]; with a compressor [rows, 512], a token's 256 values and then its 256 gates
   Tensor block_table{};
   Tensor q_indptr{};
   Tensor table_rows{};
@@ -83,6 +101,7 @@ struct KeyInputs {
   // By default kCompressionRatio with a compressor, and otherwise 1. A key is stored by the row of its last token, and
   // has the RoPE of its first.
   std::optional<std::int64_t> tokens_per_key{};
+  KeyPooling pooling = KeyPooling::kOverlapping;
 };
 
 // Rotates and quantises the queries, and scales the weights.
@@ -93,7 +112,7 @@ void prepare_queries(const Tensor& positions, const Rotation& rotation, const Qu
 void prepare_keys(const Tensor& positions, const Rotation& rotation, const KeyInputs& keys,
                   const Context& context = {});
 
-// Both at once. The queries and the keys have the same dtype.
+// Both at once. The queries and the keys have the same dtype, and the queries get the cache's format.
 void prepare_step(const Tensor& positions, const Rotation& rotation, const QueryInputs& queries, const KeyInputs& keys,
                   const PreparedQueries& out, const Context& context = {});
 

@@ -9,7 +9,7 @@ namespace {
 struct Common {
   explicit Common(Call& call)
       : positions(call.indices("positions")),
-        rotation{.table = call.input("table"),
+        rotation{.table = call.optional_input("table"),
                  .interleaved = call.flag("interleaved"),
                  .last = call.flag("last"),
                  .hadamard = call.flag("hadamard")},
@@ -22,7 +22,7 @@ struct Common {
 
 QueryInputs query_inputs(Call& call, const Common& common) {
   return {.q = call.input("q"),
-          .weights = call.input("weights"),
+          .weights = call.optional_input("weights"),
           .weight_scale = call.optional_real("weight_scale"),
           .rounding = common.rounding,
           .tokens_per_key = call.integer("tokens_per_key")};
@@ -60,12 +60,29 @@ KeyInputs key_inputs(Call& call, const Common& common) {
           .slots = call.optional_indices("slots")};
 }
 
+Norm query_norm(Call& call) {
+  return {.weight = call.optional_input("q_norm_weight"),
+          .bias = call.optional_input("q_norm_bias"),
+          .eps = call.optional_real("q_eps").value_or(Norm().eps),
+          .unit_offset = call.flag("q_unit_offset")};
+}
+
+void read_key_options(Call& call, KeyInputs& keys) {
+  keys.norm.unit_offset = call.flag("unit_offset");
+  const bool is_gated = call.flag("gated_pooling");
+  const bool is_mean = call.flag("mean_pooling");
+  keys.pooling = is_gated ? KeyPooling::kGated : is_mean ? KeyPooling::kMean : KeyPooling::kOverlapping;
+}
+
 void prepare_queries(Call& call) {
   Common common(call);
   QueryInputs queries = query_inputs(call, common);
   const PreparedQueries out = query_outputs(call);
   queries.q_indptr = call.optional_indices("q_indptr");
   common.rotation.v41_rounding = call.flag("v41_rounding");
+  queries.norm = query_norm(call);
+  if (call.flag("unscaled_bf16")) queries.unscaled = DType::kBFloat16;
+  if (call.flag("unscaled_fp8")) queries.unscaled = DType::kFloat8E4M3;
   call.run(kvsieve::prepare_queries, common.positions, common.rotation, queries, out);
 }
 
@@ -74,16 +91,20 @@ void prepare_keys(Call& call) {
   KeyInputs keys = key_inputs(call, common);
   common.rotation.v41_rounding = call.flag("v41_rounding");
   keys.tokens_per_key = call.optional_integer("tokens_per_key");
+  read_key_options(call, keys);
   call.run(kvsieve::prepare_keys, common.positions, common.rotation, keys);
 }
 
 void prepare_step(Call& call) {
   Common common(call);
-  const QueryInputs queries = query_inputs(call, common);
+  QueryInputs queries = query_inputs(call, common);
   const PreparedQueries out = query_outputs(call);
   KeyInputs keys = key_inputs(call, common);
   common.rotation.v41_rounding = call.flag("v41_rounding");
   keys.tokens_per_key = queries.tokens_per_key;
+  queries.norm = query_norm(call);
+  read_key_options(call, keys);
+  if (keys.pooling != KeyPooling::kOverlapping) queries.tokens_per_key = 1;  // index_topk_pooled counts tokens
   call.run(kvsieve::prepare_step, common.positions, common.rotation, queries, keys, out);
 }
 

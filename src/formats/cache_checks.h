@@ -5,12 +5,21 @@
 
 #include "base/checks.h"
 #include "formats/paged_cache.h"
+#include "formats/unscaled_keys.h"
 #include "kvsieve/cache.h"
 
 namespace kvsieve {
 
 // Accepts the shapes that kvsieve/cache.h lists. The format is a StoredKey.
 PagedCache check_cache(Argument cache, CacheLayout layout = CacheLayout::kPlain);
+
+// A cache with scales or without.
+struct AnyCache {
+  PagedCache pages;
+  UnscaledKeys unscaled;
+};
+
+AnyCache check_any_cache(Argument cache, CacheLayout layout);
 
 // The base-2 logarithm of a page size that is given as a number.
 int check_page_shift(const char* call, std::int64_t page_size);

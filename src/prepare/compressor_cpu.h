@@ -22,19 +22,25 @@ template <DType kType, Pooling kPooling, class Store>
 void compress(const CompressorInputs& inputs, const Context& context, const Store& store) {
   const KeyPaging& batch = inputs.batch;
   const auto run = [&]<TaskKind kKind>(int index) {
-    CompressorTask<kType, kPooling, kKind> task(inputs, index);
+    using Task = CompressorTask<kType, kPooling, kKind>;
+    Task task(inputs, index);
     task.locate([&](int row) { return request_of(batch, row); });
+    const Pooling pooling = task.pooling();
     if (task.key().exists) {
-      std::array<float, kPooling.width> pooled{};
-      for (int channel = 0; channel < kPooling.width; ++channel)
-        pooled[channel] = task.pool(channel, task.load_bias(channel));
+      std::array<typename Task::StepMoments, kMaxTokensPerKey / Task::kStep> moments;
+      for (int step = 0; step < pooling.pooled_tokens(); step += Task::kStep)
+        moments[step / Task::kStep] = task.measure(OneLane(), step);
+      const auto moments_at = [&](int step) { return moments[step / Task::kStep]; };
+      std::array<float, Task::kIsGiven ? kMaxGivenWidth : kPooling.width> pooled{};
+      for (int channel = 0; channel < pooling.width; ++channel)
+        pooled[channel] = task.pool(channel, task.load_bias(channel), moments_at);
       store(task.key(), pooled.data());
     }
     if constexpr (kKind != TaskKind::kInner) {
-      for (int channel = 0; channel < kPooling.width; ++channel) task.save(channel);
+      for (int channel = 0; channel < pooling.width; ++channel) task.save(channel);
     }
   };
-  store_in_parallel(num_compressor_tasks<kPooling>(batch), context,
+  store_in_parallel(num_compressor_tasks<kPooling>(inputs), context,
                     [&](int task) { with_task<kPooling>(batch, task, run); });
   for (int request = 0; request < batch.num_requests; ++request) StateUse<kPooling>(inputs, request).write_note();
 }

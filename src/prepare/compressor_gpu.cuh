@@ -11,13 +11,16 @@ namespace kvsieve::gpu {
 template <Pooling kPooling>
 struct CompressorBlock {
   // A thread takes several channels where a wide key has few tokens, so that more blocks fit an SM.
-  static constexpr int kChannels = kPooling.width == kVectorDim ? 1 : greater(8 / kPooling.ratio, 1);
-  static constexpr int kPoolingThreads = kPooling.width / kChannels;
+  static constexpr int kChannels = kPooling.width <= kVectorDim ? 1 : greater(8 / greater(kPooling.ratio, 1), 1);
+  // The channels of one round. Only a wide mean takes two rounds, and it has no bias.
+  static constexpr int kRoundWidth = greater(kPooling.width, kVectorDim);
+  static constexpr int kPoolingThreads = kRoundWidth / kChannels;
   static constexpr int kPoolingWarps = kPoolingThreads / kWarpLanes;
   static constexpr int kThreads = kPoolingThreads + kWarpLanes;
   static constexpr int kWarps = kPoolingWarps + 1;
 
-  // Every thread meets this barrier once. It orders the writes of `pooled` before its reads.
+  // Every thread meets this barrier once. It orders the writes of `pooled` before its reads, and the reads of whole
+  // tokens in the state before any thread saves its channels.
   __device__ __forceinline__ static void hand_over() { ptx::named_barrier<1, kThreads>(); }
 
   // All that a pooling warp does.
@@ -27,19 +30,28 @@ struct CompressorBlock {
     const auto channel = [](int i) { return threadIdx.x + i * kPoolingThreads; };
     Task task(inputs, index);
     WholeWarp::await(task.address());
-    if constexpr (kKind == TaskKind::kInner) prefetch_row<kType>(inputs, index * kRatio + warp);
+    if constexpr (kKind == TaskKind::kInner) prefetch_row<kType>(inputs, index * task.pooling().ratio + warp);
     typename Task::Bias biases[kChannels];
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) biases[i] = task.load_bias(channel(i));
     task.locate([&](int row) { return find_request(inputs.batch, row); });
+    const int width = task.pooling().width;
+    const auto moments_at = [&](int step) { return task.measure(WholeWarp(), step); };
     if (task.key().exists) {
+#pragma unroll 1
+      for (int first = 0; first < width; first += kRoundWidth) {
 #pragma unroll
-      for (int i = 0; i < kChannels; ++i) pooled[channel(i)] = task.pool(channel(i), biases[i]);
+        for (int i = 0; i < kChannels; ++i)
+          pooled[first + channel(i)] = task.pool(first + channel(i), biases[i], moments_at);
+      }
     }
     hand_over();
     if constexpr (kKind != TaskKind::kInner) {
+#pragma unroll 1
+      for (int first = 0; first < width; first += kRoundWidth) {
 #pragma unroll
-      for (int i = 0; i < kChannels; ++i) task.save(channel(i));
+        for (int i = 0; i < kChannels; ++i) task.save(first + channel(i));
+      }
     }
   }
 
@@ -68,14 +80,12 @@ struct CompressorBlock {
   }
 
  private:
-  static constexpr int kRatio = kPooling.ratio;
-  static constexpr int kTokenValues = kPooling.token_values();
-
   // Starts up to 4 KiB of a row on their way from memory, while an inner task finds out which tokens it pools.
   template <DType kType>
   __device__ __forceinline__ static void prefetch_row(const CompressorInputs& inputs, int row) {
     const unsigned byte = WholeWarp().index * ptx::kLineBytes;
-    if (row < inputs.batch.num_rows && byte < kTokenValues * sizeof(Element<kType>))
+    if (row < inputs.batch.num_rows &&
+        byte < inputs.compressor.pooling_as<kPooling>().token_values() * sizeof(Element<kType>))
       ptx::prefetch_to_l2(inputs.row(row) + byte);
   }
 };

@@ -51,10 +51,9 @@ KVSIEVE_HOST_DEVICE Fault row_fault(const RotationParams& rotation, const KeyPag
                                                     : Fault();
 }
 
-KVSIEVE_HOST_DEVICE Fault row_fault(const PrepareParams& params, V41Options v41, int row) {
-  const bool compresses = params.keys.compresses();
-  const int tokens_per_key = compresses ? kCompressionRatio : 1 << v41.key_shift;
-  return row_fault(params.rotation, params.keys.batch, params.has_keys() ? tokens_per_key : 0, row, compresses);
+KVSIEVE_HOST_DEVICE Fault row_fault(const PrepareParams& params, PrepareOptions options, int row) {
+  const int tokens_per_key = params.has_keys() ? params.tokens_per_key(options) : 0;
+  return row_fault(params.rotation, params.keys.batch, tokens_per_key, row, params.keys.compresses());
 }
 
 // Which tokens a line of the compressor's state holds. It lies in the line, so that a copy of the line has it too.
@@ -98,7 +97,7 @@ class StateUse {
     if (!first.below(inputs.rotation.num_positions)) return;
 
     start_ = first.low;
-    const int first_key = greater(start_, prefix.clamped(kMaxPositions)) / kRatio * kRatio;
+    const int first_key = greater(start_, prefix.clamped(kMaxPositions)) & -compressor.pooling_as<kPooling>().ratio;
     const bool is_fresh = start_ == 0 || first_key - kLead >= start_;
     has_tokens_ = is_fresh || (start_ <= before.end && first_key >= before.oldest);
     if (!has_tokens_) return;  // and the line holds nothing from now on
@@ -131,7 +130,6 @@ class StateUse {
   }
 
  private:
-  static constexpr int kRatio = kPooling.ratio;
   static constexpr int kLead = kPooling.lead_tokens();
   static constexpr int kSearchedRequests = 1024;  // on each side, which bounds the time
 

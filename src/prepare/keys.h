@@ -1,8 +1,7 @@
 // The work on one key: norm, rotation, quantisation, and its place in the cache.
 #pragma once
 
-#include <cmath>
-
+#include "prepare/norm.h"
 #include "prepare/params.h"
 #include "prepare/quantise.h"
 #include "prepare/rotation.h"
@@ -39,44 +38,14 @@ struct RowOwner {
   }
 };
 
-// The norm's parameters, which are loaded when it is made.
-template <class Lanes>
-class Normaliser {
- public:
-  KVSIEVE_HOST_DEVICE Normaliser(const Lanes& lanes, const PrepareKeyParams& params)
-      : lanes_(lanes), params_(params), weight_(load_floats(lanes, params.norm_weight)) {
-    if (is_layer_norm()) bias_ = load_floats(lanes, params.norm_bias);
-  }
-
-  KVSIEVE_HOST_DEVICE void normalise(LaneVector<Lanes>& vector) const {
-    if (is_layer_norm()) {
-      const float mean = mean_of(lanes_, vector, [](float value) { return value; });
-      LaneVector<Lanes>::for_each([&](int b, int i) { vector.at[b][i] -= mean; });
-    }
-    const float variance = mean_of(lanes_, vector, [](float value) { return product(value, value); });
-    const float gain = 1.0F / std::sqrt(variance + params_.eps);
-    LaneVector<Lanes>::for_each([&](int b, int i) {
-      vector.at[b][i] = product(product(vector.at[b][i], gain), weight_.at[b][i]) + bias_.at[b][i];
-    });
-  }
-
- private:
-  using Floats = RawVector<DType::kFloat32, Lanes>;
-
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_layer_norm() const { return params_.norm_bias != nullptr; }
-
-  const Lanes& lanes_;
-  const PrepareKeyParams& params_;
-  Floats weight_;
-  Floats bias_;
-};
-
 // A key's place in the cache. The page id is loaded when it is made.
 class CachePlace {
  public:
   // `key` counts a request's keys. Without `is_live` there is no place.
-  KVSIEVE_HOST_DEVICE CachePlace(const PrepareKeyParams& params, bool is_live, RawIndex table_line, int key)
+  KVSIEVE_HOST_DEVICE CachePlace(const PrepareKeyParams& params, PrepareOptions options, bool is_live,
+                                 RawIndex table_line, int key)
       : cache_(params.cache),
+        unscaled_(options.unscaled),
         holds_slots_(params.batch.holds_slots),
         key_(key),
         entry_(params.batch.entry(is_live, table_line, key, cache_.page_of(key))) {}
@@ -84,8 +53,12 @@ class CachePlace {
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool exists() const { return entry_.below(cache_.num_pages << entry_shift()); }
 
   // These two are for a place that exists.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* values() const { return cache_.values(offset()) + page_start(); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* values() const {
+    if (unscaled_.given()) return cache_.data + page_start() + static_cast<unsigned>(offset() * unscaled_.bytes());
+    return cache_.values(offset()) + page_start();
+  }
   [[nodiscard]] KVSIEVE_HOST_DEVICE std::uint8_t* scale() const {
+    if (unscaled_.given()) return nullptr;
     return cache_.scales + page_start() + static_cast<unsigned>(offset() * kScaleBytes);
   }
 
@@ -97,61 +70,93 @@ class CachePlace {
   }
 
   const PagedCache& cache_;
+  UnscaledKeys unscaled_;
   bool holds_slots_;
   int key_;
   RawIndex entry_;
 };
 
-// Normalises and rotates a key. Returns the factor of Rotator::rotate.
-template <class Lanes>
-KVSIEVE_HOST_DEVICE float transform_key(const Normaliser<Lanes>& normaliser, const Rotator<Lanes>& rotator,
-                                        V41Options v41, LaneVector<Lanes>& vector) {
-  normaliser.normalise(vector);
-  if (v41.rounds) vector.round_to_bfloat16();
-  const float factor = rotator.rotate(vector);
-  if (v41.rounds) vector.round_to_bfloat16();
-  return factor;
-}
-
-// Quantises factor * vector to the addresses of a CachePlace.
-template <class Lanes>
-KVSIEVE_HOST_DEVICE void write_key(const Lanes& lanes, const PrepareKeyParams& params, V41Options v41,
-                                   const LaneVector<Lanes>& vector, float factor, std::uint8_t* values,
-                                   std::uint8_t* scale) {
-  std::uint32_t bits = 0;
-  if (holds<E2m1>(params.cache.format)) {
-    bits = store_fp4(lanes, vector, factor, smallest_fp4_amax(v41.rounds), values);
-  } else {
-    const int chunk_stride = params.cache.chunk_stride();
-    bits = std::bit_cast<std::uint32_t>(store_fp8(lanes, vector, factor, params.rounding, values, chunk_stride));
+// A key between its norm and the cache. All the lanes make it, and then all or none write it.
+template <DType kType, class Lanes>
+class TransformedKey {
+ public:
+  // Normalises and rotates `raw`, which was loaded from `first`.
+  KVSIEVE_HOST_DEVICE TransformedKey(const Lanes& lanes, const PrepareKeyParams& params, PrepareOptions options,
+                                     const Normaliser<Lanes>& normaliser, const Rotator<Lanes>& rotator,
+                                     const RawVector<kType, Lanes>& raw, const Element<kType>* first)
+      : lanes_(lanes), params_(params), options_(options), first_(first), vector_(raw.widened()) {
+    // A pool's shares add up to 1, so the norm's weight and bias can follow the pooling of standardised tokens.
+    const bool is_standardised = options.pools && params.compressor.token_eps > 0;
+    if (!is_standardised) moments_ = normaliser.template measure<kType>(vector_, first);
+    normaliser.apply(vector_, moments_);
+    if (options.rounds) vector_.round_to_bfloat16();
+    factor_ = rotator.rotate(vector_);
+    if (options.rounds) vector_.round_to_bfloat16();
   }
-  if (lanes.index == 0) store_as(scale, bits);
+
+  // To the addresses of a CachePlace.
+  KVSIEVE_HOST_DEVICE void write(std::uint8_t* values, std::uint8_t* scale) const {
+    if (options_.unscaled.given()) return write_unscaled(values);
+    std::uint32_t bits = 0;
+    if (holds<E2m1>(params_.cache.format)) {
+      bits = store_fp4(lanes_, vector_, factor_, smallest_fp4_amax(options_.rounds), values);
+    } else {
+      const int chunk_stride = params_.cache.chunk_stride();
+      bits = std::bit_cast<std::uint32_t>(store_fp8(lanes_, vector_, factor_, params_.rounding, values, chunk_stride));
+    }
+    if (lanes_.index == 0) store_as(scale, bits);
+  }
+
+ private:
+  KVSIEVE_HOST_DEVICE void write_unscaled(std::uint8_t* values) const {
+    store_unscaled(lanes_, vector_, factor_, options_.unscaled, values);
+    if (!options_.is_wide()) return;
+    LaneVector<Lanes> second = second_half<kType, Lanes>(first_);
+    Normaliser<Lanes>(lanes_, params_.norm, options_, kVectorDim).apply(second, moments_);
+    store_unscaled(lanes_, second, 1.0F, options_.unscaled, values, 1);
+  }
+
+  const Lanes& lanes_;
+  const PrepareKeyParams& params_;
+  PrepareOptions options_;
+  const Element<kType>* first_;
+  LaneVector<Lanes> vector_;
+  Moments moments_;
+  float factor_ = 1;  // as Rotator::rotate returns it
+};
+
+// Of the floats that a compressor has pooled.
+template <class Lanes>
+KVSIEVE_HOST_DEVICE TransformedKey<DType::kFloat32, Lanes> transform_pooled(
+    const Lanes& lanes, const PrepareKeyParams& params, PrepareOptions options, const Normaliser<Lanes>& normaliser,
+    const Rotator<Lanes>& rotator, const float* pooled) {
+  const auto* const first = RawVector<DType::kFloat32, Lanes>::first_of(lanes, pooled);
+  return {lanes, params, options, normaliser, rotator, load_floats(lanes, pooled), first};
 }
 
 // Stores a row's own key, if the row is the last of that key's tokens.
 template <DType kType, class Lanes, class FindRequest>
-KVSIEVE_HOST_DEVICE void prepare_key(const Lanes& lanes, const PrepareParams& params, V41Options v41, int row,
+KVSIEVE_HOST_DEVICE void prepare_key(const Lanes& lanes, const PrepareParams& params, PrepareOptions options, int row,
                                      const FindRequest& find_request) {
   const PrepareKeyParams& keys = params.keys;
   const NearIndices::Place position_at = params.rotation.positions[row];
   const auto* const values_at = RawVector<kType, Lanes>::first_of(lanes, keys.row(row));
-  Rotator<Lanes> rotator(lanes, params.rotation);
+  Rotator<Lanes> rotator(lanes, params.rotation, options.lacks_rope);
   lanes.await(position_at.address, values_at, rotator.address());
 
   const RawIndex position = position_at.load();
   const RawVector<kType, Lanes> raw(values_at);
-  const Normaliser<Lanes> normaliser(lanes, keys);
+  const Normaliser<Lanes> normaliser(lanes, keys.norm, options);
   const RowOwner owner(keys.batch, row, find_request);
 
-  const int others = (1 << v41.key_shift) - 1;  // the key's tokens before this one
+  const int others = (1 << options.key_shift) - 1;  // the key's tokens before this one
   const bool is_live =
       owner.exists & position.below(params.rotation.num_positions) & ((position.low & others) == others);
   rotator.load(is_live ? position.low - others : 0);
-  const CachePlace place(keys, is_live, owner.table_line, position.low >> v41.key_shift);
+  const CachePlace place(keys, options, is_live, owner.table_line, position.low >> options.key_shift);
 
-  LaneVector<Lanes> vector = raw.widened();
-  const float factor = transform_key(normaliser, rotator, v41, vector);
-  if (place.exists()) write_key(lanes, keys, v41, vector, factor, place.values(), place.scale());
+  const TransformedKey<kType, Lanes> key(lanes, keys, options, normaliser, rotator, raw, values_at);
+  if (place.exists()) key.write(place.values(), place.scale());
 }
 
 }  // namespace kvsieve

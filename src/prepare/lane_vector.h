@@ -106,6 +106,20 @@ KVSIEVE_HOST_DEVICE RawVector<DType::kFloat32, Lanes> load_floats(const Lanes& l
   return Floats(Floats::first_of(lanes, floats));
 }
 
+// Writes a lane's runs of kCount scale blocks.
+template <DType kType, int kCount, class Lanes>
+KVSIEVE_HOST_DEVICE void store_runs(const Lanes& lanes, const float (&runs)[kCount][kRunOf<Lanes>], void* values,
+                                    int count = kCount) {
+  constexpr int kRun = kRunOf<Lanes>;
+  KVSIEVE_UNROLL
+  for (int b = 0; b < kCount; ++b) {
+    Words<Element<kType>, kRun> run{};
+    KVSIEVE_UNROLL
+    for (int i = 0; i < kRun; ++i) run.at[i] = round_to<kType>(runs[b][i]);
+    if (b < count) store_as(static_cast<Element<kType>*>(values) + (b * kFp4ValuesPerScale + kRun * lanes.index), run);
+  }
+}
+
 // The mean of term(value), in every lane. It adds across the scale blocks, and then neighbours in a tree.
 template <class Lanes, class Term>
 KVSIEVE_HOST_DEVICE float mean_of(const Lanes& lanes, const LaneVector<Lanes>& vector, const Term& term) {

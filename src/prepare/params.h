@@ -7,6 +7,7 @@
 #include "base/index_array.h"
 #include "formats/elements.h"
 #include "formats/paged_cache.h"
+#include "formats/unscaled_keys.h"
 #include "kvsieve/limits.h"
 #include "kvsieve/prepare.h"
 #include "paging/paged_rows.h"
@@ -33,20 +34,33 @@ struct KeyPaging {
   }
 };
 
-// What a compressor makes a key of. A token is values and then as many gates. With overlap each has two halves, and a
-// key also pools the first halves of the `ratio` tokens before its own.
+// What a compressor makes a key of. A token is values and then as many gates, if it has any. With overlap each has two
+// halves, and a key also pools the first halves of the `ratio` tokens before its own.
 struct Pooling {
   int width;  // of a key
   int ratio;  // a power of two
   bool overlaps;
+  bool has_gates = true;  // without them a key is the mean of its tokens
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int lead_tokens() const { return overlaps ? ratio : 0; }
   [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int pooled_tokens() const { return lead_tokens() + ratio; }
   [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int gates_offset() const { return overlaps ? 2 * width : width; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int token_values() const { return 2 * gates_offset(); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int token_values() const { return (has_gates ? 2 : 1) * gates_offset(); }
 };
 
 inline constexpr Pooling kIndexerPooling{kVectorDim, kCompressionRatio, true};
+
+// As a template's argument it stands for CompressorParams::pooling, which has no overlap.
+inline constexpr Pooling kGivenPooling{0, 0, false};
+inline constexpr int kMinGivenRatio = 4;
+inline constexpr int kMaxGivenWidth = 2 * kVectorDim;
+
+struct NormParams {
+  const float* weight = nullptr;
+  const float* bias = nullptr;  // null for RMSNorm
+  float eps = 0;
+  bool unit_offset = false;
+};
 
 struct RotationParams {
   NearIndices positions;
@@ -74,8 +88,9 @@ struct HeadValues {
 struct PrepareQueryParams {
   int num_queries = 0;  // rows times heads
   Divisor num_heads;
-  HeadValues q;  // each is the start of a query, and on CUDA aligned to 16 bytes
-  HeadValues weights;
+  HeadValues q;        // each is the start of a query, and on CUDA aligned to 16 bytes
+  HeadValues weights;  // without any, `q` again
+  NormParams norm;     // optional, and never with a bias
   float weight_scale = 0;
   ScaleRounding rounding = ScaleRounding::kNone;
   int ratio_shift = 0;  // log2 of the tokens for each key
@@ -87,7 +102,7 @@ struct PrepareQueryParams {
 };
 
 struct CompressorParams {
-  const float* position_bias = nullptr;  // optional, but not for the indexer
+  const float* position_bias = nullptr;  // optional, but not for kIndexerPooling
   char* state = nullptr;
   int state_line_bytes = 0;
   int num_state_lines = 0;
@@ -96,6 +111,17 @@ struct CompressorParams {
   int note_offset_bytes = 0;  // in a line
   NearIndices state_rows;     // optional
   NearIndices prefix_lens;    // optional
+  Pooling pooling{};
+  // Above 0, each token of kGivenPooling is standardised before it is pooled, as a norm with this epsilon does it.
+  float token_eps = 0;
+  bool centres_tokens = false;  // that norm is a LayerNorm
+
+  // Constants, unless it is kGivenPooling.
+  template <Pooling kPooling>
+  [[nodiscard]] KVSIEVE_HOST_DEVICE Pooling pooling_as() const {
+    if constexpr (kPooling.ratio == 0) return {pooling.width, pooling.ratio, false, pooling.has_gates};
+    return {kPooling.width, kPooling.ratio, kPooling.overlaps, kPooling.has_gates};
+  }
 };
 
 // The parts of a call's parameters that its compressor reads.
@@ -116,25 +142,53 @@ struct PrepareKeyParams {
   KeyPaging batch;
   const char* keys = nullptr;
   int row_bytes = 0;
-  const float* norm_weight = nullptr;
-  const float* norm_bias = nullptr;  // null for RMSNorm
-  float eps = 0;
+  NormParams norm;
   ScaleRounding rounding = ScaleRounding::kNone;
   CompressorParams compressor;
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const char* row(int index) const { return keys + std::int64_t{index} * row_bytes; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE bool compresses() const { return compressor.position_bias != nullptr; }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool compresses() const { return compressor.state_tokens > 0; }
 };
 
-// What only DeepSeek-V4.1 asks for. The other models have kernels in which these defaults are constants.
-struct V41Options {
+// Which PrepareOptions a GPU's kernel reads. In it the others are constants, at their defaults.
+enum class OptionSet : std::uint8_t {
+  kNone,  // the only one that runs kIndexerPooling
+  kV41,
+  kAll,
+};
+
+// What DeepSeek-V3.2 and V4 do not ask for.
+struct PrepareOptions {
+  // These two are DeepSeek-V4.1's.
   bool rounds = false;         // v41_rounding
-  std::uint8_t key_shift = 0;  // log2 of the tokens for each key, where no compressor pools them
+  std::uint8_t key_shift = 0;  // log2 of the tokens for each key, except in kIndexerPooling
+
+  bool pools = false;  // by kGivenPooling
+  bool lacks_rope = false;
+  bool lacks_weights = false;
+  bool normalises_queries = false;
+  bool has_unit_offset = false;  // in either norm
+  UnscaledKeys unscaled{};
+
+  // A wide vector is two LaneVectors. The second takes part in the RMSNorm, and in nothing else.
+  [[nodiscard]] KVSIEVE_HOST_DEVICE bool is_wide() const { return unscaled.dim > kVectorDim; }
+
+  [[nodiscard]] OptionSet smallest_set() const {
+    if (pools || lacks_rope || lacks_weights || normalises_queries || has_unit_offset || unscaled.given())
+      return OptionSet::kAll;
+    return rounds || key_shift > 0 ? OptionSet::kV41 : OptionSet::kNone;
+  }
+
+  template <OptionSet kSet>
+  [[nodiscard]] KVSIEVE_HOST_DEVICE PrepareOptions only() const {
+    if constexpr (kSet == OptionSet::kAll) return *this;
+    return kSet == OptionSet::kV41 ? PrepareOptions{rounds, key_shift} : PrepareOptions{};
+  }
 };
 
 struct PrepareParams {
   DType dtype = DType::kFloat32;  // of the queries and the keys
-  V41Options v41;
+  PrepareOptions options;
   RotationParams rotation;
   PrepareQueryParams queries;
   PrepareKeyParams keys;                   // without keys, its batch still has the rows and the q_indptr of the queries
@@ -142,6 +196,9 @@ struct PrepareParams {
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE bool has_keys() const {
     return keys.keys != nullptr && keys.batch.num_requests > 0;
+  }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int tokens_per_key(PrepareOptions known) const {
+    return keys.compresses() && !known.pools ? kCompressionRatio : 1 << known.key_shift;
   }
   [[nodiscard]] KVSIEVE_HOST_DEVICE CompressorInputs compressor_inputs() const {
     return {rotation, keys.batch, keys.compressor, keys.keys, keys.row_bytes};

@@ -19,7 +19,7 @@ void check_values(const PrepareCall& call, const PrepareParams& params, const Co
                           .num_pages = params.keys.cache.num_pages,
                           .page_size = params.keys.cache.page_size(),
                           .compressor = keys.compressor ? &*keys.compressor : nullptr,
-                          .tokens_per_key = keys.compressor ? kCompressionRatio : 1 << params.v41.key_shift};
+                          .tokens_per_key = params.tokens_per_key(params.options)};
   check_values(call.name, call.positions, params.rotation, &stored, context);
 }
 

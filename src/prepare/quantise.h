@@ -10,6 +10,7 @@
 
 #include "formats/fp4.h"
 #include "formats/key_scale.h"
+#include "formats/unscaled_keys.h"
 #include "prepare/lane_vector.h"
 
 namespace kvsieve {
@@ -44,15 +45,12 @@ KVSIEVE_HOST_DEVICE std::uint16_t e4m3_pair(float low, float high) {
 #endif
 }
 
-// Stores kCount scale blocks from kFirst on, and returns their one scale. `chunk_stride` is that of PagedCache.
+// Stores kCount scale blocks from kFirst on, times `multiplier`. `chunk_stride` is that of PagedCache.
 template <int kFirst = 0, int kCount = kScaleBlocks, class Lanes>
-KVSIEVE_HOST_DEVICE float store_fp8(const Lanes& lanes, const LaneVector<Lanes>& vector, float factor,
-                                    ScaleRounding rounding, std::uint8_t* bytes, int chunk_stride = kChunkBytes) {
+KVSIEVE_HOST_DEVICE void store_e4m3(const Lanes& lanes, const LaneVector<Lanes>& vector, float multiplier,
+                                    std::uint8_t* bytes, int chunk_stride = kChunkBytes) {
   constexpr int kRun = kRunOf<Lanes>;
   constexpr int kPiece = lesser(kRun, 8);
-  const float scale = key_scale(amax_of<kCount>(lanes, vector, kFirst, factor), rounding);
-  const float multiplier = factor / scale;
-
   const auto offset_of = [&](unsigned value) { return value / kChunkBytes * chunk_stride + value % kChunkBytes; };
   std::uint8_t* const first = bytes + offset_of(kRun * lanes.index);
   LaneVector<Lanes>::for_each([&](int b, int i) {
@@ -70,7 +68,24 @@ KVSIEVE_HOST_DEVICE float store_fp8(const Lanes& lanes, const LaneVector<Lanes>&
       store_as(piece, codes);
     }
   });
+}
+
+// The same with one scale, which it returns.
+template <int kFirst = 0, int kCount = kScaleBlocks, class Lanes>
+KVSIEVE_HOST_DEVICE float store_fp8(const Lanes& lanes, const LaneVector<Lanes>& vector, float factor,
+                                    ScaleRounding rounding, std::uint8_t* bytes, int chunk_stride = kChunkBytes) {
+  const float scale = key_scale(amax_of<kCount>(lanes, vector, kFirst, factor), rounding);
+  store_e4m3<kFirst, kCount>(lanes, vector, factor / scale, bytes, chunk_stride);
   return scale;
+}
+
+// Stores 128 values without a scale. In a wide vector they are the second half if `half` is 1.
+template <class Lanes>
+KVSIEVE_HOST_DEVICE void store_unscaled(const Lanes& lanes, LaneVector<Lanes> vector, float factor, UnscaledKeys format,
+                                        std::uint8_t* bytes, std::ptrdiff_t half = 0) {
+  if (!format.is_bfloat16) return store_e4m3(lanes, vector, factor, bytes + half * kVectorDim);
+  LaneVector<Lanes>::for_each([&](int b, int i) { vector.at[b][i] = product(vector.at[b][i], factor); });
+  store_runs<DType::kBFloat16>(lanes, vector.at, bytes + half * 2 * kVectorDim);
 }
 
 // Writes codes[b][p], the nibbles of piece p of this lane's run in scale block b.

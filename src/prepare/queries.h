@@ -1,6 +1,7 @@
 // The work on one query: a head of a row.
 #pragma once
 
+#include "prepare/norm.h"
 #include "prepare/params.h"
 #include "prepare/quantise.h"
 #include "prepare/rotation.h"
@@ -21,7 +22,8 @@ KVSIEVE_HOST_DEVICE void scale_weight(const ScaleWeightsParams& params, int inde
 
 // `index` counts the heads of all rows.
 template <DType kType, class Lanes>
-KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& params, V41Options v41, int index) {
+KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& params, PrepareOptions options,
+                                       int index) {
   const PrepareQueryParams& queries = params.queries;
   const int row = queries.num_heads.quotient(index);
   const int head = index - row * queries.num_heads;
@@ -29,8 +31,9 @@ KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& 
   const NearIndices::Place position_at = params.rotation.positions[row];
   const auto* const values_at = RawVector<kType, Lanes>::first_of(lanes, queries.q.at(row, head));
   const char* const weight_at = queries.weights.at(row, head);
-  std::uint8_t* const codes = queries.out_q + std::int64_t{index} * (has_nibbles ? kVectorDim / 2 : kVectorDim);
-  Rotator<Lanes> rotator(lanes, params.rotation);
+  const int bytes = options.unscaled.given() ? options.unscaled.bytes() : has_nibbles ? kVectorDim / 2 : kVectorDim;
+  std::uint8_t* const codes = queries.out_q + std::int64_t{index} * bytes;
+  Rotator<Lanes> rotator(lanes, params.rotation, options.lacks_rope);
   lanes.await(position_at.address, values_at, weight_at, codes, rotator.address());
 
   const RawIndex position = position_at.load();
@@ -42,16 +45,33 @@ KVSIEVE_HOST_DEVICE void prepare_query(const Lanes& lanes, const PrepareParams& 
     queries.out_seq_lens[row] = is_live ? (position.low + 1) >> queries.ratio_shift : 0;
 
   LaneVector<Lanes> vector = raw.widened();
+  const NormParams norm{queries.norm.weight, nullptr, queries.norm.eps, queries.norm.unit_offset};
+  Moments moments;
+  if (options.normalises_queries) {
+    const Normaliser<Lanes> normaliser(lanes, norm, options);
+    moments = normaliser.template measure<kType>(vector, values_at);
+    normaliser.apply(vector, moments);
+    if (options.rounds) vector.round_to_bfloat16();
+  }
   const float factor = rotator.rotate(vector);
-  if (v41.rounds) vector.round_to_bfloat16();
+  if (options.rounds) vector.round_to_bfloat16();
   float q_scale = 1.0F;
-  if (has_nibbles) {
-    const std::uint32_t scales = store_fp4(lanes, vector, factor, smallest_fp4_amax(v41.rounds), codes);
+  if (options.unscaled.given()) {
+    store_unscaled(lanes, vector, factor, options.unscaled, codes);
+  } else if (has_nibbles) {
+    const std::uint32_t scales = store_fp4(lanes, vector, factor, smallest_fp4_amax(options.rounds), codes);
     if (lanes.index == 0) queries.out_scales[index] = scales;
   } else {
     q_scale = store_fp8(lanes, vector, factor, queries.rounding, codes);
   }
-  if (lanes.index == 0) queries.out_weights[index] = scaled_weight(weight.value(), queries.weight_scale, q_scale);
+  if (options.is_wide()) {
+    LaneVector<Lanes> second = second_half<kType, Lanes>(values_at);
+    if (options.normalises_queries) Normaliser<Lanes>(lanes, norm, options, kVectorDim).apply(second, moments);
+    store_unscaled(lanes, second, 1.0F, options.unscaled, codes, 1);
+  }
+  if (lanes.index == 0)
+    queries.out_weights[index] =
+        scaled_weight(options.lacks_weights ? 1.0F : weight.value(), queries.weight_scale, q_scale);
 }
 
 }  // namespace kvsieve

@@ -42,15 +42,17 @@ class Rotator {
   static constexpr int kRun = kRunOf<Lanes>;
 
  public:
-  KVSIEVE_HOST_DEVICE Rotator(const Lanes& lanes, const RotationParams& params)
-      : lanes_(lanes),
-        params_(params),
-        first_(params.table + floats_before(params.interleaved ? kRun * lanes.index / 2 : kRun * lanes.index)),
-        second_(first_ + floats_before(params.interleaved ? kFp4ValuesPerScale / 2 : kRun / 2)) {}
+  KVSIEVE_HOST_DEVICE Rotator(const Lanes& lanes, const RotationParams& params, bool lacks_rope = false)
+      : lanes_(lanes), params_(params), lacks_rope_(lacks_rope) {
+    if (lacks_rope) return;
+    first_ = params.table + floats_before(params.interleaved ? kRun * lanes.index / 2 : kRun * lanes.index);
+    second_ = first_ + floats_before(params.interleaved ? kFp4ValuesPerScale / 2 : kRun / 2);
+  }
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE const float* address() const { return second_; }
 
   KVSIEVE_HOST_DEVICE void load(unsigned position) {
+    if (lacks_rope_) return;
     angles_[0] = load_angles(first_ + std::size_t{position} * kRopeValues);
     angles_[1] = load_angles(second_ + std::size_t{position} * kRopeValues);
   }
@@ -76,6 +78,7 @@ class Rotator {
 
   // RoPE alone, on the lane's runs in the two scale blocks that it turns.
   KVSIEVE_HOST_DEVICE void rope(float (&low)[kRun], float (&high)[kRun]) const {
+    if (lacks_rope_) return;
     if (params_.interleaved) {
       turn_neighbours(low, angles_[0]);
       turn_neighbours(high, angles_[1]);
@@ -124,8 +127,9 @@ class Rotator {
 
   const Lanes& lanes_;
   const RotationParams& params_;
-  const float* first_;
-  const float* second_;
+  bool lacks_rope_;
+  const float* first_ = nullptr;
+  const float* second_ = nullptr;
   Angles angles_[2]{};
 };
 

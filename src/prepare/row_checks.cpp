@@ -72,6 +72,10 @@ IndexerParams check_page_table(const Argument& rows, const Paging& paging) {
   return paged;
 }
 
+NearIndices check_positions(const Argument& rows, const Tensor& positions) {
+  return near_indices(rows.sibling("positions", positions).indices().shape_or_column({rows.size(0)}, &rows));
+}
+
 RotationParams check_rotation(const Argument& rows, const Tensor& positions, const char* table_name,
                               const Rotation& rotation) {
   constexpr int kPairs = kRopeValues / 2;
@@ -81,14 +85,13 @@ RotationParams check_rotation(const Argument& rows, const Tensor& positions, con
       table.stride(0, kRopeValues) == kRopeValues && table.stride(1) == 1 && table.stride(2) == kPairs;
   if (!is_planar) table.contiguous_from(0);
   if (table.on_cuda()) table.aligned(kCudaVectorAlignment, 0);
-  return {
-      .positions = near_indices(rows.sibling("positions", positions).indices().shape_or_column({rows.size(0)}, &rows)),
-      .table = static_cast<const float*>(rotation.table.data),
-      .num_positions = static_cast<int>(std::min<std::int64_t>(table.size(0), kMaxPositions)),
-      .is_planar = is_planar,
-      .interleaved = rotation.interleaved,
-      .last = rotation.last,
-      .hadamard = rotation.hadamard};
+  return {.positions = check_positions(rows, positions),
+          .table = static_cast<const float*>(rotation.table.data),
+          .num_positions = static_cast<int>(std::min<std::int64_t>(table.size(0), kMaxPositions)),
+          .is_planar = is_planar,
+          .interleaved = rotation.interleaved,
+          .last = rotation.last,
+          .hadamard = rotation.hadamard};
 }
 
 CompressorParams check_compressor(const Argument& tokens, const Compressor& compressor, Pooling pooling,
@@ -130,7 +133,8 @@ CompressorParams check_compressor(const Argument& tokens, const Compressor& comp
           .short_ring_tokens = static_cast<int>(count) - (pooling.overlaps ? pooling.ratio : 1),
           .note_offset_bytes = static_cast<int>(note_offset) * state.element_bytes(),
           .state_rows = lines,
-          .prefix_lens = prefix_lens};
+          .prefix_lens = prefix_lens,
+          .pooling = pooling};
 }
 
 int check_tokens_per_key(const char* call, std::int64_t tokens_per_key) {

@@ -29,6 +29,8 @@ KeyPaging check_rows(const Argument& rows, const Tensor& q_indptr);
 // The same table as index_topk would read it, if a page held one key.
 IndexerParams check_page_table(const Argument& rows, const Paging& paging);
 
+NearIndices check_positions(const Argument& rows, const Tensor& positions);
+
 RotationParams check_rotation(const Argument& rows, const Tensor& positions, const char* table_name,
                               const Rotation& rotation);
 

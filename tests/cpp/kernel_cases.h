@@ -265,6 +265,19 @@ inline Call prepare_v41(Arena& a) {
       PreparedQueries{a.output({8, 4, 64}, kUInt8), a.output({8, 4}), a.output({8, 4}, kFloat32), a.output({8})});
 }
 
+inline Call prepare_pools(Arena& a) {
+  const KeyInputs keys{.cache = a.output({2, 64, 128}, kBFloat16),
+                       .keys = a.floats({8, 256}),
+                       .block_table = a.ints({1, 1}, 1),
+                       .q_indptr = a.ints({2}, 0, 8),
+                       .norm = {a.floats({128}), a.floats({128})},
+                       .compressor = Compressor{a.floats({4, 128}), a.floats({1, 6, 256})},
+                       .pooling = KeyPooling::kGated};
+  return call(prepare_step, a.ints({8}, 0, 1), Rotation{a.floats({8, 32, 2})},
+              QueryInputs{.q = a.floats({8, 4, 128}), .norm = {a.floats({128})}}, keys,
+              PreparedQueries{a.output({8, 4, 128}, kBFloat16), {}, a.output({8, 4}, kFloat32), a.output({8})});
+}
+
 inline Call compress(Arena& a, int ratio) {
   const int rows = 2 * ratio + 3;
   const int width = ratio == 1 ? 512 : ratio == 4 ? 2048 : 1024;
@@ -385,6 +398,7 @@ inline std::vector<Case> every_case() {
       {"prepare", [](Arena& a) { return prepare(a, false); }},
       {"prepare_compressed", [](Arena& a) { return prepare(a, true); }},
       {"prepare_v41", prepare_v41},
+      {"prepare_pools", prepare_pools},
       {"prepare_latents_1", [](Arena& a) { return compress(a, 1); }},
       {"prepare_latents_2", [](Arena& a) { return compress(a, 2); }},
       {"prepare_latents_4", [](Arena& a) { return compress(a, 4); }},

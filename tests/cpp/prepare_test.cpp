@@ -11,6 +11,7 @@
 
 #include "host_support.h"
 #include "prepare/arguments.h"
+#include "prepare/compressor.h"
 #include "prepare/heads/head.h"
 #include "prepare/keys.h"
 #include "prepare/latents/latent.h"
@@ -110,8 +111,8 @@ struct Step {
   void run_on_lanes() const {
     const PrepareParams params = check_arguments({"test", rows, rotation, &queries, &out, &keys});
     on_lanes<kLanes>([&](const auto& lanes, int row) {
-      prepare_query<DType::kBFloat16>(lanes, params, params.v41, row);
-      prepare_key<DType::kBFloat16>(lanes, params, params.v41, row, [](int own) { return own; });
+      prepare_query<DType::kBFloat16>(lanes, params, params.options, row);
+      prepare_key<DType::kBFloat16>(lanes, params, params.options, row, [](int own) { return own; });
     });
   }
 };
@@ -136,6 +137,114 @@ TEST(Prepare, AnyNumberOfLanesWritesTheSameBytes) {
   expect_the_bytes_of_one_lane<4>();
   expect_the_bytes_of_one_lane<16>();
   expect_the_bytes_of_one_lane<32>();
+}
+
+// Two rows of one head as Qwen and MiniMax-M3 have them. Bit 0 of `variant` chooses bfloat16, bit 1 256 values, and
+// bit 2 leaves RoPE out.
+template <int kLanes>
+std::vector<std::uint8_t> unscaled_bytes(int variant) {
+  const Step step(variant);
+  const DType dtype = (variant & 1) != 0 ? DType::kBFloat16 : DType::kFloat8E4M3;
+  const int dim = (variant & 2) != 0 ? 256 : 128;
+  std::vector<float> floats(step.floats);
+  floats.insert(floats.end(), step.floats.rbegin(), step.floats.rend());
+  constexpr std::size_t kCacheBytes = sizeof(std::uint16_t[4][256]);
+  std::vector<std::uint8_t> bytes(2 * kCacheBytes);  // the cache, and then the queries
+
+  const Rotation rotation{.table = (variant & 4) != 0 ? Tensor() : step.rotation.table, .hadamard = false};
+  const Norm norm{.weight = contiguous(floats.data(), DType::kFloat32, {dim}), .unit_offset = true};
+  const QueryInputs queries{.q = contiguous(floats.data(), DType::kFloat32, {kRows, 1, dim}), .norm = norm};
+  const KeyInputs keys{.cache = contiguous(bytes.data(), dtype, {1, 4, dim}),
+                       .keys = contiguous(floats.data(), DType::kFloat32, {kRows, dim}),
+                       .block_table = step.keys.block_table,
+                       .norm = norm};
+  PreparedQueries out = step.out;
+  out.q = contiguous(&bytes[kCacheBytes], dtype, {kRows, 1, dim});
+  out.q_scales = {};
+  if constexpr (kLanes == 1) {
+    prepare_step(step.rows, rotation, queries, keys, out);
+  } else {
+    const PrepareParams params = check_arguments({"test", step.rows, rotation, &queries, &out, &keys});
+    on_lanes<kLanes>([&](const auto& lanes, int row) {
+      prepare_query<DType::kFloat32>(lanes, params, params.options, row);
+      prepare_key<DType::kFloat32>(lanes, params, params.options, row, [](int own) { return own; });
+    });
+  }
+  return bytes;
+}
+
+TEST(Prepare, AnyNumberOfLanesWritesTheSameUnscaledBytes) {
+  for (int variant = 0; variant < 8; ++variant) {
+    const std::vector<std::uint8_t> one = unscaled_bytes<1>(variant);
+    EXPECT_NE(one, std::vector<std::uint8_t>(one.size()));
+    EXPECT_EQ(unscaled_bytes<4>(variant), one) << variant;
+    EXPECT_EQ(unscaled_bytes<16>(variant), one) << variant;
+    EXPECT_EQ(unscaled_bytes<32>(variant), one) << variant;
+  }
+}
+
+// One request completes a pool of 8 tokens, of which the first 6 are in its state.
+std::vector<std::uint8_t> pooled_bytes(KeyPooling pooling, bool on_a_warp) {
+  constexpr int kRatio = 8;
+  constexpr int kWidth = 256;  // of a token, in both poolings
+  const bool is_gated = pooling == KeyPooling::kGated;
+  const int dim = is_gated ? 128 : 256;
+  std::vector<float> floats(std::size_t{kRatio} * kWidth);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::normal_distribution<float> normal;
+  std::ranges::generate(floats, [&] { return normal(random); });
+  std::vector<float> state(floats.size());
+  std::vector<std::uint8_t> cache(sizeof(std::uint16_t[kWidth]));
+  std::array<std::int32_t, kRatio> positions{0, 1, 2, 3, 4, 5, 6, 7};
+  std::array<std::int32_t, 2> bounds{0, 6};
+
+  const auto parameter = [&](std::initializer_list<std::int64_t> shape) {
+    return contiguous(floats.data(), DType::kFloat32, shape);
+  };
+  const Rotation rotation{.hadamard = is_gated};
+  KeyInputs keys{.cache = contiguous(cache.data(), DType::kBFloat16, {1, 1, dim}),
+                 .keys = parameter({6, kWidth}),
+                 .block_table = contiguous(positions.data(), DType::kInt32, {1, 1}),
+                 .q_indptr = contiguous(bounds.data(), DType::kInt32, {2}),
+                 .norm = {parameter({dim}), is_gated ? parameter({dim}) : Tensor()},
+                 .compressor = Compressor{is_gated ? parameter({kRatio, dim}) : Tensor(),
+                                          contiguous(state.data(), DType::kFloat32, {1, kRatio, kWidth})},
+                 .tokens_per_key = kRatio,
+                 .pooling = pooling};
+  prepare_keys(contiguous(positions.data(), DType::kInt32, {6}), rotation, keys);
+
+  bounds[1] = 2;
+  keys.keys = contiguous(&floats[std::size_t{6} * kWidth], DType::kFloat32, {2, kWidth});
+  const Tensor rows = contiguous(&positions[6], DType::kInt32, {2});
+  if (!on_a_warp) {
+    prepare_keys(rows, rotation, keys);
+    return cache;
+  }
+  const PrepareParams params = check_arguments({"test", rows, rotation, nullptr, nullptr, &keys});
+  std::array<float, kWidth> pooled{};
+  on_lanes<32>([&](const auto& lanes, int row) {
+    CompressorTask<DType::kFloat32, kGivenPooling, TaskKind::kEdge> task(params.compressor_inputs(), 0);
+    task.locate([](int) { return 0; });
+    if (row == 0) {
+      for (int channel = static_cast<int>(lanes.index); channel < dim; channel += 32) {
+        pooled[channel] = task.pool(channel, task.load_bias(channel), [&](int at) { return task.measure(lanes, at); });
+      }
+      return lanes.shared->barrier.arrive_and_wait();
+    }
+    const CachePlace place(params.keys, params.options, task.key().exists, task.key().table_line, task.key().index);
+    transform_pooled(lanes, params.keys, params.options, Normaliser(lanes, params.keys.norm, params.options),
+                     Rotator(lanes, params.rotation, true), pooled.data())
+        .write(place.values(), place.scale());
+  });
+  return cache;
+}
+
+TEST(Prepare, AWarpPoolsAsOneLaneDoes) {
+  for (const KeyPooling pooling : {KeyPooling::kGated, KeyPooling::kMean}) {
+    const std::vector<std::uint8_t> one = pooled_bytes(pooling, false);
+    EXPECT_NE(one, std::vector<std::uint8_t>(one.size()));
+    EXPECT_EQ(pooled_bytes(pooling, true), one);
+  }
 }
 
 // Two rows of 512 values, which serve as heads and as tokens.

@@ -9,6 +9,7 @@ import torch
 
 import kvsieve
 from kvsieve import reference
+from kvsieve._calls.prepare import UNSCALED_DTYPES, format_of
 from kvsieve.bench.prepare.history import fill_state
 from kvsieve.reference._cache import _from_fp4, _Pages
 from support.inputs import HEAD_DIM, seeded
@@ -62,7 +63,7 @@ class Step:
     """The arguments of `prepare_step`."""
 
     q: torch.Tensor
-    weights: torch.Tensor
+    weights: torch.Tensor | None
     cache: torch.Tensor
     keys: torch.Tensor
     positions: torch.Tensor
@@ -73,12 +74,15 @@ class Step:
     q_indptr: torch.Tensor | None = None
     table_rows: torch.Tensor | None = None
     slots: torch.Tensor | None = None
+    pooling: str | None = None
+    pool_size: int | None = None
+    q_norm: kvsieve.Norm | None = None
 
     replace = dataclasses.replace
 
     @property
     def format(self):
-        return "fp4" if self.cache.shape[-1] == 68 else "fp8"
+        return format_of("format", self.cache)
 
     def with_compressor(self, **fields):
         return self.replace(compressor=self.compressor._replace(**fields))
@@ -100,10 +104,12 @@ class Step:
         return Step(**{name: copied(value) for name, value in vars(self).items()})
 
     def run(self, module=kvsieve, **keywords):
-        return module.prepare_step(self.q, self.weights, *self._key_arguments(), **self._key_options(), **keywords)
+        keywords = {**self._key_options(), "q_norm": self.q_norm, **keywords}
+        return module.prepare_step(self.q, self.weights, *self._key_arguments(), **keywords)
 
     def run_queries(self, module=kvsieve, **keywords):
-        keywords = {"format": self.format, "tokens_per_key": 1 if self.compressor is None else 4, **keywords}
+        tokens_per_key = 1 if self.compressor is None or self.pooling else 4
+        keywords = {"format": self.format, "tokens_per_key": tokens_per_key, "q_norm": self.q_norm, **keywords}
         return module.prepare_queries(self.q, self.weights, self.positions, self.rotation, **keywords)
 
     def run_keys(self, module=kvsieve, **keywords):
@@ -113,7 +119,8 @@ class Step:
         return self.cache, self.keys, self.positions, self.block_table, self.norm, self.rotation
 
     def _key_options(self):
-        return {name: getattr(self, name) for name in ("compressor", "q_indptr", "table_rows", "slots")}
+        pools = {"pooling": self.pooling, "tokens_per_key": self.pool_size} if self.pooling else {}
+        return {name: getattr(self, name) for name in ("compressor", "q_indptr", "table_rows", "slots")} | pools
 
 
 def make_step(
@@ -155,6 +162,33 @@ def make_step(
     )
 
 
+def make_model_step(device, requests, model, *, format=None, dim=HEAD_DIM, pool_size=4, state_tokens=None, **keywords):
+    """As make_step, for "glm" (GLM-5.3-Flash), "qwen" or "minimax"."""
+    step = make_step(device, requests, **keywords)
+    normal = functools.partial(torch.randn, device=device, generator=seeded(device, 1))
+    rows, heads, dtype = *step.q.shape[:2], step.q.dtype
+    format = format or ("fp8" if model == "glm" else "unscaled_bf16")
+    if format in UNSCALED_DTYPES:
+        shape = (*step.cache.shape[:2], dim * UNSCALED_DTYPES[format].itemsize)
+        step.cache = step.cache.new_full(shape, UNWRITTEN).view(UNSCALED_DTYPES[format])
+    else:
+        step.cache = kvsieve.new_cache(*step.cache.shape[:2], format=format, device=device).fill_(UNWRITTEN)
+    width = 2 * dim if model == "glm" else dim
+    step.q = 3 * normal(rows, heads, dim).to(dtype)
+    step.keys = (normal(rows, width) * (0.2 + normal(rows, 1).abs()) + normal(rows, 1)).to(dtype)
+    if model == "glm":
+        step.rotation = kvsieve.Rotation(None)
+    else:
+        step.norm, step.q_norm = (kvsieve.Norm(normal(dim) / 4, unit_offset=True) for _ in range(2))
+        step.weights, step.rotation = None, step.rotation._replace(hadamard=False)
+    if model != "minimax":
+        step.pooling, step.pool_size = "gated" if model == "glm" else "mean", pool_size
+        state = normal(len(requests), state_tokens or pool_size + 3, width).to(dtype)
+        fill_state(state, [first for first, _ in requests], step.rotation, pool_size, step.pooling)
+        step.compressor = kvsieve.Compressor(normal(pool_size, dim) if model == "glm" else None, state)
+    return step
+
+
 def as_bytes(tensor):
     return tensor.contiguous().flatten().view(torch.uint8).cpu()
 
@@ -189,7 +223,7 @@ def assert_near(got, expected, format, what):
     __tracebackhide__ = True
     sizes = expected.abs().amax(dim=1, keepdim=True)
     errors = (got - expected).abs()
-    beyond = ~(errors <= sizes * (0.34 if format == "fp4" else 0.08))
+    beyond = ~(errors <= sizes * {"fp4": 0.34, "unscaled_bf16": 0.008}.get(format, 0.08))
     assert not beyond.any(), f"{what}: vectors {beyond.any(dim=1).nonzero().flatten()[:8].tolist()} are wrong"
     moved = int((errors > 1e-5 * sizes).sum())
     assert moved <= 2 + 0.004 * (expected != 0).sum(), f"{what}: {moved} of {got.numel()} values have other codes"
@@ -207,6 +241,8 @@ def dequantised_queries(prepared):
 
 def dequantised_keys(cache, layout="plain"):
     """Float64 [slots, 128]."""
+    if format_of("dequantised_keys", cache) in UNSCALED_DTYPES:
+        return cache.flatten(0, -2).double()
     pages = _Pages(cache, layout)
     values, scales = pages.read(torch.arange(pages.count * pages.size, device=cache.device))
     if pages.is_fp4:
@@ -226,7 +262,9 @@ def check_keys(step, expected, layout="plain"):
     """Of a step that has run, and a copy of it that the reference has run."""
     __tracebackhide__ = True
     got, wanted = dequantised_keys(step.cache, layout), dequantised_keys(expected.cache, layout)
-    blank = dequantised_keys(torch.full_like(step.cache[:1], UNWRITTEN), layout)[:1]
+    blank = dequantised_keys(
+        torch.full_like(step.cache[:1].view(torch.uint8), UNWRITTEN).view(step.cache.dtype), layout
+    )[:1]
     is_written = (wanted != blank).any(dim=1)
     assert (got[~is_written] == blank).all(), "a slot that has no key was written"
     assert_near(got[is_written], wanted[is_written], step.format, "keys")
@@ -250,8 +288,13 @@ V4 = {"compressed": True, "layer_norm": False, "interleaved": True, "last": True
 class Conversation:
     """Requests of known tokens, fed to the compressor in pieces."""
 
-    def __init__(self, device, lengths, **keywords):
-        self.whole = make_step(device, [(0, length) for length in lengths], **V4, **keywords)
+    def __init__(self, device, lengths, model=None, **keywords):
+        requests = [(0, length) for length in lengths]
+        self.whole = (
+            make_model_step(device, requests, model, **keywords)
+            if model
+            else make_step(device, requests, **V4, **keywords)
+        )
         self.whole.compressor.state.fill_(math.nan)
         self.step = self.whole.copy()
         self.tokens = self.whole.keys.split(lengths)

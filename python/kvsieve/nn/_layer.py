@@ -10,7 +10,7 @@ from torch.cuda import Event, Stream
 
 import kvsieve
 from kvsieve._calls.indexer import check_picks
-from kvsieve._calls.prepare import HEAD_DIM, PreparedQueries, empty_queries, holds_fp4
+from kvsieve._calls.prepare import HEAD_DIM, PreparedQueries, empty_queries, format_of
 from kvsieve._core.arguments import DeviceLike, as_int, check_tensors
 from kvsieve._core.library import MAX_K
 from kvsieve.nn._config import Config
@@ -145,8 +145,8 @@ class Indexer(nn.Module):
             workspace,
         )
         paging: dict[str, Any] = {"q_indptr": q_indptr, "table_rows": table_rows, "layout": layout}
-        is_fp4 = holds_fp4(self._name, cache)
-        prepared = empty_queries(x, x.shape[0], self.num_heads, is_fp4)
+        format = format_of(self._name, cache)
+        prepared = empty_queries(x, x.shape[0], self.num_heads, format)
 
         if streams:
             with forked(x.device, streams) as branches:
@@ -160,11 +160,11 @@ class Indexer(nn.Module):
                     if branches.weights != branches.queries:
                         branches.queries.wait_stream(branches.weights)
                         weights.record_stream(branches.queries)
-                    self._prepare_queries(q, weights, positions, q_indptr, is_fp4, prepared)
+                    self._prepare_queries(q, weights, positions, q_indptr, format, prepared)
         elif not stores_keys:
             weights = self.weights_proj(x)
             self._prepare_queries(
-                self._project_queries(q_lora, q_lora_ready), weights, positions, q_indptr, is_fp4, prepared
+                self._project_queries(q_lora, q_lora_ready), weights, positions, q_indptr, format, prepared
             )
         else:
             keys, weights = self._project_keys(source), self.weights_proj(x)
@@ -327,10 +327,10 @@ class Indexer(nn.Module):
         return q
 
     def _prepare_queries(
-        self, q: Tensor, weights: Tensor, positions: Tensor, q_indptr: Tensor | None, is_fp4: bool, out: PreparedQueries
+        self, q: Tensor, weights: Tensor, positions: Tensor, q_indptr: Tensor | None, format: str, out: PreparedQueries
     ) -> None:
         kvsieve.prepare_queries(
-            q, weights, positions, self.rotation, format="fp4" if is_fp4 else "fp8",
+            q, weights, positions, self.rotation, format=format,
             tokens_per_key=self.tokens_per_key, power_of_two_scales=self.power_of_two_scales, q_indptr=q_indptr,
             out=out,
         )  # fmt: skip
@@ -353,5 +353,5 @@ class Indexer(nn.Module):
 
     def _move_table(self, _incompatible_keys: object = None) -> None:
         weight, table = self.weights_proj.weight, self.rotation.table
-        if (weight.device, is_fake(weight)) != (table.device, is_fake(table)):
+        if table is not None and (weight.device, is_fake(weight)) != (table.device, is_fake(table)):
             self.rotation = self.rotation._replace(table=self._rope.table(weight))

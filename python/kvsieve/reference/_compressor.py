@@ -1,6 +1,7 @@
-"""The compressor of DeepSeek-V4 and V4.1, and its state."""
+"""The compressor, which pools tokens into keys, and its state."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,9 +14,12 @@ if TYPE_CHECKING:
 def compress(tokens: Tensor, position_bias: Tensor | None, ratio: int = 4, width: int = 128) -> Tensor:
     """Returns the pooled float64 keys [N // ratio, width] of a request's first N tokens.
 
-    A token is values and then gates. If each of those is two halves of `width`, the keys overlap.
+    A token is values and then gates. If each of those is two halves of `width`, the keys overlap. Tokens of only
+    `width` values are averaged.
     """
     count = len(tokens) // ratio
+    if tokens.shape[1] == width:
+        return tokens[: count * ratio].double().view(count, ratio, width).mean(dim=1)
     values, gates = tokens[: count * ratio].double().view(count, ratio, 2, tokens.shape[1] // 2).unbind(dim=2)
 
     def pooled_by_each_key(windows: Tensor, absent: float) -> Tensor:
@@ -35,7 +39,7 @@ class _Ring:
     """
 
     def __init__(self, line: Tensor, ratio: int, width: int) -> None:
-        halves = line.unflatten(1, (2, -1, width))
+        halves = line.unflatten(1, (1 if line.shape[1] == width else 2, -1, width))
         self.lead = ratio if halves.shape[2] == 2 else 0  # the tokens that a key pools before its own
         self._halves = (halves[:, :, 0], halves[:-ratio, :, 1]) if self.lead else (halves[:-1, :, 0],)
         self._note = halves[-1, 0, -1].view(torch.int16)[:6]
@@ -49,7 +53,9 @@ class _Ring:
         end = start + len(tokens)
         for half, ring in enumerate(self._halves):
             latest = torch.arange(start, end, device=tokens.device)[-len(ring) :]
-            ring[latest % len(ring)] = tokens.unflatten(1, (2, len(self._halves), -1))[latest - start, :, half]
+            ring[latest % len(ring)] = tokens.unflatten(1, (ring.shape[1], len(self._halves), -1))[
+                latest - start, :, half
+            ]
 
         # The note has the end, and the earliest position at which a later call's first key may start.
         last_end, oldest = self._read_note()
@@ -76,8 +82,12 @@ def compress_batch(
     compressor: "Compressor",
     ratio: int,
     width: int,
+    normalise: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the keys that the live `rows` complete, and the row that completes each."""
+    """Returns the keys that the live `rows` complete, and the row that completes each.
+
+    `normalise` is applied to each token's values before they are pooled.
+    """
     state = compressor.state
     lines = table_rows if compressor.state_rows is None else compressor.state_rows
     keys, completing = [tokens.new_empty(0, width, dtype=torch.float64)], [rows[:0]]
@@ -90,7 +100,10 @@ def compress_batch(
         cached = 0 if compressor.prefix_lens is None else max(int(compressor.prefix_lens[request]), 0)
         # With overlap from the window before the first row's, whose own key is not wanted.
         origin = max(start // ratio * ratio - ring.lead, 0)
-        pooled = compress(torch.cat([ring.tokens(origin, start), tokens[own]]), compressor.position_bias, ratio, width)
+        known = torch.cat([ring.tokens(origin, start), tokens[own]]).double()
+        if normalise is not None:
+            known[:, :width] = normalise(known[:, :width])
+        pooled = compress(known, compressor.position_bias, ratio, width)
         last_rows = own[positions[own] % ratio == ratio - 1]
         is_new = positions[last_rows] >= cached
         keys.append(pooled[(start - origin) // ratio :][is_new])

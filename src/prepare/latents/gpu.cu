@@ -63,8 +63,8 @@ template <DType kType, int kRatio>
 void launch(const LatentParams& params, void* stream) {
   using Block = BlockOf<kRatio>;
   const int checking = Block::num_checking_blocks(params.batch, kRatio > 1);
-  const BlockEnds ends{checking,
-                       checking + (kRatio > 1 ? num_compressor_tasks<latent_pooling(kRatio)>(params.batch) : 0)};
+  const BlockEnds ends{
+      checking, checking + (kRatio > 1 ? num_compressor_tasks<latent_pooling(kRatio)>(params.compressor_inputs()) : 0)};
   const int rows = kRatio == 1 || params.out != nullptr ? params.batch.num_rows : 0;
   const LaunchShape shape{ends.tasks + ceil_div(rows, Block::kWarps), Block::kThreads};
   launch_dependent<prepare_latents_kernel<kType, kRatio>>(current_device_facts(), shape, stream, params, ends);

@@ -28,20 +28,6 @@ struct RopeValues {
   }
 };
 
-// Writes a lane's runs of kCount scale blocks.
-template <DType kType, int kCount, class Lanes>
-KVSIEVE_HOST_DEVICE void store_runs(const Lanes& lanes, const float (&runs)[kCount][kRunOf<Lanes>], void* values,
-                                    int count = kCount) {
-  constexpr int kRun = kRunOf<Lanes>;
-  KVSIEVE_UNROLL
-  for (int b = 0; b < kCount; ++b) {
-    Words<Element<kType>, kRun> run{};
-    KVSIEVE_UNROLL
-    for (int i = 0; i < kRun; ++i) run.at[i] = round_to<kType>(runs[b][i]);
-    if (b < count) store_as(static_cast<Element<kType>*>(values) + (b * kFp4ValuesPerScale + kRun * lanes.index), run);
-  }
-}
-
 // `index` counts the heads of all rows.
 template <DType kType, class Lanes>
 KVSIEVE_HOST_DEVICE void rotate_query(const Lanes& lanes, const MlaParams& params, int index) {

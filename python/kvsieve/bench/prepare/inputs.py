@@ -95,4 +95,4 @@ class PrepareBatch:
         q = normal(query_rows, case.heads, HEAD_DIM, dtype=case.dtype)
         weights = normal(query_rows, case.heads, dtype=case.dtype)
         keys = normal(self.rows, case.token_values, dtype=case.dtype)
-        return Layer(q, weights, keys, norm, compressor, empty_queries(q, query_rows, case.heads, case.format == "fp4"))
+        return Layer(q, weights, keys, norm, compressor, empty_queries(q, query_rows, case.heads, case.format))
