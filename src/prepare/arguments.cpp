@@ -91,14 +91,14 @@ AnyCache check_key_cache(const Argument& first, const KeyInputs& inputs) {
 }
 
 // For keys with a compressor.
-Pooling pooling_of(const KeyInputs& inputs, PrepareOptions options) {
+PoolShape pooling_of(const KeyInputs& inputs, PrepareOptions options) {
   if (!options.pools) return kIndexerPooling;
   return {dim_of(options.unscaled), 1 << options.key_shift, false, inputs.pooling == KeyPooling::kGated};
 }
 
 PrepareKeyParams check_keys(Argument keys, const KeyInputs& inputs, const PagedCache& cache, PrepareOptions options) {
   const int dim = dim_of(options.unscaled);
-  const Pooling pooling = pooling_of(inputs, options);
+  const PoolShape pooling = pooling_of(inputs, options);
   keys.floats().shape({"rows", inputs.compressor ? pooling.token_values() : dim}).contiguous_from(1);
   if (keys.size(0) > kMaxQueries) keys.fail_shape("at most ", kMaxQueries, " rows");
   PrepareKeyParams params{.cache = cache,

@@ -1,4 +1,4 @@
-// The compressor, for any Pooling, as tasks that may run in any order or all at once.
+// The compressor, for any PoolShape, as tasks that may run in any order or all at once.
 //
 // The state is a ring of each request's latest tokens, by position. Only the first key that a request's rows touch
 // pools tokens from it, and with overlap the second too, so each request has an *edge* task for each of those. Every
@@ -27,10 +27,10 @@ enum class TaskKind : std::uint8_t {
   kInner,
 };
 
-template <Pooling kPooling>
+template <PoolShape kPooling>
 inline constexpr int kEdgeTasks = kPooling.overlaps ? 2 : 1;  // of a request
 
-template <Pooling kPooling>
+template <PoolShape kPooling>
 int num_compressor_tasks(const CompressorInputs& inputs) {
   const KeyPaging& batch = inputs.batch;
   const int ratio = inputs.compressor.pooling_as<kPooling>().ratio;
@@ -39,7 +39,7 @@ int num_compressor_tasks(const CompressorInputs& inputs) {
 }
 
 // Calls run.operator()<kind>(index), where `index` counts the tasks of that kind.
-template <Pooling kPooling, class Run>
+template <PoolShape kPooling, class Run>
 KVSIEVE_HOST_DEVICE void with_task(const KeyPaging& batch, int task, const Run& run) {
   if (!batch.q_indptr.is_given()) return run.template operator()<TaskKind::kSingle>(task);
   const int edge_tasks = kEdgeTasks<kPooling> * batch.num_requests;
@@ -76,7 +76,7 @@ struct PooledKey {
   RawIndex table_line;
 };
 
-template <DType kType, Pooling kPooling, TaskKind kKind>
+template <DType kType, PoolShape kPooling, TaskKind kKind>
 class CompressorTask {
   static constexpr int kLead = kPooling.lead_tokens();
 
@@ -102,7 +102,7 @@ class CompressorTask {
         key_(kKind == TaskKind::kInner ? 0 : index % kEdgeTasks<kPooling>),
         position_at_(inputs.rotation.positions[kKind == TaskKind::kEdge ? 0 : row_]) {}
 
-  [[nodiscard]] KVSIEVE_HOST_DEVICE Pooling pooling() const { return compressor().template pooling_as<kPooling>(); }
+  [[nodiscard]] KVSIEVE_HOST_DEVICE PoolShape pooling() const { return compressor().template pooling_as<kPooling>(); }
   [[nodiscard]] KVSIEVE_HOST_DEVICE const char* address() const { return position_at_.address; }
 
   // For the step that starts at this one of the pooled tokens. It needs no locate().

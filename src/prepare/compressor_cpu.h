@@ -10,7 +10,7 @@
 namespace kvsieve::cpu {
 
 // Before anything is written.
-template <Pooling kPooling>
+template <PoolShape kPooling>
 void raise_state_faults(const char* call, const CompressorInputs& inputs) {
   for (int request = 0; request < inputs.batch.num_requests; ++request) {
     StateUse<kPooling>(inputs, request).fault(OneLane()).raise(call);
@@ -18,14 +18,14 @@ void raise_state_faults(const char* call, const CompressorInputs& inputs) {
 }
 
 // Calls store(key, values) for each PooledKey that exists, and brings the state up to date.
-template <DType kType, Pooling kPooling, class Store>
+template <DType kType, PoolShape kPooling, class Store>
 void compress(const CompressorInputs& inputs, const Context& context, const Store& store) {
   const KeyPaging& batch = inputs.batch;
   const auto run = [&]<TaskKind kKind>(int index) {
     using Task = CompressorTask<kType, kPooling, kKind>;
     Task task(inputs, index);
     task.locate([&](int row) { return request_of(batch, row); });
-    const Pooling pooling = task.pooling();
+    const PoolShape pooling = task.pooling();
     if (task.key().exists) {
       std::array<typename Task::StepMoments, kMaxTokensPerKey / Task::kStep> moments;
       for (int step = 0; step < pooling.pooled_tokens(); step += Task::kStep)

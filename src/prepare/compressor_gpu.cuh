@@ -8,7 +8,7 @@
 
 namespace kvsieve::gpu {
 
-template <Pooling kPooling>
+template <PoolShape kPooling>
 struct CompressorBlock {
   // A thread takes several channels where a wide key has few tokens, so that more blocks fit an SM.
   static constexpr int kChannels = kPooling.width <= kVectorDim ? 1 : greater(8 / greater(kPooling.ratio, 1), 1);

@@ -84,7 +84,7 @@ struct StateNote {
 };
 
 // A request's use of the compressor's state. No other task reads or writes its note.
-template <Pooling kPooling>
+template <PoolShape kPooling>
 class StateUse {
  public:
   KVSIEVE_HOST_DEVICE StateUse(const CompressorInputs& inputs, int request)

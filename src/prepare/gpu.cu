@@ -13,7 +13,7 @@ namespace {
 
 // The compressor of the kernels for a set of options.
 template <OptionSet kSet>
-constexpr Pooling kPoolingOf = kSet == OptionSet::kAll ? kGivenPooling : kIndexerPooling;
+constexpr PoolShape kPoolingOf = kSet == OptionSet::kAll ? kGivenPooling : kIndexerPooling;
 
 template <OptionSet kSet>
 using BlockOf = CompressorBlock<kPoolingOf<kSet>>;

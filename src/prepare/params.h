@@ -36,7 +36,7 @@ struct KeyPaging {
 
 // What a compressor makes a key of. A token is values and then as many gates, if it has any. With overlap each has two
 // halves, and a key also pools the first halves of the `ratio` tokens before its own.
-struct Pooling {
+struct PoolShape {
   int width;  // of a key
   int ratio;  // a power of two
   bool overlaps;
@@ -48,10 +48,10 @@ struct Pooling {
   [[nodiscard]] KVSIEVE_HOST_DEVICE constexpr int token_values() const { return (has_gates ? 2 : 1) * gates_offset(); }
 };
 
-inline constexpr Pooling kIndexerPooling{kVectorDim, kCompressionRatio, true};
+inline constexpr PoolShape kIndexerPooling{kVectorDim, kCompressionRatio, true};
 
 // As a template's argument it stands for CompressorParams::pooling, which has no overlap.
-inline constexpr Pooling kGivenPooling{0, 0, false};
+inline constexpr PoolShape kGivenPooling{0, 0, false};
 inline constexpr int kMinGivenRatio = 4;
 inline constexpr int kMaxGivenWidth = 2 * kVectorDim;
 
@@ -111,14 +111,14 @@ struct CompressorParams {
   int note_offset_bytes = 0;  // in a line
   NearIndices state_rows;     // optional
   NearIndices prefix_lens;    // optional
-  Pooling pooling{};
+  PoolShape pooling{};
   // Above 0, each token of kGivenPooling is standardised before it is pooled, as a norm with this epsilon does it.
   float token_eps = 0;
   bool centres_tokens = false;  // that norm is a LayerNorm
 
   // Constants, unless it is kGivenPooling.
-  template <Pooling kPooling>
-  [[nodiscard]] KVSIEVE_HOST_DEVICE Pooling pooling_as() const {
+  template <PoolShape kPooling>
+  [[nodiscard]] KVSIEVE_HOST_DEVICE PoolShape pooling_as() const {
     if constexpr (kPooling.ratio == 0) return {pooling.width, pooling.ratio, false, pooling.has_gates};
     return {kPooling.width, kPooling.ratio, kPooling.overlaps, kPooling.has_gates};
   }

@@ -94,7 +94,7 @@ RotationParams check_rotation(const Argument& rows, const Tensor& positions, con
           .hadamard = rotation.hadamard};
 }
 
-CompressorParams check_compressor(const Argument& tokens, const Compressor& compressor, Pooling pooling,
+CompressorParams check_compressor(const Argument& tokens, const Compressor& compressor, PoolShape pooling,
                                   const KeyPaging& batch) {
   if (batch.holds_slots) fail(tokens.call(), "got slots and a compressor, expected block_table");
   Argument state = tokens.sibling("state", compressor.state);

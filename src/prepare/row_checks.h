@@ -35,7 +35,7 @@ RotationParams check_rotation(const Argument& rows, const Tensor& positions, con
                               const Rotation& rotation);
 
 // Of `tokens` that a compressor pools, and that have passed floats().
-CompressorParams check_compressor(const Argument& tokens, const Compressor& compressor, Pooling pooling,
+CompressorParams check_compressor(const Argument& tokens, const Compressor& compressor, PoolShape pooling,
                                   const KeyPaging& batch);
 
 // Returns its log2.

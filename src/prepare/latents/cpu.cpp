@@ -10,7 +10,7 @@ template <DType kType, int kRatio>
 void run(const char* call, const LatentParams& params, const Context& context) {
   const OneLane lane;
   if constexpr (kRatio > 1) {
-    constexpr Pooling kPooling = latent_pooling(kRatio);
+    constexpr PoolShape kPooling = latent_pooling(kRatio);
     raise_state_faults<kPooling>(call, params.compressor_inputs());
     compress<kType, kPooling>(params.compressor_inputs(), context, [&](const PooledKey& key, const float* pooled) {
       LatentWriter<OneLane>(lane, params, key).write<DType::kFloat32>(pooled);

@@ -23,7 +23,7 @@ struct LatentParams : TokenParams {
   }
 };
 
-KVSIEVE_HOST_DEVICE constexpr Pooling latent_pooling(int ratio) {
+KVSIEVE_HOST_DEVICE constexpr PoolShape latent_pooling(int ratio) {
   return {kLatentDim, ratio, ratio == kCompressionRatio};
 }
 

@@ -38,7 +38,7 @@ int check_ratio(const LatentInputs& inputs) {
 LatentParams check_arguments(const Tensor& positions, const LatentInputs& inputs, const Tensor& out) {
   LatentParams params;
   params.ratio = check_ratio(inputs);
-  const Pooling pooling = latent_pooling(params.ratio);
+  const PoolShape pooling = latent_pooling(params.ratio);
   Argument tokens = Argument(kCall, "tokens", inputs.tokens).floats();
   tokens.shape({"rows", inputs.compressor ? pooling.token_values() : kLatentDim}).contiguous_from(1);
   const int rows = tokens.count(0, kMaxQueries, "rows");
