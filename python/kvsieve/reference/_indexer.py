@@ -217,7 +217,7 @@ def _write_picks(
 
 def _is_kept(lengths: Tensor, width: int, keep: tuple[int, int]) -> Tensor:
     positions = torch.arange(width, device=lengths.device)
-    return (positions < keep[0]) | (positions >= lengths[:, None] - keep[1])
+    return (positions < lengths[:, None]) & ((positions < keep[0]) | (positions >= lengths[:, None] - keep[1]))
 
 
 def _ranks(scores: Tensor, is_kept: Tensor) -> Tensor:
