@@ -21,6 +21,24 @@ void check_slot_count(const Argument& cache, std::int64_t page_size) {
   if (cache.size(0) > kMaxSlots / page_size) cache.fail_shape("at most ", kMaxSlots, " slots in all");
 }
 
+bool has_unscaled_dim(const Tensor& keys) {
+  return keys.rank > 0 && (keys.shape[keys.rank - 1] == 128 || keys.shape[keys.rank - 1] == 256);
+}
+
+// `noun` names what the first dimension counts.
+AnyCache unscaled_pages(Argument& keys, std::int64_t page_size, const char* noun) {
+  const Tensor& tensor = keys.tensor();
+  const std::int64_t dim = keys.size(tensor.rank - 1);
+  check_slot_count(keys, page_size);
+  keys.contiguous_from(1).disjoint(noun, page_size * dim);
+  if (keys.on_cuda()) keys.aligned(kChunkBytes, 1);
+  return {{.data = static_cast<std::uint8_t*>(tensor.data),
+           .page_stride_bytes = keys.stride(0, page_size * dim) * keys.element_bytes(),
+           .num_pages = static_cast<int>(keys.size(0)),
+           .page_shift = std::countr_zero(static_cast<unsigned>(page_size))},
+          {static_cast<std::int16_t>(dim), tensor.dtype == DType::kBFloat16}};
+}
+
 // The width of a page tells its format, as no power of two times one key size is a multiple of another.
 KeyFormat format_of(const Argument& cache) {
   const int rank = cache.tensor().rank;
@@ -61,29 +79,29 @@ PagedCache check_cache(Argument cache, CacheLayout layout) {
           .preshuffled = preshuffled};
 }
 
-AnyCache check_any_cache(Argument cache, CacheLayout layout) {
-  cache.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3, DType::kBFloat16});
-  const Tensor& tensor = cache.tensor();
-  const std::int64_t dim = tensor.rank > 2 ? cache.size(tensor.rank - 1) : 0;
-  const bool has_key_dim = dim == 128 || dim == 256;
-  const bool is_bfloat16 = tensor.dtype == DType::kBFloat16;
-  if (!is_bfloat16 && (tensor.dtype != DType::kFloat8E4M3 || !has_key_dim)) return {check_cache(cache, layout), {}};
+bool is_unscaled_cache(const Tensor& cache) {
+  if (cache.dtype == DType::kFloat8E4M3) return cache.rank > 2 && has_unscaled_dim(cache);
+  return cache.dtype != DType::kUInt8 && cache.dtype != DType::kInt8;
+}
 
-  if (!has_key_dim || tensor.rank > 4 || (tensor.rank == 4 && cache.size(2) != 1)) {
+AnyCache check_any_cache(Argument cache, CacheLayout layout) {
+  if (!is_unscaled_cache(cache.tensor())) return {check_cache(cache, layout), {}};
+  cache.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3, DType::kBFloat16});  // the error names all four
+  const int rank = cache.tensor().rank;
+  if ((rank != 3 && (rank != 4 || cache.size(2) != 1)) || !has_unscaled_dim(cache.tensor())) {
     cache.fail_shape(
         "[pages, page_size, n] or [pages, page_size, 1, n], where n is 128 or 256 for keys without scales");
   }
-  const std::int64_t page_size = cache.size(1);
-  check_slot_count(cache, page_size);
   if (layout != CacheLayout::kPlain)
     fail(cache.call(), "layout is preshuffled, expected plain for keys without scales");
-  cache.contiguous_from(1).disjoint("pages", page_size * dim);
-  if (cache.on_cuda()) cache.aligned(kChunkBytes, 1);
-  return {{.data = static_cast<std::uint8_t*>(tensor.data),
-           .page_stride_bytes = cache.stride(0, page_size * dim) * cache.element_bytes(),
-           .num_pages = static_cast<int>(cache.size(0)),
-           .page_shift = std::countr_zero(static_cast<unsigned>(page_size))},
-          {static_cast<std::int16_t>(dim), is_bfloat16}};
+  return unscaled_pages(cache, cache.size(1), "pages");
+}
+
+AnyCache check_unscaled_flat_keys(Argument keys) {
+  keys.dtype({DType::kFloat8E4M3, DType::kBFloat16});
+  if (keys.tensor().rank != 2 || !has_unscaled_dim(keys.tensor()))
+    keys.fail_shape("[n, 128] or [n, 256] without scales");
+  return unscaled_pages(keys, 1, "keys");
 }
 
 Argument& check_value_dtype(Argument& values, KeyFormat format) {

@@ -19,7 +19,11 @@ struct AnyCache {
   UnscaledKeys unscaled;
 };
 
+// Also true of a dtype that no cache has.
+bool is_unscaled_cache(const Tensor& cache);
+
 AnyCache check_any_cache(Argument cache, CacheLayout layout);
+AnyCache check_unscaled_flat_keys(Argument keys);
 
 // The base-2 logarithm of a page size that is given as a number.
 int check_page_shift(const char* call, std::int64_t page_size);

@@ -10,7 +10,6 @@
 #include "cuda/value_checks.h"
 #include "formats/cache_checks.h"
 #include "indexer/candidates/tables.h"
-#include "indexer/unscaled_checks.h"
 #include "paging/checks.h"
 
 namespace kvsieve {
@@ -47,8 +46,9 @@ void check_query_vectors(Argument& q, int width, IndexerParams& params) {
   params.q_row_stride_bytes = q.stride(0, params.num_heads * q.stride(1, width)) * q.element_bytes();
 }
 
-// Follows the check of the keys.
-void check_unscaled_query(Argument& q, const Tensor& q_scales, IndexerParams& params) {
+void check_unscaled_query(Argument& q, const Tensor& q_scales, const AnyCache& keys, IndexerParams& params) {
+  params.cache = keys.pages;
+  params.unscaled = keys.unscaled;
   q.dtype({params.unscaled.is_bfloat16 ? DType::kBFloat16 : DType::kFloat8E4M3});
   if (q_scales.given()) fail(q.call(), "q has scales, expected none for keys without scales");
   check_query_vectors(q, params.unscaled.dim, params);
@@ -166,8 +166,7 @@ IndexerParams check_inputs(const char* call, const IndexerInputs& inputs, const 
   Argument q(call, "q", inputs.q);
   const Argument cache = q.sibling("cache", inputs.cache);
   if (is_unscaled_cache(inputs.cache)) {
-    check_unscaled_cache(cache, inputs.layout, params);
-    check_unscaled_query(q, inputs.q_scales, params);
+    check_unscaled_query(q, inputs.q_scales, check_any_cache(cache, inputs.layout), params);
   } else {
     params.cache = check_cache_format(cache, inputs.layout, check_query(q, inputs.q_scales, params));
   }
@@ -186,8 +185,7 @@ IndexerParams check_inputs(const char* call, const FlatIndexerInputs& inputs) {
     const KeyFormat format = check_query(q, inputs.q_scales, params);
     params.cache = check_flat_keys(keys, q.sibling("scales", inputs.scales), format);
   } else {
-    check_unscaled_flat_keys(keys, params);
-    check_unscaled_query(q, inputs.q_scales, params);
+    check_unscaled_query(q, inputs.q_scales, check_unscaled_flat_keys(keys), params);
   }
   check_weights(q, inputs.weights, params);
   params.starts = q.sibling_indices("starts", inputs.starts, q.size(0));

@@ -9,9 +9,9 @@
 #include "base/checks.h"
 #include "cuda/device.h"
 #include "cuda/value_checks.h"
+#include "formats/cache_checks.h"
 #include "indexer/arguments.h"
 #include "indexer/blocks/maxima.h"
-#include "indexer/unscaled_checks.h"
 #include "kvsieve/indexer.h"
 #include "kvsieve/topk.h"
 
