@@ -142,7 +142,8 @@ def test_the_calls_trace_for_any_batch_size(backend, compiler):
         picks = torch.randint(20, (rows, 7), generator=seeded("cpu", rows))
         twins.copy_to_both("cache", tiers.host_cache, tiers.buffer_slots[1, :1], tiers.host_slots(1, torch.tensor([0])))
         inputs = (picks, torch.full((rows,), 30), torch.tensor([1]), torch.arange(56).flip(0))
-        got = compiled(kvsieve, twins.got, got_second, *(tensor.to(backend.device) for tensor in inputs))
+        with torch.compiler.set_stance("default" if rows == 3 else "fail_on_recompile"):
+            got = compiled(kvsieve, twins.got, got_second, *(tensor.to(backend.device) for tensor in inputs))
         assert_same(got.cpu(), step(reference, tiers, second, *inputs), "slots")
         twins.compare(f"{rows} rows")
         assert_same_memory(got_second, second, "the second cache")
