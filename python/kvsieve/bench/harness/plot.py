@@ -1,6 +1,7 @@
 """Draws a report as one picture, a panel for each suite."""
 
 import math
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from .case import NORMAL
 from .report import Report, Row, Section
 from .tables import figure
 
+Styles = dict[str, dict[str, Any]]
+
 _BLUE, _GREY = "#1259c3", "#6b7280"
-_STYLES: dict[str, dict[str, Any]] = {
+_STYLES: Styles = {
     "floor": {"color": "#111827", "marker": "|", "markersize": 11, "markeredgewidth": 1.8, "zorder": 6},
     "kvsieve": {"color": _BLUE, "marker": "o", "markersize": 6.5, "zorder": 5},
     "kvsieve-wide": {"color": _BLUE, "marker": "o", "markersize": 10, "markerfacecolor": "none", "zorder": 4},
@@ -27,24 +30,20 @@ _STYLES: dict[str, dict[str, Any]] = {
     "chain": {"color": "#d9480f", "marker": "s", "markersize": 6},
     "chain-wide": {"color": "#d9480f", "marker": "s", "markersize": 9, "markerfacecolor": "none"},
     "flashinfer": {"color": "#a1887f", "marker": "d", "markersize": 5},
-    "sglang": {"color": "#862e9c", "marker": "^", "markersize": 6},
     "sglang-v2": {"color": "#e64980", "marker": "^", "markersize": 8, "markerfacecolor": "none"},
 }
-# A selection or attention call looks like `index_topk`'s job by the same makers.
-_STYLES |= {f"{name}-topk": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer", "sglang")}
-_STYLES["kvsieve-padded"] = _STYLES["kvsieve-wide"]
-_STYLES["chain-step"] = _STYLES["chain"]
-_STYLES |= {f"{name}-minimax": _STYLES[name] for name in ("kvsieve", "sglang")}
-_STYLES |= {f"{name}-mla": _STYLES[name] for name in ("kvsieve", "torch", "flashinfer")}
-_STYLES |= {f"{name}-{job}": _STYLES[name] for name in ("kvsieve", "torch") for job in ("sparse", "step")}
-_OTHER_STYLE: dict[str, Any] = {"color": "#2b8a3e", "marker": "v", "markersize": 6}
+_OTHER_COLOURS = ("#2b8a3e", "#862e9c", "#0b7285", "#c2255c", "#5c3d2e", "#e67700", "#364fc7")
+_OTHER_MARKERS = "v^<>*hpX"
 _MAX_LABELLED_CASES = 40
 _LINE_INCHES = 0.24
 _MARGIN_LINES = 4
 
 
-def _style(contender: str) -> dict[str, Any]:
-    return {"linestyle": "none", **_STYLES.get(contender, _OTHER_STYLE)}
+def _styles(contenders: list[str]) -> Styles:
+    """No two are alike, since the numbers of the other colours and markers have no common factor."""
+    others = zip(cycle(_OTHER_COLOURS), cycle(_OTHER_MARKERS))
+    drawn = ({"color": colour, "marker": marker, "markersize": 6} for colour, marker in others)
+    return {name: {"linestyle": "none", **(_STYLES.get(name) or next(drawn))} for name in contenders}
 
 
 def _shown(section: Section, row: Row, divisor: float = 1.0) -> dict[str, float]:
@@ -58,7 +57,7 @@ def _lines(section: Section) -> int:
     return len(section.rows) if len(section.rows) <= _MAX_LABELLED_CASES else 12
 
 
-def _draw_cases(axes: Axes, section: Section) -> None:
+def _draw_cases(axes: Axes, section: Section, styles: Styles) -> None:
     """A line for each case, with a mark for each contender. Many cases go unnamed, in order of their size."""
     labelled = len(section.rows) <= _MAX_LABELLED_CASES
     rows = section.rows if labelled else sorted(section.rows, key=lambda row: row.num_keys)
@@ -66,7 +65,7 @@ def _draw_cases(axes: Axes, section: Section) -> None:
     relative = labelled and len(rows) > 1 and all("floor" in row.values for row in rows)
     points = [_shown(section, row, row.values["floor"] if relative else 1.0) for row in rows]
     for name in section.columns:
-        style = _style(name)
+        style = dict(styles[name])
         if not labelled:
             style["markersize"] /= 2
         axes.plot([point.get(name, math.nan) for point in points], range(len(rows)), **style)
@@ -122,6 +121,7 @@ def save_plot(report: Report, path: Path, comment: str | None = None) -> None:
     sections = [section for section in report.sections if any(_shown(section, row) for row in section.rows)]
     if not sections:
         raise ValueError("there are no figures to plot")
+    styles = _styles(list(dict.fromkeys(name for section in sections for name in section.columns)))
     columns = _columns(sections)
     size = (8 * len(columns), 1.2 + _LINE_INCHES * max(map(_height, columns)))
     picture = Figure(figsize=size, layout="constrained")
@@ -129,13 +129,15 @@ def save_plot(report: Report, path: Path, comment: str | None = None) -> None:
         heights = [_lines(section) + 0.5 for section in column]
         panels = part.subplots(len(column), 1, height_ratios=heights, squeeze=False)[:, 0]
         for section, axes in zip(column, panels, strict=True):
-            (_draw_patterns if section.has_patterns else _draw_cases)(axes, section)
+            if section.has_patterns:
+                _draw_patterns(axes, section)
+            else:
+                _draw_cases(axes, section, styles)
             axes.set_title(section.title, loc="left", fontsize=11, fontweight="bold")
             axes.tick_params(which="both", length=0, labelsize=9)
             axes.spines[:].set_visible(False)
 
-    shown = [name for name in report.titles if any(name in section.columns for section in sections)]
-    handles = [Line2D([], [], label=report.titles[name], **_style(name)) for name in shown]
+    handles = [Line2D([], [], label=title, **styles[name]) for name, title in report.titles.items() if name in styles]
     picture.legend(handles=handles, loc="outside lower center", ncols=len(columns) * 2 + 1, frameon=False, fontsize=9)
     devices = " and ".join(dict.fromkeys(section.machine["device"] for section in sections))
     picture.suptitle(f"kvsieve on {devices}", fontsize=14, fontweight="bold", parse_math=False)
