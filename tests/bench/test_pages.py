@@ -199,15 +199,6 @@ def test_the_readme_leads_with_the_engine_and_shows_its_losses(command, checkout
     assert "FA3" not in Path("README.md").read_text()
 
 
-def test_a_profile_adds_up_the_instances_of_a_kernel_and_loses_no_time(command, checkout):
-    runs = runs_of("v32-h16-fp8:time")
-    runs["v32-h16-fp8.stock"][1].cases["decode-1"]["kernels"] |= {f"small{n}": 0.5 for n in range(31)}
-    publish(command, report_of(runs))
-    page = PAGE.read_text()
-    assert "| `gemm` | 48.0 / 50.0 |" in page and "| `indexer_kernel` | 5.00 / - |" in page
-    assert page.count("| `small") == 11 and "| all others | - / 10.0 |  |  |" in page
-
-
 def test_the_engines_parts_merge_from_separate_runs_and_failed_checks_are_shown(command, checkout):
     publish(command, report_of(runs_of("v32-h128-fp8:time", "glm5-h16-fp8-mtp-http:repeat")))
     publish(command, run_of("topk"))

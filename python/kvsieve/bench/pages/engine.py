@@ -1,46 +1,29 @@
 """What the pages keep and show of `kvsieve bench sglang`."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
-from ..harness.case import NORMAL
 from ..harness.report import Report, Row, Section
 from ..harness.tables import cell, figure, markdown_table, times
 from ..sglang.results import ARGUMENTS, CHECK, CONTENDERS, MEMORY, REPEAT, STEPS, place_of
 from ..sglang.setups import OURS, PUBLISHED, STOCK, Setup
-from ..sglang.timing import CASES, DECODE_BATCH, DECODE_ONE, PREFILL
+from ..sglang.timing import CASES, DECODE_BATCH, DECODE_ONE
 from .words import LEVEL, NOTHING, code, text
 
 _OURS, _STOCK = CONTENDERS[OURS], CONTENDERS[STOCK]
 _CASE_TITLES = dict(zip(CASES, ("decode, batch 1", "decode, batch 32", "prefill, 32K", "prefill, 128K"), strict=True))
 _CACHES = {"fp8": "FP8", "bf16": "bfloat16"}
-_PROFILED_SETUPS, _PROFILED_CASES = PUBLISHED[:2], (DECODE_ONE, DECODE_BATCH, PREFILL)
-_SHOWN_KERNELS = 14
 
 
 def is_shown(section: Section) -> bool:
-    setup, part = place_of(section) or ("", "")
-    return part in (STEPS, MEMORY, REPEAT, CHECK) or (part in _PROFILED_CASES and setup in _PROFILED_SETUPS)
+    _, part = place_of(section) or ("", "")
+    return part in (STEPS, MEMORY, REPEAT, CHECK)
 
 
 def order(section: Section) -> tuple[int, str]:
     setup, _ = place_of(section) or ("", "")
     return (PUBLISHED.index(setup) if setup in PUBLISHED else len(PUBLISHED)), section.name
-
-
-def in_short(section: Section) -> Section:
-    """A profile gets one line for all instances of a kernel, by its bare name."""
-    if not section.name.endswith(_PROFILED_CASES):
-        return section
-    totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for row in section.rows:
-        bare = re.sub(r"^nvjet_.*", "nvjet (cuBLAS)", re.split("[<(]", row.name)[0].rpartition("::")[2])
-        for side, value in row.values.items():
-            totals[bare][side] = round(totals[bare][side] + value, 1)
-    rows = [Row(name, name, NORMAL, 0, 0, values=dict(values)) for name, values in totals.items()]
-    return replace(section, rows=rows, num_cases=len(rows))
 
 
 def _parts(results: Report, part: str) -> dict[str, Section]:
@@ -117,34 +100,6 @@ def _memory(results: Report) -> str:
     return markdown_table(["setup", *kinds], lines)
 
 
-def _profile(sections: dict[str, Section]) -> str:
-    """Shows the kernels that have the largest share of any case on either side. `sections` is by case."""
-    shares: Counter[str] = Counter()
-    for section in sections.values():
-        for side in (_OURS, _STOCK):
-            own = {row.name: row.values[side] for row in section.rows if row.values.get(side)}
-            shares |= Counter({name: value / sum(own.values()) for name, value in own.items()})
-    names = [name for name, _ in shares.most_common(_SHOWN_KERNELS)]
-
-    def total(rows: list[Row]) -> str:
-        owns = ([row.values[side] for row in rows if side in row.values] for side in (_OURS, _STOCK))
-        return " / ".join(figure(sum(own)) if own else "-" for own in owns) if rows else ""
-
-    def line(title: str, wanted: Callable[[str], bool]) -> list[str]:
-        return [title, *(total([row for row in section.rows if wanted(row.name)]) for section in sections.values())]
-
-    lines = [*(line(code(name), name.__eq__) for name in names), line("all others", lambda name: name not in names)]
-    return markdown_table(["kernel", *map(_CASE_TITLES.__getitem__, sections)], lines)
-
-
-def _profiles(results: Report) -> str:
-    blocks = []
-    for name in _PROFILED_SETUPS:
-        if sections := {case: found for case in _PROFILED_CASES if (found := _parts(results, case).get(name))}:
-            blocks += [f"{code(name)}:", _profile(sections)]
-    return "\n\n".join(blocks) or NOTHING
-
-
 def _finding(row: Row | None, contender: str = _OURS) -> str:
     if row is None:
         return ""
@@ -184,7 +139,6 @@ BLOCKS: dict[str, Callable[[Report], str]] = {
     "engine_headlines": _headlines,
     "engine_steps": _steps,
     "engine_memory": _memory,
-    "engine_profiles": _profiles,
     "engine_checks": _checks,
     "engine_repeats": _repeats,
 }

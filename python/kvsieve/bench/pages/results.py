@@ -46,10 +46,7 @@ def merge(results: Report, run: Report) -> list[str]:
         if reason := _reason_to_leave_out(section, sections.get(section.name)):
             lines.append(f"left out {section.name}: {reason}")
             continue
-        if place_of(section):
-            sections[section.name] = _for_readers(engine.in_short(section), set())
-        else:
-            sections[section.name] = _for_readers(section, set(PACKAGES) - used)
+        sections[section.name] = _for_readers(section, set() if place_of(section) else set(PACKAGES) - used)
         results.titles |= {name: title for name, title in run.titles.items() if name in section.contenders}
         failures = sum(len(row.errors) for row in section.rows)
         lines.append(f"merged {section.name}" + (f", in which {failures} figures failed" if failures else ""))
