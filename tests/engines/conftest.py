@@ -1,5 +1,6 @@
 """Each test module here runs in its engine's own environment, on the CPU, with the plug-in asked for."""
 
+import importlib.util
 import logging
 import os
 import pathlib
@@ -15,6 +16,18 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 # The engines build their metadata with Triton kernels, which its interpreter runs on CPU tensors.
 os.environ.update(KVSIEVE_PLUGIN="1", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+class _WithoutItsEngine(pytest.Module):
+    def collect(self):
+        pytest.skip("needs the engine's environment, which `make test-engines` makes")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """A module is named test_ENGINE or test_ENGINE_TOPIC."""
+    if importlib.util.find_spec(module_path.stem.split("_")[1]) is None:
+        return _WithoutItsEngine.from_parent(parent, path=module_path)
+    return None
 
 
 @pytest.fixture(scope="session")
@@ -74,3 +87,16 @@ def vllm_log(caplog, monkeypatch):
     logger._print_warning_once.cache_clear()
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
     return caplog
+
+
+@pytest.fixture
+def bare_card(monkeypatch):
+    """Call it with a compute capability's major number: such a card, on `portable`, with no DeepGEMM or FlashMLA."""
+
+    def pretend(generation):
+        for package in ("deep_gemm", "flash_mla"):
+            monkeypatch.setitem(sys.modules, package, None)
+        monkeypatch.setattr("kvsieve.integrations._engines.card_generation", lambda device: generation)
+        monkeypatch.setattr(kvsieve, "backend", lambda device: "portable")
+
+    return pretend

@@ -1,18 +1,14 @@
 """Two of SGLang's own attention layers with seeded weights, and the same layers in float64."""
 
 import dataclasses
-from types import SimpleNamespace
 from unittest import mock
 
 import sglang_steps
 import torch
 from sglang.srt.layers.layer_boundary import AttentionInputs, get_attn_tp_context
-from sglang.srt.layers.rotary_embedding import get_rope
-from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 from sglang_steps import TABLE_KEYS
-from steps import HEADS, K
+from steps import HEADS, K, pooled_tokens
 
 HIDDEN, RANK, NOPE, VALUES = 256, 128, 32, 32
 FAMILIES = {
@@ -25,19 +21,15 @@ FAMILIES = {
 }
 
 
-def make_layer(config, heads, layer_id):
+def make_layer(config, heads, layer_id, rope_dim=64):
     # Only on CUDA does SGLang fuse GLM-5's two projections of the hidden state.
     fuses = mock.patch.object(sglang_steps.Indexer, "_can_use_dsa_indexer_fusion", lambda _, __, is_neox: not is_neox)
-    ropes = mock.patch("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", lambda *given: get_rope(*given[:-1]))
-    without_vllm = mock.patch("sglang.srt.layers.rotary_embedding.base._is_cpu", True)
-    with set_default_torch_dtype(torch.bfloat16), fuses, ropes, without_vllm:
+    with sglang_steps.building_layers(), fuses:
         layer = DeepseekV2AttentionMLA(
-            config, HIDDEN, heads, NOPE, 64, VALUES, RANK, 512, max_position_embeddings=TABLE_KEYS, layer_id=layer_id,
-            reduce_results=False,
+            config, HIDDEN, heads, NOPE, rope_dim, VALUES, RANK, 512, max_position_embeddings=TABLE_KEYS,
+            layer_id=layer_id, reduce_results=False, skip_rope=not rope_dim,
         )  # fmt: skip
-    for name, weight in layer.named_parameters():
-        spread = 0.2 if "norm" in name else weight.shape[-1] ** -0.5
-        weight.data.normal_(float(name.endswith("norm.weight")), spread)
+    sglang_steps.randomise(layer)
     w_kc, w_vc = layer.kv_b_proj.weight.data.unflatten(0, (heads, -1)).split([NOPE, VALUES], 1)
     layer.w_kc, layer.w_vc = w_kc, w_vc.mT
     return layer
@@ -64,29 +56,30 @@ class Model:
         change(self.runner)
         self.backend = sglang_steps.make_backend(self.runner)
         self.hidden = torch.randn(3, TABLE_KEYS, HIDDEN).bfloat16()
-        pages = torch.randperm(3 * 16).view(3, 16) + 1
-        self.slots = (pages[:, :, None] * 64 + torch.arange(64)).flatten(1)
-        self.runner.req_to_token_pool.req_to_token[1:4] = self.slots
+        self.slots = sglang_steps.shuffled_slots(self.runner.req_to_token_pool, 64)
 
     def batch(self, mode, requests):
         """Returns the batch, its hidden states and each request's positions. A request is (rows, tokens)."""
-        rows, tokens = map(list, zip(*requests, strict=True))
-        batch = sglang_steps.make_batch(SimpleNamespace(rows=rows, tokens=tokens, num_rows=sum(rows)), mode)
-        spans = [torch.arange(end - count, end) for count, end in requests]
-        batch.positions = torch.cat(spans)
-        batch.out_cache_loc = torch.cat([self.slots[index, span] for index, span in enumerate(spans)])
-        self.backend.init_forward_metadata(batch)
-        return batch, torch.cat([self.hidden[index, span] for index, span in enumerate(spans)]), spans
+        batch, request_of_row = sglang_steps.placed_batch(mode, requests, self.slots)
+        self.plan(batch)
+        spans = batch.positions.split([rows for rows, _ in requests])
+        return batch, self.hidden[request_of_row, batch.positions], spans
 
-    @torch.no_grad()
+    def plan(self, batch):
+        self.backend.init_forward_metadata(batch)
+
+    def capture(self, mode, rows_each, requests):
+        """Later steps refill the metadata of a graph for so many requests."""
+        self.backend.init_cuda_graph_state(requests, requests * rows_each)
+        batch, _ = sglang_steps.placed_batch(mode, [(rows_each, 4)] * requests, self.slots)
+        self.backend.init_forward_metadata_out_graph(batch, in_capture=True)
+        self.plan = self.backend.init_forward_metadata_out_graph
+
     def step(self, mode, *requests):
         batch, x, spans = self.batch(mode, requests)
         outputs, picks = [], [None]
         with (
-            forward_context(ForwardContext(self.backend)),
-            sglang_steps.get_parallel().override(
-                **dict.fromkeys(("tp_group", "attn_tp_group"), mock.Mock(world_size=1))
-            ),
+            sglang_steps.running(self.backend),
             mock.patch("sglang.srt.layers.attention.dsa.dsa_indexer._is_cuda", True),
             mock.patch.object(sglang_steps.Indexer, "forward", sglang_steps.Indexer.forward_cuda),
             mock.patch.object(
@@ -142,12 +135,27 @@ def exact_picks(layer, x):
     return torch.zeros_like(is_seen).scatter_(1, scores.topk(min(K, len(x))).indices, True) & is_seen
 
 
+def exact_pooled_picks(layer, x, pool_size):
+    """The same for GLM-5.3-Flash."""
+    x, indexer = x.double(), layer.indexer
+    q_lora = _rms_norm(layer.q_a_layernorm, _linear(layer.fused_qkv_a_proj_with_mqa, x)[:, :RANK])
+    norm, full = indexer.k_norm, x[: len(x) // pool_size * pool_size].unflatten(0, (-1, pool_size))
+    keys = torch.layer_norm(_linear(indexer.wk, full), [128], norm.weight.double(), norm.bias.double(), 1e-6)
+    gates = full @ indexer.index_kpool_compress_gate.double().T + indexer.index_kpool_compress_ape
+    q, weights = _linear(indexer.wq_b, q_lora).view(len(x), HEADS, 128), _linear(indexer.weights_proj, x)
+    scores = (weights[:, None] @ (q @ (keys * gates.softmax(1)).sum(1).T).relu())[:, 0]
+    picks = [pooled_tokens(row, position + 1, K // pool_size, pool_size) for position, row in enumerate(scores)]
+    return torch.stack([torch.isin(torch.arange(len(x)), row) for row in picks])
+
+
 def exact_output(layer, x, positions, is_picked):
     """Attention with a key and a value for each head, where the engine absorbs their weights into the queries."""
-    q_lora, latent, k_pe = _linear(layer.fused_qkv_a_proj_with_mqa, x.double()).split([RANK, 512, 64], -1)
-    q = _linear(layer.q_b_proj, _rms_norm(layer.q_a_layernorm, q_lora)).view(len(x), -1, NOPE + 64)
+    rope_dim = layer.qk_rope_head_dim
+    q_lora, latent, k_pe = _linear(layer.fused_qkv_a_proj_with_mqa, x.double()).split([RANK, 512, rope_dim], -1)
+    q = _linear(layer.q_b_proj, _rms_norm(layer.q_a_layernorm, q_lora)).view(len(x), -1, NOPE + rope_dim)
     tokens = _linear(layer.kv_b_proj, _rms_norm(layer.kv_a_layernorm, latent)).view(len(x), -1, NOPE + VALUES)
     logits = torch.einsum("thd,shd->hts", q[positions, :, :NOPE], tokens[..., :NOPE])
-    logits += torch.einsum("thd,sd->hts", _rope(q[..., NOPE:], True)[positions], _rope(k_pe[:, None], True)[:, 0])
-    shares = (logits * (NOPE + 64) ** -0.5).masked_fill(~is_picked, -torch.inf).softmax(-1)
+    if rope_dim:
+        logits += torch.einsum("thd,sd->hts", _rope(q[..., NOPE:], True)[positions], _rope(k_pe[:, None], True)[:, 0])
+    shares = (logits * (NOPE + rope_dim) ** -0.5).masked_fill(~is_picked, -torch.inf).softmax(-1)
     return _linear(layer.o_proj, torch.einsum("hts,shd->thd", shares, tokens[..., NOPE:]).flatten(1))

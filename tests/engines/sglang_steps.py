@@ -5,13 +5,17 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import triton_on_cpu
 from sglang.kernels.ops.attention.pad import seqlens_expand_triton
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+from sglang.srt.layers.rotary_embedding import get_rope
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
+from sglang.srt.model_executor import model_runner
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_loader import loader
+from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_context, get_parallel
 from steps import HEADS, K, offsets
 from transformers import PretrainedConfig
@@ -29,6 +33,7 @@ def server(**arguments):
     with (
         get_context().override_server_args(**defaults | arguments),
         get_parallel().override(**ranks),
+        triton_on_cpu.as_on_a_gpu(),
         mock.patch("sglang.srt.layers.attention.dsa_backend.seqlens_expand_triton", _expand_lengths),
     ):
         yield
@@ -71,6 +76,65 @@ def build_model(model):
         return loader._initialize_model(SimpleNamespace(hf_config=None), SimpleNamespace(draft_model_idx=None))
 
 
+def finish_loading(runner):
+    """Takes a runner through the call that follows the loading of its model."""
+    steps = (
+        "check_layer_types_hybrid_swa_split", "prepare_moe_topk", "resolve_layer_indices", "install_megakernel",
+        "configure_model_trie_output_heads", "allocate_mega_moe_buffers",
+    )  # fmt: skip
+    with mock.patch.multiple(model_runner, **dict.fromkeys(steps, mock.DEFAULT)):
+        model_runner.ModelRunner._prepare_loaded_model(runner)
+
+
+def without_pinned_memory():
+    def unpinned(make):
+        return lambda *given, pin_memory=False, **others: make(*given, **others)
+
+    return mock.patch.multiple(torch, tensor=unpinned(torch.tensor), zeros=unpinned(torch.zeros))
+
+
+@contextlib.contextmanager
+def running(backend):
+    """The context of a layer's `forward` on one rank."""
+    groups = dict.fromkeys(("tp_group", "attn_tp_group"), mock.Mock(world_size=1))
+    with forward_context(ForwardContext(backend)), get_parallel().override(**groups), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def building_layers():
+    with (
+        set_default_torch_dtype(torch.bfloat16),
+        mock.patch("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", lambda *given: get_rope(*given[:-1])),
+        mock.patch("sglang.srt.layers.rotary_embedding.base._is_cpu", True),  # or it would import vLLM
+    ):
+        yield
+
+
+def randomise(layer):
+    for name, weight in layer.named_parameters():
+        spread = 0.2 if "norm" in name else weight.shape[-1] ** -0.5
+        weight.data.normal_(float(name.endswith("norm.weight")), spread)
+
+
+def shuffled_slots(requests, page_size, length=TABLE_KEYS):
+    """Gives requests 1 to 3 their own pages, and returns their slots by position."""
+    pages = torch.randperm(3 * length // page_size).view(3, -1) + 1
+    slots = (pages[:, :, None] * page_size + torch.arange(page_size)).flatten(1)
+    requests.req_to_token[1:4] = slots
+    return slots
+
+
+def placed_batch(mode, requests, slots):
+    """Returns a batch of requests of (rows, tokens), with its positions and slots, and each row's request."""
+    rows, tokens = map(list, zip(*requests, strict=True))
+    batch = make_batch(SimpleNamespace(rows=rows, tokens=tokens, num_rows=sum(rows)), mode)
+    batch.positions = torch.cat([torch.arange(end - count, end) for count, end in requests])
+    request_of_row = torch.arange(len(rows)).repeat_interleave(torch.tensor(rows))
+    batch.out_cache_loc = slots[request_of_row, batch.positions]
+    return batch, request_of_row
+
+
 def make_runner(model, config, *, heads=128, fp8_attention=False, fp4_indexer=False):
     dtype = torch.float8_e4m3fn if fp8_attention else torch.bfloat16
     pool = DSATokenToKVPool(
@@ -102,8 +166,8 @@ def make_config(architecture="DeepseekV32ForCausalLM", **others):
 class Dsa:
     """The selection of DeepSeek-V3.2 or GLM-5, under `server`."""
 
-    def __init__(self, indexer_class=Indexer, *, architecture="DeepseekV32ForCausalLM", fp8_attention=False):
-        self.indexer, is_fp4 = make_indexer(indexer_class), indexer_class is not Indexer
+    def __init__(self, indexer_class=Indexer, *, architecture="DeepseekV32ForCausalLM", fp8_attention=False, **config):
+        self.indexer, is_fp4 = make_indexer(indexer_class, **config), indexer_class is not Indexer
         runner = make_runner(self.indexer, make_config(architecture), fp8_attention=fp8_attention, fp4_indexer=is_fp4)
         self.pool, self.requests, self.backend = runner.token_to_kv_pool, runner.req_to_token_pool, make_backend(runner)
 

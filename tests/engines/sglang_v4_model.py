@@ -17,7 +17,6 @@ from sglang.srt.layers.attention import deepseek_v4_backend
 from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
-from sglang.srt.model_executor import model_runner
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph import set_tc_piecewise_forward_context
 from sglang.srt.models import deepseek_v4
@@ -55,12 +54,7 @@ def load(model, is_draft=False):
         spec_algorithm=SpeculativeAlgorithm.DSPARK if is_draft else SpeculativeAlgorithm.NONE,
     )  # fmt: skip
     del runner.kvsieve_v4
-    steps = (
-        "check_layer_types_hybrid_swa_split", "prepare_moe_topk", "resolve_layer_indices", "install_megakernel",
-        "configure_model_trie_output_heads", "allocate_mega_moe_buffers",
-    )  # fmt: skip
-    with mock.patch.multiple(model_runner, **dict.fromkeys(steps, mock.DEFAULT)):
-        model_runner.ModelRunner._prepare_loaded_model(runner)
+    sglang_steps.finish_loading(runner)
     return runner
 
 

@@ -61,6 +61,33 @@ def assert_picks(got, expected):
     assert (got[len(expected) :] == -1).all()
 
 
+def pooled_tokens(scores, length, k, pool_size):
+    """The tokens of a row's k best full pools and then of its open pool, ascending."""
+    full = length // pool_size
+    pools = scores[:full].sort(descending=True, stable=True).indices[:k].sort().values
+    tokens = (pools[:, None] * pool_size + torch.arange(pool_size)).flatten()
+    return torch.cat([tokens, torch.arange(full * pool_size, length)])
+
+
+def best_blocks(scores, k, block_size, keep):
+    """The k blocks of a row's scores that have the highest maximum, or are among its first or last, ascending."""
+    maxima = torch.stack([block.max() for block in scores.split(block_size)])
+    maxima[: keep[0]] = maxima[max(len(maxima) - keep[1], 0) :] = torch.inf
+    return maxima.sort(descending=True, stable=True).indices[:k].sort().values
+
+
+def grouped_attention(q, keys, values):
+    """One row's heads [H, D] over keys and values [n, G, D], in float64."""
+    q = q.double().unflatten(0, (keys.shape[1], -1))
+    shares = (torch.einsum("ghd,ngd->ghn", q, keys.double()) * q.shape[-1] ** -0.5).softmax(-1)
+    return torch.einsum("ghn,ngd->ghd", shares, values.double()).flatten(0, 1)
+
+
+def error(got, expected):
+    """The largest relative error of a vector."""
+    return float(((got.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)).max())
+
+
 def requests_of(call):
     """How many requests of a call have rows, and so how often it reads keys."""
     return int(call.kwargs["q_indptr"].diff().count_nonzero())

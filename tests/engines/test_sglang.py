@@ -61,6 +61,22 @@ def test_an_unfused_top_k_gets_positions_as_from_sglangs_own(sglang, monkeypatch
     assert torch.equal(picks.sort().values, own.sort().values)
 
 
+@pytest.mark.parametrize(("mode", "requests"), [("DECODE", DECODE), ("TARGET_VERIFY", DRAFTS), ("EXTEND", PREFILL)])
+def test_longcat_keeps_the_ends_of_a_row_as_sglangs_own_does(sglang, monkeypatch, mode, requests):
+    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
+    step, config = make_step(*requests), {"index_init_tokens": 4, "index_local_tokens": 16, "index_k_norm_type": "rms"}
+    with sglang.server(speculative_num_draft_tokens=3, dsa_topk_backend="torch"):
+        engine = sglang.Dsa(architecture="LongcatFlashForCausalLM", **config)
+        batch = engine.prepare(step, mode)
+        picks = engine.pick(step, batch)
+        scores = engine.indexer._mask_init_and_local_tokens(
+            step.batch.call(reference.index_scores), step.batch.seq_lens.long()
+        )
+        own = engine.backend.get_indexer_metadata(sglang.LAYER, batch).topk_transform(scores, K)
+    assert not torch.equal(picks, step.positions)
+    assert torch.equal(picks.sort().values, own.sort().values)
+
+
 def test_hisparse_gets_positions_in_decode(sglang):
     step = make_step(*DECODE)
     with sglang.server():
@@ -241,7 +257,7 @@ def test_decode_compiles_into_one_graph(sglang, mode, requests):
         ({"dcp_size": 2, "tp_size": 2}, {}, "--dcp-size divides"),
         ({"enable_dsa_cache_layer_split": True}, {}, "--enable-dsa-cache-layer-split"),
         ({"enable_kv_cache_sharding": True}, {}, "--enable-kv-cache-sharding"),
-        ({}, {"index_local_tokens": 64}, "index_local_tokens"),
+        ({}, {"index_init_tokens": 1, "index_local_tokens": K}, "index_local_tokens than index_topk"),
         ({}, {"head_dim": 256}, "head dimension of 256"),
         ({}, {"k": 8193}, "index_topk=8193"),
     ],
@@ -275,16 +291,13 @@ def test_a_served_model_is_logged_once(sglang, sglang_log):
     assert logged(sglang_log) == [("INFO", "The sparse-attention indexer picks its keys with kvsieve.")]
 
 
-@pytest.mark.parametrize(
-    "path",
-    ["dsa.dsa_indexer_kpool:IndexerKPool", "qsa.qsa_indexer:QSAIndexer"],
-)
+@pytest.mark.parametrize("name", ["OtherIndexer", "OtherIndexerKPool"])
 @pytest.mark.parametrize("beside_ours", [False, True])
-def test_an_indexer_that_is_left_to_sglang_is_named_once(sglang, sglang_log, path, beside_ours):
+def test_an_indexer_that_is_left_to_sglang_is_named_once(sglang, sglang_log, name, beside_ours):
     with sglang.server():
-        model = make_model("Other", f"sglang.srt.layers.attention.{path}", *[sglang.make_indexer()] * beside_ours)
+        model = make_model("Other", make_model(name), *[sglang.make_indexer()] * beside_ours)
         sglang.build_model(sglang.build_model(model))
-    warning = f"kvsieve does not serve {path.partition(':')[2]} in Other: SGLang's own kernels pick there."
+    warning = f"kvsieve does not serve {name} in Other: SGLang's own kernels pick there."
     assert logged(sglang_log)[beside_ours:] == [("WARNING", warning)]
 
 

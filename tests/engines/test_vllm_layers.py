@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import workers
-from steps import lines, make_model
+from steps import error, lines, make_model
 
 import kvsieve
 
@@ -35,7 +35,7 @@ def prepared():
 
 def check(v32, model, step, built=None, hidden=None):
     got = model.run(step, built, hidden)
-    assert v32.vllm_layers.error(got, model.expected(step)) < 0.01
+    assert error(got, model.expected(step)) < 0.01
     return got
 
 
@@ -55,7 +55,7 @@ def test_a_step_agrees_with_vllms_own_kernels(v32, layers, prepared, attended, c
     (theirs, their_caches, their_picks), (ours, our_caches, our_picks) = results
     assert all(map(torch.equal, our_caches, their_caches))
     assert torch.equal(our_picks, their_picks)
-    assert layers.error(ours, theirs) < 4e-3
+    assert error(ours, theirs) < 4e-3
     assert all(call.args[0].shape[1:] == (16, 512) for call in attended)
     assert len({id(call.kwargs["workspace"]) for call in (*attended, *calls)}) == 1
 
@@ -102,7 +102,7 @@ def test_dense_attention_over_short_prompts_gets_what_it_got(v32, layers, attend
             decoded = model.run(step)[:, 0]
         results.append([decoded, *(tensor for call in dense.call_args_list for tensor in call.args[:3])])
     assert len(results[0]) == 7 and [len(call.args[0]) for call in attended] == [1, 1]
-    assert all(layers.error(ours, theirs) < 4e-3 for theirs, ours in zip(*results, strict=True))
+    assert all(error(ours, theirs) < 4e-3 for theirs, ours in zip(*results, strict=True))
 
 
 def test_a_drafter_that_reuses_its_picks_stores_no_index_key(v32, layers, calls):
@@ -149,7 +149,7 @@ def test_a_ranks_share_of_a_prefill_with_all_heads(v32, layers, attended, vllm_l
         got, _ = layer.impl.forward_mqa(q, layer.kv_cache, share, layer)
     for out, row, picks in zip(got, q, model.picks[1:4], strict=True):
         keys = v32.latents(layer.kv_cache)[model.paging.slots(1, picks)]
-        assert layers.error(out, layers.attention(row, keys, layer.scale)) < 5e-3
+        assert error(out, layers.attention(row, keys, layer.scale)) < 5e-3
     assert len(attended) == is_taken
     assert SHARDED in lines(vllm_log)[0 if is_taken else 1]
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import workers
-from steps import lines
+from steps import error, lines
 
 import kvsieve
 
@@ -22,7 +22,7 @@ v4 = workers.after_loading("vllm_v4_model")
 
 def check(v4, model, step, metadata=None):
     got, expected = model.run(step, metadata), model.expected(step)
-    assert v4.vllm_layers.error(got[:, : expected.shape[1], : expected.shape[2]], expected) < 5e-3
+    assert error(got[:, : expected.shape[1], : expected.shape[2]], expected) < 5e-3
     return got
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import workers
-from steps import lines
+from steps import error, lines
 
 import kvsieve
 from kvsieve import reference
@@ -95,7 +95,7 @@ def test_a_window_is_read_as_vllms_triton_kernel_writes_such_records(v41):
         cache, table = layer.swa_cache_layer.kv_cache, layer.rotary_emb.cos_sin_cache
         v41.fused_compress_quant_cache.rope_quant_insert(tokens, torch.zeros_like(slots), table, cache, slots, 1)
     assert layer.kv_mxfp8
-    assert v41.vllm_layers.error(reference.gather_mla_tokens(cache, slots, format="v41_new"), tokens) < 0.04
+    assert error(reference.gather_mla_tokens(cache, slots, format="v41_new"), tokens) < 0.04
 
 
 def test_a_run_without_caches_reserves_no_room_to_unpack_keys(v41):

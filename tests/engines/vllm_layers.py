@@ -8,10 +8,9 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import torch
+import triton_on_cpu
 from steps import offsets
-from triton.runtime import interpreter
 from vllm.config import CUDAGraphMode, DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
@@ -22,15 +21,6 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 CPU = torch.device("cpu")
 MAX_LEN, MAX_ROWS, REQUESTS = 1024, 64, 4
-
-_TORCH_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
-
-
-def _convert_float(values, source, target, _rounding):
-    """Triton's interpreter does not round to the nearest even value, as a GPU does."""
-    converted = torch.from_numpy(np.array(values).reshape(-1).view(np.uint8)).view(_TORCH_TYPES[source.name])
-    bits = converted.to(_TORCH_TYPES[target.name]).view(torch.uint8).numpy()
-    return bits.view(f"uint{target.primitive_bitwidth}").reshape(np.shape(values))
 
 
 @contextlib.contextmanager
@@ -55,7 +45,7 @@ def server(hf_config, *, ranks=1, cache_dtype="auto", block_size=64, drafts=0):
     with (
         mock.patch.object(parallel_state, "_TP", group),
         mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(CPU)),
-        mock.patch.object(interpreter, "_convert_float", _convert_float),
+        triton_on_cpu.as_on_a_gpu(),
         mock.patch.object(indexer_backend, "num_compute_units", lambda index: 132),
         mock.patch.object(indexer_backend, "_supports_native_decode", lambda next_n: True),
         mock.patch.object(indexer_backend, "_supports_varlen_paged_mqa_logits", lambda: False),
@@ -105,7 +95,7 @@ class Paging:
     """One group of caches. Every request has its own shuffled pages, but for a first one from the prefix cache."""
 
     def __init__(self, block_size):
-        self.block_size, self.blocks = block_size, REQUESTS * MAX_LEN // block_size + 1
+        self.block_size, self.blocks = block_size, REQUESTS * -(-MAX_LEN // block_size) + 1
         self.table = (torch.randperm(self.blocks - 1) + 1).view(REQUESTS, -1).int()
         self.table[1, 0] = self.table[0, 0]
         self._bounds, self._tokens = (
@@ -154,11 +144,6 @@ def attention(q, keys, scale, sink=None):
     if sink is not None:
         logits = torch.cat([logits, sink[:, None].double()], 1)
     return logits.softmax(1)[:, : len(keys)] @ keys[:, :512].double()
-
-
-def error(got, expected):
-    """The largest relative error of a vector."""
-    return float(((got.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)).max())
 
 
 def without_flash_attention():

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import vllm_layers
+from steps import error
 from vllm.models.deepseek_v4.common.ops import fused_indexer_q
 from vllm.models.deepseek_v41.common.ops import fused_compress_quant_cache, indexer_k_store
 from vllm.models.deepseek_v41.nvidia import flashmla, model
@@ -190,5 +191,5 @@ class Model:
 
     def check(self, step, metadata=None):
         got, expected = self.run(step, metadata or self.build(step)), self.expected(step)
-        assert vllm_layers.error(got[:, : expected.shape[1]], expected) < 5e-3
+        assert error(got[:, : expected.shape[1]], expected) < 5e-3
         return got

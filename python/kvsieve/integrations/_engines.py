@@ -13,18 +13,27 @@ from kvsieve._core.library import MAX_K
 
 from ._versions import UnsupportedError
 
-_HEAD_DIM = 128
+HEAD_DIMS = (128, 256)  # of index keys without scales, and of grouped-query attention
+MAX_PAGE_SIZE = 256  # of index keys; it is a power of two
+HOPPER = 9
 _MAX_HEADS = 128
 # FlashMLA pads a row to so many heads. From there on its prefill wastes nothing, and is about as fast as ours.
 _FLASHMLA_HEADS = 64
 
 
 def refuse(
-    engine: str, features: Mapping[str, object], *, head_dim: int = _HEAD_DIM, k: int = 1, is_cuda: bool = False
+    engine: str,
+    features: Mapping[str, object],
+    *,
+    head_dim: int = 128,
+    has_scales: bool = True,
+    k: int = 1,
+    is_cuda: bool = False,
 ) -> None:
     """Raises UnsupportedError, naming each of `features` whose value is true and each limit that the indexer passes."""
+    head_dims = HEAD_DIMS[:1] if has_scales else HEAD_DIMS
     limits = {
-        f"an indexer head dimension of {head_dim} (only {_HEAD_DIM})": head_dim != _HEAD_DIM,
+        f"an indexer head dimension of {head_dim} (only {' or '.join(map(str, head_dims))})": head_dim not in head_dims,
         f"index_topk={k} (at most {MAX_K})": k > MAX_K,
         "a GPU, since this kvsieve was built without CUDA": is_cuda and not kvsieve.build_info()["cuda"],
     }
@@ -33,6 +42,15 @@ def refuse(
             f"kvsieve's {engine} plug-in does not support {'; '.join(found)}. "
             f"Unset KVSIEVE_PLUGIN to use {engine}'s own kernels."
         )
+
+
+def block_limits(*, heads: int, block_size: int, k: int, keep: tuple[int, int]) -> dict[str, object]:
+    """Features for `refuse`, of an indexer that picks blocks."""
+    return {
+        f"{heads} indexer heads on a rank (at most 16)": heads > 16,
+        f"blocks of {block_size} tokens (only a power of two from 32 to 65,536)": block_size < 32 or 65536 % block_size,
+        "more initial and local blocks than a row picks": sum(keep) > k,
+    }
 
 
 def report(
@@ -93,13 +111,27 @@ def _listed(names: list[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 
-def why_leave_attention(device: torch.device, *, heads: int, is_prefill: bool) -> str | None:
+@functools.cache
+def card_generation(device: torch.device) -> int | None:
+    """The major number of a GPU's compute capability."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
+
+
+def lacks_sparse_mla(device: torch.device, has_flashmla: bool) -> bool:
+    """Whether an engine's default kernels for it cannot run. After Hopper, it has others than FlashMLA's."""
+    generation = card_generation(device)
+    return generation is not None and (generation < HOPPER or (generation == HOPPER and not has_flashmla))
+
+
+def why_leave_attention(
+    device: torch.device, *, heads: int, is_prefill: bool, has_no_other: bool = False
+) -> str | None:
     """Why the engine's sparse attention is the better one, for so many heads on a rank. None if kvsieve's is."""
-    if kvsieve.backend(device) == "portable":
+    if kvsieve.backend(device) == "portable" and not has_no_other:
         return "kvsieve's attention is tuned for compute capability 9 (Hopper) only, and not for this card"
     if heads > _MAX_HEADS:
         return f"kvsieve's attention takes at most {_MAX_HEADS} heads on a rank"
-    if is_prefill and heads >= _FLASHMLA_HEADS:
+    if is_prefill and heads >= _FLASHMLA_HEADS and not has_no_other:
         return f"with {_FLASHMLA_HEADS} or more heads on a rank, FlashMLA's prefill is as fast"
     return None
 
@@ -150,6 +182,12 @@ def uneven_requests(table: Tensor) -> Requests:
     request_of_row = torch.nn.functional.pad((table[1:] != table[:-1]).any(1).cumsum(0), (1, 0))
     q_indptr = torch.searchsorted(request_of_row, torch.arange(num_rows + 1, device=table.device))
     return {"q_indptr": q_indptr, "table_rows": q_indptr[:-1].clamp(max=num_rows - 1)}
+
+
+def causal_lengths(q_indptr: Tensor, seq_lens: Tensor, num_rows: int) -> Tensor:
+    """How many keys each row sees, if it is one of its request's last tokens. Rows of no request get any number."""
+    rows = torch.arange(1, num_rows + 1, device=seq_lens.device)
+    return (seq_lens - q_indptr[1:])[torch.bucketize(rows, q_indptr[1:-1])] + rows
 
 
 class Candidates(TypedDict, total=False):

@@ -12,11 +12,12 @@ def enable() -> None:
     require_host("sglang")
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    from . import _dsa, _refusals, _v4, _v4_parts
+    from . import _dsa, _minimax, _packages, _qwen, _refusals, _v4, _v4_parts
     from ._hooks import after
 
     report = ("sglang.srt.model_loader.loader._initialize_model", after(_refusals.report_model))
-    hooks = [report, *_dsa.HOOKS.items(), *_v4.HOOKS.items(), *_v4_parts.HOOKS.items()]
+    modules = (_packages, _dsa, _v4, _v4_parts, _qwen, _minimax)
+    hooks = [report, *(hook for module in modules for hook in module.HOOKS.items())]
     # The registry only logs a target that it cannot find, and applies the others.
     for target, _ in hooks:
         pkgutil.resolve_name(target)

@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2 and GLM-5: decides which parts of their sparse layers kvsieve takes, and has the hooks."""
+"""DeepSeek-V3.2 and its kin: decides which parts of their sparse layers kvsieve takes, and has the hooks."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers.attention.dsa.dsa_indexer_kpool import IndexerKPool
 from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
-from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, HybridLinearKVPool
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils import print_info_once
 
@@ -15,14 +16,16 @@ import kvsieve
 from kvsieve.integrations._engines import report_parts, shared_workspace
 
 from . import _dsa_attention, _dsa_indexer, _dsa_layer, _dsa_selection, _refusals
-from ._hooks import Hook, after, around, instead, override
+from ._hooks import MODEL_LOADED, Hook, after, around, instead, override
+from ._packages import needs_plans
 
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
+_POOLED = "sglang.srt.layers.attention.dsa.dsa_indexer_kpool.IndexerKPool"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 
 
 def _indexers(runner: Any) -> list[Any]:
-    return [module for module in runner.model.modules() if isinstance(module, Indexer)]
+    return [module for module in runner.model.modules() if isinstance(module, Indexer | IndexerKPool)]
 
 
 def _reserve_workspace(_result: None, runner: Any) -> None:
@@ -36,7 +39,10 @@ def _first(reasons: Iterable[str | None]) -> str | None:
 
 def _why_leave_pool(backend: Any) -> str | None:
     """kvsieve reads and stores by slot, straight in a pool's buffers."""
-    if type(pool := backend.token_to_kv_pool) is not DSATokenToKVPool:
+    pool = backend.token_to_kv_pool
+    if backend.dsa_index_kpool > 1 and type(pool) is HybridLinearKVPool:
+        pool = pool.full_kv_pool
+    if type(pool) is not DSATokenToKVPool:
         return f"the cache is a {type(pool).__name__}"
     return "the cache translates its slots" if backend.runner_ids and backend.runner_ids.is_translating else None
 
@@ -68,7 +74,7 @@ def _take_over(_result: None, backend: Any, model_runner: Any, *_arguments: obje
         indexer.kvsieve_prepares = not indexing
     if not decode:
         workspace = shared_workspace(torch.device(backend.device))
-        backend.kvsieve_share = _dsa_attention.Share(workspace, _is_deterministic())
+        backend.kvsieve_share = _dsa_attention.Share(workspace, get_exec().deterministic.enable_deterministic_inference)
         # For FA3 the back end has picks come as slots, and plans nothing.
         override(backend, dsa_prefill_impl="fa3", dsa_decode_impl="fa3", enable_auto_select_prefill_impl=False)
     for layer in () if preparing else layers:
@@ -77,28 +83,28 @@ def _take_over(_result: None, backend: Any, model_runner: Any, *_arguments: obje
             layer.forward_absorb_prepare = functools.partial(_PREPARE, layer.forward_absorb_prepare)
 
 
-def _is_deterministic() -> bool:
-    return bool(get_exec().deterministic.enable_deterministic_inference)
-
-
 def _plan(stock: Callable[..., Any], backend: Any, *arguments: Any) -> Any:
     """Leaves out a kernel that plans SGLang's own selection."""
-    return None if hasattr(backend, "kvsieve_selects") else stock(backend, *arguments)
+    return None if hasattr(backend, "kvsieve_selects") and not needs_plans() else stock(backend, *arguments)
 
 
 _PREPARE, _ = around(_dsa_layer.prepare)
 
 HOOKS: dict[str, Hook] = {
-    "sglang.srt.model_executor.model_runner.ModelRunner._prepare_loaded_model": after(_reserve_workspace),
+    MODEL_LOADED: after(_reserve_workspace),
     f"{_INDEXER}.__init__": after(_refusals.check_dsa),
     f"{_INDEXER}._aiter_fused_fp8_active": instead(_dsa_indexer.prepares),
     f"{_INDEXER}._aiter_fused_fp8_prepare_and_store": instead(_dsa_indexer.prepare_and_store),
     f"{_INDEXER}._forward_cuda_k_only": around(_dsa_indexer.store_and_pick_all),
     f"{_INDEXER}._get_topk_paged": instead(_dsa_selection.pick_for_decode),
     f"{_INDEXER}._get_topk_ragged": instead(_dsa_selection.pick_for_prefill),
+    f"{_POOLED}.__init__": after(_refusals.check_dsa),
+    f"{_POOLED}._forward_cuda_skip_logits": around(_dsa_selection.pool_and_pick_all),
+    f"{_POOLED}._get_topk_paged": instead(_dsa_selection.pick_for_decode),
+    f"{_POOLED}._get_topk_ragged_kpool_plan": instead(_dsa_selection.pick_for_prefill),
     f"{_BACKEND}.__init__": after(_take_over),
     f"{_BACKEND}._build_topk_v2_plan": around(_plan),
-    f"{_BACKEND}._refresh_paged_mqa_schedule_metadata": around(_plan),
+    f"{_BACKEND}._build_kpool_paged_mqa_schedule_metadata": around(_plan),
     f"{_BACKEND}.forward_decode": around(_dsa_attention.attend),
     f"{_BACKEND}.forward_extend": around(_dsa_attention.attend),
     # A graph's replay makes no call that could raise an earlier kernel's error.

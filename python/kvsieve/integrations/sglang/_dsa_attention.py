@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2 and GLM-5: sparse attention, in place of the kernel that SGLang's back end would choose."""
+"""DeepSeek-V3.2 and its kin: sparse attention, in place of the kernel that SGLang's back end would choose."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from torch import Tensor
 
 import kvsieve
 from kvsieve._core.library import LATENT_DIM, ROPE_DIM
-from kvsieve.integrations._engines import why_leave_attention
+
+from ._packages import why_leave_mla
 
 _DEFAULT_KERNELS = {"flashmla_auto", "flashmla_kv", "flashmla_sparse", "fa3"}
 
@@ -24,15 +25,15 @@ class Share(NamedTuple):
 
 
 def why_leave(backend: Any, dtype: torch.dtype) -> str | None:
-    if reason := why_leave_attention(torch.device(backend.device), heads=backend.num_q_heads, is_prefill=False):
+    if reason := why_leave_mla(heads=backend.num_q_heads, is_prefill=False):
         return reason
     if named := {backend.dsa_prefill_impl, backend.dsa_decode_impl} - _DEFAULT_KERNELS:
         return f"the DSA back end {min(named)} was asked for"
     is_readable = backend.dsa_kv_cache_store_fp8 or backend.kv_cache_dtype == torch.bfloat16
     obstacles = {
         type(backend).__name__: type(backend) is not DeepseekSparseAttnBackend,
-        "pooled index keys": backend.dsa_index_kpool > 1,
-        "tokens of this size": (backend.kv_lora_rank, backend.qk_rope_head_dim) != (LATENT_DIM, ROPE_DIM),
+        "tokens of this size": backend.kv_lora_rank != LATENT_DIM or backend.qk_rope_head_dim not in (0, ROPE_DIM),
+        "FP8 tokens without positional values": backend.dsa_kv_cache_store_fp8 and not backend.qk_rope_head_dim,
         "this dtype of model or cache": dtype != torch.bfloat16 or not is_readable,
         "HiSparse": backend.hisparse_coordinator is not None,
         "context parallelism": backend.attn_dcp_size > 1 or is_dsa_enable_prefill_cp(),
@@ -76,8 +77,11 @@ def attend(
     counts = backend.forward_metadata.dsa_cache_seqlens_int32
     counts = counts if len(counts) == rows else None
 
-    q_pe = q[..., LATENT_DIM:] if q_pe is None else q_pe.view(rows, heads, -1)
-    ckv, kpe = (cache, None) if cache.dtype == torch.uint8 else cache.split([LATENT_DIM, ROPE_DIM], -1)
+    if backend.qk_rope_head_dim:
+        q_pe = q[..., LATENT_DIM:] if q_pe is None else q_pe.view(rows, heads, -1)
+        ckv, kpe = (cache, None) if cache.dtype == torch.uint8 else cache.split([LATENT_DIM, ROPE_DIM], -1)
+    else:
+        q_pe, ckv, kpe = None, cache, None
     # A prefill graph has a place for the result.
     given = forward_batch._attn_output
     return kvsieve.sparse_mla_attention(

@@ -17,6 +17,8 @@ from ._streams import ATTENTION_QUERIES, INDEX_KEYS
 
 
 def why_leave(indexer: Any) -> str | None:
+    if hasattr(indexer, "index_kpool"):
+        return "its keys are pooled"
     if type(indexer) is not Indexer:
         return "its keys are not FP8"
     if type(indexer.k_norm) is not LayerNorm or not _rope.is_plain(indexer.rotary_emb):

@@ -21,6 +21,8 @@ from ._streams import ATTENTION_QUERIES, INDEX_KEYS
 def why_leave(layer: Any) -> str | None:
     if type(layer).__name__ != "DeepseekV2AttentionMLA" or layer.q_lora_rank is None:
         return f"{type(layer).__name__} prepares it in its own way"
+    if not layer.qk_rope_head_dim:
+        return "its tokens have no positional values"
     if type(layer.kv_a_layernorm) is not RMSNorm or not _rope.is_plain(layer.rotary_emb):
         return "this model's attention has a norm or a RoPE of its own"
     if layer.use_deep_gemm_bmm or getattr(layer.w_kc, "dtype", None) != torch.bfloat16:

@@ -2,15 +2,26 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 Hook = tuple[Callable[..., Any], HookType]
+# It runs before the pools are sized and the attention back ends are made.
+MODEL_LOADED = "sglang.srt.model_executor.model_runner.ModelRunner._prepare_loaded_model"
 
 _runs_stock = False
+_applied: set[str] = set()
 _set_aside: weakref.WeakKeyDictionary[object, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def apply_late(hooks: Mapping[str, Hook]) -> None:
+    """For a model's own modules, which read settings as they are imported and have needs of their own."""
+    for target, (hook, kind) in hooks.items():
+        if target not in _applied:
+            HookRegistry._apply_target(target, [(kind, hook, None)])
+            _applied.add(target)
 
 
 def override(owner: object, **settings: Any) -> None:

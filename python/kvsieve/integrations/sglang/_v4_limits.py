@@ -1,16 +1,17 @@
 """Why the card or the server's settings keep a part of DeepSeek-V4 or V4.1 with SGLang. None if they do not."""
 
-import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsv4.sparse_prefill_utils import use_dsv4_q8kv8_sparse_prefill
-from sglang.srt.runtime_context import get_device, get_disagg, get_exec, get_memory, get_observability, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_observability, get_parallel
 
-from kvsieve.integrations._engines import first_reason, why_leave_attention
+from kvsieve.integrations._engines import first_reason
+
+from ._packages import why_leave_mla
 
 
 def why_leave_v4_attention(*, heads: int, is_prefill: bool) -> str | None:
     kernel = get_exec().kernel
-    if reason := why_leave_attention(torch.device(get_device().device), heads=heads, is_prefill=is_prefill):
+    if reason := why_leave_mla(heads=heads, is_prefill=is_prefill):
         return reason
     if kernel.dsv4_attn_backend not in ("auto", "flashmla"):
         return f"--dsv4-attn-backend is {kernel.dsv4_attn_backend}"

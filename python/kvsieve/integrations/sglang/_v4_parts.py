@@ -1,6 +1,5 @@
 """Decides which parts of a loaded DeepSeek-V4 or V4.1 kvsieve takes, puts them in place, and logs them."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +7,15 @@ from typing import Any
 import torch
 from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout
 from sglang.srt.environ import envs
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils import print_info_once
 
 from kvsieve.integrations._engines import report_parts, report_records, shared_workspace
 from kvsieve.integrations._versions import UnsupportedError
 
-from . import _v4_attention
-from ._hooks import Hook, after
+from . import _packages, _v4_attention
+from ._hooks import MODEL_LOADED, Hook, after, apply_late
 from ._v4_attention import MODEL, Share
 from ._v4_limits import why_leave_v4_attention, why_leave_v41, why_leave_v41_records
 
@@ -52,6 +51,8 @@ def _take_over(_result: None, runner: Any) -> None:
         )
 
     _apply_hooks()
+    if not decode and not prefill:
+        _packages.spare_flashmla()
     # The indexer may run on a side stream, but that is joined before attention and forked again after it.
     workspace = shared_workspace(torch.device(runner.device)) if None in parts.values() else None
     is_deterministic = get_exec().deterministic.enable_deterministic_inference
@@ -71,14 +72,11 @@ def _choose_layout(stock: Callable[[], tuple[KVLayout, str | None]]) -> tuple[KV
     return layout, envs.SGLANG_DSV4_COMPRESSED_KV_LAYOUT.get().lower()
 
 
-@functools.cache
 def _apply_hooks() -> None:
-    """Not as the plug-in loads: the model's modules read settings as they are imported, and have needs of their own."""
     from . import _v41
 
     layout = {"sglang.srt.mem_cache.deepseek_v4_memory_pool.select_dsv4_kv_layout": (_choose_layout, HookType.AROUND)}
-    for target, (hook, kind) in (_v4_attention.HOOKS | _v41.HOOKS | layout).items():
-        HookRegistry._apply_target(target, [(kind, hook, None)])
+    apply_late(_v4_attention.HOOKS | _v41.HOOKS | layout)
 
 
-HOOKS: dict[str, Hook] = {"sglang.srt.model_executor.model_runner.ModelRunner._prepare_loaded_model": after(_take_over)}
+HOOKS: dict[str, Hook] = {MODEL_LOADED: after(_take_over)}
