@@ -282,7 +282,6 @@ def test_a_served_model_is_logged_once(engine, vllm_log, path):
 @pytest.mark.parametrize(
     "path",
     [
-        "glm5next.nvidia.sparse_indexer:SparseAttnIndexerKpool",
         "minimax_m3.common.indexer:MiniMaxM3Indexer",
         "qwen4_exp.nvidia.qsa_indexer:QSAIndexer",
     ],

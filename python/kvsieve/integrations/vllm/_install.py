@@ -1,11 +1,9 @@
 """Puts kvsieve's indexer and back ends where vLLM's were, and its checks where vLLM builds and starts a model."""
 
 import functools
-import inspect
 import sys
 import warnings
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,16 +14,18 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from ._indexer import run_indexer
+from ._indexer import argument_namer, run_indexer
+from ._packages import spare_deep_gemm
 from ._parts import before_loading, take_over
 from ._refusals import check_call, check_worker
 
 # The kernel stays registered for as long as this object lives.
 _KERNELS = torch.library.Library("vllm", "IMPL")
-# A module each, since either of vLLM's may fail to import.
+# A module each, since any of vLLM's may fail to import.
 _BACKENDS = {
     AttentionBackendEnum.FLASH_ATTN_MLA_SPARSE: "_flashattn",
     AttentionBackendEnum.FLASHMLA_SPARSE: "_flashmla",
+    AttentionBackendEnum.FLASHINFER_MLA_SPARSE_SM90: "_flashinfer",
 }
 
 
@@ -41,6 +41,7 @@ def install() -> None:
     for module in (layer, sys.modules.get("vllm.models.deepseek_v32.attention")):
         if module is not None:
             vars(module)["sparse_attn_indexer"] = replacement
+    spare_deep_gemm(layer)
     layer.SparseAttnIndexer.__init__ = _checked_layer(layer.SparseAttnIndexer.__init__)
     for backend, module in _BACKENDS.items():
         if not backend.is_overridden():
@@ -50,7 +51,7 @@ def install() -> None:
 
 
 def _replace(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    name_arguments = _argument_namer(original)
+    name_arguments = argument_namer(original)
 
     @functools.wraps(original)
     def sparse_attn_indexer(*arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -65,7 +66,7 @@ def _replace(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 
 
 def _checked_layer(construct: Callable[..., None]) -> Callable[..., None]:
-    name_arguments = _argument_namer(construct)
+    name_arguments = argument_namer(construct)
 
     @functools.wraps(construct)
     def checked(*arguments: Any, **keywords: Any) -> None:
@@ -103,11 +104,3 @@ def _checked_worker(initialize: Callable[..., None]) -> Callable[..., None]:
         check_worker(wrapper.worker.get_model(), wrapper.vllm_config)
 
     return checked
-
-
-def _argument_namer(function: Callable[..., object]) -> Callable[[tuple[Any, ...], dict[str, Any]], SimpleNamespace]:
-    """Does what `Signature.bind` and `apply_defaults` do, without their cost on every call of every layer."""
-    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-    return lambda arguments, keywords: SimpleNamespace(
-        **(defaults | dict(zip(defaults, arguments, strict=False)) | keywords)
-    )

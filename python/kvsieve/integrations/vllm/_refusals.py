@@ -34,7 +34,18 @@ def check_worker(model: nn.Module, config: Any) -> None:
 
 def is_served(module: nn.Module) -> bool:
     # Kimi-K3.1 calls the op without building its layer.
-    return isinstance(module, layer.SparseAttnIndexer) or type(module).__name__ == "KimiK3DSAIndexer"
+    calls_op = isinstance(module, layer.SparseAttnIndexer) or type(module).__name__ == "KimiK3DSAIndexer"
+    return calls_op or hasattr(module, "kvsieve_selects")
+
+
+def check_plain_keys(features: dict[str, object], head_dim: int, k: int) -> None:
+    """For index keys without scales."""
+    features["platforms other than CUDA"] = _is_other_platform()
+    refuse("vLLM", features, head_dim=head_dim, has_scales=False, k=k, is_cuda=current_platform.is_cuda())
+
+
+def _is_other_platform() -> bool:
+    return bool(current_platform.is_rocm() or current_platform.is_xpu() or current_platform.is_cpu())
 
 
 def check_call(call: SimpleNamespace, dcp_size: int, layer_class: type | None = None) -> None:
@@ -44,13 +55,12 @@ def check_call(call: SimpleNamespace, dcp_size: int, layer_class: type | None = 
 
 @functools.cache
 def _check_once(layer_class: type | None, dcp_size: int, is_fp4: bool, head_dim: int, k: int) -> None:
-    platform = current_platform
     features = {
-        "platforms other than CUDA": platform.is_rocm() or platform.is_xpu() or platform.is_cpu(),
+        "platforms other than CUDA": _is_other_platform(),
         "--decode-context-parallel-size above 1": dcp_size > 1,
         "the FP8 cache of compute capability 10, with UE8M0 scales": not is_fp4
         and deep_gemm.mqa_logits_use_mx_scales(),
     }
     if layer_class is not None and layer_class is not layer.SparseAttnIndexer:
         features[f"{layer_class.__name__}, which has kernels of its own"] = True
-    refuse("vLLM", features, head_dim=head_dim, k=k, is_cuda=platform.is_cuda())
+    refuse("vLLM", features, head_dim=head_dim, k=k, is_cuda=current_platform.is_cuda())
