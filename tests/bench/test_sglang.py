@@ -49,6 +49,11 @@ def test_a_setting_reaches_both_engines_of_the_setups_that_it_matches():
     [
         (["v32-h17-fp8"], "is no setup"),
         (["v4-h64-bf16"], "has an FP8 cache"),
+        (["qwen-h16-bf16"], "qwen has 6, 12 or 24 heads"),
+        (["minimax-h24-bf16"], "the others a power of two"),
+        (["minimax-h64-fp8-mtp"], "no MTP layer"),
+        (["glmflash-h64-fp8"], "bfloat16 only"),
+        (["longcat-h64-fp8:check"], "nothing to run"),
         (["v32-h16-fp8:fast"], "unknown word 'fast'"),
         (["v32-h16-fp8", "v32-h16-fp8:time"], "named twice"),
         (["--only", "stock,check"], "nothing to run"),

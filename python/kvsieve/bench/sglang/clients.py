@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .models import VOCABULARY
+from .configs import VOCABULARY
 
 LOOPBACK = "127.0.0.1"
 _FLUSH_TRIES = 100

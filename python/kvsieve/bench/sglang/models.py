@@ -1,7 +1,6 @@
 """Writes checkpoints of a few layers with random FP8 weights.
 
 Every matrix keeps the size of its input, so that scores spread as a model's do. SGLang's dummy weights make them alike.
-An MLP shrinks with the heads, so a model with an eighth of them has the shapes of one rank in eight.
 """
 
 import json
@@ -11,72 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .configs import BLOCK, VOCABULARY, as_written, config_of
 from .setups import LAYERS, Setup
 
-VOCABULARY = 16384
-_BLOCK = 128  # of the weights' scales
 _FP8_SPREAD = 64.0  # seven deviations fit below E4M3's largest value
-
-# fmt: off
-_COMMON: dict[str, Any] = {
-    "vocab_size": VOCABULARY, "num_hidden_layers": LAYERS, "max_position_embeddings": 163840, "torch_dtype": "bfloat16",
-    "bos_token_id": 0, "eos_token_id": 1, "tie_word_embeddings": False, "hidden_act": "silu", "attention_bias": False,
-    "rms_norm_eps": 1e-6, "rope_theta": 10000, "qk_rope_head_dim": 64, "kv_lora_rank": 512, "index_head_dim": 128,
-    "index_n_heads": 64, "index_topk": 2048,
-    "first_k_dense_replace": LAYERS, "moe_layer_freq": 1, "moe_intermediate_size": 2048, "n_routed_experts": 256,
-    "n_shared_experts": 1, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 2.5, "ep_size": 1,
-    "quantization_config": {
-        "quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "activation_scheme": "dynamic",
-        "weight_block_size": [_BLOCK, _BLOCK],
-    },
-}
-_YARN = {"type": "yarn", "beta_fast": 32, "beta_slow": 1, "factor": 40, "original_max_position_embeddings": 4096}
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "v32": {
-        "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "hidden_size": 7168,
-        "q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128,
-        "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
-    },
-    "glm5": {
-        "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "hidden_size": 6144,
-        "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "rms_norm_eps": 1e-5, "rope_theta": 1000000,
-        "rope_interleave": True, "index_n_heads": 32, "indexer_rope_interleave": True,
-        "indexer_types": ["full", "shared"] * (LAYERS // 2), "index_share_for_mtp_iteration": True,
-    },
-    "v4": {
-        "architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "hidden_size": 4096,
-        "q_lora_rank": 1024, "o_lora_rank": 1024, "head_dim": 512, "num_key_value_heads": 1, "index_topk": 512,
-        "compress_ratios": [4, 128] * (LAYERS // 2), "compress_rope_theta": 160000, "rope_scaling": _YARN,
-        "sliding_window": 128, "hc_mult": 4, "first_k_dense_replace": 0, "num_hash_layers": 0, "n_hash_layers": 0,
-        "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0,
-    },
-}
-# The window alone, an owner of each ratio, and an indexer that picks among the last owner's candidates.
-_FAMILIES["v41"] = _FAMILIES["v4"] | {
-    "model_type": "deepseek_v41", "hidden_size": 5120, "q_lora_rank": 1280, "index_n_heads": 32,
-    "compress_ratios": [0, 2, 1, 1], "kv_source_layer_ids": [1, 2], "index_source_layer_ids": [1, 2, 3],
-    "candidate_source_layer_id": 2, "candidate_topk_blocks": 2048, "candidate_block_size": 8,
-}
-# SGLang builds an MTP layer and V4's layers with experts only. A few small ones will do.
-_FEW_EXPERTS = {
-    "n_routed_experts": 32, "moe_intermediate_size": 256, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1,
-    "routed_scaling_factor": 1.0,
-}
-# fmt: on
-_MLP_WIDTH_PER_HEAD = {"v32": 144, "glm5": 192, "v4": 32, "v41": 32}
-
-
-def config_of(setup: Setup) -> dict[str, Any]:
-    sizes = {
-        "num_attention_heads": setup.heads,
-        "num_key_value_heads": setup.heads,
-        "intermediate_size": setup.heads * _MLP_WIDTH_PER_HEAD[setup.family],
-        "num_nextn_predict_layers": int(setup.speculates),
-    }
-    groups = {"o_groups": setup.heads // 8} if setup.is_v4 else {}
-    experts = _FEW_EXPERTS if setup.speculates or setup.is_v4 else {}
-    return _COMMON | sizes | groups | experts | _FAMILIES[setup.family]
 
 
 class _Weights:
@@ -87,6 +24,8 @@ class _Weights:
         # The published model's norms have gains of 1. In the others, a check would see a gain or a bias left out.
         is_published = config["model_type"] == "deepseek_v32" and not config["num_nextn_predict_layers"]
         self.norm_spread = 0.0 if is_published else 0.1
+        # These models' norms add 1 to their weights.
+        self.unit_gain = 0 if config["model_type"] in ("qwen4_exp", "minimax_m2") else 1
 
     def normal(self, name: str, shape: tuple[int, ...], spread: float, dtype: torch.dtype = torch.float32) -> None:
         values = torch.randn(shape, generator=self.generator, device=self.generator.device)
@@ -97,12 +36,12 @@ class _Weights:
 
     def fp8(self, name: str, outputs: int, inputs: int, gain: float = 1.0) -> None:
         self.normal(f"{name}.weight", (outputs, inputs), _FP8_SPREAD, torch.float8_e4m3fn)
-        blocks = (-(-outputs // _BLOCK), inputs // _BLOCK)
+        blocks = (-(-outputs // BLOCK), inputs // BLOCK)
         self.tensors[f"{name}.weight_scale_inv"] = torch.full(blocks, gain * inputs**-0.5 / _FP8_SPREAD)
 
     def norm(self, name: str, size: int, dtype: torch.dtype = torch.bfloat16) -> None:
         self.normal(f"{name}.weight", (size,), self.norm_spread, dtype)
-        self.tensors[f"{name}.weight"] += 1
+        self.tensors[f"{name}.weight"] += self.unit_gain
 
     def mlp(self, name: str, width: int) -> None:
         self.fp8(f"{name}.gate_proj", width, self.hidden)
@@ -122,10 +61,11 @@ class _Weights:
 
     def latent_attention(self, name: str, has_indexer: bool) -> None:
         rank, key_size, value_size = (self.config[size] for size in ("q_lora_rank", "qk_nope_head_dim", "v_head_dim"))
+        rope_size = self.config["qk_rope_head_dim"]
         self.fp8(f"{name}.q_a_proj", rank, self.hidden)
         self.norm(f"{name}.q_a_layernorm", rank)
-        self.fp8(f"{name}.q_b_proj", self.heads * (key_size + 64), rank)
-        self.fp8(f"{name}.kv_a_proj_with_mqa", 512 + 64, self.hidden)
+        self.fp8(f"{name}.q_b_proj", self.heads * (key_size + rope_size), rank)
+        self.fp8(f"{name}.kv_a_proj_with_mqa", 512 + rope_size, self.hidden)
         self.norm(f"{name}.kv_a_layernorm", 512)
         self.fp8(f"{name}.kv_b_proj", self.heads * (key_size + value_size), 512)
         self.fp8(f"{name}.o_proj", self.hidden, self.heads * value_size, gain=2.0)
@@ -133,7 +73,91 @@ class _Weights:
             self.indexer_queries(f"{name}.indexer")
             self.fp8(f"{name}.indexer.wk", 128, self.hidden)
             self.norm(f"{name}.indexer.k_norm", 128, torch.float32)
-            self.normal(f"{name}.indexer.k_norm.bias", (128,), self.norm_spread)
+            if self.config.get("index_k_norm_type") != "rms":
+                self.normal(f"{name}.indexer.k_norm.bias", (128,), self.norm_spread)
+            if pool_size := self.config.get("index_kpool"):
+                self.normal(f"{name}.indexer.index_kpool_compress_ape", (pool_size, 128), 0.1)
+                self.normal(f"{name}.indexer.index_kpool_compress_gate", (128, self.hidden), self.hidden**-0.5)
+
+    def grouped_attention(self, name: str, has_gate: bool) -> None:
+        size = self.config["head_dim"]
+        self.fp8(f"{name}.q_proj", self.heads * size * (1 + has_gate), self.hidden)
+        for matrix in ("k_proj", "v_proj"):
+            self.fp8(f"{name}.{matrix}", self.config["num_key_value_heads"] * size, self.hidden)
+        self.fp8(f"{name}.o_proj", self.hidden, self.heads * size, gain=2.0)
+        for norm in ("q_norm", "k_norm"):
+            self.norm(f"{name}.{norm}", size)
+
+    def minimax_attention(self, name: str) -> None:
+        self.grouped_attention(name, has_gate=False)
+        for kind, heads in (("q", self.config["num_key_value_heads"]), ("k", 1)):
+            self.fp8(f"{name}.index_{kind}_proj", heads * 128, self.hidden)
+            self.norm(f"{name}.index_{kind}_norm", 128)
+
+    def glm_linear_attention(self, name: str) -> None:
+        heads = self.config["linear_num_heads"]
+        for kind in "qkv":
+            self.fp8(f"{name}.{kind}_proj", heads * 128, self.hidden)
+            self.normal(f"{name}.{kind}_conv1d.weight", (heads * 128, 1, 4), 0.5)
+        for gate in "fg":
+            self.fp8(f"{name}.{gate}_a_proj", 128, self.hidden)
+            self.fp8(f"{name}.{gate}_b_proj", heads * 128, 128)
+        self.fp8(f"{name}.b_proj", heads, self.hidden)
+        self.normal(f"{name}.A_log", (heads,), 0.1)
+        self.normal(f"{name}.dt_bias", (heads * 128,), 0.1)
+        self.norm(f"{name}.o_norm", 128)
+        self.fp8(f"{name}.o_proj", self.hidden, heads * 128)
+
+    def qwen_linear_attention(self, name: str) -> None:
+        heads = self.config["linear_num_value_heads"]
+        width = (2 * self.config["linear_num_key_heads"] + heads) * 128
+        self.fp8(f"{name}.in_proj_qkv", width, self.hidden)
+        self.fp8(f"{name}.in_proj_z", heads * 128, self.hidden)
+        for matrix in ("in_proj_b", "in_proj_a"):
+            self.plain(f"{name}.{matrix}", heads, self.hidden)
+        self.normal(f"{name}.conv1d.weight", (width, 1, 4), 0.5, torch.bfloat16)
+        for vector in ("A_log", "dt_bias"):
+            self.normal(f"{name}.{vector}", (heads,), 0.1)
+        self.tensors[f"{name}.norm.weight"] = torch.ones(128, dtype=torch.bfloat16)
+        self.fp8(f"{name}.out_proj", self.hidden, heads * 128)
+
+    def gated_residual(self, name: str, combines: bool = True) -> None:
+        streams, rank = self.config["hc_count"], self.config["hc_lowrank"]
+        self.norm(f"{name}.hc_norm", streams * self.hidden)
+        self.plain(f"{name}.input_mix_weight_down", rank, streams * self.hidden)
+        self.plain(f"{name}.input_mix_weight_up", streams * self.hidden, rank)
+        if combines:
+            self.plain(f"{name}.block_inject_weight", streams, streams * self.hidden)
+
+    def qwen_layer(self, index: int) -> None:
+        name = f"model.layers.{index}"
+        if self.config["layer_types"][index] == "linear_attention":
+            self.qwen_linear_attention(f"{name}.linear_attn")
+        else:
+            self.grouped_attention(f"{name}.self_attn", has_gate=True)
+            self.fp8(f"{name}.self_attn.indexer.index_qk_proj", (self.config["indexer_n_heads"] + 1) * 128, self.hidden)
+            for norm in ("q_layernorm", "k_layernorm"):
+                self.norm(f"{name}.self_attn.indexer.{norm}", 128)
+        self.plain(f"{name}.mlp.gate", self.config["num_experts"], self.hidden)
+        self.plain(f"{name}.mlp.shared_expert_gate", 1, self.hidden)
+        for expert in ("shared_expert", *(f"experts.{each}" for each in range(self.config["num_experts"]))):
+            self.mlp(f"{name}.mlp.{expert}", self.config["moe_intermediate_size"])
+        for part in ("attn", "mlp"):
+            self.gated_residual(f"{name}.{part}_hyper_connection")
+
+    def longcat_layer(self, index: int) -> None:
+        """It has two attentions and two MLPs, with experts beside them."""
+        name, config = f"model.layers.{index}", self.config
+        for half in range(2):
+            self.norm(f"{name}.input_layernorm.{half}", self.hidden)
+            self.norm(f"{name}.post_attention_layernorm.{half}", self.hidden)
+            self.latent_attention(f"{name}.self_attn.{half}", has_indexer=True)
+            self.mlp(f"{name}.mlps.{half}", config["intermediate_size"])
+        choices = config["n_routed_experts"] + config["zero_expert_num"]
+        self.plain(f"{name}.mlp.router.classifier", choices, self.hidden)
+        self.tensors[f"{name}.mlp.router.e_score_correction_bias"] = torch.zeros(choices)
+        for expert in range(config["n_routed_experts"]):
+            self.mlp(f"{name}.mlp.experts.{expert}", config["expert_ffn_hidden_size"])
 
     def compressor(self, name: str, ratio: int, size: int) -> None:
         width = size * (2 if ratio == 4 else 1)
@@ -184,6 +208,10 @@ class _Weights:
             self.compressed_attention(f"{name}.self_attn", index)
             for part in ("attn", "ffn"):
                 self.hyper_connection(f"{name}.hc_{part}", (2 + config["hc_mult"]) * config["hc_mult"], 3)
+        elif "sparse_attention_config" in config:
+            self.minimax_attention(f"{name}.self_attn")
+        elif "linear_attention" in config.get("layer_types", [])[index : index + 1]:
+            self.glm_linear_attention(f"{name}.self_attn")
         else:
             self.latent_attention(
                 f"{name}.self_attn", "shared" not in config.get("indexer_types", [])[index : index + 1]
@@ -203,11 +231,17 @@ def weights_of(config: dict[str, Any], device: torch.device) -> dict[str, Tensor
     weights = _Weights(config, device)
     weights.normal("model.embed_tokens.weight", (VOCABULARY, weights.hidden), 1.0, torch.bfloat16)
     weights.plain("lm_head", VOCABULARY, weights.hidden, gain=3.0)
-    weights.norm("model.norm", weights.hidden)
+    if config["model_type"] == "qwen4_exp":
+        weights.gated_residual("model.hyper_connection_mixer", combines=False)
+    else:
+        weights.norm("model.norm", weights.hidden)
     if config["model_type"] == "deepseek_v4":
         weights.hyper_connection("model.hc_head", config["hc_mult"], 1)
-    for index in range(LAYERS + config["num_nextn_predict_layers"]):
-        weights.layer(index)
+    layer = {"qwen4_exp": weights.qwen_layer, "longcat_flash": weights.longcat_layer}.get(
+        config["model_type"], weights.layer
+    )
+    for index in range(config["num_hidden_layers"] + config["num_nextn_predict_layers"]):
+        layer(index)
     return weights.tensors
 
 
@@ -217,4 +251,4 @@ def write(setup: Setup, folder: Path, device: torch.device) -> None:
     config = config_of(setup)
     folder.mkdir(parents=True)
     save_file(weights_of(config, device), folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    (folder / "config.json").write_text(json.dumps(as_written(config), indent=1))

@@ -15,7 +15,11 @@ LAYERS = 4
 CHUNK = 8192  # of a prefill, in tokens
 BATCH, KEYS, LONG_KEYS = 32, 32768, 131072
 
-_NAME = re.compile(r"(v32|glm5|v4|v41)-h(8|16|32|64|128)-(fp8|bf16)(-mtp)?(-http)?")
+_NAME = re.compile(
+    r"(v32|glm5|v4|v41|glmflash|longcat|qwen|minimax)-h(6|8|12|16|24|32|64|128)-(fp8|bf16)(-mtp)?(-http)?"
+)
+_CHECKED = ("v32", "glm5", "v4")  # the families whose layers `check` can compare
+_HEADS_A_KEY_HEAD = {"qwen": 12, "minimax": 16}
 _FIXED_ARGUMENTS = ("model_path", "host", "port", "admin_api_key")
 
 
@@ -34,7 +38,18 @@ class Setup:
         setup = Setup(match[1], int(match[2]), match[3], bool(match[4]), bool(match[5]))
         if setup.is_v4 and (setup.cache != "fp8" or setup.speculates):
             raise ValueError(f"{name!r} is no setup: a V4 model has an FP8 cache and no MTP layer")
+        if setup.speculates and setup.family not in ("v32", "glm5"):
+            raise ValueError(f"{name!r} is no setup: this model has no MTP layer here")
+        if setup.family == "glmflash" and setup.cache != "bf16":
+            raise ValueError(f"{name!r} is no setup: kvsieve reads this model's cache in bfloat16 only")
+        if (setup.heads % 6 == 0) != (setup.family == "qwen"):
+            raise ValueError(f"{name!r} is no setup: qwen has 6, 12 or 24 heads, and the others a power of two")
         return setup
+
+    @property
+    def key_heads(self) -> int | None:
+        """Of grouped-query attention."""
+        return max(self.heads // _HEADS_A_KEY_HEAD[self.family], 1) if self.family in _HEADS_A_KEY_HEAD else None
 
     @property
     def is_v4(self) -> bool:
@@ -70,7 +85,11 @@ class Job:
     def gibibytes(self) -> float:
         """About what the engine takes of the GPU's memory: its context, weights, a chunk's activations and pool."""
         setup = self.setup
-        token_bytes = (LAYERS + setup.speculates) * (132 + (656 if setup.cache == "fp8" else 1152))
+        layer_bytes = 132 + (656 if setup.cache == "fp8" else 1152)
+        if setup.key_heads:
+            values = 64 + setup.key_heads * 512 if setup.family == "qwen" else 128 + setup.key_heads * 256
+            layer_bytes = values * (1 if setup.cache == "fp8" else 2)
+        token_bytes = (LAYERS + setup.speculates) * layer_bytes
         return 6 + setup.heads / 18 + 1.5 * setup.speculates + self.pool_tokens * token_bytes / 2**30
 
     def engine_arguments(self) -> dict[str, Any]:
@@ -93,6 +112,8 @@ class Job:
         }
         if self.setup.is_v4:
             arguments["swa_full_tokens_ratio"] = 1.0  # by default the windows' pool would be smaller than a chunk
+        if self.setup.family in ("glmflash", "qwen"):
+            arguments["max_mamba_cache_size"] = 16 * BATCH  # a request and each chunk of its prompt keep states
         if self.setup.speculates:
             arguments |= {
                 "speculative_algorithm": "EAGLE",
@@ -122,8 +143,7 @@ def plan(choices: Sequence[str], only: str | None, settings: Sequence[str]) -> l
     jobs: dict[str, Job] = {}
     for choice in choices or PUBLISHED:
         name, _, listed = choice.partition(":")
-        # SGLang's kernels cannot read the records that the plug-in gives V4.1.
-        checked_side = None if Setup.named(name).family == "v41" else OURS
+        checked_side = OURS if Setup.named(name).family in _CHECKED else None
         words = set((listed or only or "").split(",")) - {""}
         if unknown := words - {*SIDES, *PARTS}:
             raise ValueError(f"unknown word {min(unknown)!r}; choose from {', '.join(SIDES + PARTS)}")
@@ -136,7 +156,10 @@ def plan(choices: Sequence[str], only: str | None, settings: Sequence[str]) -> l
             if job.parts:
                 jobs[job.name] = job
     if not jobs:
-        raise ValueError("nothing to run: only an engine with the plug-in can be checked, and not with v41")
+        raise ValueError(
+            "nothing to run: only an engine with the plug-in can be checked, and not with v41, glmflash, longcat, "
+            "qwen or minimax"
+        )
     for glob, argument, _ in arguments:
         if not any(fnmatch.fnmatchcase(job.setup_name, glob) for job in jobs.values()):
             raise ValueError(f"--set {argument}: {glob!r} matches none of the setups")
