@@ -8,10 +8,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
 import kvsieve
-from support.layer_inputs import LAYERS, SIZES, Engine, make_engine, randomise
+from support.layer_inputs import CONFIGS, LAYERS, SIZES, Engine, make_engine, randomise
 from support.prepare_inputs import assert_same_bytes
 
-pytestmark = pytest.mark.parametrize("model", LAYERS)
+DEEPSEEK = pytest.mark.parametrize("model", LAYERS)
+# Mistral's norm of the hidden states makes its queries' projection depend on the order of its sums.
+EVERY_MODEL = pytest.mark.parametrize("model", [*LAYERS, *(model for model in CONFIGS if model != "mistral")])
+ONE_OF_EACH_KIND = pytest.mark.parametrize("model", [*LAYERS, "glm5_next", "qwen", "minimax"])
 
 PROMPTS = [(0, 0, 70), (1, 0, 47), (2, 0, 3)]
 DECODE = [(0, 70, 1), (1, 47, 1), (2, 3, 1)]
@@ -31,20 +34,23 @@ def prefilled(model, device, count=2, **keywords):
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp4"])
+@EVERY_MODEL
 def test_prefill_chunks_and_decode_give_the_same_cache_and_picks(backend, model, format):
     whole, chunked, decoded = (make_engine(model, backend.device, format=format) for _ in range(3))
     expected = whole.run([(0, 0, 61), (1, 0, 61)]).view(2, 61, -1)
-    assert (expected[:, -1] >= 0).all()
+    assert (expected[:, -1, :8] >= 0).all()
 
     for first, count in [(0, 2), (2, 27), (29, 1), (30, 31)]:
         picks = chunked.run([(1, first, count), (2, 0, 0), (0, first, count)]).view(2, count, -1)
         assert torch.equal(picks.flip(0), expected[:, first : first + count])
     for position in range(61):
-        assert torch.equal(decoded.run([(0, position, 1), (1, position, 1)], ragged=False), expected[:, position])
+        picks = decoded.run([(0, position, 1), (1, position, 1)], ragged=False)
+        assert torch.equal(picks.flatten(1), expected[:, position])
     assert_same_engines(chunked, whole)
     assert_same_engines(decoded, whole)
 
 
+@EVERY_MODEL
 def test_rejected_drafts_change_no_later_pick(backend, model):
     plain, drafting = prefilled(model, backend.device)
     for first in range(70, 90, 2):
@@ -53,6 +59,7 @@ def test_rejected_drafts_change_no_later_pick(backend, model):
         assert torch.equal(drafting.layer(**batch)[:2], plain.run([(0, first, 2)]))
 
 
+@DEEPSEEK
 def test_prefix_groups_change_no_pick_and_bad_ones_store_no_key(backend, model):
     grouped, plain = prefilled(model, backend.device)
     batch = grouped.batch(DECODE, ragged=False)
@@ -64,6 +71,7 @@ def test_prefix_groups_change_no_pick_and_bad_ones_store_no_key(backend, model):
     assert torch.equal(grouped.layer(**batch, prefix_groups=groups), plain.run(DECODE, ragged=False))
 
 
+@DEEPSEEK
 def test_positions_come_beside_the_slots(backend, model):
     engine = make_engine(model, backend.device, torch.bfloat16)
     slots, positions = engine.run([(1, 0, 60)], return_positions=True)
@@ -77,6 +85,7 @@ def test_positions_come_beside_the_slots(backend, model):
     assert torch.equal(out, slots) and torch.equal(out_positions, positions)
 
 
+@EVERY_MODEL
 def test_the_key_branch_can_run_apart(backend, model):
     together, apart, skipped = (make_engine(model, backend.device) for _ in range(3))
     batch = apart.batch(PROMPTS)
@@ -85,29 +94,32 @@ def test_the_key_branch_can_run_apart(backend, model):
     assert_same_engines(apart, together)
 
     skipped.run(PROMPTS, skip_compressor=True, state=None)
-    assert not skipped.memory["cache"].any()
+    assert not skipped.memory["cache"].view(torch.uint8).any()
 
 
+@EVERY_MODEL
 def test_padded_rows_and_empty_batches_pick_and_store_nothing(backend, model):
     padded, plain = prefilled(model, backend.device)
     batch = padded.batch(DECODE, ragged=False)
     batch["positions"][1], batch["x"][1] = -1, torch.nan
     picks = padded.layer(**batch)
     assert torch.equal(picks[::2], plain.run(DECODE[::2], ragged=False)) and (picks[1] == -1).all()
-    assert padded.run([]).shape == (0, 8)
+    assert padded.run([]).shape == (0, *picks.shape[1:])
     assert_same_engines(padded, plain)
 
 
+@pytest.mark.parametrize("model", [*LAYERS, "qwen", "minimax"])
 def test_a_layer_traces(backend, model):
     traced, eager = prefilled(model, backend.device)
     torch.compiler.reset()
     traced.layer = torch.compile(traced.layer, backend="aot_eager", fullgraph=True)
     for pieces in (DECODE, [(0, 71, 9), (2, 4, 30)]):
-        got, expected = (engine.run(pieces, return_positions=True) for engine in (traced, eager))
-        assert all(map(torch.equal, got, expected))
+        got, expected = (engine.run(pieces, return_positions=model in LAYERS) for engine in (traced, eager))
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
     assert_same_engines(traced, eager)
 
 
+@DEEPSEEK
 def test_casts_and_moves_keep_the_float32_parameters_and_share_the_table(backend, model):
     layer = make_engine(model, "cpu").layer
     cast = copy.deepcopy(layer).to(backend.device, torch.bfloat16)
@@ -120,6 +132,7 @@ def test_casts_and_moves_keep_the_float32_parameters_and_share_the_table(backend
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@DEEPSEEK
 def test_autocast_changes_no_pick_while_the_projections_are_exact(backend, model, dtype):
     cast, plain = (make_engine(model, backend.device, dtype) for _ in range(2))
     expected = plain.run(PROMPTS), plain.run(DECODE, ragged=False)
@@ -132,6 +145,7 @@ def test_autocast_changes_no_pick_while_the_projections_are_exact(backend, model
     assert_same_engines(cast, plain)
 
 
+@DEEPSEEK
 def test_fake_and_real_layers_do_not_share_a_table(backend, model):
     def make():
         return LAYERS[model]({**SIZES, "max_position_embeddings": 333}, device=backend.device)
@@ -163,6 +177,7 @@ BAD_ARGUMENTS = [
 ]
 
 
+@DEEPSEEK
 def test_a_bad_argument_is_named_and_no_key_is_stored(backend, model):
     engine = make_engine(model, backend.device)
     batch = engine.batch(PROMPTS)
@@ -184,18 +199,20 @@ def test_a_bad_argument_is_named_and_no_key_is_stored(backend, model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_streams", [0, 1, 2, 3])
+@ONE_OF_EACH_KIND
 def test_side_streams_wait_for_their_inputs_and_are_joined(backend, model, num_streams):
     forked, plain = (make_engine(model, backend.device) for _ in range(2))
     streams, producer = [torch.cuda.Stream() for _ in range(num_streams)], torch.cuda.Stream()
     batch = forked.batch(PROMPTS)
     forked.layer(**batch, streams=streams)  # so that no first use of a stream holds the host back below
-    forked.memory["cache"].zero_()
-    x, q_lora = torch.zeros_like(batch["x"]), torch.zeros_like(batch["q_lora"])
+    forked.memory["cache"].view(torch.uint8).zero_()
+    x, q_lora = (batch[name] if batch[name] is None else torch.zeros_like(batch[name]) for name in ("x", "q_lora"))
     torch.cuda.synchronize()
 
     with torch.cuda.stream(producer):
         torch.cuda._sleep(40_000_000)
-        q_lora.copy_(batch["q_lora"])
+        if q_lora is not None:
+            q_lora.copy_(batch["q_lora"])
         ready = producer.record_event()
     torch.cuda._sleep(10_000_000)
     x.copy_(batch["x"])
@@ -207,6 +224,7 @@ def test_side_streams_wait_for_their_inputs_and_are_joined(backend, model, num_s
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_streams", [0, 3])
 @pytest.mark.parametrize("ragged", [False, True], ids=["decode", "ragged"])
+@ONE_OF_EACH_KIND
 def test_a_graph_with_padded_rows_follows_its_inputs(backend, model, ragged, num_streams):
     captured, eager = prefilled(model, backend.device)
     streams, capturing = [torch.cuda.Stream() for _ in range(num_streams)], torch.cuda.Stream()
@@ -224,7 +242,8 @@ def test_a_graph_with_padded_rows_follows_its_inputs(backend, model, ragged, num
         pieces = [(1, 47 + count * step, count), (0, 70 + count * step, count)]
         batch, rows = eager.batch(pieces, ragged), 2 * count
         for name in ("x", "q_lora", "positions"):
-            static[name][:rows] = batch[name]
+            if batch[name] is not None:
+                static[name][:rows] = batch[name]
         static["table_rows"][:2] = batch["table_rows"]
         if ragged:
             static["q_indptr"][:3], static["q_indptr"][3] = batch["q_indptr"], rows
@@ -252,6 +271,7 @@ def count_launches(call):
 
 
 @pytest.mark.gpu
+@DEEPSEEK
 def test_a_decode_step_takes_two_launches_beside_its_projections(backend, model):
     (engine,) = prefilled(model, backend.device, 1)
     batch, workspace, streams = engine.batch(DECODE, ragged=False), backend.workspace, [torch.cuda.Stream()]

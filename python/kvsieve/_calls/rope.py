@@ -1,7 +1,7 @@
 """The table of cosines and sines that a `Rotation` holds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ def rope_table(
     scaling: Mapping[str, Any] | None = None,
     *,
     device: DeviceLike = None,
+    speeds: Sequence[float] | None = None,
 ) -> Tensor:
     """Returns float32 [num_positions, 32, 2]: the cosine and sine of position * theta^(-pair / 32).
 
@@ -37,6 +38,7 @@ def rope_table(
         theta: by default the `rope_theta` in `scaling`, or 10,000 without `scaling`.
         scaling: a model config's `rope_scaling` or `rope_parameters`, of type "default", "linear" or "yarn". It is
             read as `transformers` reads it. One that does not settle the table is refused.
+        speeds: a factor on the angles of each of the 32 pairs, for a model that has learned them.
     """
     count = as_int("rope_table", "num_positions", num_positions)
     if not 1 <= count <= _MAX_POSITIONS:
@@ -46,14 +48,19 @@ def rope_table(
     scaling = scaling or {}
     kind = scaling_type(scaling)
     rates, size = _scaled_rates(kind, _theta(theta, scaling), scaling)
+    if speeds is not None:
+        factors = [as_float("rope_table", "an entry of speeds", speed) for speed in speeds]
+        if len(factors) != _PAIRS or not all(map(math.isfinite, factors)):
+            raise ValueError(f"rope_table: speeds is {factors}, expected {_PAIRS} finite numbers")
+        rates = [rate * factor for rate, factor in zip(rates, factors, strict=True)]
 
     table = torch.empty(count, _PAIRS, 2, dtype=torch.float32, device=device)
     if table.is_meta:
         return table
-    speeds = table.new_tensor(rates, dtype=torch.float64)
+    radians = table.new_tensor(rates, dtype=torch.float64)
     for first in range(0, count, _POSITIONS_AT_ONCE):
         lines = table[first : first + _POSITIONS_AT_ONCE]
-        angles = torch.arange(first, first + len(lines), dtype=torch.float64, device=table.device).outer(speeds)
+        angles = torch.arange(first, first + len(lines), dtype=torch.float64, device=table.device).outer(radians)
         lines[:, :, 0], lines[:, :, 1] = size * angles.cos(), size * angles.sin()
     return table
 

@@ -1,7 +1,7 @@
-"""What the indexer layers have in common: all but how a token becomes a key."""
+"""What the indexer layers have in common: all but their projections, and what they pick."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from kvsieve._calls.prepare import HEAD_DIM, PreparedQueries, empty_queries, for
 from kvsieve._core.arguments import DeviceLike, as_int, check_tensors
 from kvsieve._core.library import MAX_K
 from kvsieve.nn._config import Config
+from kvsieve.nn._families import Family
 from kvsieve.nn._loading import Loader, Sources
 from kvsieve.nn._rotation import RopeSettings
 from kvsieve.nn._streams import check_streams, forked
@@ -22,8 +23,6 @@ _MAX_HEADS = 128
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _BLOCK_SIZE = (128, 128)
 _PICKING_NAMES = (
-    "cache",
-    "block_table",
     "q_indptr",
     "table_rows",
     "prefix_groups",
@@ -38,7 +37,9 @@ _PICKING_NAMES = (
 class Indexer(nn.Module):
     """The base of the indexer layers. They are for inference, and their parameters take no gradients."""
 
-    tokens_per_key: int
+    tokens_per_key = 1
+    head_dim = HEAD_DIM
+    keep = (0, 0)  # as the call that picks takes it
     # The roles of a layer, which differ only in DeepSeek-V4.1.
     owns_keys = True
     publishes_candidates = False
@@ -47,38 +48,38 @@ class Indexer(nn.Module):
     candidate_size = 8
 
     _latent_size: int | None = None  # if its keys come from latents, and not from the hidden states
+    _pooling: str | None = None
     _sources: ClassVar[Sources] = {}
+    _lacks: ClassVar[tuple[str, ...]] = ("token_table",)  # keywords of `forward`
 
     def __init__(
-        self,
-        config: Config,
-        rope: RopeSettings,
-        *,
-        interleaved: bool,
-        last: bool,
-        hadamard: bool,
-        v41_rounding: bool = False,
-        power_of_two_scales: bool,
-        device: DeviceLike,
-        dtype: torch.dtype | None,
+        self, family: Family, config: Config, rope: RopeSettings | None, device: DeviceLike, dtype: torch.dtype | None
     ) -> None:
         super().__init__()
         self._name = type(self).__name__
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in _DTYPES:
             raise TypeError(f"{self._name}: dtype is {dtype}, expected torch.float32, torch.float16 or torch.bfloat16")
-        self.hidden_size, self.q_lora_rank = config.size("hidden_size"), config.size("q_lora_rank")
-        self.num_heads, self.k = config.size("index_n_heads", _MAX_HEADS), config.size("index_topk", MAX_K)
-        self.power_of_two_scales = power_of_two_scales
-        self.wq_b = nn.Linear(self.q_lora_rank, self.num_heads * HEAD_DIM, bias=False, device=device, dtype=dtype)
-        self.weights_proj = nn.Linear(self.hidden_size, self.num_heads, bias=False, device=device, dtype=dtype)
+        self.hidden_size = config.size("hidden_size")
+        has_q_lora = family.needs_q_lora or (family.has_weights and config.get("q_lora_rank") is not None)
+        self.q_lora_rank = config.size("q_lora_rank") if has_q_lora else None
+        self.num_heads, self.k = config.size(family.heads_key, _MAX_HEADS), config.size(family.picks_key, MAX_K)
+        self.power_of_two_scales, self._has_weights = family.power_of_two_scales, family.has_weights
+        if family.has_weights:
+            rank = self.q_lora_rank or self.hidden_size
+            self.wq_b = nn.Linear(rank, self.num_heads * HEAD_DIM, bias=False, device=device, dtype=dtype)
+            self.weights_proj = nn.Linear(self.hidden_size, self.num_heads, bias=False, device=device, dtype=dtype)
 
         rows, columns = config.section("quantization_config").get("weight_block_size", _BLOCK_SIZE)
         self._block_size = (rows, columns)
         # The table is no buffer: a cast must not round it, and a move must not give each layer a copy.
         self._rope = rope
+        interleaved = config.get("indexer_rope_interleave", family.interleaved)
+        if interleaved is None:
+            raise config.error("config has no indexer_rope_interleave, expected True or False for this model")
+        table = None if rope is None else rope.table(torch.empty(0, device=device))
         self.rotation = kvsieve.Rotation(
-            rope.table(self.weights_proj.weight), interleaved, last, hadamard, v41_rounding
+            table, bool(interleaved), family.rope_last, family.hadamard, family.v41_rounding
         )
         self.register_load_state_dict_post_hook(Indexer._move_table)  # type: ignore[no-untyped-call]
 
@@ -86,7 +87,7 @@ class Indexer(nn.Module):
     def forward(
         self,
         x: Tensor,
-        q_lora: Tensor,
+        q_lora: Tensor | None,
         positions: Tensor,
         cache: Tensor,
         block_table: Tensor,
@@ -109,15 +110,19 @@ class Indexer(nn.Module):
         latents: Tensor | None = None,
         candidates: Tensor | None = None,
         out_candidates: Tensor | None = None,
+        token_table: Tensor | None = None,
+        token_page_size: int = 64,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Stores the rows' keys, and returns the slots of the k keys that each row picks, as `index_topk` does.
 
+        A layer with pooled keys returns what `index_topk_pooled` does, and MiniMax-M3's what `index_topk_blocks` does.
+
         Args:
             x: the hidden states [T, hidden_size], in the layer's dtype unless autocast is on.
-            q_lora: the attention's normalised low-rank queries [T, q_lora_rank].
+            q_lora: the attention's normalised low-rank queries [T, q_lora_rank], or None if q_lora_rank is None.
             positions: int32 or int64 [T], each token's place in its request. A row whose position is -1 is padding.
-            cache: an FP8 or FP4 cache, as `new_cache` makes it.
-            state, state_rows, prefix_lens: DeepSeek-V4's, as in `kvsieve.Compressor`; see `new_state`.
+            cache: an FP8 or FP4 cache, as `new_cache` makes it, or one without scales.
+            state, state_rows, prefix_lens: as in `kvsieve.Compressor`, for a layer that pools tokens; see `new_state`.
             skip_compressor: leaves out the key branch, for keys that `write_keys` has stored already.
             streams: side streams for the key, weight and query branches, in that order. A branch without one runs on
                 the current stream, and all are joined before the picks are made.
@@ -127,26 +132,24 @@ class Indexer(nn.Module):
                 `index_topk`.
             latents: for a layer of DeepSeek-V4.1 that owns keys, the `out` of `prepare_latents`.
             candidates, out_candidates: int32 [T, num_candidates], for one that uses or publishes candidates.
+            token_table, token_page_size: as in `index_topk_pooled`.
         """
         self._check_input("x", x, self.hidden_size)
-        self._check_input("q_lora", q_lora, self.q_lora_rank, x.shape[0])
+        query_source = self._query_source(x, q_lora, positions)
         check_streams(self._name, x.device, streams, q_lora_ready)
         stores_keys = self.owns_keys and not skip_compressor
         self._check_roles(x, latents, candidates, out_candidates, stores_keys)
         compressor = self._compressor(state, state_rows, prefix_lens) if stores_keys else None
         source = x if latents is None else latents
-        out, out_positions = self._outputs(
-            x,
-            (cache, block_table, q_indptr, table_rows, prefix_groups, candidates, out_candidates),
-            max_seq_len,
-            out,
-            out_positions,
-            return_positions,
-            workspace,
-        )
         paging: dict[str, Any] = {"q_indptr": q_indptr, "table_rows": table_rows, "layout": layout}
+        picking = {
+            **paging, "max_seq_len": max_seq_len, "out": out, "out_positions": out_positions, "workspace": workspace,
+            "prefix_groups": prefix_groups, "candidates": candidates, "out_candidates": out_candidates,
+            "token_table": token_table,
+        }  # fmt: skip
+        self._complete(x, cache, block_table, picking, return_positions, token_page_size)
         format = format_of(self._name, cache)
-        prepared = empty_queries(x, x.shape[0], self.num_heads, format)
+        prepared = empty_queries(x, x.shape[0], self.num_heads, format, self.head_dim)
 
         if streams:
             with forked(x.device, streams) as branches:
@@ -154,36 +157,35 @@ class Indexer(nn.Module):
                     with torch.cuda.stream(branches.keys):
                         self._store_keys(source, positions, cache, block_table, compressor, paging)
                 with torch.cuda.stream(branches.weights):
-                    weights = self.weights_proj(x)
+                    weights = self._project_weights(x)
                 with torch.cuda.stream(branches.queries):
-                    q = self._project_queries(q_lora, q_lora_ready)
-                    if branches.weights != branches.queries:
+                    q = self._await_queries(query_source, positions, q_lora_ready)
+                    if weights is not None and branches.weights != branches.queries:
                         branches.queries.wait_stream(branches.weights)
                         weights.record_stream(branches.queries)
                     self._prepare_queries(q, weights, positions, q_indptr, format, prepared)
         elif not stores_keys:
-            weights = self.weights_proj(x)
-            self._prepare_queries(
-                self._project_queries(q_lora, q_lora_ready), weights, positions, q_indptr, format, prepared
-            )
+            weights = self._project_weights(x)
+            q = self._await_queries(query_source, positions, q_lora_ready)
+            self._prepare_queries(q, weights, positions, q_indptr, format, prepared)
         else:
-            keys, weights = self._project_keys(source), self.weights_proj(x)
-            q = self._project_queries(q_lora, q_lora_ready)
+            if (both := self._project_at_once(x)) is not None:
+                (q, keys), weights = both, None
+            else:
+                keys, weights = self._project_keys(source), self._project_weights(x)
+                q = self._await_queries(query_source, positions, q_lora_ready)
             if q.dtype != keys.dtype:  # under autocast
                 q = q.to(keys.dtype)
             kvsieve.prepare_step(
                 q, weights, cache, keys, positions, block_table, self._norm(), self.rotation,
                 compressor=compressor, power_of_two_scales=self.power_of_two_scales,
-                tokens_per_key=self.tokens_per_key, out=prepared, **paging,
+                tokens_per_key=self.tokens_per_key, pooling=self._pooling, q_norm=self._query_norm(), out=prepared,
+                **paging,
             )  # fmt: skip
 
-        kvsieve.index_topk(
-            prepared.q, cache, prepared.weights, prepared.seq_lens, block_table, self.k,
-            max_seq_len=max_seq_len, out=out, out_positions=out_positions, workspace=workspace,
-            prefix_groups=prefix_groups, out_candidates=out_candidates, candidates=candidates,
-            candidate_size=self.candidate_size, **paging,
-        )  # fmt: skip
-        return (out, out_positions) if return_positions and out_positions is not None else out
+        self._pick(prepared, cache, block_table, picking)
+        picks: Tensor = picking["out"]
+        return (picks, picking["out_positions"]) if return_positions else picks
 
     @torch.no_grad()
     def write_keys(
@@ -226,6 +228,37 @@ class Indexer(nn.Module):
 
     # What a model defines.
 
+    def _weight(self) -> Tensor:
+        """One with the layer's dtype and device."""
+        return self.weights_proj.weight
+
+    def _project_queries(self, source: Tensor, positions: Tensor) -> Tensor:
+        """[T, H, D] from q_lora, or else from the hidden states."""
+        q: Tensor = self.wq_b(source).unflatten(1, (self.num_heads, self.head_dim))
+        return q
+
+    def _project_at_once(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The queries and the keys, if one product gives both."""
+        return None
+
+    def _query_norm(self) -> kvsieve.Norm | None:
+        return None
+
+    def _picks_shape(self) -> tuple[int, ...]:
+        """Of one row."""
+        return (self.k,)
+
+    def _check_picking(self, x: Tensor, cache: Tensor, block_table: Tensor, picking: dict[str, Any]) -> None:
+        """Raises what `_pick` would, so that no key is stored by a call that it would refuse."""
+        tensors = {name: picking.get(name) for name in _PICKING_NAMES}
+        check_picks(self._picks_shape()[-1], q=x, cache=cache, block_table=block_table, **tensors)
+
+    def _pick(self, prepared: PreparedQueries, cache: Tensor, block_table: Tensor, picking: dict[str, Any]) -> None:
+        kvsieve.index_topk(
+            prepared.q, cache, prepared.weights, prepared.seq_lens, block_table, self.k,
+            candidate_size=self.candidate_size, keep=self.keep, **picking,
+        )  # fmt: skip
+
     def _project_keys(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -245,7 +278,7 @@ class Indexer(nn.Module):
 
     def _check_input(self, name: str, tensor: Tensor, width: int, rows: int | None = None) -> None:
         check_tensors(self._name, (name,), (tensor,))
-        weight = self.weights_proj.weight
+        weight = self._weight()
         if tensor.dtype != weight.dtype and not (
             tensor.dtype in _DTYPES and torch.is_autocast_enabled(tensor.device.type)
         ):
@@ -295,44 +328,64 @@ class Indexer(nn.Module):
         kvsieve.prepare_keys(
             cache, self._project_keys(source), positions, block_table, self._norm(), self.rotation,
             compressor=compressor, power_of_two_scales=self.power_of_two_scales, tokens_per_key=self.tokens_per_key,
-            **paging,
+            pooling=self._pooling, **paging,
         )  # fmt: skip
 
-    def _outputs(
+    def _query_source(self, x: Tensor, q_lora: Tensor | None, positions: Tensor) -> Tensor:
+        if self.q_lora_rank is None:
+            if q_lora is not None:
+                raise ValueError(f"{self._name}: got q_lora, expected None since its queries come from x")
+            return x
+        source = cast(Tensor, q_lora)
+        self._check_input("q_lora", source, self.q_lora_rank, x.shape[0])
+        return source
+
+    def _complete(
         self,
         x: Tensor,
-        paging: tuple[Tensor | None, ...],
-        max_seq_len: int | None,
-        out: Tensor | None,
-        out_positions: Tensor | None,
+        cache: Tensor,
+        block_table: Tensor,
+        picking: dict[str, Any],
         needs_positions: bool,
-        workspace: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Checks what only `index_topk` takes, so that no key is stored by a call that it would refuse."""
-        if max_seq_len is not None and as_int(self._name, "max_seq_len", max_seq_len) < 0:
-            raise ValueError(f"{self._name}: max_seq_len is {max_seq_len}, expected 0 or more")
-        check_tensors(self._name, _PICKING_NAMES, paging[:2], (*paging[2:], out, out_positions, workspace))
-        if out is None:
-            out = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
-        if out_positions is None and needs_positions:
-            out_positions = x.new_empty(x.shape[0], self.k, dtype=torch.int32)
-        tensors = dict(zip(_PICKING_NAMES, (*paging, out, out_positions, workspace), strict=True))
-        check_picks(self.k, q=x, **tensors)
-        return out, out_positions
+        token_page_size: int,
+    ) -> None:
+        """Makes `picking` the checked keywords of the call that picks, with its outputs."""
+        if picking["max_seq_len"] is not None and as_int(self._name, "max_seq_len", picking["max_seq_len"]) < 0:
+            raise ValueError(f"{self._name}: max_seq_len is {picking['max_seq_len']}, expected 0 or more")
+        optional = tuple(picking[name] for name in _PICKING_NAMES)
+        check_tensors(self._name, ("cache", "block_table", *_PICKING_NAMES), (cache, block_table), optional)
+        for name in ("out", "out_positions") if needs_positions else ("out",):
+            if picking[name] is None:
+                picking[name] = x.new_empty(x.shape[0], *self._picks_shape(), dtype=torch.int32)
+        for name in self._lacks:
+            if picking.pop(name) is not None:
+                given = "return_positions" if name == "out_positions" and needs_positions else name
+                raise ValueError(f"{self._name}: got {given}, which this layer does not take")
+        if "token_table" in picking:
+            picking["token_page_size"] = token_page_size
+        self._check_picking(x, cache, block_table, picking)
 
-    def _project_queries(self, q_lora: Tensor, ready: Event | None) -> Tensor:
+    def _project_weights(self, x: Tensor) -> Tensor | None:
+        return self.weights_proj(x) if self._has_weights else None
+
+    def _await_queries(self, source: Tensor, positions: Tensor, ready: Event | None) -> Tensor:
         if ready is not None:
-            torch.cuda.current_stream(q_lora.device).wait_event(ready)
-        q: Tensor = self.wq_b(q_lora).unflatten(1, (self.num_heads, HEAD_DIM))
-        return q
+            torch.cuda.current_stream(source.device).wait_event(ready)
+        return self._project_queries(source, positions)
 
     def _prepare_queries(
-        self, q: Tensor, weights: Tensor, positions: Tensor, q_indptr: Tensor | None, format: str, out: PreparedQueries
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        positions: Tensor,
+        q_indptr: Tensor | None,
+        format: str,
+        out: PreparedQueries,
     ) -> None:
         kvsieve.prepare_queries(
             q, weights, positions, self.rotation, format=format,
-            tokens_per_key=self.tokens_per_key, power_of_two_scales=self.power_of_two_scales, q_indptr=q_indptr,
-            out=out,
+            tokens_per_key=1 if self._pooling else self.tokens_per_key, power_of_two_scales=self.power_of_two_scales,
+            q_indptr=q_indptr, q_norm=self._query_norm(), out=out,
         )  # fmt: skip
 
     # PyTorch's hooks.
@@ -352,6 +405,8 @@ class Indexer(nn.Module):
         return self
 
     def _move_table(self, _incompatible_keys: object = None) -> None:
-        weight, table = self.weights_proj.weight, self.rotation.table
-        if table is not None and (weight.device, is_fake(weight)) != (table.device, is_fake(table)):
+        weight, table = self._weight(), self.rotation.table
+        if self._rope is None or table is None:
+            return
+        if (weight.device, is_fake(weight)) != (table.device, is_fake(table)):
             self.rotation = self.rotation._replace(table=self._rope.table(weight))

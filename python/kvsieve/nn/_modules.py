@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import kvsieve
-from kvsieve._calls.prepare import COMPRESSION_RATIO, HEAD_DIM
+from kvsieve._calls.prepare import HEAD_DIM
 from kvsieve._core.arguments import DeviceLike
-
-TOKEN_VALUES = 4 * HEAD_DIM  # two halves of values, then two of gates
 
 
 class Float32Module(nn.Module):
@@ -26,20 +24,37 @@ class Float32Module(nn.Module):
         return super()._apply(without_cast, recurse=False)  # type: ignore[no-untyped-call]
 
 
-class KeyNorm(Float32Module):
-    def __init__(self, eps: float, has_bias: bool, device: DeviceLike) -> None:
+class HeadNorm(Float32Module):
+    def __init__(
+        self, eps: float, device: DeviceLike, *, has_bias: bool = False, unit_offset: bool = False, dim: int = HEAD_DIM
+    ) -> None:
         super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(HEAD_DIM, dtype=torch.float32, device=device))
+        self.eps, self.unit_offset = eps, unit_offset
+        self.weight = nn.Parameter(torch.full((dim,), float(not unit_offset), dtype=torch.float32, device=device))
         self.bias = nn.Parameter(torch.zeros_like(self.weight)) if has_bias else None
 
     def argument(self) -> kvsieve.Norm:
-        return kvsieve.Norm(self.weight, self.bias, self.eps)
+        return kvsieve.Norm(self.weight, self.bias, self.eps, self.unit_offset)
 
 
 class KeyCompressor(Float32Module):
-    def __init__(self, hidden_size: int, eps: float, device: DeviceLike, dtype: torch.dtype) -> None:
+    """Projects a token to `width` values and as many gates."""
+
+    def __init__(self, hidden_size: int, width: int, ratio: int, norm: HeadNorm, dtype: torch.dtype) -> None:
         super().__init__()
-        self.wkv_gate = nn.Linear(hidden_size, TOKEN_VALUES, bias=False, device=device, dtype=dtype)
-        self.ape = nn.Parameter(torch.zeros(COMPRESSION_RATIO, TOKEN_VALUES // 2, dtype=torch.float32, device=device))
-        self.norm = KeyNorm(eps, has_bias=False, device=device)
+        self.wkv_gate = nn.Linear(hidden_size, 2 * width, bias=False, device=norm.weight.device, dtype=dtype)
+        self.ape = nn.Parameter(norm.weight.new_zeros(ratio, width))
+        self.norm = norm
+
+
+class PositionScaling(Float32Module):
+    """Multiplies head h of the query at position p by scale[h] * ln(p + 1) + bias[h]."""
+
+    def __init__(self, num_heads: int, device: DeviceLike) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.zeros(num_heads, dtype=torch.float32, device=device))
+        self.bias = nn.Parameter(torch.ones_like(self.scale))
+
+    def forward(self, q: Tensor, positions: Tensor) -> Tensor:
+        factors = torch.addcmul(self.bias, self.scale, positions.reshape(-1, 1).clamp(min=0).float().log1p())
+        return q * factors.to(q.dtype)[:, :, None]

@@ -23,13 +23,16 @@ _TABLES: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary(
 class RopeSettings(NamedTuple):
     num_positions: int
     scaling: dict[str, Any]  # with its rope_theta
+    speeds: tuple[float, ...] | None = None
 
     def table(self, weight: Tensor) -> Tensor:
         """For the layer that has this weight. One table serves all on a device: for 1M positions it takes 256 MiB."""
         key = repr((self, weight.device))
         if is_fake(weight) or (table := _TABLES.get(key)) is None:
             with torch.inference_mode(False):
-                table = kvsieve.rope_table(self.num_positions, scaling=self.scaling, device=weight.device)
+                table = kvsieve.rope_table(
+                    self.num_positions, scaling=self.scaling, device=weight.device, speeds=self.speeds
+                )
             if not is_fake(table):
                 _TABLES[key] = table
                 if table.is_cuda:
@@ -37,12 +40,20 @@ class RopeSettings(NamedTuple):
         return table
 
 
-def v32_rope(config: Config, max_positions: int | None) -> RopeSettings:
+def attention_rope(config: Config, max_positions: int | None, head_dim: int = ROPE_VALUES) -> RopeSettings:
+    """The RoPE that an indexer shares with its attention, whose partial_rotary_factor is a share of `head_dim`."""
     scaling = _parameters(config)
+    if isinstance(scaling.get("indexed_attention"), Mapping):  # a dict for each type of layer
+        scaling = _given(scaling["indexed_attention"])
+        head_dim = config.get("head_dim", head_dim)
+    elif head_dim != ROPE_VALUES:
+        scaling.setdefault("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
+    for name in ("mrope_section", "mrope_interleaved"):  # in text, all axes have the token's position
+        scaling.pop(name, None)
     if _is_yarn(scaling) and config.get(_ORIGINAL) is not None:
         scaling[_ORIGINAL] = config.get(_ORIGINAL)
     scaling.setdefault("rope_theta", config.get("rope_theta", DEFAULT_THETA))
-    return _settings(config, scaling, ROPE_VALUES, max_positions)
+    return _settings(config, scaling, head_dim, max_positions)
 
 
 def v4_rope(config: Config, max_positions: int | None) -> RopeSettings:
