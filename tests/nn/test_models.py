@@ -53,6 +53,8 @@ def test_the_config_chooses_the_class(model_type, kind):
         (edited("qwen", partial_rotary_factor=None), "config.partial_rotary_factor is 1.0, expected 0.25"),
         (edited("minimax", partial_rotary_factor=None), "config.partial_rotary_factor is 1.0, expected 0.5"),
         (edited("minimax", sparse_score_type="lse"), "sparse_score_type is 'lse', expected 'max'"),
+        (edited("minimax", sparse_block_size=48), "config.index_block_size is 48, expected 32 or 64"),
+        (edited("minimax", sparse_num_index_heads=17), "config.index_n_heads is 17, expected 1 to 16"),
         (edited("minimax", sparse_init_block=1), "sparse_init_block is 1, expected 0"),
         (edited("minimax", sparse_local_block=3), "expected counts within the 2 picks"),
     ],

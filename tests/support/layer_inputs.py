@@ -49,7 +49,7 @@ CONFIGS = {
         "head_dim": 128,
         "partial_rotary_factor": 0.5,
         "sparse_attention_config": {
-            **{"sparse_num_index_heads": 4, "sparse_index_dim": 128, "sparse_block_size": 16, "sparse_topk_blocks": 2},
+            **{"sparse_num_index_heads": 4, "sparse_index_dim": 128, "sparse_block_size": 32, "sparse_topk_blocks": 2},
             **{"sparse_local_block": 1, "sparse_init_block": 0, "sparse_score_type": "max"},
         },
     },

@@ -13,6 +13,8 @@ from kvsieve.nn._layer import Indexer
 from kvsieve.nn._modules import HeadNorm
 from kvsieve.nn._rotation import attention_rope
 
+_MAX_HEADS = 16
+
 
 class MiniMaxM3Indexer(Indexer):
     """It needs a cache without scales, and its k and `keep` count blocks. Arguments are as in V3.2's."""
@@ -29,6 +31,7 @@ class MiniMaxM3Indexer(Indexer):
     ) -> None:
         family, config = read_config(self, config, MINIMAX)
         super().__init__(family, config, attention_rope(config, max_positions, config.size("head_dim")), device, dtype)
+        config.size(family.heads_key, _MAX_HEADS)
         self.block_size = config.size("index_block_size")
         if config.get("index_local_blocks") is None:
             raise config.error("config has no index_local_blocks, expected 0 or more")
@@ -69,7 +72,7 @@ class MiniMaxM3Indexer(Indexer):
 
     def _pick(self, prepared: PreparedQueries, cache: Tensor, block_table: Tensor, picking: dict[str, Any]) -> None:
         assert isinstance(prepared.q, Tensor)
-        keywords = {name: value for name, value in picking.items() if name != "layout"}
+        keywords = {name: value for name, value in picking.items() if name not in ("layout", "max_seq_len")}
         kvsieve.index_topk_blocks(
             prepared.q, cache, prepared.seq_lens, block_table, self.k, self.block_size, keep=self.keep, **keywords
         )

@@ -15,6 +15,7 @@ from kvsieve.nn._config import Config
 
 NORM_EPS = 1e-6
 POOL_SIZES = (4, 8, 16, 32, 64)
+BLOCK_SIZES = tuple(1 << shift for shift in range(5, 17))
 
 # The keys with which models and engines describe an indexer.
 _INDEXER_KEY = re.compile(
@@ -197,9 +198,10 @@ QWEN = Family(
 )
 MINIMAX = Family(
     {"MiniMaxM3Sparse": "minimax_m3_vl", "MiniMaxM3VL": "minimax_m3_vl", "MiniMaxM3VLText": "minimax_m3_vl_text"},
-    _FREE | {"index_block_size", "index_topk_blocks", "index_local_blocks", "index_group_size"},
+    _FREE | {"index_topk_blocks", "index_local_blocks", "index_group_size"},
     {
         "index_head_dim": (HEAD_DIM,),
+        "index_block_size": BLOCK_SIZES,
         "rotary_dim": (ROPE_VALUES,),
         "sparse_attention_config.sparse_init_block": (0,),
         "sparse_attention_config.sparse_score_type": ("max",),

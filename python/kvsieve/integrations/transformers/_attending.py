@@ -35,9 +35,9 @@ def as_slots(picks: Tensor, keys: Tensor) -> Tensor:
 
 
 def distinct(picks: Tensor, width: int) -> Tensor:
-    """Picks [B, rows, k] that others have had in hand, as the model's mask reads them: each of `width` columns once."""
-    picks = torch.where((picks >= 0) & (picks < width), picks, width).int().sort(dim=2).values
-    is_repeated = nn.functional.pad(picks.diff(dim=2) == 0, (1, 0))[:, :, : picks.shape[2]]
+    """Picks [..., k] that others have had in hand, as the model's mask reads them: each of `width` columns once."""
+    picks = torch.where((picks >= 0) & (picks < width), picks, width).int().sort(dim=-1).values
+    is_repeated = nn.functional.pad(picks.diff(dim=-1) == 0, (1, 0))[..., : picks.shape[-1]]
     return picks.masked_fill(is_repeated | (picks == width), -1)
 
 

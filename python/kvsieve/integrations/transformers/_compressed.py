@@ -26,6 +26,7 @@ from kvsieve.integrations.transformers._picking import (
     dequantised_keys,
     pick,
     quantised_keys,
+    quantised_queries,
 )
 
 WINDOWS = "kvsieve_windows"  # in the dict of masks, in place of the dense "sliding_attention"
@@ -58,9 +59,10 @@ def indexer(
         picks: Tensor = module.select_compression_indices(scores, counts, layer.index_topk, layer.compress_rate)
     else:
         ends = seen_tokens(counts, x.shape[1])[1] // layer.compress_rate
+        queries = projected_rows(q_residual, layer.q_b_proj, [layer.q_b_proj])
         picks = pick(
-            projected_rows(q_residual, layer.q_b_proj, [layer.q_b_proj]), layer.scorer.weights_proj(x),
-            _angles(cos, sin), keys, (torch.zeros_like(ends), ends), layer.index_topk, by_score=not for_kernel,
+            quantised_queries(queries, layer.scorer.weights_proj(x), _angles(cos, sin)), keys,
+            (torch.zeros_like(ends), ends), layer.index_topk, by_score=not for_kernel,
         )  # fmt: skip
     return picks.int()
 

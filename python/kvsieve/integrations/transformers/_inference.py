@@ -17,6 +17,7 @@ _NO_GRADIENTS = (
 _KNOWN_KEYWORDS = frozenset(
     {
         *("position_embeddings", "attention_mask", "cache", "position_ids", "prev_topk_indices", "use_cache"),
+        *("input_ids", "shared_kv_states"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
         *("is_causal", "output_attentions", "output_hidden_states", "output_router_logits"),
         *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),

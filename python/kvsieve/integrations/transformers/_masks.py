@@ -20,6 +20,12 @@ def check_padding(padding: object, lines: int) -> None:
         raise ValueError(f"attention_mask has shape {list(padding.shape)}, expected [{lines}, tokens]")
 
 
+def cached_width(layer: Any, x: Tensor, cache: Any) -> int:
+    """The columns that a layer has once its cache has taken the rows x [B, S, ...]."""
+    width: int = x.shape[1] if cache is None else cache.get_mask_sizes(x.shape[1], layer.layer_idx)[0]
+    return width
+
+
 def check_counts(counts: object, x: Tensor, width: int) -> None:
     """For rows x [B, S, ...] that see `width` columns. A layer that is called by itself may have got any mask."""
     if isinstance(counts, Tensor) and counts.dtype in (torch.int32, torch.int64):

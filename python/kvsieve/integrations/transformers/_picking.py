@@ -1,7 +1,8 @@
 """The indexer on the tensors of `transformers`.
 
 A key is kept as 132 bytes, its FP8 values and then its scale, in int32 [B, T, 33]. The model's own cache holds that
-where it would hold its keys [B, T, 128], so whatever grows, reorders or crops the cache does the same to ours.
+where it would hold its keys [B, T, 128], so whatever grows, reorders or crops the cache does the same to ours. Qwen
+and MiniMax-M3 keep their keys as they are, and they are scored in bfloat16.
 """
 
 from collections.abc import Callable
@@ -33,6 +34,10 @@ class Angles(NamedTuple):
         return positions, kvsieve.Rotation(table, self.interleaved, self.last)
 
 
+# For some rows, the queries [B * rows, H, D] in the keys' format, and their weights.
+Queries = Callable[[slice], tuple[Tensor, Tensor | None]]
+
+
 def check_angles(cos: Tensor) -> None:
     if cos.shape[-1] != ROPE_VALUES:
         raise UnsupportedError(f"the model's RoPE turns {cos.shape[-1]} values, expected {ROPE_VALUES}")
@@ -45,7 +50,7 @@ def check_cached_keys(indexer: Any, cache: Any) -> None:
             raise UnsupportedError("cache was filled without kvsieve, expected one begun after enable(model)")
 
 
-def quantised_keys(keys: Tensor, angles: Angles) -> Tensor:
+def quantised_keys(keys: Tensor, angles: Angles | None) -> Tensor:
     """Turns normalised keys [B, S, 128] into int32 [B, S, 33].
 
     The model's own module has normalised them, so they are prepared as queries of one head. With a weight of 1, a
@@ -53,11 +58,35 @@ def quantised_keys(keys: Tensor, angles: Angles) -> Tensor:
     """
     lines, rows = keys.shape[:2]
     vectors = keys.reshape(-1, 1, HEAD_DIM).contiguous()
-    values, scales, _ = kvsieve.prepare_queries(
-        vectors, vectors.new_ones(len(vectors), 1), *angles.rotation(lines, slice(None)), weight_scale=1.0
-    )
-    assert isinstance(values, Tensor)
+    values, scales = _quantised(vectors, vectors.new_ones(len(vectors), 1), angles, lines, slice(None), 1.0)
     return torch.cat([values[:, 0].view(torch.int32), scales.view(torch.int32)], dim=1).view(lines, rows, -1)
+
+
+def quantised_queries(queries: Callable[[slice], Tensor], weights: Tensor, angles: Angles | None) -> Queries:
+    """`queries` gives [B, rows, H * 128] for some rows, and `weights` is [B, S, H]."""
+
+    def prepare(rows: slice) -> tuple[Tensor, Tensor]:
+        q = queries(rows).flatten(0, 1).unflatten(1, (-1, HEAD_DIM)).contiguous()
+        return _quantised(q, weights[:, rows].flatten(0, 1), angles, len(weights), rows)
+
+    return prepare
+
+
+def _quantised(
+    q: Tensor, weights: Tensor, angles: Angles | None, lines: int, rows: slice, weight_scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    if angles is None:
+        positions, rotation = q.new_zeros(len(q), dtype=torch.int32), kvsieve.Rotation(None)
+    else:
+        positions, rotation = angles.rotation(lines, rows)
+    values, scaled, _ = kvsieve.prepare_queries(q, weights, positions, rotation, weight_scale=weight_scale)
+    assert isinstance(values, Tensor)
+    return values, scaled
+
+
+def unscaled(vectors: Tensor) -> Tensor:
+    """[B, n, ...] as the bfloat16 [B * n, ...] that the kernels score."""
+    return vectors.flatten(0, 1).bfloat16().contiguous()
 
 
 def dequantised_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,9 +108,7 @@ def _parts(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pick(
-    queries: Callable[[slice], Tensor],
-    weights: Tensor,
-    angles: Angles,
+    queries: Queries,
     keys: Tensor,
     seen: tuple[Tensor, Tensor],
     k: int,
@@ -89,34 +116,35 @@ def pick(
     by_score: bool,
     columns: Tensor | None = None,
 ) -> Tensor:
-    """Returns int32 [B, S, min(k, T)]: the places in `keys` [B, T, 33] that each row picks, and then -1.
+    """Returns int32 [B, S, min(k, T)]: the places in `keys` that each row picks, and then -1.
 
     Args:
-        queries: gives [B, rows, H * 128] for some rows.
-        weights: [B, S, H].
+        keys: int32 [B, T, 33], or floats [B, T, D].
         seen: [B, S] twice: the first key that each row sees, and the end.
         by_score: the best come first, as in the untouched model. Otherwise the places ascend, which saves a sort.
         columns: int32 [B, T], to be returned for the places.
     """
     lines, width = keys.shape[:2]
     k, offsets = min(k, width), line_offsets(lines, width, keys.device)
-    values, scales = _parts(keys)
+    values, scales = (unscaled(keys), None) if keys.is_floating_point() else _parts(keys)
     starts, ends = (bound.clamp(0, width) for bound in seen)
 
     def pick_rows(rows: slice) -> Tensor:
-        q = queries(rows).flatten(0, 1).unflatten(1, (-1, HEAD_DIM)).contiguous()
-        prepared = kvsieve.prepare_queries(q, weights[:, rows].flatten(0, 1), *angles.rotation(lines, rows))
+        q, weights = queries(rows)
         first, end = ((bound[:, rows] + offsets).flatten() for bound in (starts, ends))
-        scores = scales.new_empty(len(q), k) if by_score else None
+        scores = q.new_empty(len(q), k, dtype=torch.float32) if by_score else None
         picks = kvsieve.index_topk_flat(
-            prepared.q, values, scales, prepared.weights, first, end, k,
+            q, values, scales, weights, first, end, k,
             offsets=starts[:, rows].flatten(), max_seq_len=width, out_scores=scores,
         )  # fmt: skip
         if scores is not None:
             picks = picks.gather(1, scores.argsort(dim=1, descending=True, stable=True))
         picks = picks.view(lines, -1, k)
-        if columns is None:
-            return picks
-        return columns.gather(1, picks.flatten(1).clamp(min=0).long()).view_as(picks).masked_fill_(picks < 0, -1)
+        return picks if columns is None else in_columns(picks, columns)
 
-    return in_chunks(weights, pick_rows)
+    return in_chunks(starts, pick_rows)
+
+
+def in_columns(tokens: Tensor, columns: Tensor) -> Tensor:
+    """Tokens [B, rows, k] by their `token_columns`. -1 stays."""
+    return columns.gather(1, tokens.flatten(1).clamp(min=0).long()).view_as(tokens).masked_fill_(tokens < 0, -1)

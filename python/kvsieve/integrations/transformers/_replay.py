@@ -1,9 +1,11 @@
 """Records the picks of a run and replays them in another, through hooks on the indexers.
 
-A recording holds, for each layer with an indexer, int32 [B, columns, index_topk]: what the indexer returned for the
-token in each column, and then -1. Since rows are kept by column, the two runs may cut the tokens into any steps.
+A recording holds, for each layer with an indexer, int32 [B, columns, k]: what the indexer returned for the token in
+each column, and then -1. MiniMax-M3's blocks are [B, columns, H, k]. Since rows are kept by column, the two runs may
+cut the tokens into any steps.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from kvsieve.integrations._versions import UnsupportedError
+from kvsieve.integrations.transformers._blocks import Blocks, packed_first
 from kvsieve.integrations.transformers._families import parts
 from kvsieve.integrations.transformers._inference import with_cache_named
 from kvsieve.integrations.transformers._masks import first_column, seen_tokens
@@ -24,7 +27,7 @@ class _Step(NamedTuple):
 
     counts: Tensor
     cache: Any
-    picks: Tensor  # [B, rows, at most index_topk]
+    picks: Tensor  # [B, rows, at most k], or [B, rows, H, at most k]
     start: int  # the column of the first row
 
 
@@ -54,7 +57,7 @@ def record_picks(model: nn.Module) -> Iterator[dict[int, Tensor]]:
         yield recording
     for layer, kept in steps.items():
         if kept:
-            recording[layer] = _joined(kept, indexers[layer].index_topk)
+            recording[layer] = _joined(kept, _row_shape(indexers[layer])[-1])
 
 
 @contextmanager
@@ -100,13 +103,20 @@ def _find(call: str, model: nn.Module) -> tuple[nn.Module, dict[int, Any]]:
     return decoders[0], indexers
 
 
+def _row_shape(indexer: Any) -> tuple[int, ...]:
+    family, _ = next(parts(indexer, "Indexer"))
+    return (indexer.num_heads, family.width(indexer)) if hasattr(indexer, "block_size") else (family.width(indexer),)
+
+
 @contextmanager
 def _hooked(indexers: Mapping[int, Any], handle: Callable[[Any, _Step], Tensor | None]) -> Iterator[None]:
-    def hook(indexer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], picks: Tensor) -> Tensor | None:
-        # Every family's indexer takes these two in the same places.
-        given = {**with_cache_named(keywords), **dict(zip(("attention_mask", "cache"), arguments[3:], strict=False))}
-        counts = given["attention_mask"]
-        return handle(indexer, _Step(counts, given.get("cache"), picks, first_column(counts, picks.shape[1])))
+    def hook(indexer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> Any:
+        names = list(inspect.signature(type(indexer).forward).parameters)[1:]
+        given = {**with_cache_named(keywords), **dict(zip(names, arguments, strict=False))}
+        counts, has_blocks = given["attention_mask"], isinstance(result, tuple)
+        picks = result[0].transpose(1, 2) if has_blocks else result
+        new = handle(indexer, _Step(counts, given.get("cache"), picks, first_column(counts, picks.shape[1])))
+        return new if new is None or not has_blocks else Blocks(indexer.block_size, counts, new.shape[1]).as_result(new)
 
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # code compiled earlier would skip the hooks
@@ -135,7 +145,7 @@ def _append(kept: list[_Step], step: _Step) -> None:
 
 
 def _joined(kept: list[_Step], k: int) -> Tensor:
-    return torch.cat([nn.functional.pad(step.picks.int(), (0, k - step.picks.shape[2]), value=-1) for step in kept], 1)
+    return torch.cat([nn.functional.pad(step.picks.int(), (0, k - step.picks.shape[-1]), value=-1) for step in kept], 1)
 
 
 def _refuse_reordering(*_: Any, **__: Any) -> NoReturn:
@@ -148,33 +158,36 @@ def _check_recording(picks: Mapping[int, Tensor], indexers: Mapping[int, Any]) -
     if picks.keys() != indexers.keys():
         raise ValueError(f"replay_picks: picks has the layers {list(picks)}, expected {list(indexers)}")
     for layer, indexer in indexers.items():
-        rows, k = picks[layer], indexer.index_topk
-        if not (isinstance(rows, Tensor) and rows.dtype == torch.int32 and rows.ndim == 3 and rows.shape[2] == k):
-            raise ValueError(f"replay_picks: picks[{layer}] is not the expected int32 [batch, tokens, {k}]")
+        rows, shape = picks[layer], _row_shape(indexer)
+        if not (isinstance(rows, Tensor) and rows.dtype == torch.int32 and rows.shape[2:] == shape):
+            sizes = ", ".join(map(str, shape))
+            raise ValueError(f"replay_picks: picks[{layer}] is not the expected int32 [batch, tokens, {sizes}]")
 
 
 def _replayed(picks: Mapping[int, Tensor], indexer: Any, step: _Step) -> Tensor:
     own, recorded, name = step.picks, picks[indexer.layer_idx], f"replay_picks: picks[{indexer.layer_idx}]"
-    lines, rows, width = own.shape
+    (lines, rows), width = own.shape[:2], own.shape[-1]
     if len(recorded) != lines or recorded.shape[1] < step.start + rows - 1:
         raise ValueError(
             f"{name} has shape {list(recorded.shape)}, expected {lines} lines of {step.start + rows} tokens"
         )
     chosen = recorded[:, step.start : step.start + rows].to(own)
     chosen = torch.cat(
-        [chosen, nn.functional.pad(own[:, chosen.shape[1] :], (0, chosen.shape[2] - width), value=-1)], 1
+        [chosen, nn.functional.pad(own[:, chosen.shape[1] :], (0, chosen.shape[-1] - width), value=-1)], 1
     )
     # A line that has ended goes on in `generate`, and is padding afterwards.
-    chosen = chosen.masked_fill(seen_tokens(step.counts, rows)[1][:, :, None] == 0, -1)
-    chosen = chosen.gather(2, (chosen < 0).byte().argsort(dim=2, stable=True))
+    is_padding = (seen_tokens(step.counts, rows)[1] == 0).view(lines, rows, *[1] * (own.ndim - 2))
+    chosen, own = packed_first(chosen.masked_fill(is_padding, -1)), own.masked_fill(is_padding, -1)
     is_pick = chosen != -1
-    if not (is_pick.equal(_is_seen(chosen, indexer, step.counts)) and is_pick.sum(2).equal((own >= 0).sum(2))):
+    if not (is_pick.equal(_is_seen(chosen, indexer, step.counts)) and is_pick.sum(-1).equal((own >= 0).sum(-1))):
         raise ValueError(f"{name} does not fit the keys that these rows see, expected the recording's padding")
-    return chosen[:, :, :width]
+    return chosen[..., :width]
 
 
 def _is_seen(picks: Tensor, indexer: Any, counts: Tensor) -> Tensor:
-    """For each of picks [B, rows, k], whether it names a key that its row sees."""
+    """For each of the picks, whether it names a key or a block that its row sees."""
+    if hasattr(indexer, "block_size"):
+        return Blocks(indexer.block_size, counts, picks.shape[1]).are_seen(picks)
     first, end = (bound[:, :, None] for bound in seen_tokens(counts, picks.shape[1]))
     if hasattr(indexer, "compress_rate"):
         return (picks >= 0) & (picks < end // int(indexer.compress_rate))

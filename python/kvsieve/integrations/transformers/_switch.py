@@ -5,12 +5,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from kvsieve._calls.prepare import HEAD_DIM
-from kvsieve._calls.rope import ROPE_VALUES
-from kvsieve._core.library import MAX_K
 from kvsieve.integrations._versions import UnsupportedError, require_host
 from kvsieve.integrations.transformers import _compressed, _decoder
-from kvsieve.integrations.transformers._attending import MAX_HEADS
 from kvsieve.integrations.transformers._families import FAMILIES, V4, Family, other_indexers, parts, sparse_layers
 from kvsieve.integrations.transformers._forwards import replace, restore
 from kvsieve.integrations.transformers._inference import for_inference
@@ -40,7 +36,7 @@ def enable(model: _Model) -> _Model:
     check_version()
     layers = sparse_layers(model)
     if not layers:
-        names = ", ".join(family.prefix + "Attention" for family in FAMILIES)
+        names = ", ".join(family.name("Attention") for family in FAMILIES)
         others = other_indexers(model)
         found = f"{' and '.join(others)}, which kvsieve does not serve" if others else "no layer to replace"
         raise UnsupportedError(f"enable: {type(model).__name__} has {found}, expected one of {names}")
@@ -56,7 +52,7 @@ def enable(model: _Model) -> _Model:
             replace(compressor, _compressed.compressor)
     for family, decoder in parts(model, "Model"):
         if family.defines_forward_of(decoder):
-            indexers = [indexer for _, indexer in parts(decoder, "Indexer")]
+            indexers = [indexer for _, indexer in parts(decoder, "Indexer") if family.quantises_keys]
             replace(decoder, partial(_decoder.forward, indexers=indexers, has_windows=family is V4))
     for family, generator in parts(model, "ForCausalLM"):
         if family is V4 and not hasattr(generator, _MASK_MAKER):
@@ -84,17 +80,12 @@ def _check_layer(family: Family, layer: Any) -> None:
         for _, module in parts(layer, part):
             if not family.defines_forward_of(module):
                 raise UnsupportedError(
-                    f"enable: {type(module).__name__} has a forward of its own, expected that of {family.prefix}{part}"
+                    f"enable: {type(module).__name__} has a forward of its own, expected that of {family.name(part)}"
                 )
     config = layer.config.per_layer_config[layer.layer_idx] if family.has_dense_layers else layer.config
     if not getattr(config, "is_causal", True):
         raise UnsupportedError("enable: config.is_causal is False, expected a causal model")
-    for name, least, most in (
-        ("index_head_dim", HEAD_DIM, HEAD_DIM),
-        ("qk_rope_head_dim", ROPE_VALUES, ROPE_VALUES),
-        ("index_n_heads", 1, MAX_HEADS),
-        ("index_topk", 1, MAX_K),
-    ):
-        if not least <= getattr(config, name) <= most:
-            expected = least if least == most else f"{least} to {most}"
+    for name, allowed in family.sizes.items():
+        if getattr(config, name) not in allowed:
+            expected = f"1 to {allowed[-1]}" if isinstance(allowed, range) else " or ".join(map(str, allowed))
             raise UnsupportedError(f"enable: config.{name} is {getattr(config, name)}, expected {expected}")
