@@ -129,6 +129,16 @@ def test_qwens_pools_turn_by_the_positions_of_an_image(backend):
     assert overlap(*recorded) > 0.99
 
 
+def test_a_step_of_minimax_on_a_static_cache_traces_as_one_graph(backend):
+    ours = enable(make_model("minimax", backend.device, torch.float16, k=32))
+    (ids, mask), cache = prompts(backend.device, 54, 9).values(), transformers.StaticCache(ours.config, 70)
+    ours(ids[:, :-1], mask[:, :-1], cache=cache)
+    expected = ours(ids[:, -1:], mask, cache=copy.deepcopy(cache)).logits
+    torch.compiler.reset()
+    step = torch.compile(ours, fullgraph=True, backend="eager")
+    assert distance(step(ids[:, -1:], mask, cache=cache).logits, expected) < ROUNDING[torch.float16]
+
+
 def test_glm_may_leave_the_open_pool_out(backend):
     untouched, ours = make_pair("glm5_next", backend.device, index_kpool_always_select_tail=False)
     inputs = prompts(backend.device, 30)

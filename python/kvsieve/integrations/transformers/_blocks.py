@@ -24,7 +24,7 @@ class Blocks:
         self.is_token = counts.diff(dim=1).gather(1, (columns - counts[:, :1]).clamp(max=width - 1)) > 0
         self.ends = (columns[width - num_rows :] + counts[:, :1] + 1).int()  # [B, S], past each row's own column
 
-    def columns(self, blocks: Tensor, rows: slice = slice(None)) -> Tensor:
+    def columns(self, blocks: Tensor, rows: slice) -> Tensor:
         """Of blocks [B, rows, H, k]: [B, rows, H, k * size], with -1 for each that its row does not see."""
         offsets = torch.arange(self.size, dtype=blocks.dtype, device=blocks.device)
         columns = (blocks[..., None] * self.size + offsets).flatten(3)
@@ -42,7 +42,7 @@ class Blocks:
 
     def as_result(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """What the untouched indexer returns for blocks [B, S, H, k]."""
-        return blocks.transpose(1, 2).long(), self.columns(blocks.long()).transpose(1, 2)
+        return blocks.transpose(1, 2).long(), self.columns(blocks.long(), slice(None)).transpose(1, 2)
 
 
 def packed_first(picks: Tensor) -> Tensor:
@@ -84,10 +84,11 @@ def indexer(
     def pick_rows(rows: slice) -> Tensor:
         ends = seen.ends[:, rows]
         q_indptr = torch.arange(lines + 1, dtype=torch.int32, device=pages.device) * ends.shape[1]
-        return kvsieve.index_topk_blocks(
+        picks: Tensor = kvsieve.index_topk_blocks(
             unscaled(q[:, rows]), pages, ends.flatten(), table, k, layer.block_size,
             keep=(0, min(layer.local_blocks, k)), q_indptr=q_indptr,
-        ).unflatten(0, (lines, -1))  # fmt: skip
+        )  # fmt: skip
+        return picks.view(lines, -1, layer.num_heads, k)
 
     blocks = in_chunks(x, pick_rows)
     return blocks if for_kernel else seen.as_result(packed_first(blocks.masked_fill(~seen.are_seen(blocks), -1)))
