@@ -3,15 +3,13 @@
 import torch
 from torch import Tensor
 
-from kvsieve._calls.prepare import NORM_LABELS, Compressor, Norm, compressor_fields, rms_norm_fields
+from kvsieve._calls.prepare import COMPRESSOR, NORM_LABELS, RMS_NORM, Compressor, Norm
 from kvsieve._core.arguments import count_rows, rows_and_heads
-from kvsieve._core.declare import Derived, declare
+from kvsieve._core.declare import declare
 from kvsieve._core.library import LATENT_DIM, MAX_K, MAX_QUERIES
 
-_FIELDS: Derived = {Compressor._fields: compressor_fields, ("norm_weight", "eps"): rms_norm_fields}
 
-
-@declare(_FIELDS, returns=lambda out: out, labels=NORM_LABELS)
+@declare({**COMPRESSOR, **RMS_NORM}, returns=lambda out: out, labels=NORM_LABELS)
 def prepare_latents(
     cache: Tensor,
     tokens: Tensor,

@@ -127,7 +127,7 @@ def _outputs(call: str, q: Tensor, format: str, out: PreparedQueries | None) -> 
     return out, values, scales, out_weights, out_seq_lens
 
 
-def compressor_fields(call: str, compressor: Compressor | None) -> tuple[Tensor | None, ...]:
+def _compressor_fields(call: str, compressor: Compressor | None) -> tuple[Tensor | None, ...]:
     if compressor is None:
         return (None,) * len(Compressor._fields)
     _group(call, "compressor", compressor, Compressor)
@@ -141,8 +141,9 @@ _QUERIES: Derived = {
     ("out", "out_q", "out_q_scales", "out_weights", "out_seq_lens"): _outputs,
     ("q_norm_weight", "q_norm_bias", "q_eps", "q_unit_offset"): _query_norm,
 }
+COMPRESSOR: Derived = {Compressor._fields: _compressor_fields}
 _KEYS: Derived = {
-    Compressor._fields: compressor_fields,
+    **COMPRESSOR,
     ("gated_pooling", "mean_pooling"): _pooling_flags,
     ("norm_weight", "norm_bias", "eps", "unit_offset"): lambda call, norm: _group(call, "norm", norm, Norm),
     "preshuffled": is_preshuffled,
@@ -286,7 +287,7 @@ def _token_caches(call: str, cache: Tensor | tuple[Tensor, Tensor]) -> tuple[Ten
     return cache
 
 
-def rms_norm_fields(call: str, norm: Norm | None) -> tuple[Tensor | None, float]:
+def _rms_norm_fields(call: str, norm: Norm | None) -> tuple[Tensor | None, float]:
     if norm is None:
         return None, 0.0
     weight, bias, eps, unit_offset = _group(call, "norm", norm, Norm)
@@ -299,8 +300,11 @@ def rms_norm_fields(call: str, norm: Norm | None) -> tuple[Tensor | None, float]
     return weight, eps
 
 
+RMS_NORM: Derived = {("norm_weight", "eps"): _rms_norm_fields}
+
+
 @declare(
-    {("cache", "kpe_cache"): _token_caches, ("norm_weight", "eps"): rms_norm_fields},
+    {("cache", "kpe_cache"): _token_caches, **RMS_NORM},
     results={"out": lambda q_pe: q_pe.new_empty(*rows_and_heads(q_pe, 3), ROPE_DIM)},
     labels=NORM_LABELS,
 )
