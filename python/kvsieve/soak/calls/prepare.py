@@ -88,17 +88,16 @@ def _expect_keys(got: Tensor, wanted: Tensor, kind: CacheKind, format: str) -> N
 
 
 def _draw_common(dice: Dice, positions: Tensor, form: _Form) -> Arguments:
-    table = draw_rope_table(dice) if form.compressor == "v4" or dice.maybe(0.8) else None
-    rotation = kvsieve.Rotation(table, dice.maybe(), hadamard=False)
-    if not form.is_wide:
-        hadamard = dice.maybe(0.6)
-        v41_rounding = not hadamard and form.compressor is None and form.format in ("fp8", "fp4") and dice.maybe(0.7)
-        rotation = rotation._replace(last=dice.maybe(), hadamard=hadamard, v41_rounding=v41_rounding)
+    table, hadamard = draw_rope_table(dice), not form.is_wide and dice.maybe(0.6)
+    v41_rounding = not hadamard and form.compressor is None and form.format in ("fp8", "fp4") and dice.maybe(0.7)
+    rotation = kvsieve.Rotation(table, dice.maybe(), not form.is_wide and dice.maybe(), hadamard, v41_rounding)
+    if form.compressor != "v4" and dice.maybe(0.2):
+        rotation = rotation._replace(table=None)
     return {"positions": dice.index(positions), "rotation": rotation, "power_of_two_scales": dice.maybe()}
 
 
-def _draw_norm(dice: Dice, dim: int, has_bias: bool = False) -> kvsieve.Norm:
-    unit_offset = dice.maybe(0.3)
+def _draw_norm(dice: Dice, form: _Form, has_bias: bool = False) -> kvsieve.Norm:
+    dim, unit_offset = form.dim, form.compressor != "v4" and dice.maybe(0.3)
     weight = dice.normal(dim) / 4 + (not unit_offset)
     return kvsieve.Norm(weight, dice.normal(dim) / 4 if has_bias else None, unit_offset=unit_offset)
 
@@ -116,7 +115,7 @@ def _draw_queries(dice: Dice, rows: int, dtype: torch.dtype, form: _Form) -> Arg
         "q": dice.vectors(rows, heads, form.dim, dtype=dtype),
         "weights": dice.normal(rows, heads, dtype=dice.pick(*FLOATS)) if is_v4 or dice.maybe(0.8) else None,
         "weight_scale": dice.pick(None, 0.37),
-        "q_norm": _draw_norm(dice, form.dim) if has_norm else None,
+        "q_norm": _draw_norm(dice, form) if has_norm else None,
         "out": kvsieve.PreparedQueries(q, dice.output(rows, heads, dtype=torch.float32), dice.output(rows)),
     }
 
@@ -145,7 +144,7 @@ def _draw_keys(dice: Dice, rows: int, dtype: torch.dtype, kind: CacheKind, form:
         | {
             "cache": cache,
             "keys": dice.normal(rows, width, dtype=dtype),
-            "norm": _draw_norm(dice, form.dim, has_bias=not form.is_wide and dice.maybe()),
+            "norm": _draw_norm(dice, form, has_bias=not form.is_wide and dice.maybe()),
             "compressor": compressor,
             "layout": layout,
             "tokens_per_key": ratio if ratio in (2, 16) else None,
