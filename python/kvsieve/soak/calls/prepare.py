@@ -57,7 +57,7 @@ def _expect_queries(
     got: kvsieve.PreparedQueries,
     wanted: kvsieve.PreparedQueries,
     exact: tuple[Any, ...],
-    rotation: kvsieve.Rotation,
+    given: Arguments,
     format: str,
 ) -> None:
     def weighted(queries: kvsieve.PreparedQueries) -> Tensor:
@@ -71,7 +71,8 @@ def _expect_queries(
         accept(found, part, is_right[:, :, None])
     # A power-of-two scale on a boundary may come out as either neighbour, and so may an amax in bfloat16.
     ratio = got.weights / wanted.weights
-    is_scaled = is_near(ratio, ratio.log2().round().clamp(-1, 1).exp2(), 2**-6 if rotation.v41_rounding else 1e-4)
+    roundings = given["rotation"].v41_rounding * (1 if given["q_norm"] is None else 2)
+    is_scaled = is_near(ratio, ratio.log2().round().clamp(-1, 1).exp2(), 1e-4 + roundings * 2**-7 * ratio)
     accept(got.weights, wanted.weights, is_right & is_scaled)
 
 
@@ -157,7 +158,7 @@ def _draw_keys(dice: Dice, rows: int, dtype: torch.dtype, kind: CacheKind, form:
 def prepare_queries(dice: Dice) -> Trial:
     def expect(got: Arguments, wanted: Arguments) -> None:
         exact = reference.prepare_queries(**passed(wanted, "out"))
-        _expect_queries(got["out"], wanted["out"], exact, got["rotation"], form.format)
+        _expect_queries(got["out"], wanted["out"], exact, got, form.format)
 
     rows, form = dice.size(8 * dice.scale), _draw_form(dice, dice.pick("fp8", "fp4"), stores_keys=False)
     arguments = _draw_common(dice, dice.padded(dice.integers(NUM_POSITIONS, rows), NUM_POSITIONS), form)
@@ -180,7 +181,7 @@ def prepare_keys(dice: Dice) -> Trial:
 def prepare_step(dice: Dice) -> Trial:
     def expect(got: Arguments, wanted: Arguments) -> None:
         exact = reference.prepare_step(**passed(wanted, "out"))
-        _expect_queries(got["out"], wanted["out"], exact, got["rotation"], form.format)
+        _expect_queries(got["out"], wanted["out"], exact, got, form.format)
         _expect_keys(got["cache"], wanted["cache"], kind, form.format)
 
     kind, rows, dtype = draw_cache_kind(dice), dice.size(12 + 4 * dice.scale), dice.pick(*FLOATS)
