@@ -47,7 +47,7 @@ def test_every_call_has_a_section_with_its_parameters_in_order(module):
     calls = {name: call for name in module.__all__ if inspect.isfunction(call := getattr(module, name))}
     assert calls and calls.keys() <= sections.keys()
     for name, call in calls.items():
-        shown = re.search(rf"\b{name}\((.*?)\)", sections[name])[1]
+        shown = re.search(rf"\b{name}\((.*?)\)", re.sub(r"=\(.*?\)", "", sections[name]))[1]  # without pairs
         assert re.findall(r"(?:^|, )\**(\w+)", shown) == list(inspect.signature(call).parameters), name
 
 
