@@ -1,5 +1,6 @@
 // Each card's tuning.
 #include "cuda/card.h"
+#include "kvsieve/limits.h"
 
 namespace kvsieve::gpu {
 namespace {
@@ -34,9 +35,19 @@ constexpr Tuning kH100{
     .max_half_warp_queries_per_sm = 64,
 };
 
+// From its data sheet, not measured. It has an eighth of the H100's arithmetic for each byte that it reads. So the
+// products bind a sparse prefill even with few heads, and a union only adds to them.
+constexpr Tuning kH20 = [] {
+  Tuning tuning = kH100;
+  tuning.min_union_rows = kMaxQueries + 1;
+  return tuning;
+}();
+
 }  // namespace
 
-// No other card has been tuned yet.
-const Tuning& tuning_of(const CardFacts& /*facts*/) { return kH100; }
+// The driver does not tell a card's arithmetic, but among Hopper cards only the H20 has 78 SMs.
+const Tuning& tuning_of(const CardFacts& facts) {
+  return facts.compute_capability == 90 && facts.num_sms == 78 ? kH20 : kH100;
+}
 
 }  // namespace kvsieve::gpu

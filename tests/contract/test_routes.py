@@ -13,7 +13,7 @@ from support.checks import GROUPED_KEYS, assert_same_bits, check_picks, expected
 from support.given_scores import check_topk, mixed_rows
 from support.inputs import causal, make_batch, make_prefill
 from support.prefix_inputs import family, find_groups, make_shared_batch
-from support.routes import A100, CARDS, H100, first_choices, kernels
+from support.routes import A100, CARDS, H20, H100, first_choices, kernels
 from support.sparse_inputs import make_sparse_batch
 
 LONG = {"keys": 131_072, "k": 2048}
@@ -134,6 +134,13 @@ def test_the_wide_table_of_check_picks_reaches_the_grouped_kernel(rows):
     for card in CARDS:
         keys = GROUPED_KEYS // rows
         assert kernels("index_topk", card, rows=rows, requests=1, keys=keys, max_seq_len=keys, k=1)[0] == "grouped"
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_h20_spends_no_arithmetic_on_unions(packed):
+    sizes = {"rows": 4096, "heads": 16, "k": 2048, "packed": packed}
+    assert "union" in kernels("sparse_mla_attention", Card(90, 80), **sizes)
+    assert not {"sample", "union"} & set(kernels("sparse_mla_attention", H20, **sizes))
 
 
 def random_call(rng):

@@ -5,7 +5,8 @@ from kvsieve import Card
 
 H100 = Card()
 A100 = Card(80, 108, 163 * 1024)
-CARDS = [H100, A100, Card(90, 114), Card(89, 24, 99 * 1024), Card(100, 148), Card(120, 200, 99 * 1024)]
+H20 = Card(90, 78)
+CARDS = [H100, A100, H20, Card(90, 114), Card(89, 24, 99 * 1024), Card(100, 148), Card(120, 200, 99 * 1024)]
 
 
 def kernels(call, card=H100, **sizes):
