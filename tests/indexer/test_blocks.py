@@ -55,6 +55,7 @@ def test_a_maximum_leaves_out_what_is_not_finite(backend, function):
     assert run(batch, 5, 32, function).tolist() == [[[0, 1, 2, 3, 4]] * 2]
 
 
+@pytest.mark.sanitizer
 @EVERY_KIND
 def test_rows_around_a_block_and_around_k(backend, dtype, dim):
     requests = [[0], [1], [128], causal(4, 514), causal(21, 1290), [3000]]
