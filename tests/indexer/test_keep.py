@@ -40,6 +40,7 @@ def check(backend, batch, k, keep):
     return check_picks(backend, batch, k, expected=expected_keeping(batch, k, keep), keep=keep)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("function", [kvsieve.index_topk, reference.index_topk], ids=["call", "reference"])
 def test_kept_keys_beat_infinity_and_show_their_true_scores(backend, function):
     scores = torch.tensor([-math.inf, 1.0, math.inf, math.inf, math.inf, -2.0, -3.0], device=backend.device)

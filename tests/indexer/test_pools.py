@@ -54,6 +54,7 @@ def test_a_small_example(backend, function):
     assert run(batch, lengths, 2, 3, function, **table).tolist() == [[31, -1, -1, 9, 10, 11, 3, 36]]
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("form", ["decode", "prefill"])
 @pytest.mark.parametrize(("k", "size"), [(512, 4), (1, 2), (7, 3), (600, 64)])
 def test_rows_around_a_pool_and_around_k(backend, form, k, size):

@@ -25,6 +25,7 @@ from support.unscaled import EVERY_KIND, KINDS, make_unscaled
 
 
 @pytest.mark.simd
+@pytest.mark.sanitizer
 @EVERY_KIND
 def test_decode_prefill_and_flat_keys_agree_with_the_reference_and_each_other(backend, dtype, dim):
     batch = make_unscaled(backend.device, causal(20, 1030), [0], [1], causal(3, 65), dtype=dtype, dim=dim)
