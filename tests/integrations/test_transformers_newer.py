@@ -1,9 +1,12 @@
 """`enable`, `record_picks` and `replay_picks` serve the families that pool keys, pick blocks or share latents."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
+
+import kvsieve
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
@@ -61,6 +64,19 @@ def test_the_picks_overlap_and_only_they_differ(backend, family):
     assert mine[0].shape == theirs[0].shape and overlap(mine[0][:, -40:], theirs[0][:, -40:]) > 0.95
     with replay_picks(untouched, mine):
         assert distance(got, real_logits(untouched, inputs)) < ROUNDING[torch.float16]
+
+
+@pytest.mark.parametrize("family", ["qwen4_exp", "minimax"])
+def test_recording_leaves_the_slots_of_grouped_attention_in_their_places(backend, family):
+    ours = make_pair(family, backend.device, torch.float16)[1]
+    inputs = prompts(backend.device, 150, 110)
+    inputs["attention_mask"][0, 37:45] = 0
+    with mock.patch.object(kvsieve, "sparse_attention", wraps=kvsieve.sparse_attention) as attend:
+        ours(**inputs)
+        with record_picks(ours):
+            ours(**inputs)
+    slots = [call.args[3].tolist() for call in attend.call_args_list]
+    assert slots[:6] == slots[6:] != []
 
 
 @ONE_OF_EACH_KIND

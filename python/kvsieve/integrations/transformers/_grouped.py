@@ -34,11 +34,7 @@ def gated_attention(
         hidden_states=x, position_embeddings=position_embeddings, attention_mask=attention_mask, cache=cache,
         **({"for_kernel": True} if is_private else keywords),
     )  # fmt: skip
-
-    def columns(rows: slice) -> Tensor:
-        return picks[:, rows] if is_private else distinct(picks[:, rows], keys.shape[2])
-
-    return _output(layer, q, keys, values, columns, gates), None
+    return _output(layer, q, keys, values, lambda rows: picks[:, rows], gates), None
 
 
 def block_attention(
@@ -60,9 +56,7 @@ def block_attention(
     seen = Blocks(layer.config.index_block_size, attention_mask, x.shape[1])
 
     def columns(rows: slice) -> Tensor:
-        if is_private:
-            return seen.columns(picks[:, rows], rows)
-        return distinct(picks[1][:, :, rows].transpose(1, 2), keys.shape[2])
+        return seen.columns(picks[:, rows], rows) if is_private else picks[1][:, :, rows].transpose(1, 2)
 
     return _output(layer, q, keys, values, columns), None
 
@@ -89,7 +83,8 @@ def _output(
     keys = keys.to(dtype)
 
     def attend(rows: slice) -> Tensor:
-        picks = columns(rows)
+        # Always sorted: their order decides a GPU's rounding, and with it some picks of the next layer.
+        picks = distinct(columns(rows), keys.shape[2])
         if fits:
             # Each line of the batch is one page.
             slots = as_slots(picks.flatten(2), keys).unflatten(1, picks.shape[2:])
