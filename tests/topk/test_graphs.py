@@ -42,12 +42,12 @@ def test_a_graph_follows_lengths_starts_tables_and_scores(backend, workspace, ro
 
 
 @pytest.mark.gpu
-def test_only_split_rows_need_a_workspace(backend):
+def test_rows_stay_whole_without_a_workspace_and_a_small_one_is_refused(backend):
     none = torch.empty(0, dtype=torch.uint8, device=backend.device)
     scores = mixed_rows(backend.device, 2, SPLIT_WIDTH)
-    narrow = scores[:, :50_000]
-    assert_same(kvsieve.topk(narrow, K, workspace=none), reference.topk(narrow, K), "topk")
-    with pytest.raises(ValueError, match="topk: workspace has 0 bytes, expected at least"):
-        kvsieve.topk(scores, K, workspace=none)
+    for rows in (scores[:, :50_000], scores):
+        assert_same(kvsieve.topk(rows, K, workspace=none), reference.topk(rows, K), "topk")
+    with pytest.raises(ValueError, match="topk: workspace has 16 bytes, expected at least"):
+        kvsieve.topk(scores, K, workspace=none.new_zeros(16))
     for rows in (1, 3, 66):
         assert LIBRARY.topk_workspace_bytes(0, rows, 1 << 24, MAX_K) <= min(64 << 20, len(backend.workspace))
