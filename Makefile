@@ -26,7 +26,7 @@ CMAKE := env cmake
 CPP_FILES := $(shell find include src tests examples tools -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: help demo bench test test-cpp test-example test-python sanitize lint tidy tidy-files format wheel clean
-.PHONY: test-engines check-peers environment library configure-tests googletest
+.PHONY: test-python-first test-python-second test-engines check-peers environment library configure-tests googletest
 .PHONY: test-wheel test-cards build-as-80 build-as-89
 .PHONY: memcheck racecheck initcheck build-sanitizer
 .PHONY: sanitize-cpu sanitize-threads sanitize-memory sanitize-python build-asan build-tsan
@@ -40,9 +40,10 @@ demo: library ## Run the main job on the best device here and check it
 bench: library ## Time the benchmark suites (ARGS="--help")
 	$(PYTHON) -m kvsieve bench $(ARGS)
 
-# pytest keeps to one thread, and the linters run beside it.
+# Each half of pytest keeps to one thread, and the linters run beside them.
 test: test-cpp test-example ## Run all the tests and linters
-	OMP_NUM_THREADS=1 $(MAKE) --no-print-directory -o environment -o library -o configure-tests -j2 test-python lint
+	OMP_NUM_THREADS=1 $(MAKE) --no-print-directory -o environment -o library -o configure-tests -j3 \
+	  test-python-first test-python-second lint
 
 test-cpp: configure-tests ## Run the C++ unit tests
 	$(CMAKE) --build $(BUILD)
@@ -56,6 +57,14 @@ test-example: library ## Install the CMake package, then build and run the examp
 
 test-python: library ## Run pytest (ARGS="-k hopper")
 	$(PYTHON) -m pytest -q $(ARGS)
+
+FIRST_HALF := $(addprefix tests/,attention bench cache compat contract)
+
+test-python-first: library
+	$(PYTHON) -m pytest -q $(FIRST_HALF) $(ARGS)
+
+test-python-second: library
+	$(PYTHON) -m pytest -q $(FIRST_HALF:%=--ignore=%) $(ARGS)
 
 # Each engine pins a PyTorch of its own.
 test-engines: library ## Test the SGLang and vLLM plug-ins against the installed engines (ENGINES=vllm==0.36.0)
