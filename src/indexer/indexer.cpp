@@ -17,7 +17,7 @@
 #include "indexer/candidates/tables.h"
 #include "indexer/keep/last_keys.h"
 #include "indexer/pools/arguments.h"
-#include "indexer/route.h"
+#include "indexer/scorer_route.h"
 
 namespace kvsieve {
 namespace {

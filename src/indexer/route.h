@@ -1,8 +1,7 @@
-// From the shapes of an indexer call and a card to its scorer and its launches, for either GPU back end.
+// From the shapes of an indexer call and a card to its launches, for either GPU back end.
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -10,29 +9,10 @@
 #include "cuda/card.h"
 #include "cuda/device.h"
 #include "cuda/workspace.h"
-#include "formats/key_formats.h"
 #include "indexer/costs.h"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::gpu {
-
-// Hopper's scorers are compiled for each of these formats and each padded head count. The portable one takes any.
-template <class Format>
-concept ForHopper = Format::Code::kIsOcp && Format::kDim == 128;
-
-struct ScorerRoute {
-  Backend backend;
-  int padded_heads;  // the heads that a product pays for
-};
-
-// `backend` is a GPU's.
-inline ScorerRoute route_scorer(Backend backend, KeyFormat format, int num_heads, bool is_unscaled = false) {
-  if (backend == Backend::kHopper && !is_unscaled &&
-      KeyFormats::is(format, []<class Format>(Format) { return ForHopper<Format>; })) {
-    return {backend, std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(num_heads))), 32)};
-  }
-  return {Backend::kPortable, round_up(num_heads, 8)};
-}
 
 // The largest k whose candidate list fits decode_kernel's shared memory. Above it, grouped_kernel takes every call.
 constexpr int max_decode_k(Backend backend) { return backend == Backend::kHopper ? 4096 : 2048; }

@@ -13,6 +13,7 @@
 #include "indexer/arguments.h"
 #include "indexer/candidates/tables.h"
 #include "indexer/route.h"
+#include "indexer/scorer_route.h"
 #include "kvsieve/limits.h"
 #include "prepare/route.h"
 #include "topk/backends.h"

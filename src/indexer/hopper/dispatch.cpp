@@ -1,7 +1,7 @@
 // Finds the kernels of the format and the padded head count that the route names.
 #include "indexer/backends.h"
 #include "indexer/hopper/kernels.h"
-#include "indexer/route.h"
+#include "indexer/scorer_route.h"
 
 namespace kvsieve::hopper {
 namespace {
