@@ -10,6 +10,8 @@
 #include "cuda/device.h"
 #include "cuda/workspace.h"
 #include "indexer/costs.h"
+#include "indexer/decode/sizes.h"
+#include "indexer/params.h"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::gpu {
@@ -31,15 +33,18 @@ struct IndexerShape {
   std::int64_t unscored_width = 0;  // the outputs of a row that may be written without scoring
   bool has_prefix_order = false;
   bool workspace_is_clean = false;
-  bool wants_candidates = false;
+  CandidateBlocks wanted = {};  // out_candidates
   bool keeps_ends = false;
 
   // A row with more keys than its candidate blocks hold must be scored.
-  void want_candidates(int max_keys) {
-    wants_candidates = true;
-    max_unscored_length = std::min(max_unscored_length, max_keys);
+  void want_candidates(CandidateBlocks blocks) {
+    wanted = blocks;
+    max_unscored_length = std::min(max_unscored_length, blocks.max_keys());
   }
 };
+
+// Between the rows of maxima that decode_kernel writes for out_candidates.
+inline int maxima_stride(CandidateBlocks wanted, int max_length) { return round_up(max_length >> wanted.shift, 4); }
 
 struct IndexerStep {
   enum class Kernel : std::uint8_t { kClear, kDecode, kGrouped, kPrefixes, kSelect, kSelectBlocks };
@@ -74,8 +79,9 @@ class IndexerRoute {
         is_clean_(shape.workspace_is_clean) {}
 
   void follow() {
-    if (shape_.wants_candidates || shape_.keeps_ends) return grouped(0, shape_.num_rows, Rival::kNone);
-    if (shape_.has_prefix_order && prefixes_may_pay()) return prefixes();
+    if (shape_.keeps_ends || (shape_.wanted.given() && !decode_has_room_for_maxima()))
+      return grouped(0, shape_.num_rows, Rival::kNone);
+    if (shape_.has_prefix_order && !shape_.wanted.given() && prefixes_may_pay()) return prefixes();
     if (shape_.is_flat || !decode_takes_k()) return grouped(0, shape_.num_rows, Rival::kNone);
     if (!shape_.num_requests) return decode(0, shape_.num_rows, Rival::kNone);
 
@@ -89,6 +95,13 @@ class IndexerRoute {
  private:
   [[nodiscard]] bool selects() const { return shape_.k > 0; }
   [[nodiscard]] bool decode_takes_k() const { return shape_.k <= max_decode_k(shape_.backend); }
+
+  // GroupScratch::split_off leaves the keys this much with any k, and more the larger the blocks are.
+  [[nodiscard]] bool decode_has_room_for_maxima() const {
+    const std::int64_t room = std::int64_t{max_blocks_} << (shape_.wanted.size() >= 8 ? 19 : 18);
+    return shape_.num_rows <= kMaxLaunchRows &&
+           std::int64_t{4} * shape_.num_rows * maxima_stride(shape_.wanted, shape_.max_length) <= room;
+  }
 
   // A small batch of speculative rows is faster as decode. The width of a table for a graph says nothing of its rows,
   // and so few are taken to be short.
@@ -114,22 +127,31 @@ class IndexerRoute {
                                     ceil_div<std::int64_t>(shape_.unscored_width, card_.tuning.outputs_per_block);
     const auto blocks = static_cast<int>(std::clamp<std::int64_t>(num_rows * row_blocks, 1, max_blocks_));
     const bool picks = selects() && shape_.max_length > shape_.k;
-    const bool splits = picks && kernel != Kernel::kDecode &&
-                        num_rows <= std::min(card_.tuning.max_split_rows, kMaxPlannedRows) &&
-                        shape_.max_length >= card_.tuning.min_split_size;
+    const bool splits = picks && kernel != Kernel::kDecode && may_split(num_rows, shape_.max_length);
+    const bool chooses = shape_.wanted.given() && (kernel != Kernel::kDecode || rival == Rival::kNone);
+    const bool splits_blocks = chooses && may_split(num_rows, shape_.max_length >> shape_.wanted.shift);
     // A table that is too short for any row to be scored leaves the workspace unused.
-    const bool meets =
-        splits || (kernel == Kernel::kDecode && selects() && shape_.max_length > rows.max_unscored_length);
+    const bool meets = splits || splits_blocks ||
+                       (kernel == Kernel::kDecode && selects() && shape_.max_length > rows.max_unscored_length);
     if (meets && !std::exchange(is_clean_, true)) {
-      const bool is_all = kernel == Kernel::kDecode && rival == Rival::kNone && shape_.num_rows <= blocks;
-      launch_(IndexerStep{.kernel = Kernel::kClear, .cut_rows = is_all ? num_rows : max_blocks_});
+      const bool is_all =
+          kernel == Kernel::kDecode && rival == Rival::kNone && shape_.num_rows <= blocks && !splits_blocks;
+      launch_(IndexerStep{.kernel = Kernel::kClear,
+                          .cut_rows = is_all ? bins_of_decode(num_rows, shape_.max_length) : kMaxBlocks});
     }
     launch_(IndexerStep{kernel, rows, blocks, rival, splits});
-    if (kernel == Kernel::kDecode) return;
     const int whole_row_blocks = (card_.pairs_rows(num_rows) ? 2 : 1) * card_.sms;
-    if (picks) launch_(IndexerStep{Kernel::kSelect, rows, splits ? card_.sms : whole_row_blocks, Rival::kNone, splits});
-    if (shape_.wants_candidates)
-      launch_(IndexerStep{Kernel::kSelectBlocks, rows, std::min(whole_row_blocks, num_rows)});
+    if (picks && kernel != Kernel::kDecode)
+      launch_(IndexerStep{Kernel::kSelect, rows, splits ? card_.sms : whole_row_blocks, Rival::kNone, splits});
+    if (chooses) {
+      launch_(IndexerStep{Kernel::kSelectBlocks, rows, splits_blocks ? card_.sms : std::min(whole_row_blocks, num_rows),
+                          Rival::kNone, splits_blocks});
+    }
+  }
+
+  [[nodiscard]] bool may_split(int num_rows, int max_size) const {
+    return num_rows <= std::min(card_.tuning.max_split_rows, kMaxPlannedRows) &&
+           max_size >= card_.tuning.min_split_size;
   }
 
   void decode(int begin, int end, Rival rival) {

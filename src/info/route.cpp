@@ -93,7 +93,7 @@ CandidateBlocks candidates(Sizes& sizes, gpu::IndexerShape& shape) {
   const CandidateBlocks given{sizes.optional("candidates", 1, kMaxCandidates).value_or(0), shift};
   const CandidateBlocks wanted{sizes.optional("out_candidates", 1, kMaxCandidates).value_or(0), shift};
   check_one_use(kCall, given, wanted);
-  if (wanted.given()) shape.want_candidates(wanted.max_keys());
+  if (wanted.given()) shape.want_candidates(wanted);
   return given;
 }
 
@@ -122,7 +122,7 @@ Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, cons
   const auto follow = [&] { gpu::IndexerRoute(shape, card, add).follow(); };
 
   const CandidateBlocks given = selects && !is_flat ? candidates(sizes, shape) : CandidateBlocks{};
-  if (selects && !is_flat && !given.given() && !shape.wants_candidates && sizes.flag("keep")) {
+  if (selects && !is_flat && !given.given() && !shape.wanted.given() && sizes.flag("keep")) {
     const bool has_scores = std::exchange(shape.max_unscored_length, shape.k) == 0;
     shape.keeps_ends = true;
     follow();

@@ -218,6 +218,16 @@ def test_any_shape(backend, seed):
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
+@pytest.mark.parametrize("pattern", ["normal", "few_values", "few_pickable", "none_pickable"])
+@pytest.mark.parametrize("rows_per_request", [None, [1, 1, 1], [3]])
+def test_so_many_maxima_that_several_blocks_choose_together(backend, pattern, rows_per_request):
+    scores = [pattern_scores(pattern, backend.device, 70_001, 512)] * len(rows_per_request or [1] * 3)
+    batch = make_batch(backend.device, [70_001, 9000, 60_000], scores=scores, rows_per_request=rows_per_request)
+    check_choice(backend, batch.widened(1 << 18), 512, 2048, 2, max_seq_len=1 << 18)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
 def test_a_long_row_among_many_empty_ones(backend):
     """It is streamed in pieces, since select_kernel splits none of so many rows."""
     batch = make_batch(backend.device, [300_001] + [0] * 600, heads=8, shared_pages=999)

@@ -39,6 +39,13 @@ def test_each_way_for_a_rows_pieces_to_select_together(backend, pattern, n, k):
     check_picks(backend, batch, k)
 
 
+@pytest.mark.parametrize("pattern", ["normal", "all_equal", "last_12_bits", "some_not_finite", "few_pickable"])
+@pytest.mark.parametrize(("rows", "n"), [(1, 8192), (1, 8193), (7, 2049), (65, 4096), (90, 4000)])
+def test_short_rows_whose_pieces_post_their_scores_and_rows_just_too_long_or_many(backend, pattern, rows, n):
+    scores = [pattern_scores(pattern, backend.device, n, 2048)] * rows
+    check_picks(backend, make_batch(backend.device, scores=scores), 2048)
+
+
 @pytest.mark.parametrize(("pattern", "k"), [("noisy_rising", 2048), ("few_values", MAX_K)])
 def test_buffers_that_fill(backend, pattern, k):
     scores = [pattern_scores(pattern, backend.device, 30_000, k)]

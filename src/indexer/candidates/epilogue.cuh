@@ -7,42 +7,12 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/team.cuh"
+#include "indexer/candidates/maxima.cuh"
 #include "indexer/candidates/select.cuh"
 #include "indexer/grouped/topk_epilogue.cuh"
 #include "kvsieve/limits.h"
 
 namespace kvsieve::gpu {
-
-// NaN is left out.
-__device__ __forceinline__ float higher(float best, float score) { return fmaxf(best, score); }
-__device__ __forceinline__ float higher(float best, float4 four) {
-  return fmaxf(fmaxf(best, fmaxf(four.x, four.y)), fmaxf(four.z, four.w));
-}
-
-// The team writes the maxima of `count` blocks of so many loads each. It is not inlined, so that none of its values
-// hold registers while the caller scores.
-template <class Load>
-__device__ __noinline__ void write_maxima(const Load* scores, int loads, float* maxima, int count) {
-  constexpr int kBatch = 8;
-  __builtin_assume(__isGlobal(scores));
-  __builtin_assume(__isGlobal(maxima));
-#pragma unroll 1
-  for (int first = 0; first < count; first += kBatch * Team::kThreads) {
-    const auto block = [&](int i) { return first + i * Team::kThreads + Team::thread(); };
-    float best[kBatch];
-#pragma unroll
-    for (float& score : best) score = -INFINITY;
-#pragma unroll 1
-    for (int load = 0; load < loads; ++load) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) best[i] = higher(best[i], scores[lesser(block(i), count - 1) * loads + load]);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (block(i) < count) maxima[block(i)] = best[i];
-    }
-  }
-}
 
 class CandidatesEpilogue {
  public:
@@ -91,11 +61,7 @@ class CandidatesEpilogue {
     const int first = begin >> wanted.shift;
     const int size = greater(lesser(end >> wanted.shift, num_ranked) - first, 0);
     float* maxima = scratch.scores() + (epilogue_.keys.scratch.offset_of(scores) >> wanted.shift);
-    if (wanted.size() >= 4) {
-      write_maxima(reinterpret_cast<const float4*>(scores), wanted.size() / 4, maxima, size);
-    } else {
-      write_maxima(scores, wanted.size(), maxima, size);
-    }
+    write_block_maxima(scores, wanted.size(), maxima, size);
     if (is_first && span.first_block == blockIdx.x && Team::thread() == 0) leave_job(span, member, maxima - first);
     if (!storage_.keys.is_streamed) return;
 

@@ -1,4 +1,4 @@
-// The last kernel of a launch with out_candidates. It writes the blocks of every row that grouped_kernel has not
+// The last kernel of a launch with out_candidates. It writes the blocks of every row that the scoring kernel has not
 // finished.
 #pragma once
 
@@ -23,6 +23,7 @@ __device__ inline void write_chosen_blocks(const WantedCandidates& wanted, int r
 
 // `scratch` is that of the maxima.
 void select_blocks(const DeviceFacts& device, const IndexerParams& indexer, const WantedCandidates& wanted,
-                   const GroupScratch& scratch, const LaunchRows& rows, int grid_blocks, void* stream);
+                   const GroupScratch& scratch, const LaunchRows& rows, const Exchange& exchange,
+                   const SelectGrid& grid, void* stream);
 
 }  // namespace kvsieve::gpu

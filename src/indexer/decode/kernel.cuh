@@ -37,8 +37,7 @@ template <class Scorer, class Epilogue>
 struct KernelStorage {
   typename Scorer::Storage scorer;
   alignas(16) RowSpan span;
-  int total_tiles;
-  int share_tiles;
+  DecodePlan plan;
   alignas(16) typename Epilogue::Storage epilogue;
 
   // The epilogue may go on past its storage.
@@ -75,8 +74,7 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
   if (plans) {
     share.start();
     storage.span = share.next();
-    storage.total_tiles = share.total_tiles();
-    storage.share_tiles = share.share_tiles();
+    storage.plan = share.plan();
   }
   params.unscored.for_each(
       params.rows, [&](int row, auto begin, auto end) { epilogue.write_unscored(params.rows, row, begin, end); });
@@ -84,7 +82,7 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
 
   RowSpan span = storage.span;
   if (!span.empty()) scorer.start_row(span.row);  // its sync orders the next write of the span after this read
-  epilogue.start(storage.total_tiles, storage.share_tiles);
+  epilogue.start(storage.plan);
   while (!span.empty()) {
     epilogue.consume(scorer, span);
     if (plans && !span.ends_share) storage.span = share.next();

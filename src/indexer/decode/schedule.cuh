@@ -7,6 +7,7 @@
 #include "base/portability.h"
 #include "cuda/team.cuh"
 #include "indexer/costs.h"
+#include "indexer/decode/sizes.h"
 #include "indexer/params.h"
 #include "select/sizes.h"
 
@@ -15,7 +16,7 @@ namespace kvsieve::gpu {
 // Empty tiles after each row stand for the time that it takes to finish one. A small share has no stream of keys to
 // hide that time behind, so there the gap is wide enough to keep most blocks to one row.
 KVSIEVE_HOST_DEVICE int row_gap_tiles(int total_tiles, int num_blocks) {
-  return total_tiles > 64 * num_blocks ? 20 : lesser(2 + (total_tiles >> 6), 24);
+  return total_tiles > 64 * num_blocks ? 20 : lesser(2 + (total_tiles >> 6), kMaxGapTiles);
 }
 
 // Smaller shares would only add pieces to merge.
@@ -45,6 +46,17 @@ struct RowSpan {
   __device__ int num_keys() const { return (end_tile - begin_tile) * kTileKeys; }
   __device__ int end_position() const { return lesser(length, end_tile * kTileKeys); }
   __device__ bool is_whole_row() const { return begin_tile == 0 && end_tile == tiles_of(length); }
+
+  // The row's pieces are in so many blocks from this one on.
+  __device__ int first_block() const { return static_cast<unsigned>(row_start) / share_tiles; }
+  __device__ int num_pieces() const { return (row_start + tiles_of(length) - 1U) / share_tiles - first_block() + 1; }
+};
+
+// The same in every block.
+struct alignas(16) DecodePlan {
+  int total_tiles = 0;  // of the sequence
+  int share_tiles = 0;
+  int max_row_tiles = 0;
 };
 
 // Yields the block's spans in order. Used by one whole warp, whose lanes hold a window of 32 rows.
@@ -62,11 +74,13 @@ class Share {
     length_ = length_of(first);
     int tiles = scored_tiles(rows_, length_);
     int scored_rows = tiles > 0;
+    int most = tiles;
 #pragma unroll 1
     for (int i = 1; i < run; ++i) {
       const int more = scored_tiles(rows_, length_of(first + i));
       tiles += more;
       scored_rows += more > 0;
+      most = greater(most, more);
     }
     const int total_tiles = Warp::sum(tiles);
     if (total_tiles == 0) return;
@@ -75,10 +89,10 @@ class Share {
     const int own = tiles + gap_ * scored_rows;
     const int total = Warp::sum(own) - gap_;
     through_ = Warp::inclusive_sum(own);
-    tiles_ = greater(static_cast<int>(ceil_div(static_cast<unsigned>(total), gridDim.x)), kMinShareTiles);
-    total_ = total;
-    next_ = static_cast<int>(blockIdx.x) * tiles_;
-    end_ = lesser(next_ + tiles_, total);
+    plan_ = {total, greater(static_cast<int>(ceil_div(static_cast<unsigned>(total), gridDim.x)), kMinShareTiles),
+             __reduce_max_sync(Warp::kAll, most)};
+    next_ = static_cast<int>(blockIdx.x) * plan_.share_tiles;
+    end_ = lesser(next_ + plan_.share_tiles, total);
     window_row_ = rows_.begin;
     if (run == 1 || next_ >= end_) return;
 
@@ -86,9 +100,7 @@ class Share {
     move_window(rows_.begin + lane * run, Warp::from_lane(through_ - own, lane));
   }
 
-  // Of all shares together.
-  __device__ int total_tiles() const { return total_; }
-  __device__ int share_tiles() const { return tiles_; }
+  __device__ const DecodePlan& plan() const { return plan_; }
 
   // An empty span ends the share.
   __device__ RowSpan next() {
@@ -100,7 +112,7 @@ class Share {
         span.row = window_row_ + lane;
         span.length = Warp::from_lane(length_, lane);
         span.row_start = Warp::from_lane(through_ - gap_ - tiles, lane);
-        span.share_tiles = tiles_;
+        span.share_tiles = plan_.share_tiles;
         span.begin_tile = greater(next_ - span.row_start, 0);
         span.end_tile = lesser(end_ - span.row_start, tiles_of(span.length));
         next_ = span.row_start + tiles_of(span.length) + gap_;
@@ -126,8 +138,7 @@ class Share {
   const LaunchRows& rows_;
   RowRange live_;
   int gap_ = 0;
-  int tiles_ = 0;
-  int total_ = 0;
+  DecodePlan plan_;
   int next_ = 0;  // the rest of the share, in the sequence
   int end_ = 0;
   int window_row_ = 0;

@@ -2,13 +2,16 @@
 // histogram. The list is cut down to the k best whenever it fills, so no score matrix is ever written.
 //
 // A whole row is selected at once. A share has at most two pieces of cut rows, its first span and its last. They wait
-// in the list until the share ends, and are then selected together with the rows' other pieces.
+// in the list until the share ends, and are then selected together with the rows' other pieces. If all rows are
+// short, such pieces are posted instead.
 #pragma once
 
 #include <cmath>
 #include <cstddef>
 
 #include "cuda/team.cuh"
+#include "indexer/candidates/maxima.cuh"
+#include "indexer/decode/posted_row.cuh"
 #include "indexer/decode/schedule.cuh"
 #include "indexer/gpu/outputs.cuh"
 #include "indexer/gpu/short_rows.cuh"
@@ -33,6 +36,7 @@ class TopkEpilogue {
     Exchange exchange;
     LaunchRows rows;
     int list_capacity = 0;
+    DecodeMaxima maxima;
 
     [[nodiscard]] std::int64_t unscored_width() const { return topk.unscored_width(); }
   };
@@ -60,11 +64,17 @@ class TopkEpilogue {
     for (PieceStorage& piece : storage_.pieces) piece.init();
   }
 
-  // The blocks with a share, which are the first, answer the roll call.
-  __device__ void start(int total_tiles, int share_tiles) {
-    if (Warp::uniform_index() != Joint::kAnsweringWarp || blockIdx.x * share_tiles >= total_tiles) return;
-    busy_blocks_ = ceil_div<unsigned>(total_tiles, share_tiles);
+  // The blocks with a share, which are the first, answer the roll call. If they post, they need its result sooner.
+  __device__ void start(const DecodePlan& plan) {
+    posts_ = Warp::uniform(plan.total_tiles <= kMaxPostedTiles &&
+                           plan.max_row_tiles <= lesser(kMaxPostedRowTiles, epilogue_.list_capacity / kTileKeys));
+    if (Warp::uniform_index() != Joint::kAnsweringWarp || blockIdx.x * plan.share_tiles >= plan.total_tiles) return;
+    busy_blocks_ = ceil_div<unsigned>(plan.total_tiles, plan.share_tiles);
     roll_call().answer();
+    if (!posts_) return;
+    is_called_off_ = !roll_call().is_complete();
+    busy_blocks_ = 0;
+    Warp::rejoin();
   }
 
   __device__ void write_unscored(const LaunchRows& rows, int row, int begin, int end) const {
@@ -75,6 +85,7 @@ class TopkEpilogue {
   __device__ void consume(Scorer& scorer, const RowSpan& span) {
     const bool selects = span.length > k();
     const bool is_cut = selects && !span.is_whole_row();
+    if (is_cut && posts_) return post(scorer, span);
     if (is_cut) prepare_piece(span);
     if (selects_in_mid_stream(span)) rehearse_selection();
     if (waiting_size_ > round_up(k(), 4) && waiting_size_ + span.num_keys() > epilogue_.list_capacity) {
@@ -156,16 +167,30 @@ class TopkEpilogue {
   __device__ RollCall roll_call() const { return epilogue_.exchange.roll_call(busy_blocks_); }
   __device__ CandidateList whole_list() const { return output().whole_list(); }
 
+  // The row's first piece, which ends its share, selects. If the blocks may not wait, the last to finish does.
+  template <class Scorer>
+  __device__ void post(Scorer& scorer, const RowSpan& span) const {
+    PostedRow posted(params_, epilogue_.exchange, span);
+    bool selects = span.begin_tile == 0;
+    if (selects) posted.prepare(epilogue_.topk);
+    scorer.score(span, span.begin_tile, span.end_tile,
+                 [&](int position, int /*slot*/, float score) { posted.post(position, pickable(score)); });
+    if (__builtin_expect(Warp::uniform(Team::sync_any(is_called_off_)), 0))
+      selects = Team::arrives_last(epilogue_.exchange.arrivals(span.first_block()), span.num_pieces());
+    if (!Warp::uniform(selects)) return;
+    posted.select(epilogue_.topk, whole_list());
+    epilogue_.maxima.take(span, 0, posted.size(), whole_list().entries().scores);
+  }
+
   // By two of the warps that get the last of the span's first tiles.
   //
   // A block is the first block of at most one cut row, which therefore names the row's slot, unless the rows are so few
   // that their own numbers do: fewer slots are sooner cleared. It has at most two pieces: the first of that row, and a
   // later one of an earlier row.
   __device__ void prepare_piece(const RowSpan& span) const {
-    const auto block_of = [&](unsigned tile) { return static_cast<int>(tile / span.share_tiles); };
     const int warp = Warp::uniform_index();
     if (warp < Team::kWarps - 2) return;
-    const int first_block = block_of(span.row_start);
+    const int first_block = span.first_block();
     const int index = static_cast<int>(blockIdx.x) - first_block;
     const LaunchRows& rows = epilogue_.rows;
     const int slot = rows.end - rows.begin <= gridDim.x ? span.row - rows.begin : first_block;
@@ -174,9 +199,9 @@ class TopkEpilogue {
       epilogue_.exchange.mail(slot).clear(index + 1);
       return __threadfence();
     }
-    const int count = block_of(span.row_start + tiles_of(span.length) - 1) - first_block + 1;
+    if (index == 0 && Warp::lane() == 0) ptx::prefetch_to_l2(&epilogue_.exchange.bins(slot, 0), sizeof(RowBins));
     storage_.rows[num_pieces_] = span.row;
-    storage_.pieces[num_pieces_].piece = {index, count, slot, 2 * first_block + 1,
+    storage_.pieces[num_pieces_].piece = {index, span.num_pieces(), slot, 2 * first_block + 1,
                                           lesser(span.share_tiles, tiles_of(k())) * kTileKeys};
   }
 
@@ -198,6 +223,12 @@ class TopkEpilogue {
     return Warp::uniform(list.keep_picks<true>(list.pick_best(size, k(), 0).count));
   }
 
+  // Warp::held for an address in shared memory.
+  template <class T>
+  __device__ static T* held(T* shared) {
+    return static_cast<T*>(__cvta_shared_to_generic(Warp::held(ptx::shared_address(shared))));
+  }
+
   // Scores the span into the list and returns the list's size. Unless it `selects`, they are only written there.
   template <class Scorer>
   __device__ int collect(Scorer& scorer, const RowSpan& span, const CandidateList& list, bool selects) const {
@@ -210,12 +241,16 @@ class TopkEpilogue {
       const int stop =
           tile +
           (left <= room ? left : lesser(room, greater(left - lesser(kLeadTiles, (capacity - k()) / kTileKeys - 1), 1)));
-      const int shift = size - tile * kTileKeys;
+      const int shift = Warp::held(size - tile * kTileKeys);
+      const Candidates entries{held(list.entries().scores), held(list.entries().tags)};
+      int* const histogram = held(list.storage().histogram);
+      const float least = Warp::held(selects ? -INFINITY : NAN);  // which keeps a NaN
       scorer.score(span, tile, stop, [&](int position, int slot, float score) {
-        const int tag = output().tags_are_positions() && slot >= 0 ? position : slot;
-        list.entries().set(position + shift, selects ? pickable(score) : score, tag);
-        FixedBins::count(list.storage().histogram, pickable(score), selects);
+        score = fmaxf(score, least);
+        entries.set(position + shift, score, output().tags_are_positions() && slot >= 0 ? position : slot);
+        FixedBins::count(histogram, score, least == least);
       });
+      epilogue_.maxima.take(span, tile * kTileKeys, stop * kTileKeys, list.entries().scores + size);
       size += (stop - tile) * kTileKeys;
       if (stop == span.end_tile) return size;
       size = cut_down(list, size);
@@ -226,9 +261,11 @@ class TopkEpilogue {
   Storage& storage_;
   const PagedParams& params_;
   const Params& epilogue_;
+  bool posts_ = false;
   int num_pieces_ = 0;
-  int waiting_size_ = 0;  // of the first piece
-  int busy_blocks_ = 0;   // in the warp that answers the roll call, if this block is one of them
+  int waiting_size_ = 0;        // of the first piece
+  int busy_blocks_ = 0;         // in the warp that answers the roll call, if this block is one of them
+  bool is_called_off_ = false;  // in that warp
 };
 
 }  // namespace kvsieve::gpu

@@ -41,13 +41,13 @@ class IndexerDispatch {
     shape.k = topk.k;
     shape.has_prefix_order = options.order.given();
     shape.keeps_ends = options.keep.given();
-    if (wanted.given()) shape.want_candidates(wanted.max_keys());
+    if (wanted.given()) shape.want_candidates(wanted);
     IndexerRoute(shape, card_, [&](const IndexerStep& step) {
       switch (step.kernel) {
         case Kernel::kClear:
           return clear_counters(device_, context_, step.cut_rows);
         case Kernel::kDecode:
-          return decode_topk(step, topk);
+          return decode_topk(step, topk, wanted);
         case Kernel::kGrouped:
           if (wanted.given()) return grouped_with_candidates(step, topk, wanted);
           if (options.keep.given()) return grouped_keeping(step, topk, options.keep);
@@ -55,13 +55,11 @@ class IndexerDispatch {
         case Kernel::kPrefixes:
           return grouped_topk<PrefixShare>(step, topk, {options.order, flag(topk)});
         case Kernel::kSelect:
-          return select_after_groups(
-              device_, indexer_, topk, group_scratch(topk), exchange(topk),
-              {step.blocks, step.splits ? card_.tuning.min_split_size : 0, card_.tuning.min_piece_size},
-              context_.stream);
+          return select_after_groups(device_, indexer_, topk, group_scratch(topk), exchange(topk.k), select_grid(step),
+                                     context_.stream);
         case Kernel::kSelectBlocks:
           return select_blocks(device_, indexer_, wanted, scratch_with_maxima(topk, wanted).second, step.rows,
-                               step.blocks, context_.stream);
+                               exchange(wanted.num_chosen()), select_grid(step), context_.stream);
       }
     }).follow();
   }
@@ -90,7 +88,7 @@ class IndexerDispatch {
   }
 
   // The workspace is laid out for the whole card, whatever the budget.
-  Exchange exchange(const TopkParams& topk) const { return {context_.workspace, topk.k, max_blocks(device_.num_sms)}; }
+  Exchange exchange(int k) const { return {context_.workspace, k, max_blocks(device_.num_sms)}; }
   GroupScratch group_scratch(const TopkParams& topk) const {
     return {context_.workspace, topk.k, max_blocks(device_.num_sms), context_.workspace_bytes};
   }
@@ -101,6 +99,21 @@ class IndexerDispatch {
     GroupScratch keys = group_scratch(topk);
     const GroupScratch maxima = keys.split_off(wanted.num_chosen(), wanted.shift);
     return {keys, maxima};
+  }
+
+  // They take the room of the keys' scores, which decode_kernel does not store.
+  DecodeMaxima decode_maxima(const IndexerStep& step, const TopkParams& topk, const WantedCandidates& wanted) const {
+    if (!wanted.given()) return {};
+    const WorkspacePart jobs = exchange(std::max(topk.k, wanted.num_chosen())).last_part().then(sizeof(GroupJobs));
+    const WorkspacePart rows = jobs.then(0, 16);
+    return {wanted,
+            scratch_with_maxima(topk, wanted).second,
+            step.rows.begin,
+            {rows.in<float>(context_.workspace), maxima_stride(wanted, indexer_.max_length)}};
+  }
+
+  SelectGrid select_grid(const IndexerStep& step) const {
+    return {step.blocks, step.splits ? card_.tuning.min_split_size : 0, card_.tuning.min_piece_size};
   }
 
   int* flag(const TopkParams& topk) const {
@@ -128,13 +141,13 @@ class IndexerDispatch {
     launch_dependent<decode_kernel<Scorer, Epilogue>, Scorer::kMaxSharedBytes>(device_, shape, context_.stream, params);
   }
 
-  void decode_topk(const IndexerStep& step, const TopkParams& topk) const {
+  void decode_topk(const IndexerStep& step, const TopkParams& topk, const WantedCandidates& wanted) const {
     constexpr std::size_t kFixedBytes = KernelStorage<Scorer, TopkEpilogue>::bytes();
     static_assert(TopkEpilogue::serves(Scorer::kLeastSharedBytes - kFixedBytes, max_decode_k(Scorer::kBackend)));
     const std::size_t bytes = std::min(Scorer::kMaxSharedBytes, device_.max_shared_bytes);
     const int capacity = TopkEpilogue::capacity_in(bytes - kFixedBytes, topk.k);
-    decode<TopkEpilogue>(step, {topk, exchange(topk), step.rows, capacity}, CandidateList::bytes(capacity, topk.k),
-                         done_flag(step, topk));
+    decode<TopkEpilogue>(step, {topk, exchange(topk.k), step.rows, capacity, decode_maxima(step, topk, wanted)},
+                         CandidateList::bytes(capacity, topk.k), done_flag(step, topk));
   }
 
   template <class Share, class Epilogue>
@@ -181,7 +194,7 @@ class IndexerDispatch {
     costs.max_stored_cost = std::min(costs.max_stored_cost, maxima.max_stored_tiles() << wanted.shift);
     const CandidatesEpilogue::Params epilogue{
         {topk, keys, group_list_capacity(topk.k)}, wanted, maxima, group_list_capacity(wanted.num_chosen())};
-    grouped<GroupShare, CandidatesEpilogue>(step, costs, epilogue, {false, nullptr});
+    grouped<GroupShare, CandidatesEpilogue>(step, costs, epilogue, {step.rival == Rival::kByRows, nullptr});
   }
 
   typename Scorer::Params source_;  // for both scorers

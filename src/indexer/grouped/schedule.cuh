@@ -84,21 +84,15 @@ struct GroupPlan {
 };
 
 struct GroupShareStorage {
-  struct Edge {
-    int row;  // counted from the launch's first
-    int start;
-    int cost;
-  };
-
   std::uint8_t sizes[kMaxGroupLaunchRows];  // at the first row of each group that needs scoring; 0 elsewhere
-  Edge first;                               // the groups in which the share begins and ends
-  Edge last;
-  int share_cost;
-  int begin;
-  int end;
-  int next_row;
-  int whole_start;  // of the next whole group
-  int step;
+
+  // The pieces of cut groups: a later one of a group that starts in an earlier block, and a first one.
+  GroupSpan pieces[2];
+
+  // The whole groups that are left. Their rows count from the launch's first.
+  RowRange whole_rows;
+  int whole_start;
+
   bool is_streamed;
   Team::ScanStorage scan;
 };
@@ -106,7 +100,7 @@ struct GroupShareStorage {
 // Needed only while planning.
 struct GroupPlanStorage {
   std::uint32_t owners[kMaxGroupLaunchRows];  // twice what names a row's keys, plus 1 if it starts a group anyway
-  int tiles[kMaxGroupLaunchRows];
+  int lengths[kMaxGroupLaunchRows];           // 0 for a row that needs no scoring
   int costs[kMaxGroupLaunchRows];
 };
 
@@ -132,6 +126,7 @@ class GroupShare {
 
   // By the team, which must sync before it goes on.
   __device__ GroupPlan plan(GroupPlanStorage& plan) const {
+    if (Team::thread() == 0) storage_.pieces[0].num_rows = storage_.pieces[1].num_rows = 0, storage_.whole_rows = {};
     const RowFacts facts = describe_rows(plan);
     const bool has_unscored_rows = Team::sync_any(facts.has_unscored);
     bool is_streamed = false;
@@ -144,8 +139,9 @@ class GroupShare {
       for (int i = own_rows().begin; i < own_rows().end; ++i) own += plan.costs[i];
       costs = Team::exclusive_sum(storage_.scan, own);
       if (!costs_.selects || is_streamed) break;
-      is_streamed = Team::sync_any(costs.total > costs_.max_stored_cost ||
-                                   facts.max_tiles > costs_.max_stored_tiles(share_of_costs(costs.total)));
+      is_streamed = costs.total > costs_.max_stored_cost;
+      if (!costs_.splits_rows)
+        is_streamed |= Team::sync_any(facts.max_tiles > costs_.max_stored_tiles(share_of_costs(costs.total)));
       if (!is_streamed) break;
     }
     find_edges(plan, costs, is_streamed);
@@ -156,40 +152,18 @@ class GroupShare {
   // together.
   __device__ void next(GroupSpan& span) const {
     if (!Team::is_last_warp()) return;
-    const GroupShareStorage::Edge first = storage_.first;
-    const GroupShareStorage::Edge last = storage_.last;
-    const bool has_tail = first.start < storage_.begin;
-    const bool cuts_last = last.start + last.cost > storage_.end;
-    GroupShareStorage::Edge group{-1, storage_.whole_start, 0};
-    int step = storage_.step;
-    if (step == kWholeGroups) {
-      group.row = first_group(storage_.sizes, greater(storage_.next_row, first.row + has_tail), last.row + !cuts_last);
-      if (group.row < 0) step = kTail;
-    }
-    if (step == kTail) {
-      if (has_tail) group = first;
-      step = kHead;
-    }
-    if (step == kHead && group.row < 0) {
-      if (cuts_last && last.start >= storage_.begin) group = last;
-      step = kDone;
-    }
-    __syncwarp();  // the old state is read
-    storage_.next_row = group.row + 1;
-    storage_.step = step;
-    if (group.row >= 0) {
-      describe(span, group);
-    } else {
-      span.num_rows = 0;
-    }
+    const RowRange whole = storage_.whole_rows;
+    if (const int row = first_group(storage_.sizes, whole.begin, whole.end); row >= 0) return describe_whole(span, row);
+
+    GroupSpan& piece = storage_.pieces[storage_.pieces[0].num_rows == 0];
+    static_assert(sizeof(GroupSpan) <= Warp::kThreads * sizeof(int));
+    if (Warp::lane() < sizeof(GroupSpan) / sizeof(int))
+      reinterpret_cast<int*>(&span)[Warp::lane()] = reinterpret_cast<const int*>(&piece)[Warp::lane()];
+    __syncwarp();  // the piece is read
+    piece.num_rows = 0;
   }
 
  private:
-  static constexpr int kWholeGroups = 0;
-  static constexpr int kTail = 1;  // a later piece of a group that starts in an earlier block
-  static constexpr int kHead = 2;  // the first piece of a cut group
-  static constexpr int kDone = 3;
-
   __device__ int num_rows() const { return rows_.end - rows_.begin; }
 
   __device__ int scored_length(int row) const { return params_.length_above(row, rows_.max_unscored_length); }
@@ -211,10 +185,11 @@ class GroupShare {
 #pragma unroll 1
     for (int i = Team::thread(); i < num_rows(); i += Team::kThreads) {
       const int row = rows_.begin + i;
-      const int tiles = tiles_of(scored_length(row));
+      const int length = scored_length(row);
+      const int tiles = tiles_of(length);
       const int owner = params_.is_flat() ? params_.start(row) : params_.request(row);
       const int first_row = params_.q_indptr.raw_or(true, owner, 0).clamped(row);
-      plan.tiles[i] = tiles;
+      plan.lengths[i] = length;
       plan.owners[i] = 2U * owner + (static_cast<unsigned>(row - first_row) % costs_.max_rows == 0);
       facts = {greater(facts.max_tiles, tiles), facts.has_unscored || tiles == 0};
     }
@@ -231,7 +206,7 @@ class GroupShare {
       int tiles = 0;
       if (starts_group(i)) {
         do {
-          tiles = greater(tiles, plan.tiles[i + size]);
+          tiles = greater(tiles, tiles_of(plan.lengths[i + size]));
         } while (!starts_group(i + ++size));
       }
       storage_.sizes[i] = tiles > 0 ? size : 0;
@@ -239,31 +214,48 @@ class GroupShare {
     }
   }
 
+  // The threads that have the groups in which the share begins and ends describe them.
   __device__ void find_edges(const GroupPlanStorage& plan, Team::Scan scan, bool is_streamed) const {
     const int share = share_of_costs(scan.total);
     const int begin = static_cast<int>(blockIdx.x) * share;
     const int end = lesser(begin + share, scan.total);
-    if (Team::thread() == 0) {
-      storage_.share_cost = share;
-      storage_.begin = begin;
-      storage_.end = end;
-      storage_.is_streamed = is_streamed;
-      storage_.next_row = 0;
-      storage_.step = begin < end ? kWholeGroups : kDone;
-    }
+    if (Team::thread() == 0) storage_.is_streamed = is_streamed;
+#pragma unroll 1
     for (int i = own_rows().begin, start = scan.before; i < own_rows().end; start += plan.costs[i++]) {
-      const GroupShareStorage::Edge edge{i, start, plan.costs[i]};
-      if (start <= begin && begin < start + edge.cost) {
-        storage_.first = edge;
-        storage_.whole_start = start < begin ? start + edge.cost : start;
+      const int cost = plan.costs[i];
+      if (greater(start, begin) >= lesser(start + cost, end)) continue;
+      const bool is_cut = start < begin || start + cost > end;
+      if (start <= begin) {
+        storage_.whole_rows.begin = i + is_cut;
+        storage_.whole_start = is_cut ? start + cost : start;
       }
-      if (start < end && end <= start + edge.cost) storage_.last = edge;
+      if (start + cost >= end) storage_.whole_rows.end = i + !is_cut;
+      if (!is_cut) continue;
+
+      GroupSpan& span = storage_.pieces[start >= begin];
+      const int size = storage_.sizes[i];
+      const int owner = static_cast<int>(plan.owners[i] / 2);
+      int max_length = 0;
+#pragma unroll
+      for (int member = 0; member < kMaxGroupRows; ++member)
+        max_length = greater(max_length, span.lengths[member] = member < size ? plan.lengths[i + member] : 0);
+      const CostedTiles costed(start, cost, tiles_of(max_length));
+      span.row = rows_.begin + i;
+      span.num_rows = size;
+      span.max_length = max_length;
+      span.line = params_.is_flat() ? TableLine{{}, owner} : params_.request_line(owner);
+      span.begin_tile = costed.at(begin);
+      span.end_tile = costed.at(end);
+      span.start = start;
+      span.set_pieces(start, cost, share);
     }
   }
 
-  __device__ void describe(GroupSpan& span, const GroupShareStorage::Edge& group) const {
-    const int row = rows_.begin + group.row;
-    const int size = storage_.sizes[group.row];
+  // By a warp.
+  __device__ void describe_whole(GroupSpan& span, int index) const {
+    const int row = rows_.begin + index;
+    const int size = storage_.sizes[index];
+    const int start = storage_.whole_start;
     const int length = Warp::lane() < size ? scored_length(row + Warp::lane()) : 0;
     span.line = params_.table_line(row);
     span.row = row;
@@ -272,15 +264,14 @@ class GroupShare {
 
     const int max_length = __reduce_max_sync(Warp::kAll, length);
     span.max_length = max_length;
-    const int tiles = tiles_of(max_length);
-    const int cost = costs_.of(size, tiles, storage_.is_streamed);
-    span.start = group.start;
-    storage_.whole_start = group.start + cost;
-
-    const CostedTiles costed(group.start, cost, tiles);
-    span.begin_tile = costed.at(storage_.begin);
-    span.end_tile = costed.at(storage_.end);
-    span.set_pieces(group.start, cost, storage_.share_cost);
+    span.begin_tile = 0;
+    span.end_tile = tiles_of(max_length);
+    span.start = start;
+    span.first_block = static_cast<int>(blockIdx.x);
+    span.num_pieces = 1;
+    __syncwarp();  // the old state is read
+    storage_.whole_rows.begin = index + 1;
+    storage_.whole_start = start + costs_.of(size, tiles_of(max_length), storage_.is_streamed);
   }
 
   GroupShareStorage& storage_;

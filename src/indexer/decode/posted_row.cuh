@@ -1,0 +1,127 @@
+// The short way to join a cut row. Its pieces post their scores to global memory, and one block selects from them all.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "base/portability.h"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/team.cuh"
+#include "indexer/decode/schedule.cuh"
+#include "indexer/decode/sizes.h"
+#include "indexer/gpu/outputs.cuh"
+#include "indexer/params.h"
+#include "select/candidate_list.cuh"
+#include "select/exchange.cuh"
+#include "select/team_select.cuh"
+
+namespace kvsieve::gpu {
+
+class PostedRow {
+  static constexpr int kMaxSize = kMaxPostedRowTiles * kTileKeys;
+  static constexpr int kQuads = kMaxSize / (4 * Team::kThreads);
+  static constexpr int kMaxOwnQuads = kQuads | 1;
+
+ public:
+  // It borrows the zeros of the rows' bins, which a launch that posts does not use.
+  __device__ PostedRow(const PagedParams& params, const Exchange& exchange, const RowSpan& span)
+      : params_(params),
+        span_(span),
+        line_(params.table_line(span.row)),
+        words_(reinterpret_cast<std::uint32_t*>(&exchange.bins(0, 0)) + span.row_start * kTileKeys) {
+#pragma unroll
+    for (int i = 0; i < kMaxOwnQuads; ++i) tags_[i] = 4 * (Team::thread() * own_quads() + i);
+  }
+
+  // By the team that will most likely select, while it waits for its keys.
+  __device__ void prepare(const TopkParams& topk) {
+    if (Team::thread() == 0) ptx::prefetch_to_l2(words_, 4 * size());
+    has_slots_ = params_.cache.granule_shift >= 2 && takes_four_slots(topk, span_.row) && line_.pages.data != nullptr;
+    if (!has_slots_) return;
+#pragma unroll
+    for (int i = 0; i < kMaxOwnQuads; ++i)
+      tags_[i] = line_.seen_slot(params_.cache, lesser(tags_[i], (span_.length - 1) & -4));
+  }
+
+  // By any thread, for each position of the piece's tiles. The score is not NaN, so its word is not 0.
+  __device__ void post(int position, float score) const {
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words_ + position), "r"(~__float_as_uint(score)));
+  }
+
+  // By one team, which waits for the other pieces. It leaves the row's scores in the list.
+  __device__ void select(const TopkParams& topk, const CandidateList& list) const {
+    using Select = TeamSelect<std::uint32_t>;
+    collect(list);
+    Select select(list.storage(), list.entries().scores, size());
+    select.decide(topk.k, true);
+    const Select::Places places = select.places();
+
+    // Passing the picks through shared memory lets warps write whole lines.
+    int* const picks = list.entries().tags;
+    int* next = picks + places.first;
+#pragma unroll
+    for (int i = 0; i < 4 * kMaxOwnQuads; ++i) {
+      if (i % 4 == 0 && i >= 4 * own_quads()) break;
+      if ((places.own >> i & 1U) != 0) *next++ = tags_[i / 4] + i % 4;
+    }
+    if (__builtin_expect(places.total < topk.k, 0)) {
+#pragma unroll 1
+      for (int i = places.total + Team::thread(); i < topk.k; i += Team::kThreads) picks[i] = -1;
+    }
+    Team::sync();  // the picks are in order
+
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      if (quad(i) < size() / 4) reinterpret_cast<int4*>(words_)[quad(i)] = {};
+    }
+    if (__builtin_expect(has_slots_, 1)) {
+#pragma unroll 1
+      for (int i = Team::thread(); 4 * i < topk.k; i += Team::kThreads)
+        reinterpret_cast<int4*>(topk.slots.row(span_.row))[i] = reinterpret_cast<const int4*>(picks)[i];
+      return;
+    }
+#pragma unroll 1
+    for (int i = Team::thread(); i < topk.k; i += Team::kThreads) {
+      const int position = picks[i];
+      write_pick(params_, topk, span_.row, i, position >= 0 ? line_.seen_slot(params_.cache, position) : -1, position,
+                 position >= 0 ? list.entries().scores[position] : -INFINITY);
+    }
+  }
+
+  __device__ int size() const { return tiles_of(span_.length) * kTileKeys; }
+
+ private:
+  // Neighbouring threads read neighbouring quads, and then each selects from a run of its own.
+  __device__ static int quad(int i) { return Team::thread() + i * Team::kThreads; }
+  __device__ int own_quads() const { return OwnScores<std::uint32_t>::quads_each(size(), Team::kThreads); }
+
+  // Moves the scores to the list, and counts them. Reads past the end repeat the last, so that all start together.
+  __device__ void collect(const CandidateList& list) const {
+    uint4 quads[kQuads];
+    for (unsigned least = 0; __any_sync(Warp::kAll, least == 0);) {
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i)
+        quads[i] = __builtin_bit_cast(uint4, ptx::load_fresh_pairs(words_ + lesser(4 * quad(i), size() - 4)));
+      least = ~0U;
+#pragma unroll
+      for (const uint4& words : quads) least = min(min(min(least, words.x), words.y), min(words.z, words.w));
+    }
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      if (4 * quad(i) >= size()) break;
+      const auto four = __builtin_bit_cast(float4, uint4{~quads[i].x, ~quads[i].y, ~quads[i].z, ~quads[i].w});
+      count_four(list.storage(), four);
+      reinterpret_cast<float4*>(list.entries().scores)[quad(i)] = four;
+    }
+    Warp::rejoin();
+  }
+
+  const PagedParams& params_;
+  const RowSpan& span_;
+  TableLine line_;
+  std::uint32_t* words_;
+  int tags_[kMaxOwnQuads];  // the first position of each of the thread's own quads, or its slot
+  bool has_slots_ = false;
+};
+
+}  // namespace kvsieve::gpu
