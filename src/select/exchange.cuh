@@ -88,7 +88,8 @@ struct RowMail {
 // Tells the blocks of a launch whether they may wait for each other. They may once all have started. If one is still
 // missing after a while, it may need the SM of a block that waits, and so nobody does.
 //
-// One warp of each block calls both methods, once. The word counts the calls, and the last leaves it zero.
+// Each block calls both methods once, by a warp, and syncs in between. The word counts the calls, and the last leaves
+// it zero.
 class RollCall {
  public:
   __device__ RollCall(std::uint32_t* word, int num_blocks) : word_(word), num_blocks_(num_blocks) {}

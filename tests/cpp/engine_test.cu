@@ -42,8 +42,11 @@ struct Problem {
   }
 };
 
-// Of several lengths, so that blocks have pieces of two rows, and whole ones.
-const std::vector<int> kLengths{kLength, 9000, kLength - 77, 2100, 30'000};
+// Of several lengths, so that blocks have pieces of two rows, and whole ones. Short rows post their scores.
+std::vector<int> lengths_of(const std::string& way) {
+  if (way == "short") return {8192, 3000, 8000, 2100, 5000};
+  return {kLength, 9000, kLength - 77, 2100, 30'000};
+}
 constexpr int kRows = 5;
 
 struct DeviceProblem {
@@ -54,13 +57,13 @@ struct DeviceProblem {
   DeviceArray<std::uint8_t> q;
   DeviceArray<int> table;
   DeviceArray<float> weights{std::vector{1.0F}};
-  DeviceArray<int> lengths{kLengths};
+  DeviceArray<int> lengths;
   DeviceArray<int> q_indptr{std::vector{0, kRows}};
   DeviceArray<int> out{kRows * kK};
   DeviceArray<std::byte> workspace{index_topk_workspace_bytes(kDevice, kK)};
 
-  explicit DeviceProblem(const Problem& problem)
-      : scores(problem.scores), cache(problem.cache), q(problem.q), table(problem.table) {}
+  DeviceProblem(const Problem& problem, const std::vector<int>& row_lengths)
+      : scores(problem.scores), cache(problem.cache), q(problem.q), table(problem.table), lengths(row_lengths) {}
 
   // The same for every row.
   static Tensor repeated(const void* data, DType dtype, std::initializer_list<std::int64_t> shape) {
@@ -90,7 +93,7 @@ struct DeviceProblem {
 };
 
 class EngineTest : public CudaTest, public testing::WithParamInterface<std::string> {};
-INSTANTIATE_TEST_SUITE_P(Ways, EngineTest, testing::Values("decode", "grouped", "topk"));
+INSTANTIATE_TEST_SUITE_P(Ways, EngineTest, testing::Values("decode", "short", "grouped", "topk"));
 
 struct HogFlags {
   int started[1024];
@@ -114,7 +117,7 @@ __global__ void hog(volatile HogFlags* flags) {
 TEST_P(EngineTest, FinishesWhileAnotherKernelHoldsAllButOneSm) {
   const Problem problem;
   std::vector<int> expected;
-  for (const int length : kLengths) {
+  for (const int length : lengths_of(GetParam())) {
     const std::vector<int> best = best_by_sorting({problem.scores.begin(), problem.scores.begin() + length}, kK);
     expected.insert(expected.end(), best.begin(), best.end());
   }
@@ -127,7 +130,7 @@ TEST_P(EngineTest, FinishesWhileAnotherKernelHoldsAllButOneSm) {
   volatile HogFlags* flags = pinned;
 
   for_each_setup([&](bool clean) {
-    const DeviceProblem device(problem);
+    const DeviceProblem device(problem, lengths_of(GetParam()));
     const Stream ours;
     const Stream theirs;
     device.run(GetParam(), ours, clean);  // CUDA may wait for an idle device to load a kernel

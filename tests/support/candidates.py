@@ -27,6 +27,15 @@ def draw_candidates(batch, n, size=8, seed=0):
     return drawn
 
 
+def in_order(candidates):
+    """Ascending and each once, then -1."""
+    last = torch.iinfo(candidates.dtype).max
+    ordered = candidates.masked_fill(candidates < 0, last).sort(dim=1).values
+    ordered[:, 1:].masked_fill_(ordered[:, 1:] == ordered[:, :-1], last)
+    ordered = ordered.sort(dim=1).values
+    return ordered.masked_fill(ordered == last, -1)
+
+
 def expected_among(batch, k, candidates, size=8):
     longest = int(batch.lengths().max())
     blocks = -(-longest // size)
@@ -51,6 +60,9 @@ def expected_candidates(batch, n, size=8):
 def check_among(backend, batch, k, candidates, size=8, **keywords):
     __tracebackhide__ = True
     expected = expected_among(batch, k, candidates, size)
+    if backend.is_gpu:  # which has a shorter way for blocks as out_candidates leaves them
+        ordered = in_order(candidates)
+        check_picks(backend, batch, k, expected=expected, candidates=ordered, candidate_size=size, **keywords)
     return check_picks(backend, batch, k, expected=expected, candidates=candidates, candidate_size=size, **keywords)
 
 

@@ -76,12 +76,12 @@ __global__ void __launch_bounds__(Team::kThreads) tables_kernel(const __grid_con
   const int row = static_cast<int>(blockIdx.x);
 
   // The candidates are read along with the length, not after it.
+  const auto column = [](int i) { return i * Team::kThreads + Team::thread(); };
+  const auto read = [&](int at) { return given.lines.raw_or(at < given.count, tables.first_row + row, at, INT32_MAX); };
   RawIndex listed[kOwnBlocks];
+  RawIndex following[kOwnBlocks];
 #pragma unroll
-  for (int i = 0; i < kOwnBlocks; ++i) {
-    const int column = i * Team::kThreads + Team::thread();
-    listed[i] = given.lines.raw_or(column < given.count, tables.first_row + row, column, INT32_MAX);
-  }
+  for (int i = 0; i < kOwnBlocks; ++i) listed[i] = read(column(i)), following[i] = read(column(i) + 1);
   const int length = tables.indexer.length(tables.first_row + row);
   const TableLine line = length > 0 ? tables.indexer.table_line(tables.first_row + row) : TableLine{};
   const int num_blocks = given.in_row(length);
@@ -89,13 +89,28 @@ __global__ void __launch_bounds__(Team::kThreads) tables_kernel(const __grid_con
   // Their page ids arrive while they are sorted.
   int blocks[kOwnBlocks];
   bool has_last = false;
+  bool is_unsorted = false;
 #pragma unroll
   for (int i = 0; i < kOwnBlocks; ++i) {
     blocks[i] = listed[i].below(num_blocks) ? listed[i].low : -1;
+    is_unsorted |= following[i].below(num_blocks) && (blocks[i] < 0 || blocks[i] >= following[i].low);
     if (blocks[i] < 0) continue;
     has_last |= blocks[i] == num_blocks - 1;
     const int page = tables.indexer.cache.page_of(blocks[i] << given.shift);
     if (line.pages.data != nullptr) ptx::prefetch_to_l1(line.pages.shifted(page * line.pages.stride).data);
+  }
+
+  // As out_candidates leaves them, a block's rank is its column.
+  if (!Team::sync_any(is_unsorted)) {
+    if (Team::thread() == 0 && blocks[0] < 0) tables.lengths[row] = 0;
+#pragma unroll
+    for (int i = 0; i < kOwnBlocks; ++i) {
+      if (column(i) >= tables.shape.max_blocks) break;
+      tables.write_block(row, column(i), blocks[i], length, line);
+      if (blocks[i] >= 0 && !following[i].below(num_blocks))
+        tables.lengths[row] = keys_in_blocks(given, column(i) + 1, blocks[i] == num_blocks - 1, length);
+    }
+    return;
   }
 
   // The threads that hold the same block write the same values.

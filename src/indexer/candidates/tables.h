@@ -58,14 +58,14 @@ struct CandidateTables {
         blocks{lengths + num_rows, shape.max_blocks},
         granules{blocks.row(num_rows), shape.width} {}
 
-  // `length` and `line` are the row's in the call.
+  // `length` and `line` are the row's in the call. Block -1 has no keys.
   KVSIEVE_HOST_DEVICE void write_block(int row, int rank, int block, int length, const TableLine& line) const {
     const int parts_shift = given.shift - shape.granule_shift;
     blocks.row(row)[rank] = block;
     KVSIEVE_ROLLED
     for (int part = 0; part < 1 << parts_shift; ++part) {
       const int position = (block << given.shift) + (part << shape.granule_shift);
-      const int slot = position < length ? line.slot(indexer.cache, position) : -1;
+      const int slot = block >= 0 && position < length ? line.slot(indexer.cache, position) : -1;
       granules.row(row)[(rank << parts_shift) + part] = slot >> shape.granule_shift;  // -1 stays
     }
   }

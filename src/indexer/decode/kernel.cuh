@@ -75,6 +75,7 @@ __global__ void __launch_bounds__(Scorer::kThreads, 1)
     share.start();
     storage.span = share.next();
     storage.plan = share.plan();
+    epilogue.announce(share.plan());
   }
   params.unscored.for_each(
       params.rows, [&](int row, auto begin, auto end) { epilogue.write_unscored(params.rows, row, begin, end); });

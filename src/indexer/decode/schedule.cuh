@@ -168,7 +168,8 @@ class RowParts {
  private:
   static constexpr int kGrain = 128;
 
-  __device__ static int first_part() { return Warp::index() * gridDim.x + blockIdx.x; }
+  // The last blocks have the least to score.
+  __device__ static int first_part() { return (Warp::index() + 1) * gridDim.x - 1 - blockIdx.x; }
 
   std::int64_t width_ = 0;
   std::int64_t part_width_ = 0;

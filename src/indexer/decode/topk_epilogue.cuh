@@ -64,13 +64,17 @@ class TopkEpilogue {
     for (PieceStorage& piece : storage_.pieces) piece.init();
   }
 
-  // The blocks with a share, which are the first, answer the roll call. If they post, they need its result sooner.
+  // By one warp. The blocks with a share, which are the first, answer the roll call.
+  __device__ void announce(const DecodePlan& plan) const {
+    if (blockIdx.x * plan.share_tiles < plan.total_tiles) roll_call().answer();
+  }
+
+  // Blocks that post need the roll call's result sooner.
   __device__ void start(const DecodePlan& plan) {
     posts_ = Warp::uniform(plan.total_tiles <= kMaxPostedTiles &&
                            plan.max_row_tiles <= lesser(kMaxPostedRowTiles, epilogue_.list_capacity / kTileKeys));
     if (Warp::uniform_index() != Joint::kAnsweringWarp || blockIdx.x * plan.share_tiles >= plan.total_tiles) return;
     busy_blocks_ = ceil_div<unsigned>(plan.total_tiles, plan.share_tiles);
-    roll_call().answer();
     if (!posts_) return;
     is_called_off_ = !roll_call().is_complete();
     busy_blocks_ = 0;
@@ -170,15 +174,19 @@ class TopkEpilogue {
   // The row's first piece, which ends its share, selects. If the blocks may not wait, the last to finish does.
   template <class Scorer>
   __device__ void post(Scorer& scorer, const RowSpan& span) const {
-    PostedRow posted(params_, epilogue_.exchange, span);
+    const PostedRow posted(params_, epilogue_.exchange, span);
     bool selects = span.begin_tile == 0;
-    if (selects) posted.prepare(epilogue_.topk);
+    int* const run_slots = storage_.pieces[1].select.finalists;
+    if (selects && Team::thread() == Team::kThreads - 1) posted.prefetch();
     scorer.score(span, span.begin_tile, span.end_tile,
                  [&](int position, int /*slot*/, float score) { posted.post(position, pickable(score)); });
-    if (__builtin_expect(Warp::uniform(Team::sync_any(is_called_off_)), 0))
+    if (selects) posted.look_up(run_slots);
+    if (__builtin_expect(Warp::uniform(Team::sync_any(is_called_off_)), 0)) {
+      posted.look_up(run_slots);
       selects = Team::arrives_last(epilogue_.exchange.arrivals(span.first_block()), span.num_pieces());
+    }
     if (!Warp::uniform(selects)) return;
-    posted.select(epilogue_.topk, whole_list());
+    posted.select(epilogue_.topk, whole_list(), run_slots);
     epilogue_.maxima.take(span, 0, posted.size(), whole_list().entries().scores);
   }
 

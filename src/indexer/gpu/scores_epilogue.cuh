@@ -22,6 +22,7 @@ class ScoresEpilogue {
       : params_(params), epilogue_(epilogue) {}
 
   __device__ void init() {}
+  __device__ void announce(const DecodePlan& /*plan*/) const {}
   __device__ void start(const DecodePlan& /*plan*/) {}
   __device__ void finish() const {}
   __device__ bool start(const LaunchRows& /*rows*/, GroupPlan /*plan*/) const { return epilogue_.clean; }
