@@ -20,35 +20,38 @@ namespace kvsieve::gpu {
 class PostedRow {
   static constexpr int kMaxSize = kMaxPostedRowTiles * kTileKeys;
   static constexpr int kQuads = kMaxSize / (4 * Team::kThreads);
-  static constexpr int kRunKeys = kMaxSize / Team::kThreads;
+  static constexpr int kMaxOwnQuads = kQuads | 1;
 
  public:
   // It borrows the zeros of the rows' bins, which a launch that posts does not use.
   __device__ PostedRow(const PagedParams& params, const Exchange& exchange, const RowSpan& span)
       : params_(params),
         span_(span),
-        words_(reinterpret_cast<std::uint32_t*>(&exchange.bins(0, 0)) + span.row_start * kTileKeys) {}
+        words_(reinterpret_cast<std::uint32_t*>(&exchange.bins(0, 0)) + span.row_start * kTileKeys) {
+#pragma unroll
+    for (int i = 0; i < kMaxOwnQuads; ++i) tags_[i] = 4 * (Team::thread() * own_quads() + i);
+  }
 
-  // By a thread. In an engine, other kernels have pushed these zeros out of L2.
-  __device__ void prefetch() const { ptx::prefetch_to_l2(words_, 4 * size()); }
+  // By the team that will most likely select, while it waits for its keys.
+  __device__ void prepare(const TopkParams& topk) {
+    if (Team::thread() == 0)
+      ptx::prefetch_to_l2(words_, 4 * size());  // in an engine, other kernels have pushed them out
+    const TableLine line = params_.table_line(span_.row);
+    has_slots_ = params_.cache.granule_shift >= 2 && takes_four_slots(topk, span_.row) && line.pages.data != nullptr;
+    if (!has_slots_) return;
+#pragma unroll
+    for (int i = 0; i < kMaxOwnQuads; ++i)
+      tags_[i] = line.seen_slot(params_.cache, lesser(tags_[i], (span_.length - 1) & -4));
+  }
 
   // By any thread, for each position of the piece's tiles. The score is not NaN, so its word is not 0.
   __device__ void post(int position, float score) const {
     asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words_ + position), "r"(~__float_as_uint(score)));
   }
 
-  // By the team, before it selects. Looks up the first slot of each run of keys, so that no pick waits for the table.
-  // The last threads do, which have the fewest tiles to score.
-  __device__ void look_up(int* run_slots) const {
-    const int run = Team::kThreads - 1 - Team::thread();
-    if (run * kRunKeys < span_.length)
-      run_slots[run] = params_.table_line(span_.row).slot(params_.cache, run * kRunKeys);
-  }
-
   // By one team, which waits for the other pieces. It leaves the row's scores in the list.
-  __device__ void select(const TopkParams& topk, const CandidateList& list, const int* run_slots) const {
+  __device__ void select(const TopkParams& topk, const CandidateList& list) const {
     using Select = TeamSelect<std::uint32_t>;
-    const bool is_plain = params_.cache.granule_size() >= kRunKeys && takes_four_slots(topk, span_.row);
     collect(list);
     Select select(list.storage(), list.entries().scores, size());
     select.decide(topk.k, true);
@@ -58,14 +61,9 @@ class PostedRow {
     int* const picks = list.entries().tags;
     int* next = picks + places.first;
 #pragma unroll
-    for (int i = 0; i < (kQuads | 1); ++i) {
-      if (i >= own_quads() || places.own == 0) break;
-      const unsigned position = 4 * (Team::thread() * own_quads() + i);
-      const int first = is_plain ? run_slots[position / kRunKeys % Team::kThreads] + position % kRunKeys : position;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if ((places.own >> (4 * i + j) & 1U) != 0) *next++ = first + j;
-      }
+    for (int i = 0; i < 4 * kMaxOwnQuads; ++i) {
+      if (i % 4 == 0 && i >= 4 * own_quads()) break;
+      if ((places.own >> i & 1U) != 0) *next++ = tags_[i / 4] + i % 4;
     }
     if (__builtin_expect(places.total < topk.k, 0)) {
 #pragma unroll 1
@@ -77,7 +75,7 @@ class PostedRow {
     for (int i = 0; i < kQuads; ++i) {
       if (quad(i) < size() / 4) reinterpret_cast<int4*>(words_)[quad(i)] = {};
     }
-    if (__builtin_expect(is_plain, 1)) {
+    if (__builtin_expect(has_slots_, 1)) {
 #pragma unroll 1
       for (int i = Team::thread(); 4 * i < topk.k; i += Team::kThreads)
         reinterpret_cast<int4*>(topk.slots.row(span_.row))[i] = reinterpret_cast<const int4*>(picks)[i];
@@ -123,6 +121,8 @@ class PostedRow {
   const PagedParams& params_;
   const RowSpan& span_;
   std::uint32_t* words_;
+  int tags_[kMaxOwnQuads];  // the first position of each of the thread's own quads, or its slot
+  bool has_slots_ = false;
 };
 
 }  // namespace kvsieve::gpu

@@ -89,7 +89,7 @@ class TopkEpilogue {
   __device__ void consume(Scorer& scorer, const RowSpan& span) {
     const bool selects = span.length > k();
     const bool is_cut = selects && !span.is_whole_row();
-    if (is_cut && posts_) return post(scorer, span);
+    if (__builtin_expect(is_cut && posts_, 0)) return post(scorer, span);
     if (is_cut) prepare_piece(span);
     if (selects_in_mid_stream(span)) rehearse_selection();
     if (waiting_size_ > round_up(k(), 4) && waiting_size_ + span.num_keys() > epilogue_.list_capacity) {
@@ -174,19 +174,15 @@ class TopkEpilogue {
   // The row's first piece, which ends its share, selects. If the blocks may not wait, the last to finish does.
   template <class Scorer>
   __device__ void post(Scorer& scorer, const RowSpan& span) const {
-    const PostedRow posted(params_, epilogue_.exchange, span);
+    PostedRow posted(params_, epilogue_.exchange, span);
     bool selects = span.begin_tile == 0;
-    int* const run_slots = storage_.pieces[1].select.finalists;
-    if (selects && Team::thread() == Team::kThreads - 1) posted.prefetch();
+    if (selects) posted.prepare(epilogue_.topk);
     scorer.score(span, span.begin_tile, span.end_tile,
                  [&](int position, int /*slot*/, float score) { posted.post(position, pickable(score)); });
-    if (selects) posted.look_up(run_slots);
-    if (__builtin_expect(Warp::uniform(Team::sync_any(is_called_off_)), 0)) {
-      posted.look_up(run_slots);
+    if (__builtin_expect(Warp::uniform(Team::sync_any(is_called_off_)), 0))
       selects = Team::arrives_last(epilogue_.exchange.arrivals(span.first_block()), span.num_pieces());
-    }
     if (!Warp::uniform(selects)) return;
-    posted.select(epilogue_.topk, whole_list(), run_slots);
+    posted.select(epilogue_.topk, whole_list());
     epilogue_.maxima.take(span, 0, posted.size(), whole_list().entries().scores);
   }
 
