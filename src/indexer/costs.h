@@ -22,7 +22,7 @@ KVSIEVE_HOST_DEVICE int scored_tiles(const LaunchRows& rows, int length) {
 // Of decode_kernel. It bounds the time that a warp takes to add up the lengths, and keeps tile counts within an int.
 inline constexpr int kMaxLaunchRows = 1024;
 
-inline constexpr int kMaxGroupRows = 6;
+inline constexpr int kMaxGroupRows = 12;
 inline constexpr int kMaxGroupLaunchRows = 4096;
 
 // Costs are in units of the time that the Hopper kernel takes to score one tile for one row.

@@ -73,7 +73,7 @@ def test_each_loader_in_decode_in_prefill_and_on_flat_keys(backend, page_size, o
 @pytest.mark.parametrize("format", ["fp8", "fp4"])
 @pytest.mark.parametrize("heads", [24, 64, 100])
 def test_each_size_of_group_and_a_k_too_large_for_decode(backend, heads, format):
-    requests = [causal(rows, 300) for rows in range(1, 7)]
+    requests = [causal(rows, 300) for rows in range(1, 13 if heads <= 32 else 7)]
     check_forms(backend, make_prefill(backend.device, *requests, heads=heads, format=format), 101, flat=False)
     check_picks(backend, make_batch(backend.device, [MAX_K + 700], heads=heads, format=format), MAX_K)
 

@@ -1,6 +1,6 @@
 """Rows that share a request, paged or flat, score and pick exactly as they do alone.
 
-A GPU scores up to 6 neighbouring rows of a request against the same tiles of 64 keys, a few thousand keys at a time,
+A GPU scores up to 12 neighbouring rows of a request against the same tiles of 64 keys, a few thousand keys at a time,
 with a running threshold for each row, and cuts long groups between blocks. The sizes here straddle each of those.
 A small batch runs as decode, so check_picks also runs it on a table wide enough for groups.
 """

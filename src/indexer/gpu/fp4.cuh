@@ -32,14 +32,24 @@ struct E2m1Table {
 class Fp4Scales {
  public:
   static constexpr std::uint32_t kOnes = 0x7f7f7f7fU;
+  static constexpr int kMaxGap = 11;
 
   __device__ explicit Fp4Scales(std::uint32_t bytes)
       : bytes_(bytes), top_(static_cast<int>(max(max(bytes, bytes << 8), max(bytes << 16, bytes << 24)) >> 24)) {}
 
+  __device__ static std::uint32_t selector_of(int scale_block) { return 0x4440 + scale_block; }
+
+  // How many powers of two the selected scale block lies below the largest.
+  __device__ int gap(std::uint32_t selector) const {
+    return top_ - static_cast<int>(ptx::permute(bytes_, 0, selector));
+  }
+
   // Gives a scale block's values in E4M3, divided by factor(). Zeros stay zeros, however small their scale.
-  __device__ E2m1Table table(int scale_block) const {
-    const int shift = kMaxShift + static_cast<int>(ptx::permute(bytes_, 0, 0x4440 + scale_block)) - top_;
-    if (shift < kMinShift) return {0x7f7f7f00U, 0x7f7f7f7fU};
+  __device__ E2m1Table table(int scale_block) const { return table_at(gap(selector_of(scale_block))); }
+
+  __device__ static E2m1Table table_at(int gap) {
+    if (gap > kMaxGap) return {0x7f7f7f00U, 0x7f7f7f7fU};
+    const int shift = kMaxShift - gap;
     return {0x3c383000U + shift * 0x08080800U, 0x4c484440U + shift * 0x08080808U};
   }
 
@@ -52,12 +62,29 @@ class Fp4Scales {
   }
 
  private:
-  static constexpr int kMinShift = -5;
   static constexpr int kMaxShift = 6;
   static constexpr int kMaxExponent = 32;  // keeps a weight times a factor far from the ends of float32
 
   std::uint32_t bytes_;
   int top_;
+};
+
+// The tables for all gaps, one in each lane of a warp. Fetching one takes fewer instructions than making it.
+class Fp4Tables {
+ public:
+  __device__ Fp4Tables() {
+    const E2m1Table table = Fp4Scales::table_at(Warp::lane());
+    own_ = {Warp::held(table.low), Warp::held(table.high)};
+  }
+
+  // By the whole warp.
+  __device__ E2m1Table at(int gap) const {
+    const int lane = min(gap, Fp4Scales::kMaxGap + 1);
+    return {Warp::from_lane(own_.low, lane), Warp::from_lane(own_.high, lane)};
+  }
+
+ private:
+  E2m1Table own_;
 };
 
 // Heads past the last have scales of one.

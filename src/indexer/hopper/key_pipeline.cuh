@@ -65,11 +65,14 @@ class KeyPipeline {
 
   __device__ bool copies_words() const { return source_.route == Route::kWords; }
 
-  // By a loading warp.
-  __device__ void fill(const TileRun& run, Cursor& cursor) {
+  // By a loading warp. Tells whether this lane met an unseen key before the run's end.
+  __device__ bool fill(const TileRun& run, Cursor& cursor) {
     if (source_.route == Route::kPages) return fill_from_pages(run, cursor);
-    if (run.line.first_key >= 0 && source_.route == Route::kFlat) return fill_from_flat(run, cursor);
-    fill_by_words(run, cursor);
+    if (run.line.first_key >= 0 && source_.route == Route::kFlat) {
+      fill_from_flat(run, cursor);
+      return false;
+    }
+    return fill_by_words(run, cursor);
   }
 
   __device__ void wait_until_filled(Cursor cursor) const { storage_.filled[cursor.stage].wait(cursor.parity); }
@@ -82,7 +85,10 @@ class KeyPipeline {
     int scale_byte;
     int box_byte;
 
-    __device__ float scale(Cursor cursor) const { return at(storage.scales[cursor.stage], scale_byte); }
+    // Its own, or that of the key so many further on.
+    __device__ float scale(Cursor cursor, int further = 0) const {
+      return at(storage.scales[cursor.stage] + further, scale_byte);
+    }
 
     // The same for all of a key's box, and negative if it is unseen.
     __device__ int box_slot(Cursor cursor) const { return at(storage.box_slots[cursor.stage], box_byte); }
@@ -101,9 +107,8 @@ class KeyPipeline {
   }
 
   // -1 for an unseen key.
-  __device__ int slot(Cursor cursor, int key) const {
-    const int first = view(key).box_slot(cursor);
-    return first < 0 ? -1 : first + (key & ((1 << source_.box_shift) - 1));
+  __device__ int slot(int box_slot, int key) const {
+    return box_slot < 0 ? -1 : box_slot + (key & ((1 << source_.box_shift) - 1));
   }
 
   // By each warp that drains the tile, when it has read all that it needs.
@@ -126,7 +131,7 @@ class KeyPipeline {
   }
 
   // Each lane looks one box up, a batch ahead, and copies it when its tile's turn comes.
-  __device__ void fill_from_pages(const TileRun& run, Cursor& cursor) {
+  __device__ bool fill_from_pages(const TileRun& run, Cursor& cursor) {
     const PagedCache& cache = params_.cache;
     const std::uint64_t policy = cache_policy(run);
     const int box_keys = 1 << source_.box_shift;
@@ -136,9 +141,11 @@ class KeyPipeline {
 
     int position = (run.begin_tile + own_tile) * kTileKeys + own_key;
     RawIndex page = page_at(run, position);
+    bool met_unseen = false;
 #pragma unroll 1
     for (int first = run.begin_tile; first < run.end_tile; first += batch_tiles) {
       const int slot = slot_on(page, cache, position);
+      met_unseen |= slot < 0 && position < run.end_position;
       position += batch_tiles * kTileKeys;
       page = page_at(run, position);
       const std::uint8_t* values = cache.values(slot);
@@ -161,6 +168,7 @@ class KeyPipeline {
         ptx::bulk_copy(&storage_.scales[cursor.stage][own_key], scales, box_keys * kScaleBytes, filled, policy);
       }
     }
+    return met_unseen;
   }
 
   // The copy engine fills in zeros for keys past the last.
@@ -196,7 +204,7 @@ class KeyPipeline {
 
   // Each lane looks one key up, a batch ahead, and the warp copies one key's words at a time. A tile lands while the
   // next is asked for.
-  __device__ void fill_by_words(const TileRun& run, Cursor& cursor) {
+  __device__ bool fill_by_words(const TileRun& run, Cursor& cursor) {
     int landing = -1;
     const auto hand_over = [&] {
       if (landing < 0) return;
@@ -205,12 +213,14 @@ class KeyPipeline {
     };
     int position = run.begin_tile * kTileKeys + Warp::lane();
     RawIndex page = page_at(run, position);
+    bool met_unseen = false;
 #pragma unroll 1
     for (int tile = run.begin_tile; tile < run.end_tile; tile += run.step, cursor.advance(run.step)) {
       wait_until_drained(cursor);
 #pragma unroll 1
       for (int first_key = 0; first_key < kTileKeys; first_key += Warp::kThreads) {
         const int slot = slot_on(page, params_.cache, position);
+        met_unseen |= slot < 0 && position < run.end_position;
         position += first_key == 0 ? Warp::kThreads : run.step * kTileKeys - Warp::kThreads;
         page = page_at(run, position);
         copy_words(cursor.stage, first_key, slot);
@@ -222,6 +232,7 @@ class KeyPipeline {
     }
     ptx::wait_copies<0>();
     hand_over();
+    return met_unseen;
   }
 
   // Lane l brings the slot of key first_key + l.

@@ -1,4 +1,4 @@
-// The two sides of a scoring product: a tile's keys are its 64 rows, and the heads of one or two query rows its
+// The two sides of a scoring product: a tile's keys are its 64 rows, and the heads of up to four query rows its
 // columns.
 #pragma once
 
@@ -26,52 +26,58 @@ struct HeldKeys {
   HeldOperand first_values;
   typename Keys::KeyView own;
 
-  __device__ explicit HeldKeys(const Keys& keys)
-      : first_values(SharedOperand(keys.values({}))), own(keys.template view<true>(own_key())) {}
+  __device__ HeldKeys(const Keys& keys, int key)
+      : first_values(SharedOperand(keys.values({}))), own(keys.template view<true>(key)) {}
 
   __device__ HeldOperand values(typename Keys::Cursor cursor) const {
     return first_values.template shifted<Keys::kTileBytes>(cursor.stage);
   }
 };
 
-// A filled stage, for one warpgroup. `scale` is that of own_key().
-template <class Format>
-struct KeyOperand {
-  HeldOperand values;
-  float scale;
+// A tile of FP4 for one warpgroup, with the largest scale of each of the lane's two keys.
+struct UnpackedKeys {
+  RegisterOperand values;
+  int tops[2];
 
-  template <class Keys>
-  __device__ KeyOperand(const Keys& /*keys*/, typename Keys::Cursor cursor, const HeldKeys<Keys>& held)
-      : values(held.values(cursor)), scale(held.own.scale(cursor)) {}
+  __device__ int own_top() const { return Warp::lane() % 2 == 0 ? tops[0] : tops[1]; }
 };
 
-// A dot product allows any order of its terms if both sides use it, so each of the four lanes unpacks a scale block.
-template <class Format>
-  requires Format::kHasNibbles
-struct KeyOperand<Format> {
-  RegisterOperand values;
-  float scale;
+// A dot product allows any order of its terms if both sides use it, so each of the four lanes that share two keys
+// unpacks one of their scale blocks.
+template <class Keys>
+class Fp4Reader {
+ public:
+  __device__ explicit Fp4Reader(const Keys& keys)
+      : keys_(keys),
+        first_key_(keys.template view<true>(first_key_of_lane())),
+        first_byte_(Warp::held(first_key_of_lane() * 64 + Warp::lane() % 4 * 16)),
+        selector_(Warp::held(gpu::Fp4Scales::selector_of(Warp::lane() % 4))) {}
 
-  template <class Keys>
-  __device__ KeyOperand(const Keys& keys, typename Keys::Cursor cursor, const HeldKeys<Keys>& /*held*/) {
-    const int key = first_key_of_lane();
-    const int scale_block = Warp::lane() % 4;
-    const auto* codes = reinterpret_cast<const uint4*>(keys.values(cursor)) + 4 * key + scale_block;
+  // By whole warps.
+  __device__ UnpackedKeys unpack(typename Keys::Cursor cursor) const {
+    const gpu::Fp4Scales first_scales(__float_as_uint(first_key_.scale(cursor)));
+    const gpu::Fp4Scales second_scales(__float_as_uint(first_key_.scale(cursor, 8)));
+    const auto* codes = reinterpret_cast<const uint4*>(keys_.values(cursor) + first_byte_);
     const uint4 first = codes[0];
     const uint4 second = codes[4 * 8];
-    const gpu::Fp4Scales first_scales(__float_as_uint(keys.view(key).scale(cursor)));
-    const gpu::Fp4Scales second_scales(__float_as_uint(keys.view(key + 8).scale(cursor)));
-    scale = gpu::Fp4Scales::factor(Warp::lane() % 2 == 0 ? first_scales.top() : second_scales.top());
 
-    const gpu::E2m1Table first_table = first_scales.table(scale_block);
-    const gpu::E2m1Table second_table = second_scales.table(scale_block);
+    const gpu::E2m1Table first_table = tables_.at(first_scales.gap(selector_));
+    const gpu::E2m1Table second_table = tables_.at(second_scales.gap(selector_));
     const auto step = [&](std::uint32_t first_word, std::uint32_t second_word) {
       const uint2 a = first_table.unpack(first_word);
       const uint2 b = second_table.unpack(second_word);
       return uint4{a.x, b.x, a.y, b.y};
     };
-    values = {{step(first.x, second.x), step(first.y, second.y), step(first.z, second.z), step(first.w, second.w)}};
+    return {{{step(first.x, second.x), step(first.y, second.y), step(first.z, second.z), step(first.w, second.w)}},
+            {first_scales.top(), second_scales.top()}};
   }
+
+ private:
+  const Keys& keys_;
+  typename Keys::KeyView first_key_;
+  int first_byte_;
+  std::uint32_t selector_;
+  gpu::Fp4Tables tables_;
 };
 
 // x + |x| is twice max(x, 0), and runs in another pipe. FP8 is fastest with every other head in each. Unpacking FP4
@@ -81,8 +87,8 @@ __device__ constexpr bool is_doubled(int column) {
   return Format::kHasNibbles || column % 2 == 0;
 }
 
-// One or two query rows of kHeads padded heads each, in shared memory. Of the four lanes that share a key, two get all
-// the products of the first row, and two those of the second.
+// One, two or four query rows of kHeads padded heads each, in shared memory. The four lanes that share a key are
+// divided among the rows, and each gets products of its own row alone.
 template <class Format, int kHeads, int kRows>
 class QueryOperand {
  public:
@@ -95,7 +101,7 @@ class QueryOperand {
   __device__ void load(const PagedParams& params, RowAt row_at, unsigned thread) {
     constexpr int kColumnsPerPass = kThreads / kChunksPerHead;
     constexpr int kPasses = ceil_div(kColumns, kColumnsPerPass);
-    const auto row_of = [&](unsigned column) { return row_at(kRows > 1 ? column / 4 % 2 : 0); };
+    const auto row_of = [&](unsigned column) { return row_at(column % 8 * kRows / 8); };
     const int first_column = thread / kChunksPerHead;
     const int chunk = thread % kChunksPerHead;
 
@@ -118,15 +124,16 @@ class QueryOperand {
 
   __device__ SharedOperand columns_from(int column) const { return SharedOperand(values_ + column * Format::kDim); }
 
-  // This lane's weights among the 16 columns from `column` on.
-  __device__ float4 weights(int column) const {
-    return reinterpret_cast<const float4*>(weights_ + column)[Warp::lane() % 4];
+  // The weights of the given one of the four lanes, among the 16 columns from `column` on.
+  __device__ float4 weights(int column, int lane = Warp::lane() % 4) const {
+    return reinterpret_cast<const float4*>(weights_ + column)[lane];
   }
 
  private:
-  // With two rows, a lane has the heads that two neighbouring lanes have with one.
+  // A lane has the heads that kRows neighbouring lanes have with one row.
   __device__ static int head_of(unsigned column) {
-    return kRows == 1 ? column : column / 16 * 8 + (column & 2) * 2 + (column & 8) / 4 + (column & 1);
+    const unsigned strand = column / 2 * kRows % 4 + column / 8 % kRows;
+    return column / (8 * kRows) * 8 + 2 * strand + column % 2;
   }
 
   // Puts the weights of a lane's next four columns side by side. Neighbours swap, so that a weight and its product are
@@ -137,7 +144,7 @@ class QueryOperand {
 
   __device__ void store(int column, int chunk, uint4 words) {
     if constexpr (Format::kHasNibbles) {
-      // In the order that KeyOperand gives the keys' values.
+      // In the order that Fp4Reader gives the keys' values.
       int byte = chunk % 2 * 64 + chunk / 2 * 4;
       for (const std::uint32_t word : {words.x, words.y, words.z, words.w}) {
         *reinterpret_cast<std::uint32_t*>(values_ + swizzled_offset(column, byte)) = word;
@@ -157,29 +164,34 @@ class QueryOperand {
 template <class Format, int kRows>
 class HeadSum {
  public:
-  // The lane's products and weights for the next 16 columns of a QueryOperand.
-  __device__ void add(const float* dots, float4 weights) {
+  // The lane's products and weights for the 16 columns of a QueryOperand from `column` on.
+  __device__ void add(int column, const float* dots, float4 weights) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float weight = i & 4 ? (i & 1 ? weights.z : weights.w) : (i & 1 ? weights.x : weights.y);
-      float& sum = strands_[i / 2 % 2][i / 4 % kRows];
+      float& sum = strands_[i / 2 % 2][(column / 8 + i / 4) % kRows];
       sum = fmaf(is_doubled<Format>(i) ? dots[i] + fabsf(dots[i]) : ptx::relu(dots[i]), weight, sum);
     }
   }
 
-  // This lane's part for each of its two keys.
-  __device__ float2 parts() const {
-    if constexpr (kRows == 1) return {strands_[0][0], strands_[1][0]};
-    return {strands_[0][0] + strands_[0][kRows - 1], strands_[1][0] + strands_[1][kRows - 1]};
-  }
+  // This lane's part for each of its two keys. With four rows, that is the whole sum.
+  __device__ float2 parts() const { return {part(strands_[0]), part(strands_[1])}; }
 
   // For own_key(), and the row whose products this lane has.
-  __device__ static float total(float2 parts) {
+  __device__ static float total(float2 parts)
+    requires(kRows < 4)
+  {
     const float sum = Warp::fold(parts.x, parts.y, 1);
     return kRows == 1 ? sum + __shfl_xor_sync(Warp::kAll, sum, 2) : sum;
   }
 
  private:
+  __device__ static float part(const float (&strands)[kRows]) {
+    if constexpr (kRows == 1) return strands[0];
+    if constexpr (kRows == 2) return strands[0] + strands[1];
+    if constexpr (kRows == 4) return (strands[0] + strands[1]) + (strands[2] + strands[3]);
+  }
+
   float strands_[2][kRows] = {};  // by key
 };
 

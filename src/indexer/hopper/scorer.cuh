@@ -75,41 +75,95 @@ class Scorer {
 
   template <class Take>
   __device__ void score(const RowSpan& span, int begin_tile, int end_tile, Take take) {
-    const bool answers = Warp::lane() % 4 < 2;
-    const HeldKeys held(keys_);
+    if constexpr (Format::kHasNibbles) {
+      turn_ = score_fp4(span, begin_tile + turn_, end_tile, take) - end_tile;
+    } else {
+      turn_ = score_fp8(span, begin_tile + turn_, end_tile, take) - end_tile;
+    }
+  }
+
+ private:
+  // These take the warpgroup's tiles from `tile` on, and return its next.
+  template <class Take>
+  __device__ int score_fp8(const RowSpan& span, int tile, int end_tile, Take take) {
+    const HeldKeys held(keys_, own_key());
     const HeldOperand query(storage_.query.columns_from(0));
-    int tile = begin_tile + turn_;
 #pragma unroll 1
     for (; tile < end_tile; tile += kWarpgroups, cursor_.advance(kWarpgroups)) {
       keys_.wait_until_filled(cursor_);
       const int position = tile * kTileKeys + own_key();
-      const int slot = keys_.slot(cursor_, own_key()) | (span.length - 1 - position) >> 31;  // -1 past the end
-      float score = score_tile(held, query);
-      if constexpr (Format::kHasBlockScales)
-        score = gpu::settle_fp4_score(params_, span.row, answers ? slot : -1, score);
-      if (answers) take(position, slot, slot >= 0 ? score : -INFINITY);
+      const int slot = slot_of(span, position, held.own.box_slot(cursor_));
+      const float scale = held.own.scale(cursor_);
+      const float score = sum_heads(held.values(cursor_), query, [&] { keys_.release(cursor_, 1); }) * scale;
+      if (Warp::lane() % 4 < 2) take(position, slot, slot >= 0 ? score : -INFINITY);
     }
-    turn_ = tile - end_tile;
+    return tile;
   }
 
- private:
-  // The score of own_key() in the current tile, which it releases.
-  __device__ float score_tile(const HeldKeys<Keys>& held, HeldOperand query) {
-    const KeyOperand<Format> keys(keys_, cursor_, held);
+  // Unpacking leaves few instructions to spare. So the last steps are taken for two tiles at once, which gives every
+  // lane a key.
+  template <class Take>
+  __device__ int score_fp4(const RowSpan& span, int tile, int end_tile, Take take) {
+    const typename Keys::KeyView own = keys_.template view<true>(own_key());
+    const HeldOperand query(storage_.query.columns_from(0));
+    const Fp4Reader<Keys> reader(keys_);
+    const bool is_later = Warp::lane() % 4 >= 2;
+    const int own_position = Warp::held(own_key() + (is_later ? kWarpgroups * kTileKeys : 0));
+    const int stop = Warp::uniform(end_tile);
+
+    float sum = 0.0F;
+    int top = 0;
+    int box_slot = 0;
+    const auto take_tile = [&](bool is_own) {
+      keys_.wait_until_filled(cursor_);
+      if (is_own) box_slot = own.box_slot(cursor_);
+      const UnpackedKeys keys = reader.unpack(cursor_);
+      keys_.release(cursor_, 1);
+      cursor_.advance(kWarpgroups);
+      tile += kWarpgroups;
+      const float total = sum_heads(keys.values, query, [] {});
+      if (is_own) {
+        sum = total;
+        top = keys.own_top();
+      }
+    };
+
+#pragma unroll 1
+    while (tile < stop) {
+      const int position = tile * kTileKeys + own_position;
+      take_tile(true);
+      if (tile < stop) take_tile(is_later);
+      const bool answers = position < stop * kTileKeys;
+      const int slot = slot_of(span, position, box_slot);
+      const float score =
+          gpu::settle_fp4_score(params_, span.row, answers ? slot : -1, sum * gpu::Fp4Scales::factor(top));
+      if (answers) take(position, slot, slot >= 0 ? score : -INFINITY);
+    }
+    return tile;
+  }
+
+  // Of own_key(); -1 if it is unseen or past the row's end.
+  __device__ int slot_of(const RowSpan& span, int position, int box_slot) const {
+    return keys_.slot(box_slot, own_key()) | (span.length - 1 - position) >> 31;
+  }
+
+  // For own_key(). Calls after_products() once the tensor cores have read the values.
+  template <class Values, class Then>
+  __device__ float sum_heads(const Values& values, HeldOperand query, Then after_products) const {
     HeadSum<Format, 1> sum;
 #pragma unroll
     for (int first_head = 0; first_head < kHeads; first_head += kHeadsPerProduct) {
       float dots[kHeadsPerProduct / 2];
-      start_product(dots, keys.values, query.shifted<kHeadsPerProduct * Format::kDim>(first_head / kHeadsPerProduct));
+      start_product(dots, values, query.shifted<kHeadsPerProduct * Format::kDim>(first_head / kHeadsPerProduct));
       float4 weights[kHeadsPerProduct / 16];
 #pragma unroll
       for (int i = 0; i < kHeadsPerProduct / 16; ++i) weights[i] = storage_.query.weights(first_head + 16 * i);
       finish_product(dots);
-      if (first_head + kHeadsPerProduct == kHeads) keys_.release(cursor_, 1);
+      if (first_head + kHeadsPerProduct == kHeads) after_products();
 #pragma unroll
-      for (int i = 0; i < kHeadsPerProduct / 16; ++i) sum.add(dots + 8 * i, weights[i]);
+      for (int i = 0; i < kHeadsPerProduct / 16; ++i) sum.add(first_head + 16 * i, dots + 8 * i, weights[i]);
     }
-    return sum.total(sum.parts()) * keys.scale;
+    return sum.total(sum.parts());
   }
 
   Storage& storage_;
