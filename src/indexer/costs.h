@@ -23,6 +23,7 @@ KVSIEVE_HOST_DEVICE int scored_tiles(const LaunchRows& rows, int length) {
 inline constexpr int kMaxLaunchRows = 1024;
 
 inline constexpr int kMaxGroupRows = 12;
+inline constexpr int kUsualGroupRows = 6;  // which the scratch memory is sized for
 inline constexpr int kMaxGroupLaunchRows = 4096;
 
 // Costs are in units of the time that the Hopper kernel takes to score one tile for one row.

@@ -116,7 +116,7 @@ class IndexerRoute {
   [[nodiscard]] bool prefixes_may_pay() const {
     const int rows = std::min(shape_.num_rows, kPrefixWindow);
     const int tiles = tiles_of(shape_.expected_length);
-    const int gain = prefix_gain((rows - ceil_div(rows, kMaxGroupRows)) * tiles, rows * tiles);
+    const int gain = prefix_gain((rows - ceil_div(rows, kUsualGroupRows)) * tiles, rows * tiles);
     return shape_.max_length > shape_.k && gain > card_.tuning.prefix_gain_factor * min_prefix_gain(max_blocks_);
   }
 

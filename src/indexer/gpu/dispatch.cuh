@@ -89,14 +89,15 @@ class IndexerDispatch {
 
   // The workspace is laid out for the whole card, whatever the budget.
   Exchange exchange(int k) const { return {context_.workspace, k, max_blocks(device_.num_sms)}; }
-  GroupScratch group_scratch(const TopkParams& topk) const {
-    return {context_.workspace, topk.k, max_blocks(device_.num_sms), context_.workspace_bytes};
+  GroupScratch group_scratch(const TopkParams& topk, int second_k = 0) const {
+    const int rows = second_k <= GroupScratch::kMaxLargeGroupK ? GroupScorer::costs(indexer_).max_rows : 0;
+    return {context_.workspace, topk.k, max_blocks(device_.num_sms), context_.workspace_bytes, rows};
   }
 
   // That of the keys, and that of the maxima.
   std::pair<GroupScratch, GroupScratch> scratch_with_maxima(const TopkParams& topk,
                                                             const WantedCandidates& wanted) const {
-    GroupScratch keys = group_scratch(topk);
+    GroupScratch keys = group_scratch(topk, wanted.num_chosen());
     const GroupScratch maxima = keys.split_off(wanted.num_chosen(), wanted.shift);
     return {keys, maxima};
   }

@@ -33,12 +33,15 @@ struct GroupJobs {
 // It follows the Exchange, and needs no clearing.
 class GroupScratch {
  public:
+  static constexpr int kMaxLargeGroupK = 2048;  // above it, the pieces leave no room for larger groups
+
   GroupScratch() = default;
 
-  // With less room than it would take, its chunks are shorter.
-  GroupScratch(void* memory, int k, int num_blocks, std::size_t room_bytes = SIZE_MAX)
+  // With less room than it would take, its chunks are shorter. The workspace is sized for groups of the usual size.
+  GroupScratch(void* memory, int k, int num_blocks, std::size_t room_bytes = SIZE_MAX, int group_rows = kUsualGroupRows)
       : memory_(static_cast<std::byte*>(memory)) {
-    max_rows_ = lesser(kMaxRowsInFlight / num_blocks, kMaxGroupRows);
+    const int usual_rows = lesser(kMaxRowsInFlight / num_blocks, kUsualGroupRows);
+    max_rows_ = k <= kMaxLargeGroupK ? greater(lesser(group_rows, 2 * usual_rows), usual_rows) : usual_rows;
     piece_size_ = round_up(k, 4);
     row_pieces_size_ = 2 * num_blocks * piece_size_;
     const int tile_bytes = num_blocks * max_rows_ * kTileKeys * 4;

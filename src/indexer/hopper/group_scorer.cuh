@@ -38,6 +38,7 @@ class GroupScorer {
   static constexpr int kLoadWarps = kWarpgroupWarps;
   static constexpr int kStages = 12 * Format::kDim / Format::kValueBytes;
   static constexpr int kLeastFullRows = 6;  // the scratch memory may hold groups to so many
+  static constexpr int kFewScores = 48 << 20;
   using Keys = KeyPipeline<Format, kStages>;
   using Products = std::conditional_t<Format::kHasNibbles, DealtTiles<Format, kHeads>, DealtRows<Format, kHeads>>;
 
@@ -47,7 +48,9 @@ class GroupScorer {
   using Params = KeySource;
   static gpu::GroupCosts costs(const IndexerParams& params) {
     gpu::GroupCosts costs = Products::costs();
-    costs.max_rows = Products::max_rows(params);
+    // So few scores are stored, and then larger groups do not slow their selection.
+    const bool has_few_scores = std::int64_t{params.num_rows} * params.expected_length <= kFewScores;
+    costs.max_rows = has_few_scores ? kGroupWarpgroups * kProductRows<kHeads> : Products::max_rows(params);
     return costs;
   }
 

@@ -66,7 +66,7 @@ class GroupScorer {
   using Octet = typename Operands::Octet;
 
   static gpu::GroupCosts costs(const IndexerParams& params) {
-    gpu::GroupCosts costs{.max_rows = lesser(kMaxOctets / octets_of(params), gpu::kMaxGroupRows)};
+    gpu::GroupCosts costs{.max_rows = lesser(kMaxOctets / octets_of(params), gpu::kUsualGroupRows)};
     for (int rows = 1; rows <= costs.max_rows; ++rows) costs.four_tiles[rows - 1] = 4 * (1 + 3 * rows);
     return costs;
   }
