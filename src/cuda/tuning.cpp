@@ -10,7 +10,7 @@ constexpr Tuning kH100{
     .min_grouped_tiles_per_block = 64,
     .max_unhinted_decode_rows = 16,
     .prefix_gain_factor = 2,
-    .min_paired_rows_percent = 150,
+    .min_paired_rows_percent = 100,
     .max_four_lane_rows_per_sm = 2,
     .min_split_size = 24 * 1024,
     .min_piece_size = 4096,

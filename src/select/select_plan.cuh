@@ -1,7 +1,7 @@
 // Hands select_kernel's jobs out to its blocks. Every block comes to the same plan.
 //
-// Without a cut they take the jobs in turn. After one, the first blocks have a piece each, the others start on the long
-// jobs, and the rest go by ticket.
+// Without a cut they take the jobs in turn, 32 at a time. After one, the first blocks have a piece each, the others
+// start on the long jobs, and the rest go by ticket.
 #pragma once
 
 #include <cstdint>
@@ -35,18 +35,25 @@ class SelectPlan {
     if (Warp::uniform_index() < greater(warps, 1))
       Planner{own.select.scans, warps}.plan(*this, size, grid, list_capacity, own.piece);
     Team::sync();  // the plan is written
-    num_pieces_ = storage_.ticket >> 16;
-    num_whole_ = storage_.ticket & 0xffff;
+    num_pieces_ = Warp::uniform(storage_.ticket) >> 16;
+    num_whole_ = Warp::uniform(storage_.ticket) & 0xffff;
   }
 
-  // -1 after the last.
-  __device__ int next_job() {
+  // Up to 32 jobs, one for each of a warp's first lanes. The others get -1.
+  __device__ int next_jobs() {
     const int round = round_++;
-    if (num_pieces_ < 0) {
-      // Every other round runs backwards, which evens out lengths that rise or fall with the row.
-      const unsigned place = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-      return place < num_whole_ ? static_cast<int>(place) : -1;
+    if (num_pieces_ >= 0) {
+      const int job = next_after_cut(round);
+      return Warp::lane() == 0 ? job : -1;
     }
+    // Every other turn runs backwards, which evens out lengths that rise or fall with the row.
+    const unsigned block = Warp::lane() % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+    const std::int64_t place = std::int64_t{round * Warp::kThreads + Warp::lane()} * gridDim.x + block;
+    return place < num_whole_ ? static_cast<int>(place) : -1;
+  }
+
+ private:
+  __device__ int next_after_cut(int round) const {
     const int started = static_cast<int>(gridDim.x) - num_pieces_;
     int place = static_cast<int>(blockIdx.x) - num_pieces_;
     if (round > 0 || place < 0 || place >= num_whole_) {
@@ -60,7 +67,6 @@ class SelectPlan {
     return place < num_whole_ ? storage_.whole_jobs[place] : -1;
   }
 
- private:
   // The warps that have jobs.
   struct Planner {
     // A piece that does not fit the list is selected twice, which takes as long as reading so many scores.

@@ -14,7 +14,7 @@ inline constexpr int kMaxTournamentK = 64;
 inline constexpr int kMaxTournamentThreads = 512;
 inline constexpr int kTournamentScores = 16;  // the most for each thread
 inline constexpr int kMaxOnePassWidth = 4096;
-inline constexpr std::size_t kOnePassPieceBytes = 76 * 1024;  // of shared memory
+inline constexpr std::size_t kLongPieceBytes = 120 * 1024;  // of shared memory, for a piece of twice that width
 
 struct TopkShape {
   int num_rows = 0;  // at least 1
@@ -23,6 +23,7 @@ struct TopkShape {
   bool fills = false;
   bool may_split = true;  // there is a workspace, and a piece can write its part of the output
   bool workspace_is_clean = false;
+  bool has_targets = true;  // the outputs have the form of a RowTarget, so that BracketSelect can take the rows
 };
 
 struct TopkRoute {
@@ -34,6 +35,7 @@ struct TopkRoute {
   int heat_lanes = 0;          // tournament
   bool fits_in_pairs = false;  // one pass: two blocks on each SM take all rows
   int row_pieces = 1;          // one pass in pieces: the blocks that share a row
+  int piece_runs = 1;          // one pass in pieces: how many times kMaxOnePassWidth a piece has
   SelectGrid grid = {};        // select
   bool clears = false;         // the workspace's zeros must be cleared first
 };

@@ -36,7 +36,8 @@ def test_the_route_changes_at_these_widths():
         return [kernels("topk", rows=rows, width=own, k=PIECE)[0] for own in (width, width + 1)]
 
     assert either_side(60, PIECE) == ["one_pass", "one_pass_pieces"]
-    assert either_side(60, 4 * PIECE) == either_side(1, 191 * PIECE) == ["one_pass_pieces", "select"]
+    assert either_side(60, 2 * PIECE) == either_side(1, 264 * PIECE) == ["one_pass_pieces", "select"]
+    assert [kernels("topk", rows=rows, width=PIECE, k=512)[0] for rows in (1055, 1056)] == ["one_pass", "select"]
     shapes = [(131, SPLIT_WIDTH - 1), (131, SPLIT_WIDTH), (132, SPLIT_WIDTH)]
     assert [first_choices("topk", rows=rows, width=width, k=512)["splits"] for rows, width in shapes] == [0, 1, 0]
 
@@ -73,6 +74,26 @@ def test_hard_scores_in_rows_that_are_taken_whole(backend, dtype):
         check_hard_rows(backend, width, k, dtype, batches=on_gpu(backend, [70, 300], [None]))
 
 
+@pytest.mark.gpu
+@EVERY_DTYPE
+def test_hard_scores_in_rows_that_parts_of_a_block_take(backend, dtype):
+    """A block has several rows of each length that chooses its crews, and some meet a page that is unseen."""
+    device, width = backend.device, 8192
+    for k, shift in [(100, 0), (2048, 0), (2051, 3)]:
+        scores = hard_rows(device, width, k, dtype)
+        for lengths in (None, random_ints(device, 0, width // 2 + 500, len(scores), seed=k)):
+            table = random_table(device, len(scores), width, 64)
+            table[::5, 3] = -1
+            check_topk(backend, scores, k, lengths, block_table=table, page_size=64, shift=shift, batches=[1500])
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+def test_many_short_rows_of_mixed_scores(backend):
+    lengths = random_ints(backend.device, 2000, 5000, 900)
+    check_topk(backend, mixed_rows(backend.device, len(lengths), 5000), 512, lengths)
+
+
 @pytest.mark.slow
 @EVERY_DTYPE
 @pytest.mark.parametrize("k", KS)
@@ -94,7 +115,7 @@ def test_hard_scores_in_rows_that_blocks_share(backend, dtype, k):
 @pytest.mark.slow
 @EVERY_DTYPE
 def test_widths_either_side_of_what_pieces_hold(backend, dtype):
-    for rows, most in [(60, PIECE), (60, 4 * PIECE), (3, 88 * PIECE), (1, 191 * PIECE)]:
+    for rows, most in [(60, PIECE), (60, 2 * PIECE), (3, 44 * PIECE), (3, 88 * PIECE), (1, 264 * PIECE)]:
         for width in around(most):
             scores = mixed_rows(backend.device, 3, width, dtype)
             scores[:, 0] = scores[:, -1] = 50

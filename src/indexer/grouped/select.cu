@@ -5,19 +5,11 @@
 #include "cuda/ptx/sm80.cuh"
 #include "indexer/gpu/outputs.cuh"
 #include "indexer/gpu/short_rows.cuh"
+#include "indexer/grouped/target.cuh"
 #include "select/select_kernel.cuh"
 
 namespace kvsieve::gpu {
 namespace {
-
-// Stored scores would otherwise be written from L2 to memory, under the reads of whatever runs next. A row's room is
-// whole lines, unless the workspace is aligned to less.
-__device__ void discard(const float* scores, int size) {
-  constexpr int kLineScores = ptx::kLineBytes / sizeof(float);
-  if (reinterpret_cast<std::uintptr_t>(scores) % ptx::kLineBytes != 0) return;
-#pragma unroll 1
-  for (int i = kLineScores * Team::thread(); i < size; i += kLineScores * Team::kThreads) ptx::discard_line(scores + i);
-}
 
 struct GroupRows {
   using Score = float;
@@ -29,6 +21,14 @@ struct GroupRows {
   __device__ int count() const { return scratch.jobs()->count; }
 
   __device__ SelectJob<float> job(int index) const { return select_job(scratch, index); }
+
+  __device__ RowTarget target(int index) const {
+    const GroupJob job = scratch.jobs()->jobs[index];
+    if (job.size == 0) return {};
+    RowTarget target = target_of(indexer, topk, job.row, job.line);
+    target.discards_scores = true;
+    return target;
+  }
 
   __device__ void write_unscored(int index) const {
     const int row = scratch.jobs()->jobs[index].row;
@@ -71,7 +71,7 @@ struct GroupRows {
     if (count < 0) return write_unscored(index);
     const GroupJob job = scratch.jobs()->jobs[index];
     write_picks(indexer, topk, job.row, job.line, list, count);
-    if (job.tags_offset == 0) discard(scratch.scores() + job.scores_offset, job.size);
+    if (job.tags_offset == 0) discard(Crew(), scratch.scores() + job.scores_offset, job.size);
   }
 };
 

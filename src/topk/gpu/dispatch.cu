@@ -28,7 +28,8 @@ void run(const SelectionParams& params, const Context& context) {
                         .k = params.k,
                         .fills = params.fills,
                         .may_split = params.block_pages.page_table == nullptr && context.workspace_bytes > 0,
-                        .workspace_is_clean = context.workspace_is_clean};
+                        .workspace_is_clean = context.workspace_is_clean,
+                        .has_targets = has_targets(params)};
   const TopkRoute route = route_topk(shape, card);
   if (route.clears) clear_counters(device, context, ceil_div(route.blocks, 2));
   const Exchange exchange(context.workspace, params.k, max_blocks(device.num_sms));
@@ -40,7 +41,8 @@ void run(const SelectionParams& params, const Context& context) {
     case TopkRoute::Kernel::kOnePassPieces:
       return launch_one_pass_pieces<Score>(device, params, exchange, route, context.stream);
     case TopkRoute::Kernel::kSelect:
-      return launch_select(device, StreamedRows<Score>{params}, params.k, exchange, route.grid, context.stream);
+      return launch_select(device, StreamedRows<Score>{params}, params.k, exchange, route.grid, context.stream,
+                           shape.has_targets ? params.width : INT32_MAX);
   }
 }
 

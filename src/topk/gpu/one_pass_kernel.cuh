@@ -67,36 +67,12 @@ __device__ __forceinline__ unsigned load_own_results(const ResultMap& map, int f
   return seen;
 }
 
-// A thread's positions of a row, from `first` on. kOnePage is for a page size that is a multiple of eight, or no table.
-template <class Score, bool kOnePage>
+// Eight neighbouring positions of a row.
+template <class Score>
 struct OwnRun {
-  FourScores<Score> fours[2] = {};
+  FourScores<Score> fours[2];
   int results[kOnePassScores];
   unsigned seen;
-  int length;  // of the row
-
-  // Ends the kernel's prologue. Unless they depend on arrays, the addresses are worked out while the kernel before
-  // still runs. Calls meanwhile() when the scores are on their way.
-  template <class Meanwhile>
-  __device__ OwnRun(const SelectionParams& params, int row, int first, Meanwhile meanwhile) {
-    if (params.starts.data != nullptr || params.table.table_rows.data != nullptr ||
-        params.table_starts.data != nullptr || params.offsets.data != nullptr) {
-      wait_for_earlier_kernels();
-    }
-    const ScoreRow most = params.widest_row(row);
-    const ResultMap map = params.result_map(row);
-    const Score* scores = static_cast<const Score*>(params.scores) + most.offset;
-    asm volatile("" : "+l"(scores));
-    __builtin_assume(__isGlobal(scores));
-    wait_for_earlier_kernels();
-
-    const RawIndex units = params.raw_length(row);
-    load_own_scores(scores + first, most.length - first, fours);
-    meanwhile();
-    seen = load_own_results<kOnePage>(map, first, most.length - first, results);
-    length = units.clamped(most.length);
-    seen &= (1U << lesser(greater(length - first, 0), kOnePassScores)) - 1;
-  }
 
   __device__ float score(int i) const { return static_cast<float>(fours[i / 4].values[i % 4]); }
 
@@ -112,6 +88,48 @@ struct OwnRun {
   }
 };
 
+// Ends the kernel's prologue, loads a thread's runs from `first` on, one in every kMaxOnePassWidth, and returns the
+// row's length. Unless they depend on arrays, the addresses are worked out while the kernel before still runs. Calls
+// meanwhile() when the scores are on their way. `one_page` is for a page size that is a multiple of eight, or no table.
+template <class Score, int kRuns, class Meanwhile>
+__device__ int load_runs(const SelectionParams& params, int row, int first, bool one_page, OwnRun<Score> (&runs)[kRuns],
+                         Meanwhile meanwhile) {
+  if (params.starts.data != nullptr || params.table.table_rows.data != nullptr || params.table_starts.data != nullptr ||
+      params.offsets.data != nullptr) {
+    wait_for_earlier_kernels();
+  }
+  const ScoreRow most = params.widest_row(row);
+  const ResultMap map = params.result_map(row);
+  const Score* scores = static_cast<const Score*>(params.scores) + most.offset;
+  asm volatile("" : "+l"(scores));
+  __builtin_assume(__isGlobal(scores));
+  wait_for_earlier_kernels();
+
+  const auto for_each_run = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) visit(runs[i], first + i * kMaxOnePassWidth);
+  };
+  const RawIndex units = params.raw_length(row);
+  for_each_run([&](OwnRun<Score>& run, int own) {
+    run.fours[0] = run.fours[1] = {};
+    load_own_scores(scores + own, most.length - own, run.fours);
+  });
+  meanwhile();
+  if (one_page) {
+    for_each_run([&](OwnRun<Score>& run, int own) {
+      run.seen = load_own_results<true>(map, own, most.length - own, run.results);
+    });
+  } else {
+    for_each_run([&](OwnRun<Score>& run, int own) {
+      run.seen = load_own_results<false>(map, own, most.length - own, run.results);
+    });
+  }
+  const int length = units.clamped(most.length);
+  for_each_run(
+      [&](OwnRun<Score>& run, int own) { run.seen &= (1U << lesser(greater(length - own, 0), kOnePassScores)) - 1; });
+  return length;
+}
+
 // Not for `fills`.
 template <class Score, bool kOnePage>
 __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __grid_constant__ SelectionParams params) {
@@ -126,8 +144,9 @@ __global__ void __launch_bounds__(Team::kThreads, 3) one_pass_kernel(const __gri
   std::int32_t* out = params.out_row(row);
   asm volatile("" : "+l"(out));
   __builtin_assume(__isGlobal(out));
-  OwnRun<Score, kOnePage> run(params, row, first, [] {});
-  const int length = run.length;
+  OwnRun<Score> runs[1];
+  const int length = load_runs(params, row, first, kOnePage, runs, [] {});
+  OwnRun<Score>& run = runs[0];
 
   Select::Places places;
   if (length > params.k) {

@@ -1,16 +1,24 @@
 // topk's rows as select_kernel takes them.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
+#include "select/row_target.cuh"
 #include "select/select_kernel.cuh"
 #include "topk/gpu/results.cuh"
 #include "topk/params.h"
 
 namespace kvsieve::gpu {
+
+// Whether StreamedRows::target() gives any.
+inline bool has_targets(const SelectionParams& params) {
+  if (params.block_pages.page_table != nullptr) return false;
+  return !params.table.given() || (!params.table.first.is_int64 && std::has_single_bit<unsigned>(params.page_size));
+}
 
 template <class ScoreType>
 struct StreamedRows {
@@ -23,6 +31,20 @@ struct StreamedRows {
   __device__ SelectJob<Score> job(int row) const {
     const ScoreRow scores = params.score_row(row);
     return {params.needs_scores(scores.length) ? scores.length : 0, first_score(scores), nullptr};
+  }
+
+  // None for MiniMax's pages, or for page ids that take more than a shift or 32 bits.
+  __device__ RowTarget target(int row) const {
+    const ResultMap map = params.result_map(row);
+    const int page_size = params.page_size;
+    if (params.block_pages.page_table != nullptr) return {};
+    RowTarget target{
+        .results = params.out_row(row), .offset = static_cast<unsigned>(map.offset), .needs_all = params.fills};
+    if (params.out_positions != nullptr) target.positions = params.out_positions + row * params.out_positions_stride;
+    if (!params.table.given()) return target;
+    if (map.pages.is_int64 || __popc(page_size) != 1) return {};
+    target.set_pages(map.pages, __ffs(page_size) - 1);
+    return target;
   }
 
   // The page ids, at even steps.
@@ -90,7 +112,9 @@ struct StreamedRows {
 
   // The slow route, which looks every position up. `by_kind` is for rows with at most k scores above -inf: these all
   // rank alike, and so do the others, below them.
-  __device__ __noinline__ int pick_again(int row, int first, int length, CandidateList list, bool by_kind) const {
+  //
+  // As a call of its own it would make the compiler lose track of the lanes in JobBatch::select: see Warp::rejoin.
+  __device__ int pick_again(int row, int first, int length, CandidateList list, bool by_kind) const {
     const Score* scores = first_score(params.score_row(row));
     const ResultMap map = params.result_map(row);
     Team::sync();  // the list is read
