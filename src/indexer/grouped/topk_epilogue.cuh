@@ -12,7 +12,9 @@
 #include "indexer/gpu/short_rows.cuh"
 #include "indexer/grouped/schedule.cuh"
 #include "indexer/grouped/scratch.cuh"
+#include "indexer/grouped/target.cuh"
 #include "indexer/params.h"
+#include "select/bracket_select.cuh"
 #include "select/stream_select.cuh"
 
 namespace kvsieve::gpu {
@@ -21,6 +23,7 @@ struct GroupTopkParams {
   TopkParams topk;
   GroupScratch scratch;
   int list_capacity = 0;
+  int max_bracketed_size = BracketSelect<float>::max_size(8 * list_capacity, topk.k);
 
   [[nodiscard]] std::int64_t unscored_width() const { return topk.unscored_width(); }
 };
@@ -32,6 +35,7 @@ class GroupTopkEpilogue {
 
   struct Storage {
     SelectStorage select;
+    RowTarget target;
     float cutoffs[kMaxGroupRows];
     bool is_streamed;
     int first_row;
@@ -124,6 +128,22 @@ class GroupTopkEpilogue {
     }
   }
 
+  // It is not inlined, so that none of its values hold registers while the team scores.
+  __device__ __noinline__ static void select_whole_row(Storage* storage, int bytes, const float* scores, int size,
+                                                       int k) {
+    __builtin_assume(__isShared(storage));
+    __builtin_assume(__isGlobal(scores));
+    const Crew team;
+    team.sync();  // the target is written, and the list is free
+    if (Team::is_last_warp()) storage->target.prefetch(size);
+    const BracketSelect<float> select(team, storage->select.histogram, &dynamic_shared<float4>(), bytes,
+                                      {scores, Warp::uniform(size)}, k);
+    select.pick([] {});
+    const RowTarget target = storage->target;
+    target.write(team, select.positions(), k, scores);
+    team.sync();  // the target is read
+  }
+
   // Takes a row's scores for these tiles.
   template <class Span>
   __device__ void take(const Span& span, int member, int begin_tile, int end_tile) const {
@@ -144,6 +164,13 @@ class GroupTopkEpilogue {
     // The chunks of all blocks do not fit L2, so the next row's start is sent for now.
     if (Team::thread() == 0 && member + 1 < span.num_rows && size > 0) {
       ptx::prefetch_to_l2(scores + epilogue_.scratch.chunk_keys(), round_up(lesser(size, kPrefetchedScores), 4) * 4);
+    }
+    if (span.num_pieces == 1 && size == length && size <= epilogue_.max_bracketed_size) {
+      if (const RowTarget target = target_of(params_, epilogue_.topk, span.row_of(member), span.line_of(member));
+          Warp::uniform(target.results != nullptr) != 0) {
+        if (Team::thread() == 0) storage_.target = target;
+        return select_whole_row(&storage_, 8 * epilogue_.list_capacity, scores, size, k);
+      }
     }
     const int index = span.first_member() + member;  // in its group
     const Candidates kept = epilogue_.scratch.piece(index, span.first_block, blockIdx.x - span.first_block);
