@@ -39,6 +39,15 @@ struct BlockRows {
     };
   }
 
+  // It also writes the last block, where it belongs unless the row has too few to choose.
+  __device__ RowTarget target(int index) const {
+    const int keys = length(index);
+    if (wanted.num_ranked(keys) == 0 || job(index).size == 0) return {};
+    std::int32_t* out = wanted.out.row(rows.begin + index);
+    out[wanted.num_chosen()] = wanted.in_row(keys) - 1;
+    return {.results = out, .needs_all = true};
+  }
+
   // A cut row that may have too few comes with a count of 0.
   __device__ __noinline__ int pick_again(int index, CandidateList list) const {
     const SelectJob<float> whole = job(index);
