@@ -6,6 +6,7 @@ set(runtime_sources
     src/cuda/context.cpp
     src/cuda/fault_mapping.cpp
     src/cuda/runtime.cpp
+    src/indexer/few_heads/pick.cpp
     src/indexer/hopper/dispatch.cpp
     src/swap/gpu/mapping.cpp)
 
@@ -22,9 +23,10 @@ set(portable_sources
     src/cuda/counters.cu
     src/cuda/tensor_map.cu
     src/distributed/gpu/merge_candidates.cu
-    src/indexer/blocks/gpu.cu
+    src/indexer/blocks/portable.cu
     src/indexer/candidates/gpu.cu
     src/indexer/candidates/select.cu
+    src/indexer/few_heads/gpu.cu
     src/indexer/keep/gpu.cu
     src/indexer/pools/gpu.cu
     src/indexer/prefix_order/gpu.cu
@@ -52,6 +54,7 @@ set(hopper_sources
     src/attention/hopper/unions/sample.cu
     src/attention/hopper/unpack.cu
     src/attention/hopper/wide.cu
+    src/indexer/blocks/hopper.cu
     src/indexer/hopper/fp4_heads_128.cu
     src/indexer/hopper/fp4_heads_32.cu
     src/indexer/hopper/fp4_heads_64.cu

@@ -15,6 +15,7 @@
 #include "indexer/arguments.h"
 #include "indexer/backends.h"
 #include "indexer/candidates/tables.h"
+#include "indexer/few_heads/ranks.h"
 #include "indexer/keep/last_keys.h"
 #include "indexer/pools/arguments.h"
 #include "indexer/scorer_route.h"
@@ -101,13 +102,25 @@ void pick_among(Backend backend, Device device, const IndexerParams& params, con
   run(room_bytes, memory.data(), cpu::write_tables, cpu::restore_positions);
 }
 
-void pick_pools(Backend backend, IndexerParams params, const PooledRows& rows, const TopkOptions& options,
-                const Context& context) {
-  params.seq_lens = rows.pool_lens();
+// Returns whether that route has taken the call.
+bool try_few_heads(Device device, const gpu::FewHeadRanks& ranks, OutputRows<std::int32_t> out,
+                        const IndexArray& offsets, const Context& context) {
+  if constexpr (kWithCuda) {
+    if (device.type == DeviceType::kCuda) return gpu::pick_for_few_heads(ranks, out, offsets, device, context);
+  }
+  return false;
+}
+
+void pick_pools(Backend backend, Device device, IndexerParams params, const PooledRows& rows,
+                const TopkOptions& options, const Context& context) {
   const auto run = [&](auto count_pools, auto expand_pools) {
-    count_pools(rows, context);
-    pick(backend, params, rows.picks(), options, context);
-    expand_pools(rows, context);
+    if (options.any() ||
+        !try_few_heads(device, {params, rows.k, rows.pool_size, rows.max_tokens}, rows.out, {}, context)) {
+      params.seq_lens = rows.pool_lens();
+      count_pools(rows, context);
+      pick(backend, params, rows.picks(), options, context);
+    }
+    if (!getenv("KB_NOEXP")) expand_pools(rows, context);
   };
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) return run(gpu::count_pools, gpu::expand_pools);
@@ -148,7 +161,8 @@ void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outp
     pick_among(backend, device, params, topk, options.given, context);
   } else if (options.keep.given()) {
     pick_keeping(backend, params, topk, options, context);
-  } else {
+  } else if (kIsPaged || topk.scores.data != nullptr ||
+             !try_few_heads(device, {params, topk.k, {}}, topk.slots, topk.offsets, context)) {
     pick(backend, params, topk, options, context);
   }
   if (checks_values) check_rows_picked(call, inputs, outputs.out, params, context);
@@ -202,7 +216,7 @@ void index_topk_pooled(const IndexerInputs& inputs, std::int64_t k, const Poolin
 
   const CallScope scope(kCall, device, context);
   if (should_check_values(kCall, device, context)) check_pooled_values(kCall, inputs, params, pooling, rows, context);
-  if (params.num_rows > 0) pick_pools(backend, params, rows, options, context);
+  if (params.num_rows > 0) pick_pools(backend, device, params, rows, options, context);
 }
 
 void index_topk_flat(const FlatIndexerInputs& inputs, std::int64_t k, const FlatTopkOutputs& outputs,

@@ -76,11 +76,12 @@ def test_drawn_batches(backend, seed):
 
 
 @EVERY_KIND
-def test_a_row_gets_the_same_blocks_in_any_batch(backend, dtype, dim):
+@pytest.mark.parametrize("size", [32, 128])
+def test_a_row_gets_the_same_blocks_in_any_batch(backend, dtype, dim, size):
     batch = make_unscaled(backend.device, causal(40, 2000), dtype=dtype, dim=dim)
-    picks = run(batch, 8, 32)
-    assert_same(run(batch.in_form("decode"), 8, 32), picks, "blocks", batch)
-    assert (picks == run(batch, 8, 32, reference.index_topk_blocks)).float().mean() > 0.99
+    picks = run(batch, 8, size)
+    assert_same(run(batch.in_form("decode"), 8, size), picks, "blocks", batch)
+    assert (picks == run(batch, 8, size, reference.index_topk_blocks)).float().mean() > 0.99
 
 
 def test_bad_pages_lengths_and_lines(backend):
@@ -91,6 +92,21 @@ def test_bad_pages_lengths_and_lines(backend):
     picks = check(backend, batch, 6, 64)
     assert not ((picks[0] > 0) & (picks[0] < 9)).any()
     assert (picks[[1, 3, 4]] == -1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(("heads", "page_size"), [(1, 1), (3, 16), (4, 64), (16, 256)])
+def test_blocks_of_128_with_bad_pages_and_keys(backend, dtype, heads, page_size):
+    """The hopper back end has a kernel for these, which shares out groups of each size in another way."""
+    requests = [causal(rows, 900 + 61 * i) for i, rows in enumerate([1, 5, 17, 33, 600 // heads])]
+    batch = make_unscaled(backend.device, *requests, dtype=dtype, heads=heads, page_size=page_size, whole=True)
+    batch.block_table[:, 300 // page_size] = -1
+    bad = torch.tensor([math.nan, math.inf if dtype == torch.bfloat16 else math.nan]).to(backend.device, dtype)
+    batch.cache.view(-1, 128)[5::97, 3] = bad[0]
+    batch.cache.view(-1, 128)[7::89, 70] = bad[1]
+    expected = check(backend, batch, 3, 128, keep=(0, 0))
+    with kvsieve.sm_budget(2):
+        assert_same(run(batch, 3, 128, keep=(0, 0)), expected, "blocks", batch)
 
 
 def test_heads_may_be_the_outer_dimension_of_out(backend):

@@ -9,6 +9,7 @@ import torch
 import kvsieve
 from support.candidates import check_among, check_choice, draw_candidates
 from support.checks import (
+    assert_same,
     assert_same_bits,
     assert_same_picks,
     assert_unwritten,
@@ -76,6 +77,28 @@ def test_candidates_kept_keys_and_pools(backend):
     unweighted = batch.replace(weights=None)
     tokens = unweighted.replace(seq_lens=4 * batch.seq_lens).call(kvsieve.index_topk_pooled, 64, 4)
     assert torch.equal(tokens[:, :256:4], 4 * expected_picks(unweighted, 64).positions)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@EVERY_KIND
+@pytest.mark.parametrize(("heads", "page_size"), [(4, 16), (3, 1)])
+def test_many_rows_of_few_heads_pick_as_in_decode(backend, dtype, dim, heads, page_size):
+    """Pooled and flat calls take a kernel of their own. The wide table makes several slabs of the rows."""
+    requests = [causal(70, 100), [0], causal(3, 700), [50], causal(150, 1500)]
+    batch = make_unscaled(backend.device, *requests, dtype=dtype, dim=dim, heads=heads, page_size=page_size)
+    bad = torch.tensor(-math.inf if dtype == torch.bfloat16 else math.nan).to(backend.device, dtype)
+    batch.cache.view(-1, dim)[5::41, 3] = bad
+    offsets = batch.ints(range(len(batch.q)), torch.int64)
+    expected = expected_picks(batch.in_form("decode"), 64).positions
+    flat = batch.flat().call(kvsieve.index_topk, 64, offsets=offsets)
+    assert_same(flat, (expected + offsets[:, None]).masked_fill(expected < 0, -1).int(), "flat picks", batch)
+
+    batch.block_table[:, 1] = -1
+    expected = expected_picks(batch.in_form("decode"), 64).positions
+    for form in (batch, batch.widened(2**20)):
+        tokens = form.replace(seq_lens=2 * batch.seq_lens).call(kvsieve.index_topk_pooled, 64, 2)
+        assert_same(tokens[:, :128:2], (2 * expected).clamp(min=-1), "tokens", batch)
 
 
 @pytest.mark.gpu

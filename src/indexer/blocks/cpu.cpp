@@ -43,7 +43,7 @@ float dot(const Vector& left, const Vector& right, int dim) {
 
 void write_piece(const BlockMaxima& maxima, int row, int begin, int end) {
   const PagedParams& params = maxima.indexer;
-  const int num_blocks = maxima.lengths[maxima.query_of(row)];
+  const int num_blocks = maxima.slab.lengths[maxima.slab.list_of(row)];
   const TableLine line = params.table_line(row);
   std::vector<Vector> heads(params.num_heads);
   for (int head = 0; head < params.num_heads; ++head) decode(maxima.format, params.query(row, head), heads[head]);
@@ -63,7 +63,7 @@ void write_piece(const BlockMaxima& maxima, int row, int begin, int end) {
       }
     }
     for (int head = 0; head < params.num_heads; ++head)
-      maxima.ranks_of(maxima.query_of(row) + head)[block] = best[head];
+      maxima.slab.ranks_of(maxima.slab.list_of(row) + head)[block] = best[head];
   }
 }
 
@@ -71,13 +71,14 @@ void write_piece(const BlockMaxima& maxima, int row, int begin, int end) {
 
 void write_maxima(const BlockMaxima& maxima, const Context& context) {
   std::vector<int> lengths;
-  for (int row = maxima.rows.begin; row < maxima.rows.end; ++row) {
-    lengths.push_back(maxima.write_lengths(row) > 0 ? maxima.indexer.length(row) : 0);
+  for (int row = maxima.slab.rows.begin; row < maxima.slab.rows.end; ++row) {
+    lengths.push_back(WantedCandidates::length_of(maxima.indexer, row));
+    maxima.write_lengths(row, maxima.picks.blocks_in(lengths.back()));
   }
   const Schedule schedule = make_schedule(lengths, 0, context.num_threads, 1 << maxima.picks.shift);
   parallel_for(std::ssize(schedule.pieces), schedule.num_threads, [&](std::int64_t task) {
     const Piece& piece = schedule.pieces[task];
-    if (piece.begin < piece.end) write_piece(maxima, maxima.rows.begin + piece.row, piece.begin, piece.end);
+    if (piece.begin < piece.end) write_piece(maxima, maxima.slab.rows.begin + piece.row, piece.begin, piece.end);
   });
 }
 

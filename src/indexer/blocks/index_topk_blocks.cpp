@@ -48,31 +48,26 @@ BlockPicks check_picks(const IndexerInputs& inputs, std::int64_t k, std::int64_t
 void select_blocks(const BlockMaxima& maxima, const Tensor& out, Context context) {
   const int heads = maxima.indexer.num_heads;
   const int calls = out.shape[0] == 1 || out.strides[0] == heads * out.strides[1] ? 1 : heads;
-  const std::int64_t count = maxima.num_queries() / calls;
   context.workspace_bytes = 0;
   for (int head = 0; head < calls; ++head) {
+    const SelectionInputs inputs = maxima.slab.as_inputs(out.device, head, calls);
     const auto* first =
-        static_cast<std::int32_t*>(out.data) + maxima.rows.begin * out.strides[0] + head * out.strides[1];
-    SelectionInputs inputs{contiguous(maxima.ranks_of(head), DType::kFloat32, {count, maxima.width}, out.device),
-                           contiguous(maxima.lengths + head, DType::kInt32, {count}, out.device)};
-    Tensor picks = contiguous(first, DType::kInt32, {count, maxima.picks.k}, out.device);
-    inputs.scores.strides[0] *= calls;
-    inputs.lengths.strides[0] *= calls;
+        static_cast<std::int32_t*>(out.data) + maxima.slab.rows.begin * out.strides[0] + head * out.strides[1];
+    Tensor picks = contiguous(first, DType::kInt32, {inputs.scores.shape[0], maxima.picks.k}, out.device);
     picks.strides[0] = out.strides[calls == heads ? 0 : 1];
-    topk(inputs, maxima.picks.k, {picks}, context);
+    if (!getenv("KB_NOSEL")) topk(inputs, maxima.picks.k, {picks}, context);
   }
 }
 
-template <class WriteMaxima>
-void pick(BlockMaxima maxima, void* memory, int max_rows, WriteMaxima write_maxima, const Tensor& out,
-          const Context& context) {
-  for (int begin = 0, count = 0; begin < maxima.indexer.num_rows; begin += count) {
-    const int left = maxima.indexer.num_rows - begin;
-    count = left / ((left - 1) / max_rows + 1);
-    maxima.place({begin, begin + count}, memory);
-    write_maxima(maxima, context);
-    select_blocks(maxima, out, context);
+void write_maxima(Backend backend, const BlockMaxima& maxima, const Context& context) {
+  if constexpr (kWithCuda) {
+    if (backend == Backend::kHopper && maxima.format.dim == hopper::kMaximaDim &&
+        maxima.picks.shift == hopper::kMaximaBlockShift) {
+      return hopper::write_maxima(maxima, context);
+    }
+    if (backend != Backend::kCpu) return portable::write_maxima(maxima, context);
   }
+  cpu::write_maxima(maxima, context);
 }
 
 }  // namespace
@@ -80,23 +75,25 @@ void pick(BlockMaxima maxima, void* memory, int max_rows, WriteMaxima write_maxi
 void index_topk_blocks(const IndexerInputs& inputs, std::int64_t k, std::int64_t block_size, const Tensor& out,
                        const Context& context) {
   const IndexerParams params = check_block_inputs(inputs);
-  const BlockMaxima maxima(params, check_picks(inputs, k, block_size, out));
+  BlockMaxima maxima(params, check_picks(inputs, k, block_size, out));
+  RankSlab& slab = maxima.slab;
   const Device device = inputs.q.device;
-  const bool is_on_cpu = choose_backend(kCall, device) == Backend::kCpu;
+  const Backend backend = choose_backend(kCall, device);
+  const bool is_on_cpu = backend == Backend::kCpu;
   const auto bytes = static_cast<int>(index_topk_workspace_bytes(device, k));
   const Tensor workspace = check_workspace(kCall, context, bytes, maxima.picks.k);
   check_apart_from_inputs(kCall, inputs, {{"out", out}, {"workspace", workspace}});
-  const gpu::WorkspacePart room = gpu::zeros_part().then(0, 16);
-  const int max_rows = is_on_cpu ? std::max(maxima.rows_in(kCpuRoomBytes), 1) : maxima.rows_in(bytes - room.offset);
+  const gpu::WorkspacePart room = gpu::zeros_part().then(0, RankSlab::kAlignment);
+  const int max_rows = is_on_cpu ? std::max(slab.rows_in(kCpuRoomBytes), 1) : slab.rows_in(bytes - room.offset);
   if (max_rows < 1) fail(kCall, "block_table holds ", params.max_length, " keys a row, expected fewer on this card");
 
   const CallScope scope(kCall, device, context);
   if (should_check_values(kCall, device, context)) check_values(kCall, inputs, params, context);
-  if constexpr (kWithCuda) {
-    if (!is_on_cpu) return pick(maxima, room.in(context.workspace), max_rows, gpu::write_maxima, out, context);
-  }
-  std::vector<std::byte> memory(maxima.bytes_for(std::min(max_rows, params.num_rows)));
-  pick(maxima, memory.data(), max_rows, cpu::write_maxima, out, context);
+  std::vector<std::byte> cpu_memory(is_on_cpu ? slab.bytes_for(std::min(max_rows, params.num_rows)) : 0);
+  slab.for_each(params.num_rows, max_rows, is_on_cpu ? cpu_memory.data() : room.in(context.workspace), [&] {
+    write_maxima(backend, maxima, context);
+    select_blocks(maxima, out, context);
+  });
 }
 
 }  // namespace kvsieve

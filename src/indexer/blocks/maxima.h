@@ -2,12 +2,10 @@
 #pragma once
 
 #include <cmath>
-#include <cstddef>
-#include <cstdint>
 
 #include "base/portability.h"
-#include "cuda/workspace.h"
 #include "indexer/params.h"
+#include "indexer/ranks/slab.h"
 #include "kvsieve/context.h"
 
 namespace kvsieve {
@@ -25,56 +23,22 @@ struct BlockPicks {
   }
 };
 
-// Neighbouring rows of one request, which a GPU scores together.
-struct alignas(16) RowGroup {
-  int first_row;
-  int num_rows;
-  int num_blocks;
-  int cost_before;  // of the earlier groups
-};
-
-// A query is one head of one row. They count from the slab's first.
+// A query is one head of one row, and has one of the slab's lists.
 struct BlockMaxima {
   PagedParams indexer;
   UnscaledKeys format;
   BlockPicks picks;
-  RowRange rows;
-  int width = 0;
-  RowGroup* groups = nullptr;       // [rows + 1]; the first has the number of the others, and their cost
-  std::int32_t* lengths = nullptr;  // [queries], in blocks
-  float* ranks = nullptr;           // [queries, width], as far as those lengths
+  RankSlab slab;
 
   BlockMaxima(const IndexerParams& params, BlockPicks block_picks)
       : indexer(static_cast<const PagedParams&>(params)),
         format(params.unscaled),
         picks(block_picks),
-        width(round_up(picks.blocks_in(params.max_length), 4)) {}
+        slab{params.num_heads, round_up(picks.blocks_in(params.max_length), 8)} {}
 
-  [[nodiscard]] int bytes_for(int num_rows) const {
-    return static_cast<int>(sizeof(RowGroup)) * (num_rows + 2) + 4 * indexer.num_heads * (width + 1) * num_rows;
-  }
-
-  [[nodiscard]] int rows_in(int bytes) const { return (bytes - bytes_for(0)) / (bytes_for(1) - bytes_for(0)); }
-
-  // `memory` is aligned to 16 bytes.
-  void place(RowRange slab, void* memory) {
-    rows = slab;
-    const auto groups_part = gpu::WorkspacePart{}.then(sizeof(RowGroup) * (rows.end - rows.begin + 1));
-    const auto lengths_part = groups_part.then(sizeof(std::int32_t) * num_queries());
-    groups = groups_part.in<RowGroup>(memory);
-    lengths = lengths_part.in<std::int32_t>(memory);
-    ranks = lengths_part.then(0, 16).in<float>(memory);
-  }
-
-  [[nodiscard]] int num_queries() const { return query_of(rows.end); }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int query_of(int row) const { return (row - rows.begin) * indexer.num_heads; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE float* ranks_of(int query) const { return ranks + std::ptrdiff_t{query} * width; }
-
-  // Returns the row's blocks.
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int write_lengths(int row) const {
-    const int blocks = picks.blocks_in(WantedCandidates::length_of(indexer, row));
-    for (int head = 0; head < indexer.num_heads; ++head) lengths[query_of(row) + head] = blocks;
-    return blocks;
+  KVSIEVE_HOST_DEVICE void write_lengths(int row, int blocks) const {
+    KVSIEVE_ROLLED
+    for (int head = 0; head < indexer.num_heads; ++head) slab.lengths[slab.list_of(row) + head] = blocks;
   }
 };
 
@@ -82,8 +46,16 @@ namespace cpu {
 void write_maxima(const BlockMaxima& maxima, const Context& context);
 }  // namespace cpu
 
-namespace gpu {
+namespace portable {
 void write_maxima(const BlockMaxima& maxima, const Context& context);
-}  // namespace gpu
+}  // namespace portable
+
+namespace hopper {
+// The sizes that its kernel is compiled for.
+inline constexpr int kMaximaDim = 128;
+inline constexpr int kMaximaBlockShift = 7;
+
+void write_maxima(const BlockMaxima& maxima, const Context& context);
+}  // namespace hopper
 
 }  // namespace kvsieve

@@ -10,9 +10,12 @@
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
 #include "indexer/blocks/maxima.h"
+#include "indexer/blocks/queries.cuh"
 #include "indexer/portable/unscaled_products.cuh"
 
-namespace kvsieve::gpu {
+namespace kvsieve::portable {
+
+using gpu::Warp;
 
 inline constexpr int kTileQueries = 16;
 
@@ -21,22 +24,17 @@ template <bool kIsBfloat16, int kDim, int kTiles>
 class WarpScorer {
  public:
   // For the group's queries from `first` on, as many as the tiles hold.
-  __device__ WarpScorer(const BlockMaxima& maxima, const RowGroup& group, int first)
-      : maxima_(maxima), line_(maxima.indexer.table_line(group.first_row)) {
-    const PagedParams& params = maxima.indexer;
-    first_query_ = maxima.query_of(group.first_row) + first + Warp::lane() / 4;
+  __device__ WarpScorer(const BlockMaxima& maxima, const gpu::GroupPart& group, int first)
+      : maxima_(maxima), line_(TableLine{maxima.indexer.table[group.keys.line]}) {
+    first_query_ = maxima.slab.list_of(group.first_row) + first + Warp::lane() / 4;
     int longest = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const int query = first + Warp::lane() / 4 + 8 * i;
-      const int member = query / params.num_heads;
-      const bool is_real = member < group.num_rows;
-      const int row = group.first_row + member;
-      lengths_[i] = is_real ? params.seq_lens.raw(row).clamped(params.max_length) : 0;
+      const gpu::GroupQuery query(maxima.indexer, group, first + Warp::lane() / 4 + 8 * i);
+      lengths_[i] = query.length;
       longest = greater(longest, lengths_[i]);
-      const std::uint8_t* values = is_real ? params.query(row, query % params.num_heads) : nullptr;
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) queries_[i][run] = portable::load_run(values, run * portable::kRunBytes);
+      for (int run = 0; run < kRuns; ++run) queries_[i][run] = load_run(query.values, run * kRunBytes);
     }
     longest_ = __reduce_max_sync(Warp::kAll, longest);
   }
@@ -73,13 +71,13 @@ class WarpScorer {
 
  private:
   static constexpr int kBytes = kIsBfloat16 ? 2 * kDim : kDim;
-  static constexpr int kRuns = kBytes / portable::kRunBytes;
+  static constexpr int kRuns = kBytes / kRunBytes;
   static constexpr int kOctets = lesser(kTiles > 1 ? 8 / kRuns : 16 / kRuns, 4);  // of keys, loaded at once
 
   __device__ void load(int slot, uint4 (&key)[kRuns]) const {
     const std::uint8_t* values = slot >= 0 ? maxima_.format.values(maxima_.indexer.cache, slot) : nullptr;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) key[run] = portable::load_run(values, run * portable::kRunBytes);
+    for (int run = 0; run < kRuns; ++run) key[run] = load_run(values, run * kRunBytes);
   }
 
   __device__ int prefetched(int slot) const {
@@ -98,7 +96,7 @@ class WarpScorer {
     for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
       for (int t = 0; t < kTiles; ++t) {
-        portable::add_run<kIsBfloat16>(sums[t], queries_[2 * t][run], queries_[2 * t + 1][run], key[run]);
+        add_run<kIsBfloat16>(sums[t], queries_[2 * t][run], queries_[2 * t + 1][run], key[run]);
       }
     }
 #pragma unroll
@@ -113,14 +111,13 @@ class WarpScorer {
     }
   }
 
-  // Float8 maxima are 2^-16 times their own, which changes no order.
   __device__ void end_block_of(int block, float (&best)[2 * kTiles]) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       float maximum = fmaxf(best[i], __shfl_xor_sync(Warp::kAll, best[i], 1));
       maximum = fmaxf(maximum, __shfl_xor_sync(Warp::kAll, maximum, 2));
       const int num_blocks = maxima_.picks.blocks_in(lengths_[i]);
-      ptx::store_if(Warp::lane() % 4 == 0 && block < num_blocks, maxima_.ranks_of(first_query_ + 8 * i) + block,
+      ptx::store_if(Warp::lane() % 4 == 0 && block < num_blocks, maxima_.slab.ranks_of(first_query_ + 8 * i) + block,
                     maxima_.picks.rank(block, num_blocks, maximum));
       best[i] = -INFINITY;
     }
@@ -134,4 +131,4 @@ class WarpScorer {
   uint4 queries_[2 * kTiles][kRuns];
 };
 
-}  // namespace kvsieve::gpu
+}  // namespace kvsieve::portable

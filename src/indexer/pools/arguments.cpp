@@ -19,6 +19,7 @@ PooledRows check_pooling(const char* call, const IndexerInputs& inputs, const In
   rows.k = k;
   rows.pool_size = check_range(call, "pool_size", pooling.pool_size, 2, kMaxPoolSize);
   rows.token_page_size = check_range(call, "token_page_size", pooling.token_page_size, 1, kMaxBlockSize);
+  rows.max_token_pages = kMaxSlots / rows.token_page_size;
   rows.max_tokens = (params.max_length + 1) * rows.pool_size - 1;  // the open pool needs no page yet
 
   const Argument q(call, "q", inputs.q);
@@ -53,9 +54,9 @@ void check_pooled_values(const char* call, const IndexerInputs& inputs, IndexerP
     }
     check_pages(call, params, request, tokens / rows.pool_size, "row", row);
     for (int i = 0; rows.token_table.given() && i <= (tokens - 1) / rows.token_page_size; ++i) {
-      if (rows.token_table[line].raw(i).below(rows.max_token_pages())) continue;
+      if (rows.token_table[line].raw(i).below(rows.max_token_pages)) continue;
       fail(call, "row ", row, ": token_table[", line, ", ", i, "] is ", rows.token_table[line][i], ", expected 0 to ",
-           rows.max_token_pages() - 1);
+           rows.max_token_pages - 1);
     }
   }
 }

@@ -2,27 +2,28 @@
 // tokens. Until then a row of the output holds what index_topk reads and writes: k positions, k slots and the length.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
+#include "base/divisor.h"
 #include "base/portability.h"
 #include "indexer/params.h"
 #include "kvsieve/context.h"
-#include "kvsieve/limits.h"
 
 namespace kvsieve {
 
 struct PooledRows {
   PagedParams indexer;  // its seq_lens count tokens
   int k = 0;
-  int pool_size = 0;       // at least 2, which leaves that room in the output
+  Divisor pool_size;       // at least 2, which leaves that room in the output
   int max_tokens = 0;      // lengths are clamped to this
   IndexLines token_table;  // optional; it has the lines of the indexer's table
-  int token_page_size = 0;
+  Divisor token_page_size;
+  int max_token_pages = 0;  // whose slots fit an int32
   OutputRows<std::int32_t> out;
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int width() const { return (k + 1) * pool_size - 1; }
   [[nodiscard]] KVSIEVE_HOST_DEVICE int length_column() const { return 2 * k; }
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int max_token_pages() const { return kMaxSlots / token_page_size; }
 
   [[nodiscard]] IndexArray pool_lens() const { return {out.data + length_column(), out.row_stride}; }
   [[nodiscard]] TopkParams picks() const { return {k, {out.data + k, out.row_stride}, out, {}, {}}; }
@@ -41,26 +42,41 @@ struct PooledRows {
   }
 
   KVSIEVE_HOST_DEVICE void count_pools(int row) const {
-    out.row(row)[length_column()] = tokens_of(row).count / pool_size;
+    out.row(row)[length_column()] = pool_size.quotient(tokens_of(row).count);
   }
 
   // Writes every step-th entry of a row from `first` on. `pools` is a copy of its positions, of which `count` are
   // picks.
-  KVSIEVE_HOST_DEVICE void expand(int row, const std::int32_t* pools, int count, int first, int step) const {
-    const Tokens tokens = tokens_of(row);
-    const int open_pool = tokens.count / pool_size;
-    const int size = count * pool_size + tokens.count % pool_size;
-    for (int i = first; i < width(); i += step) {
-      const int pool = i / pool_size < count ? pools[i / pool_size] : open_pool;
-      out.row(row)[i] = i < size ? result(tokens, pool * pool_size + i % pool_size) : -1;
+  KVSIEVE_HOST_DEVICE void expand(int row, const Tokens& tokens, const std::int32_t* pools, int count, int first,
+                                  int step) const {
+    const int open_pool = pool_size.quotient(tokens.count);
+    const int size = count * pool_size + pool_size.remainder(tokens.count);
+    KVSIEVE_ROLLED
+    for (; first < width(); first += kBatch * step) {
+      std::array<int, kBatch> positions{};
+      std::array<RawIndex, kBatch> pages{};
+      KVSIEVE_UNROLL
+      for (int j = 0; j < kBatch; ++j) {
+        const int i = first + j * step;
+        const int pick = pool_size.quotient(i);
+        positions[j] = i + ((pick < count ? pools[pick] : open_pool) - pick) * pool_size;
+        if (token_table.given() && i < size) pages[j] = tokens.pages.raw(token_page_size.quotient(positions[j]));
+      }
+      KVSIEVE_UNROLL
+      for (int j = 0; j < kBatch; ++j) {
+        const int i = first + j * step;
+        if (i < width()) out.row(row)[i] = i < size ? result(pages[j], positions[j]) : -1;
+      }
     }
   }
 
  private:
-  [[nodiscard]] KVSIEVE_HOST_DEVICE int result(const Tokens& tokens, int position) const {
+  // The page ids that a thread loads at once. With that a team takes 2,048 tokens and an open pool in one turn.
+  static constexpr int kBatch = 5;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE int result(RawIndex page, int position) const {
     if (!token_table.given()) return position;
-    const RawIndex page = tokens.pages.raw(position / token_page_size);
-    return page.below(max_token_pages()) ? page.low * token_page_size + position % token_page_size : -1;
+    return page.below(max_token_pages) ? page.low * token_page_size + token_page_size.remainder(position) : -1;
   }
 };
 

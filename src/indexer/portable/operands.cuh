@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "cuda/ptx/e4m3.cuh"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
 #include "formats/widen.cuh"
@@ -30,6 +31,9 @@ struct HeadOctet {
 
 KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.num_heads + 7) >> 3; }
 
+// Whether the card widens these values itself. Otherwise integer instructions do, in another order and scale.
+__device__ __forceinline__ bool is_converted(KeyFormat format) { return ptx::kConvertsE4m3 && !holds<E4m3Fnuz>(format); }
+
 // The team loads row_at(0), row_at(1) and so on, and must sync before they are used.
 template <int kDim, class RowAt>
 __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_rows, HeadOctet<kDim>* octets) {
@@ -42,6 +46,11 @@ __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_ro
     return reinterpret_cast<const std::uint32_t&>(gained);
   };
   const auto fragments = [&](std::uint32_t first, std::uint32_t second) {
+    if (is_converted(params.cache.format)) {
+      const uint2 front = ptx::widen_e4m3(first);
+      const uint2 back = ptx::widen_e4m3(second);
+      return uint4{front.x, front.y, back.x, back.y};
+    }
     return uint4{pair(first, widen_even_bytes(first)), pair(first, widen_odd_bytes(first)),
                  pair(second, widen_even_bytes(second)), pair(second, widen_odd_bytes(second))};
   };
@@ -73,11 +82,12 @@ constexpr KeyFormat e4m3_format(int dim) {
 struct KeyOptions {
   bool are_aligned;  // to 16 bytes
   bool are_plain;    // and E4M3, and not preshuffled
+  int knob;
 
   static KeyOptions of(const PagedCache& cache) {
     const bool are_aligned =
         reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0;
-    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled};
+    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled, getenv("KB_PF") ? atoi(getenv("KB_PF")) : 0};
   }
 };
 
@@ -110,8 +120,10 @@ class KeyOperand {
       const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
       next_page = page_at(position + 2 * Team::kThreads);
       if (next_slot >= 0) {
-#pragma unroll
-        for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(next_slot) + byte);
+        if (options.knob & 1) ptx::prefetch_to_l2(cache.values(next_slot));
+        if (options.knob & 2) ptx::prefetch_to_l2(cache.values(next_slot) + 64);
+        if (options.knob & 4) { ptx::prefetch_to_l2(cache.values(next_slot) + 32); ptx::prefetch_to_l2(cache.values(next_slot) + 96); }
+        if ((options.knob & 8) && Warp::lane() == 0) ptx::prefetch_to_l2(cache.values(next_slot), 4096);
         ptx::prefetch_to_l2(cache.scale(next_slot));
       }
 
@@ -124,7 +136,7 @@ class KeyOperand {
   // not depend on where the key or the row is.
   __device__ float score(const PagedParams& params, const HeadOctet<kDim>* query, int row, int slot) const {
     float sums[4] = {};
-#pragma unroll 1
+#pragma unroll(kIsPlain && kReadOnce ? 2 : 1)
     for (const HeadOctet<kDim>* octet = query; octet != query + octets_of(params); ++octet) {
       float dots[2][4] = {};
 #pragma unroll
@@ -145,8 +157,8 @@ class KeyOperand {
 
     // Four lanes hold parts of four keys; lane c ends with key c.
     const float sum = Warp::fold(Warp::fold(sums[0], sums[1], 1), Warp::fold(sums[2], sums[3], 1), 2);
-    // The products are half their value, and an e4m3fnuz value is half of what its bits mean in E4M3.
-    float score = sum * (holds<E4m3Fnuz>(format_) ? 0.5F : 2.0F) * scale_;
+    // Unless converted, products are half their value. An e4m3fnuz value is half of what its bits mean in E4M3.
+    float score = sum * (holds<E4m3Fnuz>(format_) ? 0.5F : is_converted(format_) ? 1.0F : 2.0F) * scale_;
     if (has_block_scales(format_)) score = gpu::settle_fp4_score(params, row, slot, score);
     return slot >= 0 ? score : -INFINITY;
   }
@@ -158,14 +170,24 @@ class KeyOperand {
 
   __device__ KeyOperand(KeyFormat format, Words& words, float scale) : format_(format), scale_(scale) {
     if (holds<E2m1>(format)) unpack(words);
+    if (is_converted(format)) {
+      widen(words, ptx::widen_e4m3);
+      return;
+    }
     const unsigned has_nans = holds<E4m3Fnuz>(format) ? find_nans(words, fnuz_nan_flags) : find_nans(words, nan_flags);
     if (has_nans >> Warp::lane() % 4 & 1U) scale_ = NAN;
+    widen(words, [](std::uint32_t word) { return uint2{widen_even_bytes(word), widen_odd_bytes(word)}; });
+  }
+
+  template <class Pairs>
+  __device__ void widen(const Words& words, Pairs pairs_of) {
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        fragments_[key / 2][step][key % 2] = widen_even_bytes(words[key][step]);
-        fragments_[key / 2][step][key % 2 + 2] = widen_odd_bytes(words[key][step]);
+        const uint2 pairs = pairs_of(words[key][step]);
+        fragments_[key / 2][step][key % 2] = pairs.x;
+        fragments_[key / 2][step][key % 2 + 2] = pairs.y;
       }
     }
   }

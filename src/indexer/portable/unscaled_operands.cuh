@@ -42,12 +42,12 @@ class UnscaledOperand {
       const int head = first + Warp::lane() / 4;
       const float even_weight = gpu::load_weight(params, row, first + Warp::lane() % 4 * 2);
       const float odd_weight = gpu::load_weight(params, row, first + Warp::lane() % 4 * 2 + 1);
-      float dots[4][2];
+      float dots[2][4] = {};
       multiply(head < params.num_heads ? params.query(row, head) : nullptr, dots);
 #pragma unroll
       for (int key = 0; key < 4; ++key) {
-        sums[key] = fmaf(ptx::relu(dots[key][0]), even_weight, sums[key]);
-        sums[key] = fmaf(ptx::relu(dots[key][1]), odd_weight, sums[key]);
+        sums[key] = add_head<true>(sums[key], dots[key / 2][key % 2 * 2], even_weight);
+        sums[key] = add_head<true>(sums[key], dots[key / 2][key % 2 * 2 + 1], odd_weight);
       }
     }
 
@@ -57,10 +57,9 @@ class UnscaledOperand {
   }
 
  private:
-  // `head` is head lane / 4 of an octet, or null for zeros. dots[key][i] gets the dot product of one of this lane's
-  // four keys and head 2 * (lane % 4) + i, or NaN if that is not finite. The order of its sum is fixed.
-  __device__ void multiply(const std::uint8_t* head, float (&dots)[4][2]) const {
-    float sums[2][4] = {};
+  // `head` is head lane / 4 of an octet, or null for zeros. The lane gets the dot products of its four keys
+  // with head 2 * (lane % 4) and the next. The order of their sums is fixed.
+  __device__ void multiply(const std::uint8_t* head, float (&sums)[2][4]) const {
 #pragma unroll 1
     for (int byte = 0; byte < format_.bytes(); byte += 2 * kRunBytes) {
       uint4 keys[2][4];
@@ -73,9 +72,6 @@ class UnscaledOperand {
         add(sums[1], keys[run][2], keys[run][3], column);
       }
     }
-    const float factor = format_.is_bfloat16 ? 1.0F : 0x1p16F;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) dots[i / 2][i % 2] = fmaf(sums[i / 4][i % 4], 0.0F, sums[i / 4][i % 4] * factor);
   }
 
   __device__ void add(float (&sums)[4], uint4 upper, uint4 lower, uint4 column) const {
