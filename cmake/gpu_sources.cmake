@@ -24,6 +24,7 @@ set(portable_sources
     src/cuda/tensor_map.cu
     src/distributed/gpu/merge_candidates.cu
     src/indexer/blocks/portable.cu
+    src/indexer/blocks/select.cu
     src/indexer/candidates/gpu.cu
     src/indexer/candidates/select.cu
     src/indexer/few_heads/gpu.cu

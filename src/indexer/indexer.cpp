@@ -104,23 +104,21 @@ void pick_among(Backend backend, Device device, const IndexerParams& params, con
 
 // Returns whether that route has taken the call.
 bool try_few_heads(Device device, const gpu::FewHeadRanks& ranks, OutputRows<std::int32_t> out,
-                        const IndexArray& offsets, const Context& context) {
+                        const IndexArray& offsets, const Context& context, const PooledRows* pooled = nullptr) {
   if constexpr (kWithCuda) {
-    if (device.type == DeviceType::kCuda) return gpu::pick_for_few_heads(ranks, out, offsets, device, context);
+    if (device.type == DeviceType::kCuda) return gpu::pick_for_few_heads(ranks, out, offsets, device, context, pooled);
   }
   return false;
 }
 
 void pick_pools(Backend backend, Device device, IndexerParams params, const PooledRows& rows,
                 const TopkOptions& options, const Context& context) {
+  if (!options.any() && try_few_heads(device, {params, rows.k, rows.pool_size, rows.max_tokens}, rows.out, {}, context, &rows)) return;
+  params.seq_lens = rows.pool_lens();
   const auto run = [&](auto count_pools, auto expand_pools) {
-    if (options.any() ||
-        !try_few_heads(device, {params, rows.k, rows.pool_size, rows.max_tokens}, rows.out, {}, context)) {
-      params.seq_lens = rows.pool_lens();
-      count_pools(rows, context);
-      pick(backend, params, rows.picks(), options, context);
-    }
-    if (!getenv("KB_NOEXP")) expand_pools(rows, context);
+    count_pools(rows, context);
+    pick(backend, params, rows.picks(), options, context);
+    expand_pools(rows, context);
   };
   if constexpr (kWithCuda) {
     if (backend != Backend::kCpu) return run(gpu::count_pools, gpu::expand_pools);

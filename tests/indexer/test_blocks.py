@@ -94,6 +94,7 @@ def test_bad_pages_lengths_and_lines(backend):
     assert (picks[[1, 3, 4]] == -1).all()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "fp8"])
 @pytest.mark.parametrize(("heads", "page_size"), [(1, 1), (3, 16), (4, 64), (16, 256)])
 def test_blocks_of_128_with_bad_pages_and_keys(backend, dtype, heads, page_size):
@@ -107,6 +108,15 @@ def test_blocks_of_128_with_bad_pages_and_keys(backend, dtype, heads, page_size)
     expected = check(backend, batch, 3, 128, keep=(0, 0))
     with kvsieve.sm_budget(2):
         assert_same(run(batch, 3, 128, keep=(0, 0)), expected, "blocks", batch)
+
+
+@pytest.mark.parametrize("k", [2, 16, 32, 33])
+@pytest.mark.parametrize("kind", ["equal", "rising", "every_32nd", "drawn"])
+def test_a_row_of_many_blocks(backend, k, kind):
+    """Up to 32 blocks are picked by one warp, whose lanes take them in turn."""
+    blocks = torch.arange(700.0)
+    scores = {"equal": 0 * blocks, "rising": blocks, "every_32nd": blocks * (blocks % 32 < 3), "drawn": blocks**2 % 211}
+    check(backend, with_scores(backend.device, scores[kind].repeat_interleave(32)), k, 32)
 
 
 def test_heads_may_be_the_outer_dimension_of_out(backend):

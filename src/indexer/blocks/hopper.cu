@@ -15,11 +15,15 @@
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/runtime.h"
 #include "cuda/team.cuh"
-#include "cuda/tensor_map.cuh"
 #include "indexer/blocks/maxima.h"
 #include "indexer/blocks/queries.cuh"
 #include "indexer/ranks/row_groups.cuh"
 
+#ifndef KB_NAME
+#define KB_NAME write_maxima
+#define KB_STAGES 12
+#define KB_BOUNDS __launch_bounds__(kThreads, 1)
+#endif
 namespace kvsieve::hopper {
 namespace {
 
@@ -34,16 +38,11 @@ constexpr int kProductKeys = 64;
 constexpr int kTileQueries = 64;
 constexpr int kRowBytes = 128;  // of an operand
 
-struct Source {
-  CUtensorMap map;
-  int box_keys;
-};
-
 template <bool kIsBfloat16>
 struct Shape {
   static constexpr int kKeyRows = kIsBfloat16 ? 2 : 1;  // a key's rows in the ring
   static constexpr int kTiles = 2 / kKeyRows;           // of queries, in each warpgroup
-  static constexpr int kStages = 12 / kKeyRows;
+  static constexpr int kStages = KB_STAGES / kKeyRows;
 };
 
 template <bool kIsBfloat16>
@@ -73,17 +72,16 @@ struct Costs {
 };
 
 // Each thread looks up one key of every block, and its warp copies its 32.
-template <bool kIsBfloat16, bool kTma>
+template <bool kIsBfloat16>
 class Loader {
  public:
-  __device__ Loader(Storage<kIsBfloat16>& storage, const BlockMaxima& maxima, const Source& source)
-      : storage_(storage), maxima_(maxima), source_(source) {}
+  __device__ Loader(Storage<kIsBfloat16>& storage, const BlockMaxima& maxima)
+      : storage_(storage), maxima_(maxima) {}
 
   __device__ void load(const GroupPart& group) {
     const PagedCache& cache = maxima_.indexer.cache;
     const IndexArray line = maxima_.indexer.table[group.keys.line];
     const int end = lesser(group.end * kBlockKeys, group.keys.length);
-    const std::uint64_t policy = group.num_rows * maxima_.indexer.num_heads <= kTileQueries ? ptx::evict_first_policy() : ptx::evict_normal_policy();
     int position = group.begin * kBlockKeys + static_cast<int>(threadIdx.x % kWarpgroupThreads);
     RawIndex pages[kBatch];
     const auto look_up = [&] {
@@ -100,7 +98,7 @@ class Loader {
       look_up();
 #pragma unroll 1
       for (int block = first; block < lesser(first + kBatch, group.end); ++block) {
-        copy(slots[0], policy);
+        copy(slots[0]);
 #pragma unroll
         for (int i = 1; i < kBatch; ++i) slots[i - 1] = slots[i];
       }
@@ -111,7 +109,7 @@ class Loader {
   static constexpr int kBatch = 8;  // of blocks, which are looked up while the last ones are copied
   static constexpr int kKeyRows = Shape<kIsBfloat16>::kKeyRows;
 
-  __device__ void copy(int slot, std::uint64_t policy) {
+  __device__ void copy(int slot) {
     const PagedCache& cache = maxima_.indexer.cache;
     const int warp = Warp::index() % kWarpgroupWarps;
     const std::uint32_t seen = __ballot_sync(Warp::kAll, slot >= 0);
@@ -119,18 +117,6 @@ class Loader {
     ptx::MemoryBarrier& filled = storage_.filled[cursor_.stage];
     storage_.drained[cursor_.stage].wait(cursor_.parity ^ 1);
     if (Warp::lane() == 0) storage_.seen[cursor_.stage][warp] = seen;
-    if constexpr (kTma) {
-      const bool copies = slot >= 0 && (Warp::lane() & (source_.box_keys - 1)) == 0;
-      const int boxes = __popc(__ballot_sync(Warp::kAll, copies));
-      if (Warp::lane() == 0) filled.arrive_expecting(boxes * source_.box_keys * kKeyRows * kRowBytes);
-      __syncwarp();
-      if (copies) {
-#pragma unroll
-        for (int row = 0; row < kKeyRows; ++row)
-          ptx::tensor_copy_3d(storage_.keys[cursor_.stage][row] + (threadIdx.x % kWarpgroupThreads) * kRowBytes, &source_.map,
-                              row * kRowBytes, cache.offset_of(slot), cache.page_of(slot), filled, policy);
-      }
-    } else {
     const int byte = Warp::lane() % 8 * kChunkBytes;
 #pragma unroll
     for (int first = 0; first < Warp::kThreads; first += 4) {
@@ -145,13 +131,11 @@ class Loader {
     filled.track_copies();
     __syncwarp();  // the phase cannot end before every lane holds it open
     if (Warp::lane() == 0) filled.arrive();
-    }
     cursor_.advance();
   }
 
   Storage<kIsBfloat16>& storage_;
   const BlockMaxima& maxima_;
-  const Source& source_;
   typename Storage<kIsBfloat16>::Cursor cursor_;
 };
 
@@ -272,7 +256,7 @@ class QueryTile {
 // Every warp passes every stage, so none can take an earlier phase for its own.
 template <bool kIsBfloat16>
 __device__ void score_group(Storage<kIsBfloat16>& storage, const BlockMaxima& maxima, const GroupPart& group,
-                            typename Storage<kIsBfloat16>::Cursor& cursor, bool fences) {
+                            typename Storage<kIsBfloat16>::Cursor& cursor) {
   using Tile = QueryTile<kIsBfloat16>;
   constexpr int kTiles = Shape<kIsBfloat16>::kTiles;
   constexpr int kTileStride = kWarpgroups * kTileQueries;
@@ -294,7 +278,7 @@ __device__ void score_group(Storage<kIsBfloat16>& storage, const BlockMaxima& ma
     storage.filled[cursor.stage].wait(cursor.parity);
     const bool scores = ((block ^ warpgroup) & (stride - 1)) == 0 && first < queries;
     if (scores) {
-      if (fences) ptx::fence_async_proxy();  // the tensor cores read what has landed
+      ptx::fence_async_proxy();  // the tensor cores read what has landed
       const std::uint32_t* seen = storage.seen[cursor.stage];
       const bool are_all_seen = __all_sync(Warp::kAll, seen[Tile::quarter()] == ~0U);
 #pragma unroll
@@ -316,15 +300,13 @@ __device__ void score_group(Storage<kIsBfloat16>& storage, const BlockMaxima& ma
   }
 }
 
-template <bool kIsBfloat16, bool kTma>
-__global__ void __launch_bounds__(kThreads, 1) block_maxima_kernel(const __grid_constant__ BlockMaxima maxima, const __grid_constant__ Source source) {
+template <bool kIsBfloat16>
+__global__ void KB_BOUNDS block_maxima_kernel(const __grid_constant__ BlockMaxima maxima) {
   auto& storage = gpu::dynamic_shared<Storage<kIsBfloat16>>();
   if (Warp::lane() == 0 && Warp::index() < Shape<kIsBfloat16>::kStages) {
     storage.filled[Warp::index()].init(kWarpgroupWarps);
     storage.drained[Warp::index()].init(Team::kWarps);
-    if (kTma) ptx::fence_barrier_init();
   }
-  if (kTma && threadIdx.x == 600) ptx::prefetch_tensor_map(&source.map);
   gpu::wait_for_earlier_kernels(maxima);
 
   // Its syncs also publish the barriers.
@@ -333,13 +315,13 @@ __global__ void __launch_bounds__(kThreads, 1) block_maxima_kernel(const __grid_
 
   GroupPart group;
   if (Warp::uniform_index() >= Team::kWarps) {
-    Loader<kIsBfloat16, kTma> loader(storage, maxima, source);
+    Loader<kIsBfloat16> loader(storage, maxima);
     while (groups.next(group)) loader.load(group);
     ptx::commit_copies();
     ptx::wait_copies<0>();  // a thread must not exit with copies in flight
   } else {
     typename Storage<kIsBfloat16>::Cursor cursor;
-    while (groups.next(group)) score_group(storage, maxima, group, cursor, source.box_keys == 0);
+    while (groups.next(group)) score_group(storage, maxima, group, cursor);
   }
 }
 
@@ -349,22 +331,12 @@ void launch(const BlockMaxima& maxima, const Context& context) {
   static_assert(kBytes <= 227 * 1024);
   const gpu::DeviceFacts& device = gpu::current_device_facts();
   const gpu::LaunchShape shape{gpu::Card(device, context.max_sms).sms, kThreads, kBytes};
-  const PagedCache& cache = maxima.indexer.cache;
-  Source source{};
-  if (getenv("KB_NOFENCE")) source.box_keys = 1;
-  if (getenv("KB_TMA") && cache.page_size() >= 8) {
-    source.box_keys = lesser(cache.page_size(), 32);
-    const cuuint64_t bytes = maxima.format.bytes();
-    encode_tensor_map(source.map, {cache.data, {bytes, (cuuint64_t)cache.page_size(), (cuuint64_t)cache.num_pages}, {bytes, (cuuint64_t)cache.page_stride_bytes}},
-                      {128, (cuuint32_t)source.box_keys, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
-    return gpu::launch_dependent<block_maxima_kernel<kIsBfloat16, true>, kBytes>(device, shape, context.stream, maxima, source);
-  }
-  gpu::launch_dependent<block_maxima_kernel<kIsBfloat16, false>, kBytes>(device, shape, context.stream, maxima, source);
+  gpu::launch_dependent<block_maxima_kernel<kIsBfloat16>, kBytes>(device, shape, context.stream, maxima);
 }
 
 }  // namespace
 
-void write_maxima(const BlockMaxima& maxima, const Context& context) {
+void KB_NAME(const BlockMaxima& maxima, const Context& context) {
   (maxima.format.is_bfloat16 ? launch<true> : launch<false>)(maxima, context);
 }
 

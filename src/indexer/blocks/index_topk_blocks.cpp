@@ -44,18 +44,24 @@ BlockPicks check_picks(const IndexerInputs& inputs, std::int64_t k, std::int64_t
   return {count, std::countr_zero(static_cast<unsigned>(block_size)), check_keep(kCall, inputs.keep, count)};
 }
 
-// In one call if the queries lie evenly in `out`, and otherwise in one for each head.
 void select_blocks(const BlockMaxima& maxima, const Tensor& out, Context context) {
+  const BlockOutput blocks{static_cast<std::int32_t*>(out.data), out.strides[0], out.strides[1]};
+  if (getenv("KB_NOSEL")) return;
+  if constexpr (kWithCuda) {
+    if (out.device.type == DeviceType::kCuda && maxima.picks.k <= gpu::kMaxWarpPicks && !getenv("KB_TOPK"))
+      return gpu::select_few_blocks(maxima.slab, maxima.picks.k, blocks, context);
+  }
+
+  // In one call if the queries lie evenly in `out`, and otherwise in one for each head.
   const int heads = maxima.indexer.num_heads;
   const int calls = out.shape[0] == 1 || out.strides[0] == heads * out.strides[1] ? 1 : heads;
   context.workspace_bytes = 0;
   for (int head = 0; head < calls; ++head) {
     const SelectionInputs inputs = maxima.slab.as_inputs(out.device, head, calls);
-    const auto* first =
-        static_cast<std::int32_t*>(out.data) + maxima.slab.rows.begin * out.strides[0] + head * out.strides[1];
+    const std::int32_t* first = blocks.of(maxima.slab.rows.begin, head);
     Tensor picks = contiguous(first, DType::kInt32, {inputs.scores.shape[0], maxima.picks.k}, out.device);
     picks.strides[0] = out.strides[calls == heads ? 0 : 1];
-    if (!getenv("KB_NOSEL")) topk(inputs, maxima.picks.k, {picks}, context);
+    topk(inputs, maxima.picks.k, {picks}, context);
   }
 }
 
@@ -63,7 +69,7 @@ void write_maxima(Backend backend, const BlockMaxima& maxima, const Context& con
   if constexpr (kWithCuda) {
     if (backend == Backend::kHopper && maxima.format.dim == hopper::kMaximaDim &&
         maxima.picks.shift == hopper::kMaximaBlockShift) {
-      return hopper::write_maxima(maxima, context);
+      return (getenv("KB_SMALL") ? hopper::write_maxima2 : hopper::write_maxima)(maxima, context);
     }
     if (backend != Backend::kCpu) return portable::write_maxima(maxima, context);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 #include "base/portability.h"
 #include "indexer/params.h"
@@ -42,6 +43,23 @@ struct BlockMaxima {
   }
 };
 
+struct BlockOutput {
+  std::int32_t* data;
+  std::int64_t row_stride;
+  std::int64_t head_stride;
+
+  [[nodiscard]] KVSIEVE_HOST_DEVICE std::int32_t* of(int row, int head) const {
+    return data + row * row_stride + head * head_stride;
+  }
+};
+
+namespace gpu {
+inline constexpr int kMaxWarpPicks = 32;
+
+// For a k up to that. It takes less time than topk.
+void select_few_blocks(const RankSlab& slab, int k, const BlockOutput& out, const Context& context);
+}  // namespace gpu
+
 namespace cpu {
 void write_maxima(const BlockMaxima& maxima, const Context& context);
 }  // namespace cpu
@@ -56,6 +74,7 @@ inline constexpr int kMaximaDim = 128;
 inline constexpr int kMaximaBlockShift = 7;
 
 void write_maxima(const BlockMaxima& maxima, const Context& context);
+void write_maxima2(const BlockMaxima& maxima, const Context& context);
 }  // namespace hopper
 
 }  // namespace kvsieve

@@ -99,17 +99,23 @@ class StepKeys {
     for (int key = 0; key < kKeys; ++key) {
       const int slot = __shfl_sync(Warp::kAll, own_slot, key, 4);
       most_[key] = slot >= 0 ? INFINITY : -INFINITY;
-      const std::uint8_t* values = slot >= 0 ? params.unscaled.values(params.cache, slot) : nullptr;
+      const auto* values = reinterpret_cast<const uint4*>(params.unscaled.values(params.cache, greater(slot, 0)));
 #pragma unroll
-      for (int run = 0; run < kDim / 32 / kPairs; ++run) runs[key][run] = portable::load_run(values, run * kRunBytes);
+      for (int run = 0; run < kDim / 32 / kPairs; ++run) runs[key][run] = __ldcg(values + 4 * run + Warp::lane() % 4);
     }
 #pragma unroll
-    for (int i = 0; i < kKeys * kDim / 32; ++i)
-      pairs_[i % kKeys][i / kKeys] = portable::step_pair<kIsBfloat16>(runs[i % kKeys][i / kKeys / kPairs], i / kKeys % kPairs);
+    for (int i = 0; i < kKeys * kDim / 32; ++i) {
+      uint4& pair = pairs_[i % kKeys][i / kKeys];
+      pair = portable::step_pair<kIsBfloat16>(runs[i % kKeys][i / kKeys / kPairs], i / kKeys % kPairs);
+      // A product wants other registers side by side than a load. The compiler would move them for each product,
+      // unless an instruction here has a result to place.
+      const std::uint32_t mask = ~(__float_as_int(most_[i % kKeys]) >> 31);
+      if (kIsBfloat16) pair = {pair.x & mask, pair.y & mask, pair.z & mask, pair.w & mask};
+    }
   }
 
   // For row lane % 4 of the quad, at `target`, which is that of the first of these keys.
-  __device__ void write_ranks(const RowQuad<kDim>& quad, int position, float* target) const {
+  __device__ void write_ranks(const RowQuad<kDim>& quad, int position, float* target, int knob) const {
     float dots[kKeys / 2][2][4] = {};
 #pragma unroll
     for (int i = 0; i < kDim / 32; ++i) {
@@ -135,6 +141,7 @@ class StepKeys {
       const float score = two_heads(0, weights.x, weights.y) + two_heads(1, weights.z, weights.w);
       ranks.values[key] = fminf(fmaxf(score, row.least), most_[key]);
     }
+    if (kKeys == 4 && (knob & 4)) { if (position < row.length) __stcs((float4*)target, *(float4*)&ranks); } else
     if (position < row.length) *reinterpret_cast<decltype(ranks)*>(target) = ranks;
   }
 
@@ -155,6 +162,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) few_heads_kernel(const __gr
   RowGroups<Team::kThreads, Costs<kDim>> groups(storage.groups, slab, {});
   groups.plan([&](int row, bool is_own) {
     const RowKeys keys = keys_of(ranks, row);
+    if (is_own && !params.is_flat()) prefetch_pages(params, slab, keys);
     if (is_own) slab.lengths[slab.list_of(row)] = keys.length;
     return keys;
   });
@@ -179,7 +187,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) few_heads_kernel(const __gr
       float* target = slab.ranks_of(slab.list_of(group.first_row) + Warp::lane() % 4) + position;
 #pragma unroll 1
       for (int quad = 0; 4 * quad < group.num_rows; ++quad, target += 4 * slab.width)
-        keys.write_ranks(storage.quads[quad], position, target);
+        keys.write_ranks(storage.quads[quad], position, target, slab.knob);
     }
   }
 }

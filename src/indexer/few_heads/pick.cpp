@@ -16,11 +16,13 @@ constexpr int kMinSlabRows = 32;
 }  // namespace
 
 bool pick_for_few_heads(FewHeadRanks ranks, OutputRows<std::int32_t> out, IndexArray offsets, Device device,
-                        Context context) {
+                        Context context, const PooledRows* pooled) {
   const IndexerParams& params = ranks.indexer;
   if (getenv("KB_OLD")) return false;
-  if (!params.unscaled.given() || params.num_heads > kFewHeads || (!params.shares_keys() && !getenv("KB_FEW"))) return false;
-  if (params.max_length <= ranks.k) return false;
+  if (!params.unscaled.given() || params.num_heads > kFewHeads) return false;
+  if (params.max_length <= ranks.k || params.cache.num_pages == 0) return false;
+
+  if (context.workspace_bytes < index_topk_workspace_bytes(device, ranks.k)) return false;
 
   // The slab follows what topk may use.
   RankSlab& slab = ranks.slab;
@@ -34,6 +36,7 @@ bool pick_for_few_heads(FewHeadRanks ranks, OutputRows<std::int32_t> out, IndexA
 
   slab.for_each(params.num_rows, max_rows, room.in(context.workspace), [&] {
     write_ranks(ranks, context);
+    if (pooled && getenv("KB_FUSE")) return select_pools(*pooled, slab, context);
     SelectionInputs inputs = slab.as_inputs(device);
     if (offsets.data != nullptr) {
       inputs.offsets = contiguous(offsets.shifted(slab.rows.begin * offsets.stride).data,
@@ -44,6 +47,7 @@ bool pick_for_few_heads(FewHeadRanks ranks, OutputRows<std::int32_t> out, IndexA
     picks.strides[0] = out.row_stride;
     if (!getenv("KB_NOSEL")) topk(inputs, ranks.k, {picks}, context);
   });
+  if (pooled && !getenv("KB_FUSE") && !getenv("KB_NOEXP")) expand_pools(*pooled, context);
   return true;
 }
 

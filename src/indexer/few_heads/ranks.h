@@ -8,6 +8,7 @@
 
 #include "base/divisor.h"
 #include "indexer/params.h"
+#include "indexer/pools/rows.h"
 #include "indexer/ranks/slab.h"
 #include "kvsieve/context.h"
 
@@ -31,6 +32,6 @@ void write_ranks(const FewHeadRanks& ranks, const Context& context);
 // Writes each row's k positions to `out`, plus its offset if there are any. Returns false, and does nothing, for a call
 // that the indexer's own kernels serve better. The context has the workspace that those need.
 bool pick_for_few_heads(FewHeadRanks ranks, OutputRows<std::int32_t> out, IndexArray offsets, Device device,
-                        Context context);
+                        Context context, const PooledRows* pooled);
 
 }  // namespace kvsieve::gpu

@@ -17,7 +17,7 @@ void expand_pools(const PooledRows& rows, const Context& context) {
     const int row = static_cast<int>(task);
     std::int32_t* first = rows.out.row(row);
     const std::vector<std::int32_t> pools(first, std::find(first, first + rows.k, -1));
-    rows.expand(row, rows.tokens_of(row), pools.data(), static_cast<int>(pools.size()), 0, 1);
+    rows.expand(row, rows.tokens_of(row), [&](int pick) { return pools[pick]; }, static_cast<int>(pools.size()), 0, 1);
   });
 }
 

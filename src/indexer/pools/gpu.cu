@@ -5,7 +5,6 @@
 #include "cuda/runtime.h"
 #include "cuda/team.cuh"
 #include "indexer/pools/rows.h"
-#include "kvsieve/limits.h"
 
 namespace kvsieve::gpu {
 namespace {
@@ -18,22 +17,27 @@ __global__ void __launch_bounds__(Team::kThreads) count_pools_kernel(const __gri
   if (row < static_cast<unsigned>(rows.indexer.num_rows)) rows.count_pools(static_cast<int>(row));
 }
 
-// A block for each row.
+// A block for each row, with room for k pools.
 __global__ void __launch_bounds__(Team::kThreads) expand_pools_kernel(const __grid_constant__ PooledRows rows) {
-  __shared__ std::int32_t pools[kMaxK];
-  wait_for_earlier_kernels(rows);
+  std::int32_t* pools = &dynamic_shared<std::int32_t>();
   const int row = static_cast<int>(blockIdx.x);
-  int pool = Team::thread() < rows.k ? rows.out.row(row)[Team::thread()] : -1;
-  const PooledRows::Tokens tokens = rows.tokens_of(row);
-  int count = 0;
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto threads = static_cast<int>(blockDim.x);
+  wait_for_earlier_kernels(rows);
 #pragma unroll 1
-  for (int first = 0; first < rows.k; first += Team::kThreads) {
-    const int i = first + Team::thread();
-    if (first > 0) pool = i < rows.k ? rows.out.row(row)[i] : -1;
-    if (pool >= 0) pools[i] = pool;
-    count += Team::sync_count(pool >= 0);  // these picks are copied, and may be overwritten
+  for (int i = thread; i < rows.k; i += threads) ptx::copy_async<4>(pools + i, rows.out.row(row) + i);
+  const PooledRows::Tokens tokens = rows.tokens_of(row);
+  ptx::commit_copies();
+  ptx::wait_copies<0>();
+  __syncthreads();  // the picks are copied, and may be overwritten
+
+  // Nearly every row has all k, or all of its pools.
+  int count = lesser(rows.k, rows.pool_size.quotient(tokens.count));
+  for (int least = 0; count > 0 && pools[count - 1] < 0;) {
+    const int middle = (least + count) / 2;
+    pools[middle] < 0 ? count = middle : least = middle + 1;
   }
-  rows.expand(row, tokens, pools, count, Team::thread(), Team::kThreads);
+  rows.expand(row, tokens, [&](int pick) { return pools[pick]; }, count, thread, threads);
 }
 
 }  // namespace
@@ -44,8 +48,12 @@ void count_pools(const PooledRows& rows, const Context& context) {
 }
 
 void expand_pools(const PooledRows& rows, const Context& context) {
-  launch_dependent<expand_pools_kernel>(current_device_facts(), {rows.indexer.num_rows, Team::kThreads}, context.stream,
-                                        rows);
+  const DeviceFacts& device = current_device_facts();
+  // Small blocks keep more rows in flight.
+  int threads = rows.indexer.num_rows > 4 * device.num_sms ? 128 : Team::kThreads;
+  if (getenv("KB_ET")) threads = atoi(getenv("KB_ET"));
+  launch_dependent<expand_pools_kernel>(device, {rows.indexer.num_rows, threads, rows.k * sizeof(std::int32_t)},
+                                        context.stream, rows);
 }
 
 }  // namespace kvsieve::gpu

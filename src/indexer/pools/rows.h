@@ -8,6 +8,7 @@
 #include "base/divisor.h"
 #include "base/portability.h"
 #include "indexer/params.h"
+#include "indexer/ranks/slab.h"
 #include "kvsieve/context.h"
 
 namespace kvsieve {
@@ -45,9 +46,10 @@ struct PooledRows {
     out.row(row)[length_column()] = pool_size.quotient(tokens_of(row).count);
   }
 
-  // Writes every step-th entry of a row from `first` on. `pools` is a copy of its positions, of which `count` are
-  // picks.
-  KVSIEVE_HOST_DEVICE void expand(int row, const Tokens& tokens, const std::int32_t* pools, int count, int first,
+  // Writes every step-th entry of a row from `first` on. It has `count` picks, which pool_of(pick) reads
+  // elsewhere.
+  template <class PoolOf>
+  KVSIEVE_HOST_DEVICE void expand(int row, const Tokens& tokens, PoolOf pool_of, int count, int first,
                                   int step) const {
     const int open_pool = pool_size.quotient(tokens.count);
     const int size = count * pool_size + pool_size.remainder(tokens.count);
@@ -59,7 +61,7 @@ struct PooledRows {
       for (int j = 0; j < kBatch; ++j) {
         const int i = first + j * step;
         const int pick = pool_size.quotient(i);
-        positions[j] = i + ((pick < count ? pools[pick] : open_pool) - pick) * pool_size;
+        positions[j] = i + ((pick < count ? pool_of(pick) : open_pool) - pick) * pool_size;
         if (token_table.given() && i < size) pages[j] = tokens.pages.raw(token_page_size.quotient(positions[j]));
       }
       KVSIEVE_UNROLL
@@ -88,6 +90,7 @@ void expand_pools(const PooledRows& rows, const Context& context);
 namespace gpu {
 void count_pools(const PooledRows& rows, const Context& context);
 void expand_pools(const PooledRows& rows, const Context& context);
+void select_pools(const PooledRows& rows, const RankSlab& slab, const Context& context);
 }  // namespace gpu
 
 }  // namespace kvsieve

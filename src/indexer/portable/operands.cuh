@@ -81,13 +81,13 @@ constexpr KeyFormat e4m3_format(int dim) {
 
 struct KeyOptions {
   bool are_aligned;  // to 16 bytes
-  bool are_plain;    // and E4M3, and not preshuffled
+  bool are_plain;    // and E4M3, not preshuffled, and there are some
   int knob;
 
   static KeyOptions of(const PagedCache& cache) {
     const bool are_aligned =
         reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0;
-    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled, getenv("KB_PF") ? atoi(getenv("KB_PF")) : 0};
+    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled && cache.num_pages > 0, getenv("KB_PF") ? atoi(getenv("KB_PF")) : 0};
   }
 };
 
@@ -107,11 +107,15 @@ class KeyOperand {
     }
     const auto page_at = [&](int position) { return position < end_position ? line.page(cache, position) : no_page(); };
     const int own_key = Warp::lane() / 4 + Warp::lane() % 4 * 8;
-    int position = begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads + own_key;
+    int first = Warp::uniform(begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads);
+    const int end = Warp::uniform(end_tile * gpu::kTileKeys);
+    int position = first + own_key;
+    const int ahead = (kIsPlain && kReadOnce ? 1 + options.knob : 1) * Team::kThreads;
     RawIndex next_page = page_at(position + Team::kThreads);
+    RawIndex far_page = page_at(position + ahead);
     int slot = slot_on(page_at(position), cache, position);
 #pragma unroll 1
-    for (; position < end_tile * gpu::kTileKeys; position += Team::kThreads) {
+    for (; first < end; first += Team::kThreads, position = first + own_key) {
       Words words;
       load(words, cache, options, slot);
       const float scale = slot >= 0 ? *cache.scale(slot) : 0.0F;
@@ -119,41 +123,31 @@ class KeyOperand {
       // The next keys travel to L2 while these are scored.
       const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
       next_page = page_at(position + 2 * Team::kThreads);
-      if (next_slot >= 0) {
-        if (options.knob & 1) ptx::prefetch_to_l2(cache.values(next_slot));
-        if (options.knob & 2) ptx::prefetch_to_l2(cache.values(next_slot) + 64);
-        if (options.knob & 4) { ptx::prefetch_to_l2(cache.values(next_slot) + 32); ptx::prefetch_to_l2(cache.values(next_slot) + 96); }
-        if ((options.knob & 8) && Warp::lane() == 0) ptx::prefetch_to_l2(cache.values(next_slot), 4096);
-        ptx::prefetch_to_l2(cache.scale(next_slot));
+      const int far_slot = kIsPlain && kReadOnce ? slot_on(far_page, cache, position + ahead) : next_slot;
+      far_page = page_at(position + ahead + Team::kThreads);
+      if (far_slot >= 0) {
+#pragma unroll
+        for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(far_slot) + byte);
+        ptx::prefetch_to_l2(cache.scale(far_slot));
       }
 
       visit(position, slot, KeyOperand(cache.format, words, scale));
       slot = next_slot;
     }
+    Warp::rejoin();
   }
 
   // The score of this lane's key for a row whose query is loaded. The order of the sum is part of the contract: it must
   // not depend on where the key or the row is.
   __device__ float score(const PagedParams& params, const HeadOctet<kDim>* query, int row, int slot) const {
     float sums[4] = {};
-#pragma unroll(kIsPlain && kReadOnce ? 2 : 1)
-    for (const HeadOctet<kDim>* octet = query; octet != query + octets_of(params); ++octet) {
-      float dots[2][4] = {};
-#pragma unroll
-      for (int step = 0; step < kSteps; step += 2) {
-        const uint4 heads = octet->fragments[step / 2][Warp::lane()];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) ptx::mma_16x8x16(dots[i], fragments_[i][step], heads.x, heads.y);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) ptx::mma_16x8x16(dots[i], fragments_[i][step + 1], heads.z, heads.w);
-      }
-      const float2 weights = octet->weights[Warp::lane() % 4];
-#pragma unroll
-      for (int key = 0; key < 4; ++key) {
-        sums[key] = fmaf(ptx::relu(dots[key / 2][key % 2 * 2]), weights.x, sums[key]);
-        sums[key] = fmaf(ptx::relu(dots[key / 2][key % 2 * 2 + 1]), weights.y, sums[key]);
-      }
+    const HeadOctet<kDim>* end = query + octets_of(params);
+    if constexpr (kIsPlain && kReadOnce) {
+#pragma unroll 1
+      for (; query + 1 < end; query += 2) add_octets<2>(query, sums);
     }
+#pragma unroll 1
+    for (; query < end; ++query) add_octets<1>(query, sums);
 
     // Four lanes hold parts of four keys; lane c ends with key c.
     const float sum = Warp::fold(Warp::fold(sums[0], sums[1], 1), Warp::fold(sums[2], sums[3], 1), 2);
@@ -192,9 +186,37 @@ class KeyOperand {
     }
   }
 
+  // Several at once have more products in flight, and give the same bits.
+  template <int kOctets>
+  __device__ void add_octets(const HeadOctet<kDim>* octets, float (&sums)[4]) const {
+    float dots[kOctets][2][4] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+      uint4 heads[kOctets];
+#pragma unroll
+      for (int o = 0; o < kOctets; ++o) heads[o] = octets[o].fragments[step / 2][Warp::lane()];
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i)
+        ptx::mma_16x8x16(dots[i / 2][i % 2], fragments_[i % 2][step], heads[i / 2].x, heads[i / 2].y);
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i)
+        ptx::mma_16x8x16(dots[i / 2][i % 2], fragments_[i % 2][step + 1], heads[i / 2].z, heads[i / 2].w);
+    }
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      const float2 weights = octets[o].weights[Warp::lane() % 4];
+#pragma unroll
+      for (int key = 0; key < 4; ++key) {
+        sums[key] = fmaf(ptx::relu(dots[o][key / 2][key % 2 * 2]), weights.x, sums[key]);
+        sums[key] = fmaf(ptx::relu(dots[o][key / 2][key % 2 * 2 + 1]), weights.y, sums[key]);
+      }
+    }
+  }
+
   // FP4 keys fill only the first half of the words.
   __device__ static void load(Words& words, const PagedCache& cache, KeyOptions options, int own_slot) {
-    const auto own = own_slot >= 0 ? reinterpret_cast<std::uintptr_t>(cache.values(own_slot)) : 0;
+    // An unseen plain key reads slot 0. Loads under a condition would wait for each other.
+    const auto own = kIsPlain || own_slot >= 0 ? reinterpret_cast<std::uintptr_t>(cache.values(greater(own_slot, 0))) : 0;
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
       const auto* values = reinterpret_cast<const std::uint8_t*>(__shfl_sync(Warp::kAll, own, key, 4));
@@ -203,7 +225,7 @@ class KeyOperand {
         const auto* source =
             reinterpret_cast<const uint4*>(values + (4 * run + Warp::lane() % 4) * cache.chunk_stride());
         const auto* parts = reinterpret_cast<const unsigned*>(source);
-        const bool reads = values != nullptr && (run == 0 || !holds<E2m1>(cache.format));
+        const bool reads = kIsPlain || (values != nullptr && (run == 0 || !holds<E2m1>(cache.format)));
         uint4 four{};
         if (reads && options.are_aligned) four = kReadOnce ? __ldcs(source) : __ldcg(source);
         if (reads && !options.are_aligned)

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 
 #include "base/portability.h"
 #include "cuda/workspace.h"
@@ -21,6 +22,7 @@ struct RankSlab {
   RowRange rows = {};
   std::int32_t* lengths = nullptr;  // [lists]
   float* ranks = nullptr;           // [lists, width], as far as those lengths
+  int knob = 0;
 
   [[nodiscard]] int bytes_for(int count) const { return kAlignment + 4 * row_lists * (width + 1) * count; }
   [[nodiscard]] int rows_in(int bytes) const {
@@ -30,6 +32,7 @@ struct RankSlab {
   // Becomes each slab of a call's rows in turn, and calls step(). `memory` is aligned to 16 bytes.
   template <class Step>
   void for_each(int all_rows, int max_rows, void* memory, Step step) {
+    knob = getenv("KB_K") ? atoi(getenv("KB_K")) : 0;
     for (rows = {}; rows.end < all_rows;) {
       const int left = all_rows - rows.end;
       rows = {rows.end, rows.end + left / ((left - 1) / max_rows + 1)};

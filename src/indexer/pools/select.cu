@@ -1,0 +1,55 @@
+// Picks each row's pools from its ranks, and writes their tokens.
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/launch.cuh"
+#include "cuda/runtime.h"
+#include "cuda/team.cuh"
+#include "indexer/pools/rows.h"
+#include "select/stream_select.cuh"
+
+namespace kvsieve::gpu {
+namespace {
+
+// Two blocks fit an SM, and leave it enough L1 for their loads.
+constexpr std::size_t kSharedBytes = 99 * 1024;
+
+struct SelectParams {
+  PooledRows rows;
+  RankSlab slab;
+  int list_capacity;
+};
+
+// The list follows this.
+struct alignas(16) Storage {
+  SelectStorage select;
+};
+
+// A block for each row.
+__global__ void __launch_bounds__(Team::kThreads, 2) select_pools_kernel(const __grid_constant__ SelectParams params) {
+  auto& storage = dynamic_shared<Storage>();
+  storage.select.init();
+  wait_for_earlier_kernels(params);
+
+  const int index = static_cast<int>(blockIdx.x);
+  const int row = params.slab.rows.begin + index;
+  const float* ranks = params.slab.ranks_of(index);
+  if (Team::thread() < 128 && 32 * Team::thread() < params.slab.width) ptx::prefetch_to_l1(ranks + 32 * Team::thread());
+  const PooledRows::Tokens tokens = params.rows.tokens_of(row);
+  const CandidateList list(storage.select, &storage + 1, params.list_capacity);
+  const int size = params.rows.pool_size.quotient(tokens.count);
+  const int count = size > 0 ? StreamSelect<float, true>::pick(list, params.rows.k, {.scores = ranks, .size = size}).count : 0;
+  params.rows.expand(row, tokens, [&](int pick) { return list.entries().tags[list.picks()[pick]]; }, count, Team::thread(), Team::kThreads);
+}
+
+}  // namespace
+
+void select_pools(const PooledRows& rows, const RankSlab& slab, const Context& context) {
+  std::size_t bytes = rows.k > kMaxK / 2 ? kSharedBytes : 81 * 1024;
+  if (getenv("KB_LIST")) bytes = atoi(getenv("KB_LIST")) * 1024;
+  launch_dependent<select_pools_kernel, kSharedBytes>(
+      current_device_facts(), {slab.num_rows(), Team::kThreads, bytes}, context.stream,
+      SelectParams{rows, slab, CandidateList::capacity_in(bytes - sizeof(Storage), rows.k)});
+}
+
+}  // namespace kvsieve::gpu
