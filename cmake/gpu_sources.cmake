@@ -6,7 +6,6 @@ set(runtime_sources
     src/cuda/context.cpp
     src/cuda/fault_mapping.cpp
     src/cuda/runtime.cpp
-    src/indexer/few_heads/pick.cpp
     src/indexer/hopper/dispatch.cpp
     src/swap/gpu/mapping.cpp)
 
@@ -30,6 +29,7 @@ set(portable_sources
     src/indexer/few_heads/gpu.cu
     src/indexer/keep/gpu.cu
     src/indexer/pools/gpu.cu
+    src/indexer/pools/select.cu
     src/indexer/prefix_order/gpu.cu
     src/indexer/gpu/workspace.cu
     src/indexer/grouped/select.cu

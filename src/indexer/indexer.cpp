@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -15,7 +16,7 @@
 #include "indexer/arguments.h"
 #include "indexer/backends.h"
 #include "indexer/candidates/tables.h"
-#include "indexer/few_heads/ranks.h"
+#include "indexer/few_heads/pick.h"
 #include "indexer/keep/last_keys.h"
 #include "indexer/pools/arguments.h"
 #include "indexer/scorer_route.h"
@@ -102,18 +103,8 @@ void pick_among(Backend backend, Device device, const IndexerParams& params, con
   run(room_bytes, memory.data(), cpu::write_tables, cpu::restore_positions);
 }
 
-// Returns whether that route has taken the call.
-bool try_few_heads(Device device, const gpu::FewHeadRanks& ranks, OutputRows<std::int32_t> out,
-                        const IndexArray& offsets, const Context& context, const PooledRows* pooled = nullptr) {
-  if constexpr (kWithCuda) {
-    if (device.type == DeviceType::kCuda) return gpu::pick_for_few_heads(ranks, out, offsets, device, context, pooled);
-  }
-  return false;
-}
-
-void pick_pools(Backend backend, Device device, IndexerParams params, const PooledRows& rows,
-                const TopkOptions& options, const Context& context) {
-  if (!options.any() && try_few_heads(device, {params, rows.k, rows.pool_size, rows.max_tokens}, rows.out, {}, context, &rows)) return;
+void pick_pools(Backend backend, IndexerParams params, const PooledRows& rows, const TopkOptions& options,
+                const Context& context) {
   params.seq_lens = rows.pool_lens();
   const auto run = [&](auto count_pools, auto expand_pools) {
     count_pools(rows, context);
@@ -155,12 +146,16 @@ void run_topk(const char* call, const Inputs& inputs, std::int64_t k, const Outp
   const bool checks_values = should_check_values(call, device, context);
   if (checks_values) check_values(call, inputs, params, context);
   if (params.num_rows == 0) return;
-  if (options.given.given()) {
+  const auto few_heads = kIsPaged || topk.scores.data != nullptr
+                             ? std::nullopt
+                             : gpu::find_few_heads_route(params, topk.k, device, context);
+  if (few_heads) {
+    gpu::pick_flat_keys(*few_heads, params, topk, device, context);
+  } else if (options.given.given()) {
     pick_among(backend, device, params, topk, options.given, context);
   } else if (options.keep.given()) {
     pick_keeping(backend, params, topk, options, context);
-  } else if (kIsPaged || topk.scores.data != nullptr ||
-             !try_few_heads(device, {params, topk.k, {}}, topk.slots, topk.offsets, context)) {
+  } else {
     pick(backend, params, topk, options, context);
   }
   if (checks_values) check_rows_picked(call, inputs, outputs.out, params, context);
@@ -207,14 +202,18 @@ void index_topk_pooled(const IndexerInputs& inputs, std::int64_t k, const Poolin
   options.order = check_prefix_order(kCall, inputs, params.num_requests);
   const Device device = inputs.q.device;
   const Backend backend = scorer_of(kCall, device, params);
-  const std::size_t bytes = workspace_bytes(backend, device, rows.k, params.shares_keys() || options.any());
+  const auto few_heads = options.any() ? std::nullopt : gpu::find_few_heads_route(params, rows.k, device, context);
+  const std::size_t bytes =
+      workspace_bytes(backend, device, rows.k, params.shares_keys() || options.any() || few_heads.has_value());
   const Tensor workspace = check_workspace(kCall, context, bytes, rows.k);
   check_apart_from_inputs(kCall, inputs, {{"out", out}, {"workspace", workspace}}, "token_lens");
   check_apart(kCall, {{"out", out}, {"workspace", workspace}}, {{"token_table", pooling.token_table}});
 
   const CallScope scope(kCall, device, context);
   if (should_check_values(kCall, device, context)) check_pooled_values(kCall, inputs, params, pooling, rows, context);
-  if (params.num_rows > 0) pick_pools(backend, device, params, rows, options, context);
+  if (params.num_rows == 0) return;
+  if (few_heads) return gpu::pick_pools(*few_heads, params, rows, device, context);
+  pick_pools(backend, params, rows, options, context);
 }
 
 void index_topk_flat(const FlatIndexerInputs& inputs, std::int64_t k, const FlatTopkOutputs& outputs,

@@ -12,6 +12,7 @@
 #include "formats/cache_checks.h"
 #include "indexer/arguments.h"
 #include "indexer/candidates/tables.h"
+#include "indexer/few_heads/route.h"
 #include "indexer/route.h"
 #include "indexer/scorer_route.h"
 #include "kvsieve/limits.h"
@@ -44,6 +45,8 @@ class Sizes {
   }
 
   bool flag(const char* name, bool otherwise = false) { return optional(name, 0, 1).value_or(otherwise ? 1 : 0) != 0; }
+
+  [[nodiscard]] const std::string& call() const { return call_; }
 
   void check_all_used() const {
     if (!left_.empty()) fail<TypeError>(kCall, "got ", left_.begin()->first, ", which ", call_, " does not have");
@@ -97,6 +100,27 @@ CandidateBlocks candidates(Sizes& sizes, gpu::IndexerShape& shape) {
   return given;
 }
 
+Launches topk(Sizes& sizes, const Card& card);
+
+// `sizes` still has what scorer() takes.
+Launches few_heads(Sizes sizes, const gpu::IndexerShape& shape, const Card& card) {
+  const std::optional<int> bits = sizes.optional("unscaled_bits", 8, 16);
+  const int heads = sizes.optional("heads", 1, kMaxHeads).value_or(64);
+  const auto route = gpu::route_few_heads({shape.num_rows, heads, shape.max_length, shape.k}, card.facts.num_sms);
+  Launches launches;
+  if (!bits || !route) return launches;
+  for (RowRange rows; (rows = RankSlab::after(rows, shape.num_rows, route->max_rows)).begin < shape.num_rows;) {
+    launches.push_back(
+        {"few_heads_kernel", {{"blocks", card.sms}, {"rows", rows.end - rows.begin}, {"code_bits", *bits}}});
+    Sizes slab(sizes.call(), {{"rows", rows.end - rows.begin},
+                              {"width", route->slab.width},
+                              {"k", shape.k},
+                              {"workspace_is_clean", shape.workspace_is_clean ? 1 : 0}});
+    for (KernelLaunch& launch : topk(slab, card)) launches.push_back(std::move(launch));
+  }
+  return launches;
+}
+
 Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, const Card& card) {
   gpu::IndexerShape shape;
   shape.num_rows = sizes.required("rows", 1, kMaxQueries);
@@ -115,9 +139,10 @@ Launches indexer(Sizes& sizes, bool selects, bool is_flat, Backend backend, cons
     shape.max_length = shape.expected_length;
     if (sizes.flag("clean", true)) shape.unscored_width = shape.max_length;
   }
+  Launches launches = is_flat && shape.max_unscored_length > 0 ? few_heads(sizes, shape, card) : Launches{};
   const NamedNumbers choices = scorer(sizes, backend);
+  if (!launches.empty()) return launches;
   shape.backend = choices.at("hopper") != 0 ? Backend::kHopper : Backend::kPortable;
-  Launches launches;
   const auto add = [&](const gpu::IndexerStep& step) { launches.push_back(describe(step, choices)); };
   const auto follow = [&] { gpu::IndexerRoute(shape, card, add).follow(); };
 

@@ -63,6 +63,8 @@ HEADS_AND_KEYS = {"heads": 16, "keys": 8192}
         ("index_topk", {"rows": 1, **LONG, "keep": True, "out_scores": True}, "grouped select last_keys decode"),
         ("index_topk", {"rows": 1, **LONG, "k": 4096, "unscaled_bits": 16}, "grouped select"),
         ("index_topk_flat", {"rows": 1, **LONG}, "grouped select"),
+        ("index_topk_flat", {"rows": 500, **LONG, "heads": 4, "unscaled_bits": 8}, "few_heads select few_heads select"),
+        ("index_topk_flat", {"rows": 1, **LONG, "heads": 5, "unscaled_bits": 8}, "grouped select"),
         ("index_scores", {"rows": 64, "keys": 8192}, "decode"),
         ("index_scores", {"rows": 4, "requests": 1, "keys": 8192}, "grouped"),
         ("index_scores", {"rows": 4, "requests": 4, "keys": 8192}, "decode"),

@@ -117,10 +117,17 @@ inline IndexerInputs unscaled(Arena& a, int rows) {
   return inputs;
 }
 
-inline Call pick_head_blocks(Arena& a) {
+inline Call pick_head_blocks(Arena& a, int block_size) {
   IndexerInputs inputs = unscaled(a, 10);
   inputs.weights = {};
-  return call(index_topk_blocks, inputs, 4, 128, a.output({10, 8, 4}));
+  return call(index_topk_blocks, inputs, 4, block_size, a.output({10, 8, 4}));
+}
+
+inline Call pick_pools_for_few_heads(Arena& a) {
+  IndexerInputs inputs = unscaled(a, 10);
+  inputs.q = a.halves({10, 4, 128});
+  inputs.weights = {};
+  return call(index_topk_pooled, inputs, 64, Pooling{.pool_size = 4}, a.output({10, 259}));
 }
 
 inline Call pick_unscaled(Arena& a, int rows) {
@@ -359,7 +366,9 @@ inline std::vector<Case> every_case() {
       {"decode_scores", [](Arena& a) { return score(a, 1); }},
       {"grouped", [](Arena& a) { return pick(a, 40, 2048); }},
       {"grouped_fp4", [](Arena& a) { return pick(a, 40, 2048, true); }},
-      {"list_groups_and_block_maxima", pick_head_blocks},
+      {"block_maxima_and_select_blocks", [](Arena& a) { return pick_head_blocks(a, 128); }},
+      {"block_maxima_portable", [](Arena& a) { return pick_head_blocks(a, 64); }},
+      {"few_heads", pick_pools_for_few_heads},
       {"decode_unscaled", [](Arena& a) { return pick_unscaled(a, 1); }},
       {"grouped_unscaled", [](Arena& a) { return pick_unscaled(a, 40); }},
       {"grouped_scores", [](Arena& a) { return score(a, 20); }},

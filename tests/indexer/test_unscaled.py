@@ -96,8 +96,9 @@ def test_many_rows_of_few_heads_pick_as_in_decode(backend, dtype, dim, heads, pa
 
     batch.block_table[:, 1] = -1
     expected = expected_picks(batch.in_form("decode"), 64).positions
-    for form in (batch, batch.widened(2**20)):
-        tokens = form.replace(seq_lens=2 * batch.seq_lens).call(kvsieve.index_topk_pooled, 64, 2)
+    for form in (batch, batch.widened(2**19), batch.in_form("decode")):
+        pooled = form.replace(seq_lens=2 * batch.seq_lens)
+        tokens = pooled.call(kvsieve.index_topk_pooled, 64, 2, workspace=backend.workspace)
         assert_same(tokens[:, :128:2], (2 * expected).clamp(min=-1), "tokens", batch)
 
 

@@ -6,8 +6,8 @@
 #include <cuda_bf16.h>
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 
 #include "cuda/card.h"
 #include "cuda/launch.cuh"
@@ -19,11 +19,6 @@
 #include "indexer/blocks/queries.cuh"
 #include "indexer/ranks/row_groups.cuh"
 
-#ifndef KB_NAME
-#define KB_NAME write_maxima
-#define KB_STAGES 12
-#define KB_BOUNDS __launch_bounds__(kThreads, 1)
-#endif
 namespace kvsieve::hopper {
 namespace {
 
@@ -42,7 +37,7 @@ template <bool kIsBfloat16>
 struct Shape {
   static constexpr int kKeyRows = kIsBfloat16 ? 2 : 1;  // a key's rows in the ring
   static constexpr int kTiles = 2 / kKeyRows;           // of queries, in each warpgroup
-  static constexpr int kStages = KB_STAGES / kKeyRows;
+  static constexpr int kStages = 12 / kKeyRows;
 };
 
 template <bool kIsBfloat16>
@@ -75,8 +70,7 @@ struct Costs {
 template <bool kIsBfloat16>
 class Loader {
  public:
-  __device__ Loader(Storage<kIsBfloat16>& storage, const BlockMaxima& maxima)
-      : storage_(storage), maxima_(maxima) {}
+  __device__ Loader(Storage<kIsBfloat16>& storage, const BlockMaxima& maxima) : storage_(storage), maxima_(maxima) {}
 
   __device__ void load(const GroupPart& group) {
     const PagedCache& cache = maxima_.indexer.cache;
@@ -157,7 +151,7 @@ class QueryTile {
     shortest_ = __reduce_min_sync(Warp::kAll, lesser<unsigned>(upper.length - 1, lower.length - 1)) + 1;
   }
 
-  // By the warpgroup. Lane c of each four keeps the maxima of its turn c.
+  // By the warpgroup. A lane that `keeps` the block's maxima holds them until it writes.
   __device__ void score(HeldOperand keys, const std::uint32_t* seen, bool are_all_seen, int block, bool keeps) {
     const bool is_plain = are_all_seen && (block + 1) * kBlockKeys - 1U <= shortest_ - 1U;
     float best[2] = {-INFINITY, -INFINITY};
@@ -253,7 +247,8 @@ class QueryTile {
   float kept_[2] = {};
 };
 
-// Every warp passes every stage, so none can take an earlier phase for its own.
+// Every warp passes every stage, so none can take an earlier phase for its own. Four neighbouring lanes take turns to
+// keep a block's maxima, and write them together.
 template <bool kIsBfloat16>
 __device__ void score_group(Storage<kIsBfloat16>& storage, const BlockMaxima& maxima, const GroupPart& group,
                             typename Storage<kIsBfloat16>::Cursor& cursor) {
@@ -301,7 +296,7 @@ __device__ void score_group(Storage<kIsBfloat16>& storage, const BlockMaxima& ma
 }
 
 template <bool kIsBfloat16>
-__global__ void KB_BOUNDS block_maxima_kernel(const __grid_constant__ BlockMaxima maxima) {
+__global__ void __launch_bounds__(kThreads, 1) block_maxima_kernel(const __grid_constant__ BlockMaxima maxima) {
   auto& storage = gpu::dynamic_shared<Storage<kIsBfloat16>>();
   if (Warp::lane() == 0 && Warp::index() < Shape<kIsBfloat16>::kStages) {
     storage.filled[Warp::index()].init(kWarpgroupWarps);
@@ -336,7 +331,7 @@ void launch(const BlockMaxima& maxima, const Context& context) {
 
 }  // namespace
 
-void KB_NAME(const BlockMaxima& maxima, const Context& context) {
+void write_maxima(const BlockMaxima& maxima, const Context& context) {
   (maxima.format.is_bfloat16 ? launch<true> : launch<false>)(maxima, context);
 }
 

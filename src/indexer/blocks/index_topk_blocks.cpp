@@ -1,4 +1,5 @@
-// index_topk_blocks: for each slab of rows, the blocks' maxima go to scratch memory, and topk selects from them.
+// index_topk_blocks: for each slab of rows, the blocks' maxima go to scratch memory, and the next kernel selects from
+// them.
 #include <algorithm>
 #include <bit>
 #include <cstddef>
@@ -69,7 +70,7 @@ void write_maxima(Backend backend, const BlockMaxima& maxima, const Context& con
   if constexpr (kWithCuda) {
     if (backend == Backend::kHopper && maxima.format.dim == hopper::kMaximaDim &&
         maxima.picks.shift == hopper::kMaximaBlockShift) {
-      return (getenv("KB_SMALL") ? hopper::write_maxima2 : hopper::write_maxima)(maxima, context);
+      return hopper::write_maxima(maxima, context);
     }
     if (backend != Backend::kCpu) return portable::write_maxima(maxima, context);
   }

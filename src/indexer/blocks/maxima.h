@@ -74,7 +74,6 @@ inline constexpr int kMaximaDim = 128;
 inline constexpr int kMaximaBlockShift = 7;
 
 void write_maxima(const BlockMaxima& maxima, const Context& context);
-void write_maxima2(const BlockMaxima& maxima, const Context& context);
 }  // namespace hopper
 
 }  // namespace kvsieve

@@ -139,7 +139,8 @@ struct SelectParams {
   BlockOutput out;
 };
 
-__global__ void __launch_bounds__(kWarps* Warp::kThreads, 16) select_blocks_kernel(const __grid_constant__ SelectParams params) {
+__global__ void __launch_bounds__(kWarps* Warp::kThreads, 16)
+    select_blocks_kernel(const __grid_constant__ SelectParams params) {
   __shared__ Candidates candidates[kWarps];
   const RankSlab& slab = params.slab;
   const int list = static_cast<int>(blockIdx.x * blockDim.x / Warp::kThreads) + Warp::uniform_index();
@@ -154,7 +155,8 @@ __global__ void __launch_bounds__(kWarps* Warp::kThreads, 16) select_blocks_kern
   if (is_alone && kLineRanks * Warp::lane() < slab.width) ptx::prefetch_to_l1(ranks + kLineRanks * Warp::lane());
   const int length = Warp::uniform(slab.lengths[list]);
 #pragma unroll 1
-  for (int i = kLineRanks * (Warp::lane() + (is_alone ? Warp::kThreads : 0)); i < length; i += kLineRanks * Warp::kThreads)
+  for (int i = kLineRanks * (Warp::lane() + (is_alone ? Warp::kThreads : 0)); i < length;
+       i += kLineRanks * Warp::kThreads)
     ptx::prefetch_to_l1(ranks + i);
   Warp::rejoin();
   const int pick = WarpSelect(candidates[Warp::index()], ranks, length, params.k).pick();

@@ -37,7 +37,7 @@ struct Costs {
   static constexpr int kLaneKeys = 512 / kDim;  // they take half of its registers
   static constexpr int kStepKeys = 8 * kLaneKeys;
   static constexpr int kMaxRows = 8192 / kDim;
-  static constexpr int kStart = 96;
+  static constexpr int kStart = 96;  // in the time of a step's products with a quad
 
   __device__ static int step_shift() { return kDim == 128 ? 5 : 4; }
   __device__ static int max_rows() { return kMaxRows; }
@@ -92,6 +92,7 @@ class StepKeys {
   // Lane l looks up this one.
   __device__ static int own_key() { return Warp::lane() / 4 * kKeys + Warp::lane() % kKeys; }
 
+  // An unseen key reads slot 0.
   __device__ StepKeys(const IndexerParams& params, int own_slot) {
     constexpr int kPairs = kIsBfloat16 ? 1 : 2;
     uint4 runs[kKeys][kDim / 32 / kPairs];
@@ -115,7 +116,7 @@ class StepKeys {
   }
 
   // For row lane % 4 of the quad, at `target`, which is that of the first of these keys.
-  __device__ void write_ranks(const RowQuad<kDim>& quad, int position, float* target, int knob) const {
+  __device__ void write_ranks(const RowQuad<kDim>& quad, int position, float* target) const {
     float dots[kKeys / 2][2][4] = {};
 #pragma unroll
     for (int i = 0; i < kDim / 32; ++i) {
@@ -141,7 +142,6 @@ class StepKeys {
       const float score = two_heads(0, weights.x, weights.y) + two_heads(1, weights.z, weights.w);
       ranks.values[key] = fminf(fmaxf(score, row.least), most_[key]);
     }
-    if (kKeys == 4 && (knob & 4)) { if (position < row.length) __stcs((float4*)target, *(float4*)&ranks); } else
     if (position < row.length) *reinterpret_cast<decltype(ranks)*>(target) = ranks;
   }
 
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(Team::kThreads, 1) few_heads_kernel(const __gr
       float* target = slab.ranks_of(slab.list_of(group.first_row) + Warp::lane() % 4) + position;
 #pragma unroll 1
       for (int quad = 0; 4 * quad < group.num_rows; ++quad, target += 4 * slab.width)
-        keys.write_ranks(storage.quads[quad], position, target, slab.knob);
+        keys.write_ranks(storage.quads[quad], position, target);
     }
   }
 }

@@ -1,8 +1,11 @@
-#include <algorithm>
-#include <cstdint>
-#include <cstdlib>
+#include "indexer/few_heads/pick.h"
 
-#include "cuda/workspace.h"
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "cuda/context.h"
+#include "cuda/device.h"
 #include "indexer/few_heads/ranks.h"
 #include "kvsieve/indexer.h"
 #include "kvsieve/topk.h"
@@ -10,45 +13,68 @@
 namespace kvsieve::gpu {
 namespace {
 
-// A table so wide that a slab holds fewer would take more launches than it saves.
-constexpr int kMinSlabRows = 32;
+// Calls select(slab, context) once each slab is ranked. The slab takes the workspace's end, and that context the rest.
+template <class Select>
+void rank_slabs(FewHeadRanks ranks, int max_rows, Device device, Context context, Select select) {
+  if constexpr (kWithCuda) {
+    const std::size_t rest =
+        index_topk_workspace_bytes(device, ranks.k) - rank_room_bytes(card_facts(device.index).num_sms);
+    context.workspace_bytes = rest - rest % RankSlab::kAlignment;
+    void* room = static_cast<std::byte*>(context.workspace) + context.workspace_bytes;
+    ranks.slab.for_each(ranks.indexer.num_rows, max_rows, room, [&] {
+      write_ranks(ranks, context);
+      if (!getenv("KB_NOSEL")) select(ranks.slab, context);
+    });
+  }
+}
+
+// `out` gets positions, plus their row's offset if there are any.
+void select_positions(const RankSlab& slab, int k, OutputRows<std::int32_t> out, const IndexArray& offsets,
+                      Device device, const Context& context) {
+  SelectionInputs inputs = slab.as_inputs(device);
+  if (offsets.data != nullptr) {
+    inputs.offsets = contiguous(offsets.shifted(slab.rows.begin * offsets.stride).data,
+                                offsets.is_int64 ? DType::kInt64 : DType::kInt32, {slab.num_rows()}, device);
+    inputs.offsets.strides[0] = offsets.stride;
+  }
+  Tensor picks = contiguous(out.row(slab.rows.begin), DType::kInt32, {slab.num_rows(), k}, device);
+  picks.strides[0] = out.row_stride;
+  topk(inputs, k, {picks}, context);
+}
 
 }  // namespace
 
-bool pick_for_few_heads(FewHeadRanks ranks, OutputRows<std::int32_t> out, IndexArray offsets, Device device,
-                        Context context, const PooledRows* pooled) {
-  const IndexerParams& params = ranks.indexer;
-  if (getenv("KB_OLD")) return false;
-  if (!params.unscaled.given() || params.num_heads > kFewHeads) return false;
-  if (params.max_length <= ranks.k || params.cache.num_pages == 0) return false;
-
-  if (context.workspace_bytes < index_topk_workspace_bytes(device, ranks.k)) return false;
-
-  // The slab follows what topk may use.
-  RankSlab& slab = ranks.slab;
-  slab.width = round_up(params.max_length, 32);
-  context.workspace_bytes = std::max<std::size_t>(topk_workspace_bytes(device, 1, slab.width, ranks.k), zeros_part().end());
-  const WorkspacePart room = WorkspacePart{}.then(context.workspace_bytes).then(0, RankSlab::kAlignment);
-  int bytes = static_cast<int>(index_topk_workspace_bytes(device, ranks.k)) - room.offset;
-  if (getenv("KB_MB")) bytes = atoi(getenv("KB_MB")) << 20;
-  const int max_rows = slab.rows_in(bytes);
-  if (max_rows < std::min(params.num_rows, kMinSlabRows)) return false;
-
-  slab.for_each(params.num_rows, max_rows, room.in(context.workspace), [&] {
-    write_ranks(ranks, context);
-    if (pooled && getenv("KB_FUSE")) return select_pools(*pooled, slab, context);
-    SelectionInputs inputs = slab.as_inputs(device);
-    if (offsets.data != nullptr) {
-      inputs.offsets = contiguous(offsets.shifted(slab.rows.begin * offsets.stride).data,
-                                  offsets.is_int64 ? DType::kInt64 : DType::kInt32, {slab.num_rows()}, device);
-      inputs.offsets.strides[0] = offsets.stride;
+std::optional<FewHeadsRoute> find_few_heads_route(const IndexerParams& params, int k, Device device,
+                                                  const Context& context) {
+  if constexpr (kWithCuda) {
+    // The kernel reads slot 0 for an unseen key.
+    if (device.type == DeviceType::kCuda && params.unscaled.given() && params.cache.num_pages > 0 &&
+        !getenv("KB_OLD") && context.workspace_bytes >= index_topk_workspace_bytes(device, k)) {
+      return route_few_heads({params.num_rows, params.num_heads, params.max_length, k},
+                             card_facts(device.index).num_sms);
     }
-    Tensor picks = contiguous(out.row(slab.rows.begin), DType::kInt32, {slab.num_rows(), ranks.k}, device);
-    picks.strides[0] = out.row_stride;
-    if (!getenv("KB_NOSEL")) topk(inputs, ranks.k, {picks}, context);
-  });
-  if (pooled && !getenv("KB_FUSE") && !getenv("KB_NOEXP")) expand_pools(*pooled, context);
-  return true;
+  }
+  return std::nullopt;
+}
+
+void pick_flat_keys(const FewHeadsRoute& route, const IndexerParams& params, const TopkParams& topk, Device device,
+                    const Context& context) {
+  rank_slabs({params, route.slab, topk.k}, route.max_rows, device, context,
+             [&](const RankSlab& slab, const Context& rest) {
+               select_positions(slab, topk.k, topk.slots, topk.offsets, device, rest);
+             });
+}
+
+void pick_pools(const FewHeadsRoute& route, const IndexerParams& params, const PooledRows& rows, Device device,
+                const Context& context) {
+  if constexpr (kWithCuda) {
+    rank_slabs({params, route.slab, rows.k, rows.pool_size, rows.max_tokens}, route.max_rows, device, context,
+               [&](const RankSlab& slab, const Context& rest) {
+                 if (getenv("KB_FUSE")) return select_pools(rows, slab, rest);
+                 select_positions(slab, rows.k, rows.out, {}, device, rest);
+               });
+    if (!getenv("KB_FUSE") && !getenv("KB_NOEXP")) expand_pools(rows, context);
+  }
 }
 
 }  // namespace kvsieve::gpu

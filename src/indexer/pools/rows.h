@@ -49,8 +49,7 @@ struct PooledRows {
   // Writes every step-th entry of a row from `first` on. It has `count` picks, which pool_of(pick) reads
   // elsewhere.
   template <class PoolOf>
-  KVSIEVE_HOST_DEVICE void expand(int row, const Tokens& tokens, PoolOf pool_of, int count, int first,
-                                  int step) const {
+  KVSIEVE_HOST_DEVICE void expand(int row, const Tokens& tokens, PoolOf pool_of, int count, int first, int step) const {
     const int open_pool = pool_size.quotient(tokens.count);
     const int size = count * pool_size + pool_size.remainder(tokens.count);
     KVSIEVE_ROLLED

@@ -14,6 +14,10 @@ namespace {
 // Two blocks fit an SM, and leave it enough L1 for their loads.
 constexpr std::size_t kSharedBytes = 99 * 1024;
 
+// So many of a row are asked for along with its length.
+constexpr int kEarlyRanks = 4096;
+constexpr int kLineRanks = ptx::kLineBytes / sizeof(float);
+
 struct SelectParams {
   PooledRows rows;
   RankSlab slab;
@@ -34,12 +38,16 @@ __global__ void __launch_bounds__(Team::kThreads, 2) select_pools_kernel(const _
   const int index = static_cast<int>(blockIdx.x);
   const int row = params.slab.rows.begin + index;
   const float* ranks = params.slab.ranks_of(index);
-  if (Team::thread() < 128 && 32 * Team::thread() < params.slab.width) ptx::prefetch_to_l1(ranks + 32 * Team::thread());
+  if (const int i = Team::thread() * kLineRanks; i < lesser(params.slab.width, kEarlyRanks))
+    ptx::prefetch_to_l1(ranks + i);
   const PooledRows::Tokens tokens = params.rows.tokens_of(row);
   const CandidateList list(storage.select, &storage + 1, params.list_capacity);
   const int size = params.rows.pool_size.quotient(tokens.count);
-  const int count = size > 0 ? StreamSelect<float, true>::pick(list, params.rows.k, {.scores = ranks, .size = size}).count : 0;
-  params.rows.expand(row, tokens, [&](int pick) { return list.entries().tags[list.picks()[pick]]; }, count, Team::thread(), Team::kThreads);
+  const int count =
+      size > 0 ? StreamSelect<float, true>::pick(list, params.rows.k, {.scores = ranks, .size = size}).count : 0;
+  params.rows.expand(
+      row, tokens, [&](int pick) { return list.entries().tags[list.picks()[pick]]; }, count, Team::thread(),
+      Team::kThreads);
 }
 
 }  // namespace

@@ -17,6 +17,11 @@
 #include "indexer/gpu/query.cuh"
 #include "select/sizes.h"
 
+#ifdef KB_B
+#define KB_FAR 2
+#else
+#define KB_FAR 1
+#endif
 namespace kvsieve::portable {
 
 using gpu::Team;
@@ -32,7 +37,9 @@ struct HeadOctet {
 KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.num_heads + 7) >> 3; }
 
 // Whether the card widens these values itself. Otherwise integer instructions do, in another order and scale.
-__device__ __forceinline__ bool is_converted(KeyFormat format) { return ptx::kConvertsE4m3 && !holds<E4m3Fnuz>(format); }
+__device__ __forceinline__ bool is_converted(KeyFormat format) {
+  return ptx::kConvertsE4m3 && !holds<E4m3Fnuz>(format);
+}
 
 // The team loads row_at(0), row_at(1) and so on, and must sync before they are used.
 template <int kDim, class RowAt>
@@ -82,12 +89,11 @@ constexpr KeyFormat e4m3_format(int dim) {
 struct KeyOptions {
   bool are_aligned;  // to 16 bytes
   bool are_plain;    // and E4M3, not preshuffled, and there are some
-  int knob;
 
   static KeyOptions of(const PagedCache& cache) {
     const bool are_aligned =
         reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0;
-    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled && cache.num_pages > 0, getenv("KB_PF") ? atoi(getenv("KB_PF")) : 0};
+    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled && cache.num_pages > 0};
   }
 };
 
@@ -110,27 +116,26 @@ class KeyOperand {
     int first = Warp::uniform(begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads);
     const int end = Warp::uniform(end_tile * gpu::kTileKeys);
     int position = first + own_key;
-    const int ahead = (kIsPlain && kReadOnce ? 1 + options.knob : 1) * Team::kThreads;
+    constexpr int ahead = (kIsPlain && kReadOnce ? KB_FAR : 1) * Team::kThreads;
     RawIndex next_page = page_at(position + Team::kThreads);
-    RawIndex far_page = page_at(position + ahead);
+    RawIndex far_page = ahead > Team::kThreads ? page_at(position + ahead) : RawIndex{};
     int slot = slot_on(page_at(position), cache, position);
 #pragma unroll 1
     for (; first < end; first += Team::kThreads, position = first + own_key) {
-      Words words;
-      load(words, cache, options, slot);
-      const float scale = slot >= 0 ? *cache.scale(slot) : 0.0F;
-
       // The next keys travel to L2 while these are scored.
       const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
       next_page = page_at(position + 2 * Team::kThreads);
-      const int far_slot = kIsPlain && kReadOnce ? slot_on(far_page, cache, position + ahead) : next_slot;
-      far_page = page_at(position + ahead + Team::kThreads);
+      const int far_slot = ahead > Team::kThreads ? slot_on(far_page, cache, position + ahead) : next_slot;
+      if (ahead > Team::kThreads) far_page = page_at(position + ahead + Team::kThreads);
       if (far_slot >= 0) {
 #pragma unroll
         for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(far_slot) + byte);
         ptx::prefetch_to_l2(cache.scale(far_slot));
       }
 
+      Words words;
+      load(words, cache, options, slot);
+      const float scale = slot >= 0 ? *cache.scale(slot) : 0.0F;
       visit(position, slot, KeyOperand(cache.format, words, scale));
       slot = next_slot;
     }
@@ -216,7 +221,8 @@ class KeyOperand {
   // FP4 keys fill only the first half of the words.
   __device__ static void load(Words& words, const PagedCache& cache, KeyOptions options, int own_slot) {
     // An unseen plain key reads slot 0. Loads under a condition would wait for each other.
-    const auto own = kIsPlain || own_slot >= 0 ? reinterpret_cast<std::uintptr_t>(cache.values(greater(own_slot, 0))) : 0;
+    const auto own =
+        kIsPlain || own_slot >= 0 ? reinterpret_cast<std::uintptr_t>(cache.values(greater(own_slot, 0))) : 0;
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
       const auto* values = reinterpret_cast<const std::uint8_t*>(__shfl_sync(Warp::kAll, own, key, 4));

@@ -31,7 +31,10 @@ __device__ __forceinline__ RowKeys paged_keys_of(const PagedParams& params, int 
 // Sends for the page ids of a row's keys, which some block will need once it has its plan.
 __device__ __forceinline__ void prefetch_pages(const PagedParams& params, const RankSlab& slab, RowKeys keys) {
   const IndexArray pages = params.table[keys.line];
-  if (keys.length == 0 || pages.stride != 1 || slab.num_rows() > 2 * gridDim.x || (slab.knob & 2)) return;
+  if (keys.length == 0 || pages.stride != 1 || slab.num_rows() > 2 * gridDim.x) return;
+#ifdef KB_B
+  return;
+#endif
   const auto begin = reinterpret_cast<std::uintptr_t>(pages.data) / 16 * 16;
   const auto last = reinterpret_cast<std::uintptr_t>(pages.shifted(params.cache.granule_of(keys.length - 1)).data);
   ptx::prefetch_to_l2(reinterpret_cast<const void*>(begin), static_cast<int>(last - begin) / 16 * 16 + 16);
@@ -47,8 +50,8 @@ struct GroupPart {
 };
 
 struct RowGroupsStorage {
-  int lines[RankSlab::kMaxRows];    // -1 for a row that needs no scoring
-  int lengths[RankSlab::kMaxRows];  // in the end, a group's first row has the longest
+  int lines[RankSlab::kMaxRows];                                  // -1 for a row that needs no scoring
+  int lengths[RankSlab::kMaxRows];                                // in the end, a group's first row has the longest
   std::uint32_t starts[RankSlab::kMaxRows / Warp::kThreads + 1];  // a bit for each row, and one for the end
   int warp_costs[Warp::kThreads];
   int first_row;  // the group in which the share begins
@@ -79,7 +82,8 @@ class RowGroups {
 #pragma unroll 1
     for (int first = Warp::uniform_index() * Warp::kThreads; first <= count; first += kThreads) {
       const int i = first + Warp::lane();
-      const bool starts = i >= count || (i & (costs_.max_rows() - 1)) == 0 || storage_.lines[i] != storage_.lines[i - 1];
+      const bool starts =
+          i >= count || (i & (costs_.max_rows() - 1)) == 0 || storage_.lines[i] != storage_.lines[i - 1];
       const std::uint32_t bits = __ballot_sync(Warp::kAll, starts);
       if (Warp::lane() == 0) storage_.starts[first / Warp::kThreads] = bits;
     }
@@ -104,8 +108,8 @@ class RowGroups {
       const RowKeys keys{storage_.lengths[row_], storage_.lines[row_]};
       const int step_cost = costs_.of_step(size);
       const auto steps_before = [&](int cut) {
-        return Warp::uniform(lesser<int>(ceil_div<unsigned>(greater(cut - cost_ - Costs::kStart, 0), step_cost),
-                                         steps_in(keys.length)));
+        return Warp::uniform(
+            lesser<int>(ceil_div<unsigned>(greater(cut - cost_ - Costs::kStart, 0), step_cost), steps_in(keys.length)));
       };
       part = {slab_.rows.begin + row_, Warp::uniform(size), keys, steps_before(storage_.begin),
               steps_before(storage_.end)};

@@ -1,9 +1,8 @@
-// The scratch memory of a call that ranks a slab of rows in one kernel, and leaves the selection to topk.
+// The scratch memory of a call that ranks a slab of rows in one kernel, and selects in the next.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 
 #include "base/portability.h"
 #include "cuda/workspace.h"
@@ -22,20 +21,22 @@ struct RankSlab {
   RowRange rows = {};
   std::int32_t* lengths = nullptr;  // [lists]
   float* ranks = nullptr;           // [lists, width], as far as those lengths
-  int knob = 0;
 
   [[nodiscard]] int bytes_for(int count) const { return kAlignment + 4 * row_lists * (width + 1) * count; }
   [[nodiscard]] int rows_in(int bytes) const {
     return lesser((bytes - bytes_for(0)) / (bytes_for(1) - bytes_for(0)), int{kMaxRows});
   }
 
+  // Slabs are of equal size, so that none is left with a few rows.
+  static RowRange after(RowRange last, int all_rows, int max_rows) {
+    const int left = all_rows - last.end;
+    return {last.end, last.end + (left > 0 ? left / ((left - 1) / max_rows + 1) : 0)};
+  }
+
   // Becomes each slab of a call's rows in turn, and calls step(). `memory` is aligned to 16 bytes.
   template <class Step>
   void for_each(int all_rows, int max_rows, void* memory, Step step) {
-    knob = getenv("KB_K") ? atoi(getenv("KB_K")) : 0;
-    for (rows = {}; rows.end < all_rows;) {
-      const int left = all_rows - rows.end;
-      rows = {rows.end, rows.end + left / ((left - 1) / max_rows + 1)};
+    for (rows = after({}, all_rows, max_rows); rows.begin < all_rows; rows = after(rows, all_rows, max_rows)) {
       const gpu::WorkspacePart lengths_part = gpu::WorkspacePart{}.then(sizeof(std::int32_t) * num_lists());
       lengths = lengths_part.in<std::int32_t>(memory);
       ranks = lengths_part.then(0, kAlignment).in<float>(memory);
