@@ -368,7 +368,7 @@ inline std::vector<Case> every_case() {
       {"grouped_fp4", [](Arena& a) { return pick(a, 40, 2048, true); }},
       {"block_maxima_and_select_blocks", [](Arena& a) { return pick_head_blocks(a, 128); }},
       {"block_maxima_portable", [](Arena& a) { return pick_head_blocks(a, 64); }},
-      {"few_heads", pick_pools_for_few_heads},
+      {"few_heads_and_select_pools", pick_pools_for_few_heads},
       {"decode_unscaled", [](Arena& a) { return pick_unscaled(a, 1); }},
       {"grouped_unscaled", [](Arena& a) { return pick_unscaled(a, 40); }},
       {"grouped_scores", [](Arena& a) { return score(a, 20); }},

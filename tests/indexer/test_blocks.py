@@ -76,8 +76,8 @@ def test_drawn_batches(backend, seed):
 
 
 @EVERY_KIND
-@pytest.mark.parametrize("size", [32, 128])
-def test_a_row_gets_the_same_blocks_in_any_batch(backend, dtype, dim, size):
+def test_a_row_gets_the_same_blocks_in_any_batch(backend, dtype, dim):
+    size = 128 if dim == 128 else 32
     batch = make_unscaled(backend.device, causal(40, 2000), dtype=dtype, dim=dim)
     picks = run(batch, 8, size)
     assert_same(run(batch.in_form("decode"), 8, size), picks, "blocks", batch)

@@ -47,9 +47,8 @@ BlockPicks check_picks(const IndexerInputs& inputs, std::int64_t k, std::int64_t
 
 void select_blocks(const BlockMaxima& maxima, const Tensor& out, Context context) {
   const BlockOutput blocks{static_cast<std::int32_t*>(out.data), out.strides[0], out.strides[1]};
-  if (getenv("KB_NOSEL")) return;
   if constexpr (kWithCuda) {
-    if (out.device.type == DeviceType::kCuda && maxima.picks.k <= gpu::kMaxWarpPicks && !getenv("KB_TOPK"))
+    if (out.device.type == DeviceType::kCuda && maxima.picks.k <= gpu::kMaxWarpPicks)
       return gpu::select_few_blocks(maxima.slab, maxima.picks.k, blocks, context);
   }
 

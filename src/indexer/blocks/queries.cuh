@@ -13,10 +13,7 @@ namespace kvsieve::gpu {
 __device__ inline RowKeys describe_row(const BlockMaxima& maxima, int row, bool is_own) {
   const RowKeys keys = paged_keys_of(maxima.indexer, row, maxima.indexer.max_length);
   const int blocks = maxima.picks.blocks_in(keys.length);
-  if (is_own) {
-    prefetch_pages(maxima.indexer, maxima.slab, keys);
-    maxima.write_lengths(row, blocks);
-  }
+  if (is_own) maxima.write_lengths(row, blocks);
   if (blocks > maxima.picks.k) return keys;
 #pragma unroll 1
   for (int head = 0; is_own && head < maxima.indexer.num_heads; ++head) {

@@ -162,7 +162,6 @@ __global__ void __launch_bounds__(Team::kThreads, 1) few_heads_kernel(const __gr
   RowGroups<Team::kThreads, Costs<kDim>> groups(storage.groups, slab, {});
   groups.plan([&](int row, bool is_own) {
     const RowKeys keys = keys_of(ranks, row);
-    if (is_own && !params.is_flat()) prefetch_pages(params, slab, keys);
     if (is_own) slab.lengths[slab.list_of(row)] = keys.length;
     return keys;
   });

@@ -23,7 +23,7 @@ void rank_slabs(FewHeadRanks ranks, int max_rows, Device device, Context context
     void* room = static_cast<std::byte*>(context.workspace) + context.workspace_bytes;
     ranks.slab.for_each(ranks.indexer.num_rows, max_rows, room, [&] {
       write_ranks(ranks, context);
-      if (!getenv("KB_NOSEL")) select(ranks.slab, context);
+      select(ranks.slab, context);
     });
   }
 }
@@ -49,7 +49,7 @@ std::optional<FewHeadsRoute> find_few_heads_route(const IndexerParams& params, i
   if constexpr (kWithCuda) {
     // The kernel reads slot 0 for an unseen key.
     if (device.type == DeviceType::kCuda && params.unscaled.given() && params.cache.num_pages > 0 &&
-        !getenv("KB_OLD") && context.workspace_bytes >= index_topk_workspace_bytes(device, k)) {
+        context.workspace_bytes >= index_topk_workspace_bytes(device, k)) {
       return route_few_heads({params.num_rows, params.num_heads, params.max_length, k},
                              card_facts(device.index).num_sms);
     }
@@ -68,12 +68,14 @@ void pick_flat_keys(const FewHeadsRoute& route, const IndexerParams& params, con
 void pick_pools(const FewHeadsRoute& route, const IndexerParams& params, const PooledRows& rows, Device device,
                 const Context& context) {
   if constexpr (kWithCuda) {
+    const bool uses_topk = topk_selects_pools(params.num_rows, params.max_length, params.expected_length,
+                                              card_facts(device.index).num_sms);
     rank_slabs({params, route.slab, rows.k, rows.pool_size, rows.max_tokens}, route.max_rows, device, context,
                [&](const RankSlab& slab, const Context& rest) {
-                 if (getenv("KB_FUSE")) return select_pools(rows, slab, rest);
-                 select_positions(slab, rows.k, rows.out, {}, device, rest);
+                 uses_topk ? select_positions(slab, rows.k, rows.out, {}, device, rest)
+                           : select_pools(rows, slab, rest);
                });
-    if (!getenv("KB_FUSE") && !getenv("KB_NOEXP")) expand_pools(rows, context);
+    if (uses_topk) expand_pools(rows, context);
   }
 }
 

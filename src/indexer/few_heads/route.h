@@ -37,4 +37,10 @@ inline std::optional<FewHeadsRoute> route_few_heads(const FewHeadsShape& shape, 
   return FewHeadsRoute{slab, max_rows};
 }
 
+// Whether topk gains more than a launch to expand its picks costs. It does on many short rows, and on a few so long
+// that several blocks should share each.
+inline bool topk_selects_pools(int num_rows, int max_length, int expected_length, int num_sms) {
+  return (max_length <= 4096 && num_rows > num_sms) || (expected_length > 65536 && num_rows <= 8);
+}
+
 }  // namespace kvsieve::gpu

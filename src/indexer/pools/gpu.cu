@@ -50,8 +50,7 @@ void count_pools(const PooledRows& rows, const Context& context) {
 void expand_pools(const PooledRows& rows, const Context& context) {
   const DeviceFacts& device = current_device_facts();
   // Small blocks keep more rows in flight.
-  int threads = rows.indexer.num_rows > 4 * device.num_sms ? 128 : Team::kThreads;
-  if (getenv("KB_ET")) threads = atoi(getenv("KB_ET"));
+  const int threads = rows.indexer.num_rows > 4 * device.num_sms ? 128 : Team::kThreads;
   launch_dependent<expand_pools_kernel>(device, {rows.indexer.num_rows, threads, rows.k * sizeof(std::int32_t)},
                                         context.stream, rows);
 }

@@ -89,6 +89,8 @@ void expand_pools(const PooledRows& rows, const Context& context);
 namespace gpu {
 void count_pools(const PooledRows& rows, const Context& context);
 void expand_pools(const PooledRows& rows, const Context& context);
+
+// Selects from a slab's ranks and expands, with a block for each row.
 void select_pools(const PooledRows& rows, const RankSlab& slab, const Context& context);
 }  // namespace gpu
 

@@ -6,6 +6,7 @@
 #include "cuda/runtime.h"
 #include "cuda/team.cuh"
 #include "indexer/pools/rows.h"
+#include "kvsieve/limits.h"
 #include "select/stream_select.cuh"
 
 namespace kvsieve::gpu {
@@ -13,6 +14,7 @@ namespace {
 
 // Two blocks fit an SM, and leave it enough L1 for their loads.
 constexpr std::size_t kSharedBytes = 99 * 1024;
+constexpr std::size_t kSmallBytes = 81 * 1024;
 
 // So many of a row are asked for along with its length.
 constexpr int kEarlyRanks = 4096;
@@ -53,8 +55,8 @@ __global__ void __launch_bounds__(Team::kThreads, 2) select_pools_kernel(const _
 }  // namespace
 
 void select_pools(const PooledRows& rows, const RankSlab& slab, const Context& context) {
-  std::size_t bytes = rows.k > kMaxK / 2 ? kSharedBytes : 81 * 1024;
-  if (getenv("KB_LIST")) bytes = atoi(getenv("KB_LIST")) * 1024;
+  static_assert(CandidateList::capacity_in(kSharedBytes - sizeof(Storage), kMaxK) >= min_stream_capacity(kMaxK));
+  const std::size_t bytes = rows.k > kMaxK / 2 ? kSharedBytes : kSmallBytes;
   launch_dependent<select_pools_kernel, kSharedBytes>(
       current_device_facts(), {slab.num_rows(), Team::kThreads, bytes}, context.stream,
       SelectParams{rows, slab, CandidateList::capacity_in(bytes - sizeof(Storage), rows.k)});

@@ -17,11 +17,6 @@
 #include "indexer/gpu/query.cuh"
 #include "select/sizes.h"
 
-#ifdef KB_B
-#define KB_FAR 2
-#else
-#define KB_FAR 1
-#endif
 namespace kvsieve::portable {
 
 using gpu::Team;
@@ -113,33 +108,28 @@ class KeyOperand {
     }
     const auto page_at = [&](int position) { return position < end_position ? line.page(cache, position) : no_page(); };
     const int own_key = Warp::lane() / 4 + Warp::lane() % 4 * 8;
-    int first = Warp::uniform(begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads);
-    const int end = Warp::uniform(end_tile * gpu::kTileKeys);
+    int first = begin_tile * gpu::kTileKeys + Warp::uniform_index() * Warp::kThreads;
     int position = first + own_key;
-    constexpr int ahead = (kIsPlain && kReadOnce ? KB_FAR : 1) * Team::kThreads;
     RawIndex next_page = page_at(position + Team::kThreads);
-    RawIndex far_page = ahead > Team::kThreads ? page_at(position + ahead) : RawIndex{};
     int slot = slot_on(page_at(position), cache, position);
 #pragma unroll 1
-    for (; first < end; first += Team::kThreads, position = first + own_key) {
-      // The next keys travel to L2 while these are scored.
-      const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
-      next_page = page_at(position + 2 * Team::kThreads);
-      const int far_slot = ahead > Team::kThreads ? slot_on(far_page, cache, position + ahead) : next_slot;
-      if (ahead > Team::kThreads) far_page = page_at(position + ahead + Team::kThreads);
-      if (far_slot >= 0) {
-#pragma unroll
-        for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(far_slot) + byte);
-        ptx::prefetch_to_l2(cache.scale(far_slot));
-      }
-
+    for (; first < end_tile * gpu::kTileKeys; first += Team::kThreads, position = first + own_key) {
       Words words;
       load(words, cache, options, slot);
       const float scale = slot >= 0 ? *cache.scale(slot) : 0.0F;
+
+      // The next keys travel to L2 while these are scored.
+      const int next_slot = slot_on(next_page, cache, position + Team::kThreads);
+      next_page = page_at(position + 2 * Team::kThreads);
+      if (next_slot >= 0) {
+#pragma unroll
+        for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(next_slot) + byte);
+        ptx::prefetch_to_l2(cache.scale(next_slot));
+      }
+
       visit(position, slot, KeyOperand(cache.format, words, scale));
       slot = next_slot;
     }
-    Warp::rejoin();
   }
 
   // The score of this lane's key for a row whose query is loaded. The order of the sum is part of the contract: it must

@@ -28,18 +28,6 @@ __device__ __forceinline__ RowKeys paged_keys_of(const PagedParams& params, int 
   return {params.table.has(line) ? length.clamped(max_length) : 0, line.low};
 }
 
-// Sends for the page ids of a row's keys, which some block will need once it has its plan.
-__device__ __forceinline__ void prefetch_pages(const PagedParams& params, const RankSlab& slab, RowKeys keys) {
-  const IndexArray pages = params.table[keys.line];
-  if (keys.length == 0 || pages.stride != 1 || slab.num_rows() > 2 * gridDim.x) return;
-#ifdef KB_B
-  return;
-#endif
-  const auto begin = reinterpret_cast<std::uintptr_t>(pages.data) / 16 * 16;
-  const auto last = reinterpret_cast<std::uintptr_t>(pages.shifted(params.cache.granule_of(keys.length - 1)).data);
-  ptx::prefetch_to_l2(reinterpret_cast<const void*>(begin), static_cast<int>(last - begin) / 16 * 16 + 16);
-}
-
 // The steps of a group that are in this block's share.
 struct GroupPart {
   int first_row;
