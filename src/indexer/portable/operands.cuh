@@ -126,6 +126,7 @@ class KeyOperand {
         for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(next_slot) + byte);
         ptx::prefetch_to_l2(cache.scale(next_slot));
       }
+      __syncwarp();  // keeps the compiler from waiting for the loads first
 
       visit(position, slot, KeyOperand(cache.format, words, scale));
       slot = next_slot;
