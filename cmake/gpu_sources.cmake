@@ -22,11 +22,14 @@ set(portable_sources
     src/cuda/counters.cu
     src/cuda/tensor_map.cu
     src/distributed/gpu/merge_candidates.cu
-    src/indexer/blocks/gpu.cu
+    src/indexer/blocks/portable.cu
+    src/indexer/blocks/select.cu
     src/indexer/candidates/gpu.cu
     src/indexer/candidates/select.cu
+    src/indexer/few_heads/gpu.cu
     src/indexer/keep/gpu.cu
     src/indexer/pools/gpu.cu
+    src/indexer/pools/select.cu
     src/indexer/prefix_order/gpu.cu
     src/indexer/gpu/workspace.cu
     src/indexer/grouped/select.cu
@@ -52,6 +55,7 @@ set(hopper_sources
     src/attention/hopper/unions/sample.cu
     src/attention/hopper/unpack.cu
     src/attention/hopper/wide.cu
+    src/indexer/blocks/hopper.cu
     src/indexer/hopper/fp4_heads_128.cu
     src/indexer/hopper/fp4_heads_32.cu
     src/indexer/hopper/fp4_heads_64.cu

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "cuda/ptx/e4m3.cuh"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
 #include "formats/widen.cuh"
@@ -30,6 +31,11 @@ struct HeadOctet {
 
 KVSIEVE_HOST_DEVICE int octets_of(const PagedParams& params) { return (params.num_heads + 7) >> 3; }
 
+// Whether the card widens these values itself. Otherwise integer instructions do, in another order and scale.
+__device__ __forceinline__ bool is_converted(KeyFormat format) {
+  return ptx::kConvertsE4m3 && !holds<E4m3Fnuz>(format);
+}
+
 // The team loads row_at(0), row_at(1) and so on, and must sync before they are used.
 template <int kDim, class RowAt>
 __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_rows, HeadOctet<kDim>* octets) {
@@ -42,6 +48,11 @@ __device__ void load_queries(const PagedParams& params, RowAt row_at, int num_ro
     return reinterpret_cast<const std::uint32_t&>(gained);
   };
   const auto fragments = [&](std::uint32_t first, std::uint32_t second) {
+    if (is_converted(params.cache.format)) {
+      const uint2 front = ptx::widen_e4m3(first);
+      const uint2 back = ptx::widen_e4m3(second);
+      return uint4{front.x, front.y, back.x, back.y};
+    }
     return uint4{pair(first, widen_even_bytes(first)), pair(first, widen_odd_bytes(first)),
                  pair(second, widen_even_bytes(second)), pair(second, widen_odd_bytes(second))};
   };
@@ -72,12 +83,12 @@ constexpr KeyFormat e4m3_format(int dim) {
 
 struct KeyOptions {
   bool are_aligned;  // to 16 bytes
-  bool are_plain;    // and E4M3, and not preshuffled
+  bool are_plain;    // and E4M3, not preshuffled, and there are some
 
   static KeyOptions of(const PagedCache& cache) {
     const bool are_aligned =
         reinterpret_cast<std::uintptr_t>(cache.data) % 16 == 0 && cache.page_stride_bytes % 16 == 0;
-    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled};
+    return {are_aligned, are_aligned && holds<E4m3>(cache.format) && !cache.preshuffled && cache.num_pages > 0};
   }
 };
 
@@ -97,11 +108,12 @@ class KeyOperand {
     }
     const auto page_at = [&](int position) { return position < end_position ? line.page(cache, position) : no_page(); };
     const int own_key = Warp::lane() / 4 + Warp::lane() % 4 * 8;
-    int position = begin_tile * gpu::kTileKeys + Warp::index() * Warp::kThreads + own_key;
+    int first = begin_tile * gpu::kTileKeys + Warp::uniform_index() * Warp::kThreads;
+    int position = first + own_key;
     RawIndex next_page = page_at(position + Team::kThreads);
     int slot = slot_on(page_at(position), cache, position);
 #pragma unroll 1
-    for (; position < end_tile * gpu::kTileKeys; position += Team::kThreads) {
+    for (; first < end_tile * gpu::kTileKeys; first += Team::kThreads, position = first + own_key) {
       Words words;
       load(words, cache, options, slot);
       const float scale = slot >= 0 ? *cache.scale(slot) : 0.0F;
@@ -114,6 +126,7 @@ class KeyOperand {
         for (int byte = 0; byte < kDim; byte += 128) ptx::prefetch_to_l2(cache.values(next_slot) + byte);
         ptx::prefetch_to_l2(cache.scale(next_slot));
       }
+      __syncwarp();  // keeps the compiler from waiting for the loads first
 
       visit(position, slot, KeyOperand(cache.format, words, scale));
       slot = next_slot;
@@ -124,29 +137,18 @@ class KeyOperand {
   // not depend on where the key or the row is.
   __device__ float score(const PagedParams& params, const HeadOctet<kDim>* query, int row, int slot) const {
     float sums[4] = {};
+    const HeadOctet<kDim>* end = query + octets_of(params);
+    if constexpr (kIsPlain && kReadOnce) {
 #pragma unroll 1
-    for (const HeadOctet<kDim>* octet = query; octet != query + octets_of(params); ++octet) {
-      float dots[2][4] = {};
-#pragma unroll
-      for (int step = 0; step < kSteps; step += 2) {
-        const uint4 heads = octet->fragments[step / 2][Warp::lane()];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) ptx::mma_16x8x16(dots[i], fragments_[i][step], heads.x, heads.y);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) ptx::mma_16x8x16(dots[i], fragments_[i][step + 1], heads.z, heads.w);
-      }
-      const float2 weights = octet->weights[Warp::lane() % 4];
-#pragma unroll
-      for (int key = 0; key < 4; ++key) {
-        sums[key] = fmaf(ptx::relu(dots[key / 2][key % 2 * 2]), weights.x, sums[key]);
-        sums[key] = fmaf(ptx::relu(dots[key / 2][key % 2 * 2 + 1]), weights.y, sums[key]);
-      }
+      for (; query + 1 < end; query += 2) add_octets<2>(query, sums);
     }
+#pragma unroll 1
+    for (; query < end; ++query) add_octets<1>(query, sums);
 
     // Four lanes hold parts of four keys; lane c ends with key c.
     const float sum = Warp::fold(Warp::fold(sums[0], sums[1], 1), Warp::fold(sums[2], sums[3], 1), 2);
-    // The products are half their value, and an e4m3fnuz value is half of what its bits mean in E4M3.
-    float score = sum * (holds<E4m3Fnuz>(format_) ? 0.5F : 2.0F) * scale_;
+    // Unless converted, products are half their value. An e4m3fnuz value is half of what its bits mean in E4M3.
+    float score = sum * (holds<E4m3Fnuz>(format_) ? 0.5F : is_converted(format_) ? 1.0F : 2.0F) * scale_;
     if (has_block_scales(format_)) score = gpu::settle_fp4_score(params, row, slot, score);
     return slot >= 0 ? score : -INFINITY;
   }
@@ -158,21 +160,60 @@ class KeyOperand {
 
   __device__ KeyOperand(KeyFormat format, Words& words, float scale) : format_(format), scale_(scale) {
     if (holds<E2m1>(format)) unpack(words);
+    if (is_converted(format)) {
+      widen(words, ptx::widen_e4m3);
+      return;
+    }
     const unsigned has_nans = holds<E4m3Fnuz>(format) ? find_nans(words, fnuz_nan_flags) : find_nans(words, nan_flags);
     if (has_nans >> Warp::lane() % 4 & 1U) scale_ = NAN;
+    widen(words, [](std::uint32_t word) { return uint2{widen_even_bytes(word), widen_odd_bytes(word)}; });
+  }
+
+  template <class Pairs>
+  __device__ void widen(const Words& words, Pairs pairs_of) {
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        fragments_[key / 2][step][key % 2] = widen_even_bytes(words[key][step]);
-        fragments_[key / 2][step][key % 2 + 2] = widen_odd_bytes(words[key][step]);
+        const uint2 pairs = pairs_of(words[key][step]);
+        fragments_[key / 2][step][key % 2] = pairs.x;
+        fragments_[key / 2][step][key % 2 + 2] = pairs.y;
+      }
+    }
+  }
+
+  // Several at once have more products in flight, and give the same bits.
+  template <int kOctets>
+  __device__ void add_octets(const HeadOctet<kDim>* octets, float (&sums)[4]) const {
+    float dots[kOctets][2][4] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+      uint4 heads[kOctets];
+#pragma unroll
+      for (int o = 0; o < kOctets; ++o) heads[o] = octets[o].fragments[step / 2][Warp::lane()];
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i)
+        ptx::mma_16x8x16(dots[i / 2][i % 2], fragments_[i % 2][step], heads[i / 2].x, heads[i / 2].y);
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i)
+        ptx::mma_16x8x16(dots[i / 2][i % 2], fragments_[i % 2][step + 1], heads[i / 2].z, heads[i / 2].w);
+    }
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      const float2 weights = octets[o].weights[Warp::lane() % 4];
+#pragma unroll
+      for (int key = 0; key < 4; ++key) {
+        sums[key] = fmaf(ptx::relu(dots[o][key / 2][key % 2 * 2]), weights.x, sums[key]);
+        sums[key] = fmaf(ptx::relu(dots[o][key / 2][key % 2 * 2 + 1]), weights.y, sums[key]);
       }
     }
   }
 
   // FP4 keys fill only the first half of the words.
   __device__ static void load(Words& words, const PagedCache& cache, KeyOptions options, int own_slot) {
-    const auto own = own_slot >= 0 ? reinterpret_cast<std::uintptr_t>(cache.values(own_slot)) : 0;
+    // An unseen plain key reads slot 0. Loads under a condition would wait for each other.
+    const auto own =
+        kIsPlain || own_slot >= 0 ? reinterpret_cast<std::uintptr_t>(cache.values(greater(own_slot, 0))) : 0;
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
       const auto* values = reinterpret_cast<const std::uint8_t*>(__shfl_sync(Warp::kAll, own, key, 4));
@@ -181,7 +222,7 @@ class KeyOperand {
         const auto* source =
             reinterpret_cast<const uint4*>(values + (4 * run + Warp::lane() % 4) * cache.chunk_stride());
         const auto* parts = reinterpret_cast<const unsigned*>(source);
-        const bool reads = values != nullptr && (run == 0 || !holds<E2m1>(cache.format));
+        const bool reads = kIsPlain || (values != nullptr && (run == 0 || !holds<E2m1>(cache.format)));
         uint4 four{};
         if (reads && options.are_aligned) four = kReadOnce ? __ldcs(source) : __ldcg(source);
         if (reads && !options.are_aligned)
