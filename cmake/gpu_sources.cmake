@@ -48,6 +48,7 @@ set(hopper_sources
     src/attention/hopper/narrow/queries_16.cu
     src/attention/hopper/narrow/queries_32.cu
     src/attention/hopper/narrow/queries_64.cu
+    src/attention/hopper/sliced.cu
     src/attention/hopper/unions/make.cu
     src/attention/hopper/unions/sample.cu
     src/attention/hopper/unpack.cu

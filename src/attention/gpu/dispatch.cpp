@@ -6,7 +6,10 @@
 #include "attention/gpu/kernels.h"
 #include "cuda/counters.h"
 
+#include <cstdlib>
 namespace kvsieve::gpu {
+void launch_sliced(const DeviceFacts& device, const SparseLaunch& params, int heads, int blocks, int knob, void* stream);
+static int knob(const char* n, int d) { const char* v = std::getenv(n); return v && *v != '0' ? std::atoi(v) : d; }
 namespace {
 
 AttentionShape shape_of(const QueryParams& params, int max_length, std::optional<int> num_requests,
@@ -116,6 +119,18 @@ void attend(Backend backend, const SparseParams& params, const Context& context)
   AttentionShape shape = shape_of(params, params.lists[0].width + params.lists[1].width, std::nullopt, context);
   shape.extra_length = params.lists[1].width;
   shape.num_slots = std::int64_t{params.lists[0].cache.num_slots} + params.lists[1].cache.num_slots;
+  if (is_widened(params.format) && !knob("S_OLD", 0)) {
+    int heads = shape.num_heads <= 8 || shape.num_rows * ceil_div(shape.num_heads, 8) <= 32 ? 8 : 16;
+    if (shape.num_heads > 16 && shape.num_rows * ceil_div(shape.num_heads, 16) > card.sms) heads = 32;
+    if (shape.batch_invariant) heads = shape.num_heads <= 8 ? 8 : shape.num_heads <= 16 ? 16 : 32;
+    heads = knob("S_HEADS", heads);
+    const int qt = ceil_div(shape.num_heads, heads), clusters = qt * shape.num_rows;
+    const int tiles = std::max(ceil_div(shape.max_length, 32), 1);
+    int pieces = heads == 32 || shape.batch_invariant ? 1 : std::max(1, std::min({knob("S_PIECES", 16), tiles, card.sms / clusters}));
+    while (pieces > 1 && (resident_attention_clusters(pieces) < clusters || ceil_div(tiles, pieces - 1) == ceil_div(tiles, pieces))) --pieces;
+    const SparseLaunch rows{params, AttentionScratch::at(context.workspace, 0), clusters * pieces, qt, pieces, {}};
+    return launch_sliced(device, rows, heads, std::min(rows.num_items, card.sms), knob("S_KNOB", 0), context.stream);
+  }
   for_sparse_slabs(shape, backend, card, resident_attention_clusters, [&](int first_row, const SparseRoute& route) {
     attend_slab(device, slab_of(params, first_row, route.rows), route, context);
   });

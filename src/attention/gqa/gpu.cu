@@ -1,5 +1,6 @@
-// Grouped-query attention with mma.sync, for compute capability 8.0 and later. A block's four warps attend to an item's
-// tiles in turn, and then each joins a quarter of their results.
+// Grouped-query attention with mma.sync, for compute capability 8.0 and later. A block's warps attend to an item's tiles
+// in turn, and then each joins a part of their results.
+#include <cstdlib>
 #include <cfloat>
 #include <cstdint>
 
@@ -13,74 +14,78 @@ namespace {
 
 using gpu::Warp;
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * Warp::kThreads;
-
 struct GqaLaunch : GqaParams {
   gpu::AttentionScratch scratch;
   int num_items = 0;
   Divisor pieces;
   Divisor key_head_tiles;  // of the queries that read one key head
   Divisor row_tiles;
+  Divisor warps;
+  int stages = 0;
+  int warp_bytes = 0;  // of shared memory
 };
 
-template <class Attention>
-union WarpStorage {
-  typename Attention::Tiles tiles;
-  struct {
-    float4 sums[2 * Attention::kSteps][Warp::kThreads];  // normalised, as the lanes hold them
-    float lses[gpu::kGqaTile.queries];
-  } result;
+// It takes the place of the warp's ring.
+template <int kDim>
+struct WarpResult {
+  float4 sums[kDim / 8][Warp::kThreads];  // normalised, as the lanes hold them
+  float lses[gpu::kGqaTile.queries];
 };
 
-template <class Half, bool kIsFp8, class Attention>
-__device__ void join(const WarpStorage<Attention> (&storage)[kWarps], const GqaLaunch& params,
-                     const gpu::WorkItem& item, int key_head, int warp) {
-  constexpr int kOwnSteps = Attention::kSteps / kWarps;
-  float shares[2][kWarps];
-  gpu::SoftmaxTotal totals[2];
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int index = Warp::lane() / 4 + 8 * row;
-    float top = -FLT_MAX;
-    float sum = 0.0F;
-    for (const auto& part : storage) top = fmaxf(top, part.result.lses[index]);
-#pragma unroll
-    for (int i = 0; i < kWarps; ++i) sum += shares[row][i] = ptx::exp2(storage[i].result.lses[index] - top);
-    totals[row] = {sum == 0.0F ? 0.0F : params.values.scale(key_head) * ptx::reciprocal(sum), top + ptx::log2(sum),
-                   top};
-    if (warp == 0 && Warp::lane() % 4 == 0) write_lse(params, item, index, totals[row]);
+template <class T>
+__device__ T& of_warp(const GqaLaunch& params, int warp) {
+  return *reinterpret_cast<T*>(&gpu::dynamic_shared<std::uint8_t>() + warp * params.warp_bytes);
+}
+
+template <class Half, int kDim, bool kIsFp8>
+__device__ void join(const GqaLaunch& params, const gpu::WorkItem& item, int key_head, int warp) {
+  const auto lse = [&](int part, int row) {
+    return of_warp<WarpResult<kDim>>(params, part).lses[Warp::lane() / 4 + 8 * row];
+  };
+  float tops[] = {-FLT_MAX, -FLT_MAX};
+#pragma unroll 1
+  for (int part = Warp::lane() % 4; part < params.warps; part += 4) {
+    for (const int row : {0, 1}) tops[row] = fmaxf(tops[row], lse(part, row));
   }
   __syncwarp();
+  for (float& top : tops) top = gpu::row_max(top);
 
   const gpu::ResultRow targets[] = {{params, item, Warp::lane() / 4}, {params, item, Warp::lane() / 4 + 8}};
-#pragma unroll
-  for (int own = 0; own < kOwnSteps; ++own) {
-    const int step = warp * kOwnSteps + own;
+  const float value_scale = params.values.scale(key_head);
+#pragma unroll 1
+  for (int step = warp; step < kDim / 16; step += params.warps) {
     Square square = {};
+    float sums[2] = {};
+#pragma unroll 4
+    for (int part = 0; part < params.warps; ++part) {
+      const float shares[] = {ptx::exp2(lse(part, 0) - tops[0]), ptx::exp2(lse(part, 1) - tops[1])};
 #pragma unroll
-    for (int i = 0; i < 2 * kWarps; ++i) {
-      const float4 four = storage[i / 2].result.sums[2 * step + i % 2][Warp::lane()];
+      for (int i = 0; i < 2; ++i) {
+        sums[i] += shares[i];
+        const float4 four = of_warp<WarpResult<kDim>>(params, part).sums[2 * step + i][Warp::lane()];
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        square[i % 2 * 4 + j] = fmaf((&four.x)[j], shares[j / 2][i / 2], square[i % 2 * 4 + j]);
+        for (int j = 0; j < 4; ++j) square[4 * i + j] = fmaf((&four.x)[j], shares[j / 2], square[4 * i + j]);
+      }
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (!targets[row].exists()) continue;
-      item.num_pieces > 1 ? write_row<Half, true, kIsFp8>(targets[row], 16 * step, square, row, totals[row].scale)
-                          : write_row<Half, false, kIsFp8>(targets[row], 16 * step, square, row, totals[row].scale);
+      const gpu::SoftmaxTotal total{sums[row] == 0.0F ? 0.0F : value_scale * ptx::reciprocal(sums[row]),
+                                    tops[row] + ptx::log2(sums[row]), tops[row]};
+      item.num_pieces > 1 ? write_row<Half, true, kIsFp8>(targets[row], 16 * step, square, row, total.scale)
+                          : write_row<Half, false, kIsFp8>(targets[row], 16 * step, square, row, total.scale);
+      if (step == 0 && Warp::lane() % 4 == 0) write_lse(params, item, Warp::lane() / 4 + 8 * row, total);
     }
+    __syncwarp();
   }
 }
 
 template <class Half, int kDim, bool kIsFp8>
-__global__ void __launch_bounds__(kThreads, gpu::gqa_blocks_per_sm(kDim))
+__global__ void __launch_bounds__(gpu::max_gqa_warps(kDim) * Warp::kThreads, 1)
     gqa_kernel(const __grid_constant__ GqaLaunch params) {
   using Attention = WarpAttention<Half, kDim, kIsFp8>;
   constexpr gpu::ItemTile kTile = gpu::kGqaTile;
-  static_assert(kTile.keys == kWarps * Attention::kKeys && kTile.queries == 16);
-  auto& storage = gpu::dynamic_shared<WarpStorage<Attention>[kWarps]>();
+  static_assert(kTile.queries == 16 && sizeof(WarpResult<kDim>) <= gpu::gqa_stage_bytes(2 * kDim));
   const int warp = Warp::uniform_index();
   gpu::wait_for_earlier_kernels(params);
 
@@ -93,6 +98,8 @@ __global__ void __launch_bounds__(kThreads, gpu::gqa_blocks_per_sm(kDim))
     const int key_head = params.key_head_tiles.quotient(params.row_tiles.remainder(index));
     const int first_head = params.key_head_tiles.remainder(index) * kTile.queries;
     const int first_query = row * params.num_heads + key_head * params.heads_per_key + first_head;
+    if (params.has_blocks && params.width > 0)
+      ptx::prefetch_to_l1(params.picks[row].shifted(key_head * params.picks_head_stride).data);
     const RowPicks picks = params.picks_of(row, key_head);
     const int length = Warp::from_lane(picks.num_positions, 0);
     const int piece_keys = params.pieces.quotient(ceil_div(length, int{kTile.keys}) + params.pieces - 1) * kTile.keys;
@@ -104,28 +111,29 @@ __global__ void __launch_bounds__(kThreads, gpu::gqa_blocks_per_sm(kDim))
                              .num_pieces = params.pieces,
                              .first_partial = first_query * params.pieces + piece};
 
-    Attention attention(storage[warp].tiles, params, key_head);
-    attention.run(params, item, picks, item.first_key + warp * Attention::kKeys, kTile.keys);
+    Attention attention(&of_warp<typename Attention::Tiles>(params, warp), params.stages, params, key_head);
+    attention.run(params, item, picks, item.first_key + warp * kTile.keys, params.warps * kTile.keys);
+    auto& result = of_warp<WarpResult<kDim>>(params, warp);
     const gpu::SoftmaxTotal totals[] = {attention.total(0), attention.total(1)};
 #pragma unroll
     for (int i = 0; i < 2 * Attention::kSteps; ++i) {
       const float* const sums = attention.sums + 4 * i;
-      storage[warp].result.sums[i][Warp::lane()] = {sums[0] * totals[0].scale, sums[1] * totals[0].scale,
+      result.sums[i][Warp::lane()] = {sums[0] * totals[0].scale, sums[1] * totals[0].scale,
                                                     sums[2] * totals[1].scale, sums[3] * totals[1].scale};
     }
     if (Warp::lane() % 4 < 2)
-      storage[warp].result.lses[Warp::lane() / 4 + Warp::lane() % 4 * 8] =
+      result.lses[Warp::lane() / 4 + Warp::lane() % 4 * 8] =
           Warp::lane() % 4 == 0 ? totals[0].lse : totals[1].lse;
     __syncthreads();  // the warps' results are written
-    join<Half, kIsFp8>(storage, params, item, key_head, warp);
+    join<Half, kDim, kIsFp8>(params, item, key_head, warp);
     __syncthreads();  // and read
   }
 }
 
 template <class Half, int kDim, bool kIsFp8>
 void launch(const gpu::DeviceFacts& device, const GqaLaunch& params, int blocks, void* stream) {
-  constexpr std::size_t kBytes = kWarps * sizeof(WarpStorage<WarpAttention<Half, kDim, kIsFp8>>);
-  gpu::launch_dependent<gqa_kernel<Half, kDim, kIsFp8>, kBytes>(device, {blocks, kThreads, kBytes}, stream, params);
+  const gpu::LaunchShape shape{blocks, params.warps * Warp::kThreads, std::size_t{1} * params.warps * params.warp_bytes};
+  gpu::launch_dependent<gqa_kernel<Half, kDim, kIsFp8>, 227 * 1024>(device, shape, stream, params);
 }
 
 }  // namespace
@@ -141,11 +149,12 @@ void attend(const GqaParams& params, const Context& context) {
   shape.num_heads = params.num_heads;
   shape.max_length = params.width * params.block_size;
   shape.batch_invariant = params.batch_invariant;
-  const AttentionStep step = route_gqa(shape, params.num_key_heads, params.head_dim, Card(device, context.max_sms));
+  shape.is_packed = params.is_fp8;
+  const GqaStep step = route_gqa(shape, params.num_key_heads, params.head_dim, Card(device, context.max_sms));
   const int tiles = ceil_div(params.heads_per_key, kGqaTile.queries);
   const portable::GqaLaunch items{params,     AttentionScratch::at(context.workspace, step.partials),
                                   step.items, step.pieces,
-                                  tiles,      tiles * params.num_key_heads};
+                                  tiles,      tiles * params.num_key_heads, step.warps, step.stages, step.warp_bytes};
   with_half(params, [&]<class Half>(Half) {
     const auto small = params.is_fp8 ? launch<Half, 128, true> : launch<Half, 128, false>;
     const auto large = params.is_fp8 ? launch<Half, 256, true> : launch<Half, 256, false>;

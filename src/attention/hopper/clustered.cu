@@ -1,6 +1,5 @@
 // The clustered attention kernel: a small sparse batch in one launch, with a cluster for each 8 or 16 heads of a row.
 #include "attention/gpu/run.cuh"
-#include "attention/hopper/clustered/join.cuh"
 #include "attention/hopper/clustered/multiplier.cuh"
 #include "attention/hopper/clustered/storage.cuh"
 #include "attention/hopper/clustered/summer.cuh"
@@ -70,14 +69,15 @@ __device__ void attend(Shared& storage, const SparseLaunch& params, const gpu::W
     }
   });
 
-  const Join<Shared> join(storage, params, item, worker);
+  const Join<Shared::kTileQueries> join(storage.join, params, item);
 #pragma unroll
-  for (int octet = 0; octet < Shared::kOctets; ++octet) join.send_total(octet, weigher.total(octet));
+  for (int octet = 0; octet < Shared::kOctets; ++octet)
+    join.send_total(8 * octet + worker, Warp::lane(), weigher.total(octet));
   weigher.write_units();
   sync_workers();
-  join.send_sums(sums);
-  join.find_shares();
-  join.write();
+  send_sums(join, sums, storage, worker);
+  join.find_shares((Warp::lane() / 16 * 8 + worker) % Shared::kTileQueries, [] { sync_workers(); });
+  write_results<Shared>(join, worker);
 }
 
 template <class Shared>

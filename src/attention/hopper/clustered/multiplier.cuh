@@ -93,7 +93,7 @@ class Multiplier {
     add_parts(logits, parts, tile, first_key + Warp::lane() / 4);
 #pragma unroll
     for (int i = 0; i < 4 * Shared::kOctets; ++i)
-      storage_.steps.logits[half()][Logits::head(i / 4, i)][first_key + Warp::lane() / 4 + i / 2 % 2 * 8] =
+      storage_.steps.logits[half()][own_head(i / 4, i)][first_key + Warp::lane() / 4 + i / 2 % 2 * 8] =
           logits.values[i / 4][i % 4];
   }
 

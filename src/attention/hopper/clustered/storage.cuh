@@ -7,23 +7,18 @@
 #include <type_traits>
 
 #include "attention/gpu/token_rows.cuh"
+#include "attention/hopper/join.cuh"
 #include "attention/hopper/key_feed.cuh"
 #include "attention/hopper/tile.cuh"
 #include "cuda/ptx/sm90.cuh"
 
 namespace kvsieve::hopper::clustered {
 
-inline constexpr int kWorkers = kLatentPanels;  // one for each segment of 64 values
-
-__device__ __forceinline__ void sync_workers() { ptx::named_barrier<1, kWorkers * Warp::kThreads>(); }
-
 // A lane's part of a product with keys or values as its 16 rows. It has rows l / 4 and 8 further on, and of each eight
 // heads the two from 2 (l % 4) on.
 template <int kOctets>
 struct Product {
   float values[kOctets][4];
-
-  __device__ static int head(int octet, int value) { return 8 * octet + Warp::lane() % 4 * 2 + value % 2; }
 
   // The second operand, from 32 bytes of each head's row.
   template <class Row>
@@ -44,7 +39,7 @@ struct Product {
   __device__ void for_each(const float* of_heads, Visit visit) {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      const float2 pair = *reinterpret_cast<const float2*>(of_heads + head(octet, 0));
+      const float2 pair = *reinterpret_cast<const float2*>(of_heads + own_head(octet, 0));
 #pragma unroll
       for (int i = 0; i < 4; ++i) visit(octet, i, i % 2 == 0 ? pair.x : pair.y);
     }
@@ -62,14 +57,6 @@ struct Storage {
   static constexpr int kStages = Format::kIsPacked ? 4 : 2;
   static constexpr int kSegmentsPerScale = Format::kIsPacked ? Format::kValuesPerScale / kPanelValues : kWorkers;
   static constexpr int kScaleBlocks = kWorkers / kSegmentsPerScale;
-
-  // A warp sends a chunk at a time: four values from each lane. The chunks are dealt out to the cluster's blocks.
-  static constexpr int kChunks = kHeads * Format::kLatentValues / (4 * Warp::kThreads);
-  static constexpr int kInboxChunks = [] {
-    int most = 0;
-    for (int blocks = 1; blocks <= gpu::kMaxClusteredBlocks; ++blocks) most = greater(most, round_up(kChunks, blocks));
-    return most;
-  }();
 
   using Keys = std::conditional_t<Format::kIsPacked, gpu::TokenRows<Format, kTileKeys>, Tile>;
   using Cursor = ptx::RingCursor<kStages>;
@@ -92,22 +79,15 @@ struct Storage {
     gpu::TokenRows<HalfToken, kHeads> queries;
     Steps steps;
   };
-  float4 inbox[kInboxChunks][Warp::kThreads];       // a chunk from each block, then the next chunk
-  float2 totals[kHeads][gpu::kMaxClusteredBlocks];  // each block's largest logit, and its sum of weights
-  float shares[gpu::kMaxClusteredBlocks][kHeads];   // of each block's sums in the result
+  JoinStorage<kHeads> join;
   float query_units[kScaleBlocks][kHeads];
   float factors[kScaleBlocks][kHeads];  // for the sums so far
   float units[kScaleBlocks][kHeads];    // of the sums
   Stage stages[kStages];
-  ptx::MemoryBarrier totals_landed;
-  ptx::MemoryBarrier inbox_landed;
 
   __device__ static constexpr bool is_plain(int segment) {
     return !Format::kIsPacked || (Format::kEndsPlain && segment == kWorkers - 1);
   }
-
-  // So many chunks go to this block of the cluster.
-  __device__ static int chunks_of(int block, Divisor blocks) { return blocks.quotient(kChunks - 1 - block + blocks); }
 
   // By one thread.
   __device__ void init(int block, Divisor blocks) {
@@ -115,10 +95,7 @@ struct Storage {
       stage.landed.init(KeyRows::kArrivals);
       stage.read.init(kWorkers);
     }
-    totals_landed.init(1);
-    totals_landed.arrive_expecting(blocks * kHeads * sizeof(float2));
-    inbox_landed.init(1);
-    inbox_landed.arrive_expecting((blocks - 1) * chunks_of(block, blocks) * sizeof(inbox[0]));
+    join.init(block, blocks);
   }
 };
 

@@ -70,4 +70,35 @@ class SegmentValues {
   uint4 squares_[kSteps][kParts];
 };
 
+// A chunk has two pairs of values that are 16 apart.
+template <class Shared>
+__device__ __forceinline__ void send_sums(const Join<Shared::kTileQueries>& join, const typename Shared::Sums& sums,
+                                          const Shared& storage, int segment) {
+  const bool is_odd = Warp::lane() / 4 % 2 != 0;
+  const auto neighbours = [&](const Product<Shared::kOctets>& part, int octet, int i) {
+    const float2 pair{part.values[octet][i], part.values[octet][i + 2]};
+    if (!Shared::is_plain(segment)) return pair;
+    const float other = __shfl_xor_sync(Warp::kAll, is_odd ? pair.x : pair.y, 4);
+    return is_odd ? float2{other, pair.y} : float2{pair.x, other};
+  };
+#pragma unroll
+  for (int i = 0; i < Join<Shared::kTileQueries>::kWorkerChunks; ++i) {
+    const float unit = storage.units[segment / Shared::kSegmentsPerScale][own_head(i / 4, i / 2)];
+    const float2 low = neighbours(sums[i % 2 * 2], i / 4, i / 2 % 2);
+    const float2 high = neighbours(sums[i % 2 * 2 + 1], i / 4, i / 2 % 2);
+    join.send_chunk(segment, i, {low.x * unit, low.y * unit, high.x * unit, high.y * unit});
+  }
+}
+
+template <class Shared>
+__device__ __forceinline__ void write_results(const Join<Shared::kTileQueries>& join, int worker) {
+  join.write(worker, [](const gpu::ResultRow& target, int segment, int half, float4 four) {
+    const int row = Warp::lane() / 4;
+    const int pair = Shared::is_plain(segment) ? row / 2 + row % 2 * 4 : row;
+    const int value = segment * kPanelValues + half * 32;
+    target.write_pair<typename Shared::Half, false>(value, pair, four.x, four.y);
+    target.write_pair<typename Shared::Half, false>(value + 16, pair, four.z, four.w);
+  });
+}
+
 }  // namespace kvsieve::hopper::clustered
