@@ -44,6 +44,7 @@ set(portable_sources
 
 # For sm_90a alone.
 set(hopper_sources
+    src/attention/gqa/by_block/kernels.cu
     src/attention/hopper/clustered.cu
     src/attention/hopper/narrow/queries_16.cu
     src/attention/hopper/narrow/queries_32.cu

@@ -117,6 +117,50 @@ def test_more_items_than_blocks(backend, dtypes, dim):
     check(make_block_batch(backend.device, [(300, 1000), (290, 290)], 3, 64, dtypes=dtypes, dim=dim))
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("dtypes", "heads_per_key"), zip(DTYPES, (16, 8, 5, 4), strict=True))
+def test_a_prompt_whose_rows_share_their_blocks(backend, dtypes, heads_per_key):
+    requests = [(150, 3000), (0, 40), (1, 700), (140, 140), (3, 129)]
+    batch = make_block_batch(backend.device, requests, 5, dtypes=dtypes, heads_per_key=heads_per_key)
+    assert_identical(check(batch), run(batch, workspace=backend.workspace))
+
+
+@pytest.mark.gpu
+def test_a_prompt_in_several_slabs(backend):
+    check(make_block_batch(backend.device, [(700, 900), (500, 500)], 33, key_heads=1, heads_per_key=16))
+
+
+@pytest.mark.gpu
+def test_a_prompt_with_more_blocks_than_are_sorted_at_once(backend):
+    check(make_block_batch(backend.device, [(256, 600_000)], 3, page_size=64, key_heads=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtypes", ["bf16", "f16_fp8"])
+def test_a_prompts_rows_meet_only_what_they_see(backend, dtypes):
+    batch = make_block_batch(backend.device, [(200, 400), (100, 300), (20, 20)], 4, dtypes=dtypes)
+    batch.values[batch.block_table[0, 20], 3, 0] = math.nan
+    batch.keys[batch.block_table[0, 20], 3, 0] = math.nan
+    batch.blocks[:, 1, 0], batch.blocks[7] = 2**31 - 1, -1
+    batch.block_table[1, 1::4] = -1
+    batch.table_rows = batch.ints([0, 1, 7])
+    batch.q_indptr[0] = 2
+    result = check(batch)
+    for rows in (slice(2), 7, slice(300, None)):
+        assert_empty(result, rows)
+
+
+@pytest.mark.gpu
+def test_a_prompts_values_and_scales_may_have_any_size(backend):
+    batch = make_block_batch(backend.device, [(260, 700)], 3)
+    for size in (2.0**-40, 2.0**40):
+        check(batch.replace(values=batch.values * size), size)
+    check(batch.replace(sm_scale=8.0), "logits of several hundred")
+    batch = make_block_batch(backend.device, [(260, 700)], 3, dtypes="bf16_fp8")
+    check(batch.replace(k_scale=batch.k_scale * batch.ints([0, -1])), "scales that are not positive")
+
+
 def test_a_rows_bits_do_not_depend_on_its_batch_if_asked(backend):
     batch = make_slot_batch(backend.device, 9, 700, dtypes="bf16_fp8")
     whole = run(batch, batch_invariant=True)

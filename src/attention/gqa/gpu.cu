@@ -141,7 +141,7 @@ void launch(const gpu::DeviceFacts& device, const GqaLaunch& params, int blocks,
 
 namespace kvsieve::gpu {
 
-void attend(const GqaParams& params, const Context& context) {
+void attend(Backend backend, const GqaParams& params, const Context& context) {
   using portable::launch;
   const DeviceFacts& device = current_device_facts();
   AttentionShape shape;
@@ -150,7 +150,12 @@ void attend(const GqaParams& params, const Context& context) {
   shape.max_length = params.width * params.block_size;
   shape.batch_invariant = params.batch_invariant;
   shape.is_packed = params.is_fp8;
-  const GqaStep step = route_gqa(shape, params.num_key_heads, params.head_dim, Card(device, context.max_sms));
+  shape.workspace_is_clean = context.workspace_is_clean;
+  if (params.has_blocks) shape.num_requests = params.paging.num_requests;
+  const Card card(device, context.max_sms);
+  if (const auto step = route_by_block(shape, params.num_key_heads, params.head_dim, params.block_size, backend, card))
+    return by_block::attend(device, params, *step, context);
+  const GqaStep step = route_gqa(shape, params.num_key_heads, params.head_dim, card);
   const int tiles = ceil_div(params.heads_per_key, kGqaTile.queries);
   const portable::GqaLaunch items{params,     AttentionScratch::at(context.workspace, step.partials),
                                   step.items, step.pieces,

@@ -31,7 +31,7 @@ void attend(const char* call, const GqaInputs& inputs, const Picks& picks, const
   if (should_check_values(call, device, context)) check_values(call, picks, params, context);
   if (params.num_rows == 0) return;
   if constexpr (kWithCuda) {
-    if (backend != Backend::kCpu) return gpu::attend(params, context);
+    if (backend != Backend::kCpu) return gpu::attend(backend, params, context);
   }
   cpu::attend(params, context);
 }

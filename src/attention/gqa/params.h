@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/params.h"
+#include "cuda/device.h"
 #include "kvsieve/context.h"
 #include "paging/paged_rows.h"
 
@@ -90,13 +91,13 @@ struct GqaParams : QueryParams {
   }
 };
 
-// There are rows, and on CUDA the device is current. One kernel serves both GPU back ends.
+// There are rows, and on CUDA the device is current.
 namespace cpu {
 void attend(const GqaParams& params, const Context& context);
 }
 
 namespace gpu {
-void attend(const GqaParams& params, const Context& context);
+void attend(Backend backend, const GqaParams& params, const Context& context);
 }
 
 }  // namespace kvsieve

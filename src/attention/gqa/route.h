@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 
+#include "attention/gqa/by_block/launch.h"
 #include "attention/route.h"
 
 namespace kvsieve::gpu {
@@ -58,6 +60,27 @@ inline GqaStep route_gqa(const AttentionShape& shape, int key_heads, int head_di
   step.warp_bytes = std::max(step.stages * gqa_stage_bytes(key_bytes), least_bytes);
   if (step.pieces > 1) add_merge(step, shape.queries() * step.pieces, card);
   return step;
+}
+
+// A prompt's rows pick each block many times between them, however unlike their picks are.
+inline std::optional<by_block::Step> route_by_block(const AttentionShape& shape, int key_heads, int head_dim, int block_size,
+                                                    Backend backend, const Card& card) {
+  constexpr int kMinSlabRows = 256;
+  constexpr int kMinRequestRows = 16;  // on average
+  constexpr int kMinHeadsPerKey = 4;
+  const int heads_per_key = shape.num_heads / key_heads;
+  if (knob("G_OLD", 0) || backend != Backend::kHopper || shape.batch_invariant || head_dim != by_block::kDim || block_size != by_block::kKeys ||
+      heads_per_key < kMinHeadsPerKey || shape.max_length == 0 || shape.num_rows / kMinRequestRows < shape.requests())
+    return std::nullopt;
+  const std::size_t row_bytes = shape.max_length / block_size * by_block::Scratch::pick_bytes(key_heads, heads_per_key);
+  const int most_rows = std::min(static_cast<int>(by_block::Scratch::room() / row_bytes), knob("G_ROWS", 1 << 30));
+  if (std::min(most_rows, shape.num_rows) < kMinSlabRows) return std::nullopt;
+  const int blocks = (card.is_whole() ? 2 : 1) * card.sms;
+  return by_block::Step{.slab_rows = ceil_div(shape.num_rows, ceil_div(shape.num_rows, most_rows)),
+                        .blocks = blocks,
+                        .merge_blocks = blocks,
+                        .item_queries = knob("G_ITEM", 512),
+                        .clears = !shape.workspace_is_clean};
 }
 
 }  // namespace kvsieve::gpu
