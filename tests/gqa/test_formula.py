@@ -119,7 +119,7 @@ def test_more_items_than_blocks(backend, dtypes, dim):
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("dtypes", "heads_per_key"), zip(DTYPES, (16, 8, 5, 4), strict=True))
+@pytest.mark.parametrize(("dtypes", "heads_per_key"), [*zip(DTYPES, (16, 8, 5, 4), strict=True)])
 def test_a_prompt_whose_rows_share_their_blocks(backend, dtypes, heads_per_key):
     requests = [(150, 3000), (0, 40), (1, 700), (140, 140), (3, 129)]
     batch = make_block_batch(backend.device, requests, 5, dtypes=dtypes, heads_per_key=heads_per_key)

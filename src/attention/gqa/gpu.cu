@@ -1,6 +1,5 @@
 // Grouped-query attention with mma.sync, for compute capability 8.0 and later. A block's warps attend to an item's tiles
 // in turn, and then each joins a part of their results.
-#include <cstdlib>
 #include <cfloat>
 #include <cstdint>
 
@@ -20,28 +19,22 @@ struct GqaLaunch : GqaParams {
   Divisor pieces;
   Divisor key_head_tiles;  // of the queries that read one key head
   Divisor row_tiles;
-  Divisor warps;
-  int stages = 0;
-  int warp_bytes = 0;  // of shared memory
+  int warps = 0;
 };
 
-// It takes the place of the warp's ring.
-template <int kDim>
-struct WarpResult {
-  float4 sums[kDim / 8][Warp::kThreads];  // normalised, as the lanes hold them
-  float lses[gpu::kGqaTile.queries];
+template <class Attention>
+union WarpStorage {
+  typename Attention::Tiles tiles;
+  struct {
+    float4 sums[2 * Attention::kSteps][Warp::kThreads];  // normalised, as the lanes hold them
+    float lses[gpu::kGqaQueries];
+  } result;
 };
 
-template <class T>
-__device__ T& of_warp(const GqaLaunch& params, int warp) {
-  return *reinterpret_cast<T*>(&gpu::dynamic_shared<std::uint8_t>() + warp * params.warp_bytes);
-}
-
-template <class Half, int kDim, bool kIsFp8>
-__device__ void join(const GqaLaunch& params, const gpu::WorkItem& item, int key_head, int warp) {
-  const auto lse = [&](int part, int row) {
-    return of_warp<WarpResult<kDim>>(params, part).lses[Warp::lane() / 4 + 8 * row];
-  };
+template <class Half, bool kIsFp8, class Attention>
+__device__ void join(const WarpStorage<Attention>* storage, const GqaLaunch& params, const gpu::WorkItem& item,
+                     int key_head, int warp) {
+  const auto lse = [&](int part, int row) { return storage[part].result.lses[Warp::lane() / 4 + 8 * row]; };
   float tops[] = {-FLT_MAX, -FLT_MAX};
 #pragma unroll 1
   for (int part = Warp::lane() % 4; part < params.warps; part += 4) {
@@ -53,7 +46,7 @@ __device__ void join(const GqaLaunch& params, const gpu::WorkItem& item, int key
   const gpu::ResultRow targets[] = {{params, item, Warp::lane() / 4}, {params, item, Warp::lane() / 4 + 8}};
   const float value_scale = params.values.scale(key_head);
 #pragma unroll 1
-  for (int step = warp; step < kDim / 16; step += params.warps) {
+  for (int step = warp; step < Attention::kSteps; step += params.warps) {
     Square square = {};
     float sums[2] = {};
 #pragma unroll 4
@@ -62,7 +55,7 @@ __device__ void join(const GqaLaunch& params, const gpu::WorkItem& item, int key
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         sums[i] += shares[i];
-        const float4 four = of_warp<WarpResult<kDim>>(params, part).sums[2 * step + i][Warp::lane()];
+        const float4 four = storage[part].result.sums[2 * step + i][Warp::lane()];
 #pragma unroll
         for (int j = 0; j < 4; ++j) square[4 * i + j] = fmaf((&four.x)[j], shares[j / 2], square[4 * i + j]);
       }
@@ -84,8 +77,9 @@ template <class Half, int kDim, bool kIsFp8>
 __global__ void __launch_bounds__(gpu::max_gqa_warps(kDim) * Warp::kThreads, 1)
     gqa_kernel(const __grid_constant__ GqaLaunch params) {
   using Attention = WarpAttention<Half, kDim, kIsFp8>;
-  constexpr gpu::ItemTile kTile = gpu::kGqaTile;
-  static_assert(kTile.queries == 16 && sizeof(WarpResult<kDim>) <= gpu::gqa_stage_bytes(2 * kDim));
+  constexpr gpu::ItemTile kTile = gpu::gqa_tile(kIsFp8);
+  static_assert(kTile.queries == 16 && sizeof(WarpStorage<Attention>) == gpu::gqa_warp_bytes(kDim, kIsFp8));
+  auto* const storage = &gpu::dynamic_shared<WarpStorage<Attention>>();
   const int warp = Warp::uniform_index();
   gpu::wait_for_earlier_kernels(params);
 
@@ -111,9 +105,9 @@ __global__ void __launch_bounds__(gpu::max_gqa_warps(kDim) * Warp::kThreads, 1)
                              .num_pieces = params.pieces,
                              .first_partial = first_query * params.pieces + piece};
 
-    Attention attention(&of_warp<typename Attention::Tiles>(params, warp), params.stages, params, key_head);
+    Attention attention(storage[warp].tiles, params, key_head);
     attention.run(params, item, picks, item.first_key + warp * kTile.keys, params.warps * kTile.keys);
-    auto& result = of_warp<WarpResult<kDim>>(params, warp);
+    auto& result = storage[warp].result;
     const gpu::SoftmaxTotal totals[] = {attention.total(0), attention.total(1)};
 #pragma unroll
     for (int i = 0; i < 2 * Attention::kSteps; ++i) {
@@ -125,15 +119,16 @@ __global__ void __launch_bounds__(gpu::max_gqa_warps(kDim) * Warp::kThreads, 1)
       result.lses[Warp::lane() / 4 + Warp::lane() % 4 * 8] =
           Warp::lane() % 4 == 0 ? totals[0].lse : totals[1].lse;
     __syncthreads();  // the warps' results are written
-    join<Half, kDim, kIsFp8>(params, item, key_head, warp);
+    join<Half, kIsFp8>(storage, params, item, key_head, warp);
     __syncthreads();  // and read
   }
 }
 
 template <class Half, int kDim, bool kIsFp8>
 void launch(const gpu::DeviceFacts& device, const GqaLaunch& params, int blocks, void* stream) {
-  const gpu::LaunchShape shape{blocks, params.warps * Warp::kThreads, std::size_t{1} * params.warps * params.warp_bytes};
-  gpu::launch_dependent<gqa_kernel<Half, kDim, kIsFp8>, 227 * 1024>(device, shape, stream, params);
+  constexpr std::size_t kWarpBytes = gpu::gqa_warp_bytes(kDim, kIsFp8);
+  gpu::launch_dependent<gqa_kernel<Half, kDim, kIsFp8>, gpu::max_gqa_warps(kDim) * kWarpBytes>(
+      device, {blocks, params.warps * Warp::kThreads, params.warps * kWarpBytes}, stream, params);
 }
 
 }  // namespace
@@ -156,10 +151,10 @@ void attend(Backend backend, const GqaParams& params, const Context& context) {
   if (const auto step = route_by_block(shape, params.num_key_heads, params.head_dim, params.block_size, backend, card))
     return by_block::attend(device, params, *step, context);
   const GqaStep step = route_gqa(shape, params.num_key_heads, params.head_dim, card);
-  const int tiles = ceil_div(params.heads_per_key, kGqaTile.queries);
+  const int tiles = ceil_div(params.heads_per_key, kGqaQueries);
   const portable::GqaLaunch items{params,     AttentionScratch::at(context.workspace, step.partials),
                                   step.items, step.pieces,
-                                  tiles,      tiles * params.num_key_heads, step.warps, step.stages, step.warp_bytes};
+                                  tiles,      tiles * params.num_key_heads, step.warps};
   with_half(params, [&]<class Half>(Half) {
     const auto small = params.is_fp8 ? launch<Half, 128, true> : launch<Half, 128, false>;
     const auto large = params.is_fp8 ? launch<Half, 256, true> : launch<Half, 256, false>;

@@ -1,7 +1,7 @@
-// One warp's attention of up to 16 queries over its own tiles of 16 keys. It waits for no other warp.
+// One warp's attention of up to 16 queries over its own tiles of keys. It waits for no other warp.
 //
-// The tiles pass through a ring. A tile's keys are replaced as soon as they are multiplied, and its values as soon as
-// they are summed. FP8 is widened to float16 in registers, which is exact.
+// A tile's keys are replaced as soon as they are multiplied, and its values as soon as they are summed, so that one or
+// both are always on their way. FP8 is widened to float16 in registers, which is exact.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,8 @@ class WarpAttention {
   };
 
  public:
-  static constexpr int kKeys = gpu::kGqaTile.keys;
+  static constexpr int kKeys = gpu::gqa_tile(kIsFp8).keys;
+  static constexpr int kSquares = kKeys / 16;
   static constexpr int kSteps = kDim / 16;
   using Tile = gpu::TokenRows<Vector, kKeys>;
 
@@ -40,8 +41,8 @@ class WarpAttention {
 
   float sums[8 * kSteps] = {};  // a Square for each step
 
-  __device__ WarpAttention(Tiles* ring, int stages, const GqaParams& params, int key_head)
-      : ring_(ring), stages_(stages), params_(params), key_head_(key_head) {}
+  __device__ WarpAttention(Tiles& tiles, const GqaParams& params, int key_head)
+      : tiles_(tiles), params_(params), key_head_(key_head) {}
 
   // Over the tiles at `position` and every `stride` further on, up to the item's end.
   template <class Launch>
@@ -51,50 +52,38 @@ class WarpAttention {
       const int own = first + Warp::lane() % kKeys;
       return own < item.end_key ? params_.find(picks, own) : KeyEntry{};
     };
-    KeyEntry entries[kMaxStages];
-#pragma unroll
-    for (int i = 0; i < kMaxStages; ++i) entries[i] = i < stages_ ? look_up(position + i * stride) : KeyEntry{};
-    std::uint64_t seen_in_ring = 0;  // the oldest tile's bits are the lowest
-#pragma unroll 1
-    for (int stage = 0; stage < stages_; ++stage) {
-      const Sources first = sources(entries[0]);
-      start_loading(ring_[stage].keys, first, 0);
-      start_loading(ring_[stage].values, first, kKeys);
-      seen_in_ring |= std::uint64_t{first.seen} << kKeys * stage;
-#pragma unroll
-      for (int i = 1; i < kMaxStages; ++i) entries[i - 1] = entries[i];
-    }
-    KeyEntry entry = look_up(position + stages_ * stride);
+    Sources next = sources(look_up(position));
+    start_loading(tiles_.keys, next, false);
+    start_loading(tiles_.values, next, true);
     load_queries(launch, item);
 
     gpu::EarlierRowSums<8 * kSteps> earlier;
     typename gpu::OnlineSoftmax<Operand>::Earlier earlier_weights;
     int keys_before = 0;
-    int stage = 0;
 #pragma unroll 1
     for (; position < item.end_key; position += stride, keys_before += kKeys) {
       const gpu::Progress progress(keys_before);
       earlier.advance(progress, sums);
       softmax_.advance(earlier_weights, progress);
-      Tiles& tiles = ring_[stage];
-      stage = stage + 1 < stages_ ? stage + 1 : 0;
-      const unsigned seen = seen_in_ring & gpu::low_bits<unsigned>(kKeys);
-      wait_for_oldest();
-      Square logits = {};
-      if (seen != 0) multiply(logits, tiles.keys);
-      const Sources next = sources(entry);
-      start_loading(tiles.keys, next, 0);
-      seen_in_ring = seen_in_ring >> kKeys | std::uint64_t{next.seen} << kKeys * (stages_ - 1);
-      entry = look_up(position + (stages_ + 1) * stride);
-      wait_for_oldest();
+      const unsigned seen = next.seen;
+      const KeyEntry entry = look_up(position + stride);
+      wait_for_older();
+      Logits logits = {};
+      if (seen != 0) multiply(logits);
+      next = sources(entry);
+      start_loading(tiles_.keys, next, false);
+      wait_for_older();
       if (seen != 0) {
-        for (const int row : {0, 1}) gpu::mask_logits(logits, row, seen);
+        if (seen != kAllKeys) {
+          for (const int row : {0, 1}) gpu::mask_logits(logits, row, seen);
+        }
         const float2 factors = softmax_.weigh(logits, params_.scale_log2, earlier_weights, progress);
         gpu::rescale(sums, factors);
         earlier.rescale_rows(progress, factors);
-        add(gpu::pack_square<Operand>(logits), tiles.values);
+#pragma unroll
+        for (int i = 0; i < kSquares; ++i) add(gpu::pack_square<Operand>(logits + 8 * i), 16 * i);
       }
-      start_loading(tiles.values, next, kKeys);
+      start_loading(tiles_.values, next, true);
     }
     if (gpu::Progress(keys_before - 1).is_long()) {
       earlier.add_to(sums);
@@ -107,51 +96,44 @@ class WarpAttention {
   __device__ gpu::SoftmaxTotal total(int row) const { return softmax_.total(row); }
 
  private:
-  static constexpr int kMaxStages = gpu::max_gqa_stages(Vector::kValueBytes);
-  static_assert(kMaxStages * kKeys <= 64 && sizeof(Tiles) == gpu::gqa_stage_bytes(Vector::kValueBytes));
+  using Logits = float[8 * kSquares];
 
-  // The first 16 lanes each have a key's address, and the others its value's. Those of an unseen key are null.
+  static constexpr unsigned kAllKeys = ~0U >> (Warp::kThreads - kKeys);
+
+  // A lane has the place of one of the tile's keys.
   struct Sources {
-    const std::uint8_t* own;
+    PageAndOffset own;
     unsigned seen;
   };
 
   __device__ Sources sources(KeyEntry entry) const {
     const PageAndOffset place = params_.resolved(entry);
-    const std::uint8_t* const key = params_.keys.at(place.page, place.offset, key_head_);
-    const std::uint8_t* const value = params_.values.at(place.page, place.offset, key_head_);
-    return {place.page < 0 ? nullptr : (Warp::lane() < kKeys ? key : value),
-            __ballot_sync(Warp::kAll, place.page >= 0) & gpu::low_bits<unsigned>(kKeys)};
+    return {place, __ballot_sync(Warp::kAll, place.page >= 0) & kAllKeys};
   }
 
   // Eight lanes take a vector. An unseen one is all zeros, unless the tile has no other.
-  __device__ static void start_loading(Tile& tile, const Sources& sources, int first_lane) {
+  __device__ void start_loading(Tile& tile, const Sources& sources, bool is_value) const {
     __syncwarp();  // the tile is read
     if (sources.seen != 0) {
+      const std::uint8_t* const own =
+          (is_value ? params_.values : params_.keys).at(sources.own.page, sources.own.offset, key_head_);
+      const unsigned seen = sources.seen >> Warp::lane() / 8;
       const int byte = Warp::lane() % 8 * 16;
 #pragma unroll
       for (int first = 0; first < kKeys; first += 4) {
         const int key = first + Warp::lane() / 8;
-        const std::uint8_t* const source = gpu::pointer_from_lane(sources.own, first_lane + key);
+        const std::uint8_t* const source = gpu::pointer_from_lane(own, key);
 #pragma unroll
         for (int i = 0; i < Vector::kValueBytes; i += 128)
-          ptx::copy_async_or_zero(tile.rows[key] + byte + i, source + byte + i, source != nullptr);
+          ptx::copy_async_or_zero(tile.rows[key] + byte + i, source + byte + i, (seen >> first & 1U) != 0);
       }
     }
     ptx::commit_copies();
   }
 
-  // Of the keys and values that are on their way.
-  __device__ void wait_for_oldest() const {
-    if (kMaxStages >= 4 && stages_ == 4) {
-      ptx::wait_copies<7>();
-    } else if (kMaxStages >= 3 && stages_ == 3) {
-      ptx::wait_copies<5>();
-    } else if (kMaxStages >= 2 && stages_ == 2) {
-      ptx::wait_copies<3>();
-    } else {
-      ptx::wait_copies<1>();
-    }
+  // Of the two tiles that are on their way.
+  __device__ static void wait_for_older() {
+    ptx::wait_copies<1>();
     __syncwarp();
   }
 
@@ -193,32 +175,35 @@ class WarpAttention {
     }
   }
 
-  // In two chains, which halves the wait for the last product.
-  __device__ void multiply(Square& logits, const Tile& keys) const {
-    Square odd = {};
+  // In two chains, which halves the wait for the last product: each square of FP8 keys, or the even and odd steps.
+  __device__ void multiply(Logits& logits) const {
+    if constexpr (kIsFp8) {
 #pragma unroll
-    for (int i = 0; i < kSteps; i += 2) {
-      const uint4 first = keys.square(kIsFp8 ? 16 * i : 32 * i);
-      if constexpr (kIsFp8) {
-        add_product<__half>(logits, queries_[i], gpu::widen_e4m3(first.x), gpu::widen_e4m3(first.y));
-        add_product<__half>(odd, queries_[i + 1], gpu::widen_e4m3(first.z), gpu::widen_e4m3(first.w));
-      } else {
-        const uint4 second = keys.square(32 * i + 32);
-        add_product<Half>(logits, queries_[i], {first.x, first.z}, {first.y, first.w});
-        add_product<Half>(odd, queries_[i + 1], {second.x, second.z}, {second.y, second.w});
+      for (int i = 0; i < kSteps * kSquares; i += 2) {
+        const int step = i / (2 * kSquares) * 2;
+        const int square = i / 2 % kSquares;
+        const uint4 bytes = tiles_.keys.square(16 * step, 16 * square);
+        add_product<__half>(logits + 8 * square, queries_[step], gpu::widen_e4m3(bytes.x), gpu::widen_e4m3(bytes.y));
+        add_product<__half>(logits + 8 * square, queries_[step + 1], gpu::widen_e4m3(bytes.z), gpu::widen_e4m3(bytes.w));
       }
-    }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      logits[i] += odd[i];
-      if constexpr (kIsFp8) logits[i] = logits[i] * (i / 2 % 2 == 0 ? units_.x : units_.y) * key_scale_;
+      for (int i = 0; i < 8 * kSquares; ++i) logits[i] = logits[i] * (i / 2 % 2 == 0 ? units_.x : units_.y) * key_scale_;
+    } else {
+      Square odd = {};
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        const uint4 keys = tiles_.keys.square(32 * i);
+        add_product<Half>(i % 2 == 0 ? logits : odd, queries_[i], {keys.x, keys.z}, {keys.y, keys.w});
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) logits[i] += odd[i];
     }
   }
 
-  __device__ void add(uint4 weights, const Tile& tile) {
+  __device__ void add(uint4 weights, int first_key) {
 #pragma unroll
     for (int i = 0; i < kSteps; i += kIsFp8 ? 2 : 1) {
-      const uint4 values = tile.template square<true>(kIsFp8 ? 16 * i : 32 * i);
+      const uint4 values = tiles_.values.template square<true>(kIsFp8 ? 16 * i : 32 * i, first_key);
       if constexpr (kIsFp8) {
         add_bytes(sums + 8 * i, weights, values.x, values.y);
         add_bytes(sums + 8 * i + 8, weights, values.z, values.w);
@@ -228,8 +213,7 @@ class WarpAttention {
     }
   }
 
-  Tiles* ring_;
-  int stages_;
+  Tiles& tiles_;
   const GqaParams& params_;
   int key_head_;
   uint4 queries_[kSteps];

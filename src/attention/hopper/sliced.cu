@@ -47,8 +47,6 @@ void launch_sliced(const DeviceFacts& device, const SparseLaunch& params, int he
     launch_dependent<sliced_kernel<Shared>, sizeof(Shared)>(
         device, {blocks, Shared::kThreads, sizeof(Shared), params.pieces > 1 ? int{params.pieces} : 0}, stream, params, knob);
   };
-  if (heads == 8 && (knob & 8)) return launch.template operator()<Storage<8, 1>>();
-  if (heads == 16 && (knob & 8)) return launch.template operator()<Storage<16, 1>>();
   if (heads == 8) return launch.template operator()<Storage<8>>();
   if (heads == 16) return launch.template operator()<Storage<16>>();
   launch.template operator()<Storage<32>>();

@@ -12,7 +12,7 @@
 namespace kvsieve::gpu::by_block {
 namespace {
 
-__global__ void __launch_bounds__(Team::kThreads) list_readers_kernel(const __grid_constant__ Launch params) {
+__global__ void __launch_bounds__(Team::kThreads, 1) list_readers_kernel(const __grid_constant__ Launch params) {
   __shared__ Lister::Storage storage;
   wait_for_earlier_kernels(params);
   const int index = static_cast<int>(blockIdx.x);

@@ -12,6 +12,7 @@ namespace kvsieve::gpu::by_block {
 
 inline constexpr int kKeys = 128;  // of a block
 inline constexpr int kDim = 128;
+inline constexpr int kMaxSlabRows = 4096;
 
 // A row that picks a block.
 struct Reader {
@@ -75,9 +76,9 @@ struct Launch : GqaParams {
   int first_row = 0;
   int slab_rows = 0;
   int key_head = 0;
-  Divisor row_picks;     // the width
-  Divisor pick_queries;  // the heads per key
-  Divisor item_readers;  // at most
+  Divisor row_picks = 1;     // the width
+  Divisor pick_queries = 1;  // the heads per key
+  Divisor item_readers = 1;  // at most
 
   [[nodiscard]] KVSIEVE_HOST_DEVICE int first_of_lists(int head) const { return head * slab_rows * width; }
 

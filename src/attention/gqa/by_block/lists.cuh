@@ -18,6 +18,7 @@ class Lister {
  public:
   struct Storage {
     int bins[kBins];
+    int lengths[kMaxSlabRows];
     Team::ScanStorage scans[2];
     int end_row;
     int longest;
@@ -57,8 +58,10 @@ class Lister {
     end_row_ = storage_.end_row;
     int longest = 0;
     for (int row = first_row + Team::thread(); row < end_row_; row += Team::kThreads)
-      longest = greater(longest, params_.paging.length(row));
-    atomicMax(&storage_.longest, longest);
+      longest = greater(longest, storage_.lengths[row - params_.first_row] = params_.paging.length(row));
+    __syncwarp();
+    longest = __reduce_max_sync(Warp::kAll, longest);
+    if (Warp::lane() == 0) atomicMax(&storage_.longest, longest);
     Team::sync();
     longest = storage_.longest;
     next_reader_ = params_.first_of_lists(key_head_) + (first_row - params_.first_row) * params_.width;
@@ -70,25 +73,25 @@ class Lister {
   // Calls visit(bin, reader) for each of the run's picks among the blocks from `first_block` on.
   template <class Visit>
   __device__ void for_picks(int first_block, Visit visit) const {
-    constexpr int kBatch = 8;
+    constexpr int kBatch = 16;
     const int end = (end_row_ - params_.first_row) * params_.width;
 #pragma unroll 1
     for (int first = (first_row_ - params_.first_row) * params_.width + Team::thread(); first < end;
          first += kBatch * Team::kThreads) {
       RawIndex blocks[kBatch];
-      RawIndex lengths[kBatch];
+      int lengths[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int pick = lesser(first + i * Team::kThreads, end - 1);
         const int row = params_.first_row + params_.row_picks.quotient(pick);
         blocks[i] = params_.block(row, key_head_, params_.row_picks.remainder(pick));
-        lengths[i] = params_.paging.PagedParams::raw_length(row, params_.paging.live_rows());
+        lengths[i] = storage_.lengths[row - params_.first_row];
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int pick = first + i * Team::kThreads;
-        const int length = lengths[i].clamped(params_.paging.max_length);
-        if (pick >= end || !blocks[i].below(ceil_div(length, kKeys))) continue;
+        const int length = lengths[i];
+        if (pick >= end || !blocks[i].below(ceil_div<unsigned>(length, kKeys))) continue;
         if (const unsigned bin = blocks[i].low - first_block; bin < kBins)
           visit(bin, Reader{static_cast<std::uint32_t>(lesser(length - blocks[i].low * kKeys, int{kKeys})), static_cast<std::uint32_t>(pick)});
       }

@@ -29,6 +29,12 @@ class ItemTiles {
 
   __device__ int size() const { return size_; }
 
+  // Of one list.
+  __device__ int size(bool is_extra) const {
+    const int first_size = lesser(greater(first_extra() - first_, 0), size_);
+    return is_extra ? size_ - first_size : first_size;
+  }
+
   // Past the row's last tile, keys are unseen.
   __device__ gpu::KeyPlace<SparseLaunch> place(const SparseLaunch& params, int tile, int key) const {
     const int start = first_extra() * kKeys;

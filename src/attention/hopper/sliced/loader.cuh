@@ -92,7 +92,7 @@ class Loader {
         const int byte = Warp::lane() % kChunks * 16;
         const std::uint8_t* const codes = gpu::pointer_from_lane(part, own);
         ptx::copy_async_or_zero(stage.records + (half_ * kCount + own) * Record::kBytes + byte, codes + byte,
-                                codes != nullptr);
+                                (seen >> own & 1U) != 0);
       }
     }
     if (looks_up_scales() && !is_whole) {
@@ -102,8 +102,7 @@ class Loader {
     }
     stage.landed.arrive_after_copies();
     if (ptx::elect_one()) {
-      reinterpret_cast<std::uint16_t*>(&stage.contents.seen)[half_] = static_cast<std::uint16_t>(seen);
-      if (half_ == 0) stage.contents.is_fp4 = gpu::Fp4Token<Record> ? 1 : 0;
+      reinterpret_cast<std::uint16_t*>(&stage.seen)[half_] = static_cast<std::uint16_t>(seen);
       stage.landed.arrive_expecting(in_bulk ? kCount * bulk_bytes : 0);
     }
     if (in_bulk && !looks_up_scales()) {

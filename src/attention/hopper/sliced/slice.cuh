@@ -5,34 +5,36 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/gpu/halves.cuh"
 #include "attention/hopper/sliced/storage.cuh"
 
 namespace kvsieve::hopper::sliced {
 
-// FP4 values come out in this unit.
-inline constexpr float kFp4Unit = 0x1p8F;
+// Widened values are in this unit.
+template <class Record>
+inline constexpr float kUnit = std::is_same_v<Record, Fp4Record> ? 0x1p8F : 1.0F;
 
 // Of each eight keys, lane l has key l / 4, and of that the 16 values from 16 (l % 4) on. They share a scale. Of each
 // eight of them, pair j has values j and j + 4, as the nibbles of a word fall most cheaply.
 struct Slice {
   std::uint32_t pairs[kKeys / 8][8];
 
-  __device__ void widen_fp4(const std::uint8_t* records, int segment) {
+  __device__ void widen(Fp4Record, const std::uint8_t* records, int segment) {
     const std::uint8_t* const first = records + Warp::lane() / 4 * Fp4Record::kBytes;
     const int block = 4 * segment + Warp::lane() % 4;
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
       const std::uint8_t* const record = first + 8 * i * Fp4Record::kBytes;
       const uint2 codes = reinterpret_cast<const uint2*>(record)[block];
-      const float scale = halves(gpu::widen_e4m3(record[Fp4Record::kCodeBytes + block]).x).x * (0x1p126F / kFp4Unit);
+      const float scale = halves(gpu::widen_e4m3(record[Fp4Record::kCodeBytes + block]).x).x * (0x1p126F / kUnit<Fp4Record>);
 #pragma unroll
       for (int j = 0; j < 8; ++j) pairs[i][j] = times(tiny_e2m1(j < 4 ? codes.x : codes.y, j % 4), __float_as_uint(scale));
     }
   }
 
-  __device__ void widen_fp8(const std::uint8_t* records, int segment) {
+  __device__ void widen(Fp8Record, const std::uint8_t* records, int segment) {
     const std::uint8_t* const first = records + Warp::lane() / 4 * Fp8Record::kBytes;
     const int block = 4 * segment + Warp::lane() % 4;
 #pragma unroll

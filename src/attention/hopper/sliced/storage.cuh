@@ -1,6 +1,6 @@
 // What the warps of a block share. The loader fills a ring with tokens as the cache holds them. Each of eight workers
 // widens its segment of a tile's values once, and keeps it in registers for both products. Between the two, the weigher
-// adds up the workers' logits and turns them into weights, while they widen the next tile.
+// adds up the workers' logits and turns them into weights, while they go on with the next tile.
 #pragma once
 
 #include <cstdint>
@@ -24,13 +24,8 @@ struct alignas(128) Stage {
   static constexpr int kLoadingWarps = 2;
   static constexpr int kWarpKeys = kKeys / kLoadingWarps;
 
-  struct alignas(8) Contents {
-    unsigned seen;  // a bit for each key. The others are zeros, unless all are unseen.
-    int is_fp4;
-  };
-
   std::uint8_t records[kKeys * Fp8Record::kBytes];
-  Contents contents;
+  unsigned seen;  // a bit for each key; the others are zeros
   ptx::MemoryBarrier landed;
   ptx::WarpBarrier read;
 };
@@ -39,9 +34,16 @@ struct alignas(128) Stage {
 // of an item. The rows' padding spreads them over the banks.
 template <int kHeads>
 struct alignas(16) Exchange {
+  struct alignas(8) Contents {
+    unsigned seen;  // 0 at the end of an item
+    float unit;     // of the tile's widened values
+  };
+
   float logits[kWorkers][kHeads][kKeys + 8];
   std::uint32_t weights[kHeads][kKeys / 2 + 4];
   float factors[kHeads];  // for the sums so far
+  Contents contents;
+  alignas(4) bool rescales[kWarpgroupWarps];  // whether the factors of that warp of the weigher matter
   ptx::WarpBarrier multiplied;
   ptx::WarpBarrier weighed;
 };
@@ -51,7 +53,7 @@ class Turn {
  public:
   __device__ int place() const { return count_ % 2; }
   __device__ int parity() const { return count_ / 2 % 2; }
-  __device__ Turn before() const { return Turn(count_ - 1); }
+  __device__ Turn before(int turns) const { return Turn(count_ - turns); }
   __device__ void advance() { ++count_; }
 
   __device__ explicit Turn(unsigned count = 0) : count_(count) {}
@@ -75,18 +77,21 @@ struct Storage {
 
   Stage stages[kStages];
   Exchange<kHeads> exchanges[2];
+  uint4 zeros;  // the weights of no tile
   std::conditional_t<kJoins, JoinStorage<kHeads>, NoJoin> join;
 
   // By one thread of each warp.
   __device__ void init(int warp, int block, Divisor blocks) {
     if (warp < kStages) {
       stages[warp].landed.init(Stage::kLoadingWarps * (Warp::kThreads + 1));
-      stages[warp].read.init(kWorkers + kWarpgroupWarps);
+      stages[warp].read.init(kWorkers);
     } else if (warp < kStages + 2) {
       exchanges[warp - kStages].multiplied.init(kWorkers);
       exchanges[warp - kStages].weighed.init(kWarpgroupWarps);
+    } else if (warp == kStages + 2) {
+      zeros = {};
     } else if constexpr (kJoins) {
-      if (warp == kStages + 2 && blocks > 1) join.init(block, blocks);
+      if (warp == kStages + 3 && blocks > 1) join.init(block, blocks);
     }
   }
 };

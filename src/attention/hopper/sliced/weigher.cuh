@@ -11,7 +11,6 @@
 
 #include "attention/gpu/results.cuh"
 #include "attention/hopper/sliced/items.cuh"
-#include "attention/hopper/sliced/slice.cuh"
 
 namespace kvsieve::hopper::sliced {
 
@@ -43,15 +42,7 @@ class Weigher {
       base_ = top_ = -FLT_MAX;  // finite, so that -inf less it is not NaN
       sum_ = 0.0F;
 #pragma unroll 1
-      for (int tiles = ItemTiles(params_, item).size(); tiles > 0; --tiles, cursor_.advance()) {
-        Stage& stage = storage_.stages[cursor_.stage];
-        stage.landed.wait(cursor_.parity);
-        const Stage::Contents contents = stage.contents;
-        const bool is_empty = __all_sync(Warp::kAll, contents.seen == 0);
-        stage.read.arrive();
-        if (is_empty) continue;
-        weigh(contents.seen, contents.is_fp4 != 0 ? kFp4Unit : 1.0F);
-      }
+      for (bool is_first = true; weigh(is_first);) is_first = false;
       finish(item);
     });
   }
@@ -74,16 +65,21 @@ class Weigher {
     return value;
   }
 
-  // Ends the turn.
-  __device__ void post(float factor) {
-    if (Warp::lane() % kLanes == 0) exchange().factors[head()] = factor;
+  __device__ void post() {
     exchange().weighed.arrive();
     turn_.advance();
   }
 
-  __device__ void weigh(unsigned seen, float unit) {
+  __device__ void post_last(float factor) {
+    if (Warp::lane() % kLanes == 0) exchange().factors[head()] = factor;
+    post();
+  }
+
+  // Takes a turn, or returns false at the end of the item.
+  __device__ bool weigh(bool is_first) {
     float logits[kOwn];
     exchange().multiplied.wait(turn_.parity());
+    const auto [seen, unit] = exchange().contents;
 #pragma unroll
     for (int first = 0; first < kOwn; first += kRun) {
       Logits parts[kWorkers];
@@ -99,13 +95,17 @@ class Weigher {
       }
     }
     float factor = 1.0F;
-    if (__any_sync(Warp::kAll, top_ - base_ > kGrowth)) {
+    const bool raises = __any_sync(Warp::kAll, top_ - base_ > kGrowth || seen == 0);
+    if (raises) {
       top_ = head_max(top_);
+      if (__any_sync(Warp::kAll, seen == 0)) return false;
       const float base = top_ - base_ > kGrowth ? top_ : base_;
       factor = ptx::exp2(base_ - base);
       base_ = base;
       sum_ *= factor;
     }
+    if (Warp::lane() % kLanes == 0) exchange().factors[head()] = factor;
+    if (Warp::lane() == 0) exchange().rescales[warp_] = raises && !is_first;
     float added = 0.0F;
 #pragma unroll
     for (int first = 0; first < kOwn; first += kRun) {
@@ -118,13 +118,14 @@ class Weigher {
       }
       *reinterpret_cast<Weights*>(exchange().weights[head()] + key(first) / 2) = weights;
     }
-    post(factor);
+    post();
     sum_ += added;
+    return true;
   }
 
   // The last factors turn the sums into results, or in a piece make them relative to its largest logit.
   __device__ void finish(gpu::WorkItem item) {
-    const float top = head_max(top_);
+    const float top = top_;
     const float sum = gpu::warp_sum<kLanes>(sum_);
     if constexpr (Shared::kJoins) {
       if (params_.pieces > 1) {
@@ -134,8 +135,7 @@ class Weigher {
 #pragma unroll
         for (int first = 0; first < gpu::kMaxClusteredBlocks; first += kLanes)
           join.send_total(head(), first + Warp::lane() % kLanes, {top, sum * factor});
-        exchange().multiplied.wait(turn_.parity());
-        post(factor);
+        post_last(factor);
 #pragma unroll
         for (int first = 0; first < kWarpHeads; first += 2) {
           join.find_shares(warp_ * kWarpHeads + first + Warp::lane() / 16, [&] {
@@ -150,8 +150,7 @@ class Weigher {
     const gpu::SoftmaxTotal total{sum == 0.0F ? 0.0F : ptx::reciprocal(sum), base_ + ptx::log2(sum),
                                   sum == 0.0F ? -INFINITY : top};
     const float scale = result_scale(params_, item, head(), total);
-    exchange().multiplied.wait(turn_.parity());
-    post(scale);
+    post_last(scale);
     if (Warp::lane() % kLanes == 0) write_lse(params_, item, head(), total);
     __syncwarp();
   }
@@ -159,10 +158,9 @@ class Weigher {
   Shared& storage_;
   const SparseLaunch& params_;
   int warp_;
-  typename Shared::Cursor cursor_;
   Turn turn_;
   float base_;
-  float top_;  // this and the next are of the lane's own keys
+  float top_;  // this and the next are of the lane's own keys, until the end
   float sum_;
 };
 

@@ -1,4 +1,7 @@
 // A warp that takes one segment of the values through both products of an item.
+//
+// A turn has three steps that do not depend on each other, so that their instructions fill each other's waits. It adds
+// up the tile of two turns ago, transposes the last one, and widens and multiplies a new one.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,6 +9,7 @@
 #include <cstdint>
 
 #include "attention/gpu/earlier_sums.cuh"
+#include "attention/gpu/widening.cuh"
 #include "attention/hopper/sliced/items.cuh"
 #include "attention/hopper/sliced/slice.cuh"
 #include "cuda/ptx/transpose.cuh"
@@ -33,43 +37,78 @@ class Worker {
   __device__ void run() {
     for_items<kHeads>(params_, [&](const gpu::WorkItem& item, int) {
       load_queries(item);
-      Sums sums = {};
+      State state;
       Earlier earlier;
-      Slice values;  // of the turn before
-      int keys_before = -kKeys;  // that turn's tile
+      const ItemTiles tiles(params_, item);
 #pragma unroll 1
-      for (int tiles = ItemTiles(params_, item).size(); tiles > 0; --tiles, cursor_.advance()) {
-        Stage& stage = storage_.stages[cursor_.stage];
-        stage.landed.wait(cursor_.parity);
-        const Stage::Contents contents = stage.contents;
-        if (__all_sync(Warp::kAll, contents.seen == 0)) {
-          stage.read.arrive();
-          continue;
-        }
-        Slice keys;
-        if (__any_sync(Warp::kAll, contents.is_fp4 != 0)) {
-          keys.widen_fp4(stage.records, segment_);
-          multiply(keys);
-        } else {
-          keys.widen_fp8(stage.records, segment_);
-          multiply(keys);
-        }
-        exchange(turn_).multiplied.arrive();
-        stage.read.arrive();
-        if (keys_before >= 0) add(sums, earlier, gpu::Progress(keys_before), values);
-        transpose(values, keys);
-        keys_before += kKeys;
-        turn_.advance();
+      for (int list = 0; list < 2; ++list) {
+        gpu::holds_fp4(params_, list != 0) ? take_tiles<Fp4Record>(state, earlier, tiles.size(list != 0))
+                                           : take_tiles<Fp8Record>(state, earlier, tiles.size(list != 0));
       }
-      exchange(turn_).multiplied.arrive();
-      if (keys_before >= 0) add(sums, earlier, gpu::Progress(keys_before), values);
-      if (gpu::Progress(keys_before).is_long()) earlier.add_to(sums);
-      finish(sums, item);
+#pragma unroll 1
+      for (int turns = 2; turns > 0; --turns, state.keys_before += kKeys) {
+        const Turn turn = turn_.before(turns);
+        wait_for_weights(turn);
+        const Weights weights = load_weights(state, turn);
+        if (is_rare(state, turn)) rescale(state, earlier, turn);
+        if (turns == 2) hand_over({});
+        add(state, weights);
+        if (turns == 2) transpose(state);
+      }
+      if (gpu::Progress(state.keys_before - kKeys).is_long()) earlier.add_to(state.sums);
+      finish(state.sums, item);
       turn_.advance();
     });
   }
 
  private:
+  // Of an item. It starts with two tiles of zeros.
+  struct State {
+    Sums sums = {};
+    Slice values = {};  // transposed
+    Slice keys = {};
+    int keys_before = -2 * kKeys;  // the tile in `values`
+  };
+
+  struct Weights {
+    uint4 octets[kOctets];
+  };
+
+  template <class Record>
+  __device__ void take_tiles(State& state, Earlier& earlier, int tiles) {
+#pragma unroll 1
+    for (; tiles > 0; --tiles, cursor_.advance()) {
+      Stage& stage = storage_.stages[cursor_.stage];
+      const Turn turn = turn_.before(2);
+      stage.landed.wait(cursor_.parity);
+      wait_for_weights(turn);
+      const unsigned seen = stage.seen;
+      const Weights weights = load_weights(state, turn);
+      if (__builtin_expect(is_rare(state, turn, seen == 0), false)) {
+        if (__any_sync(Warp::kAll, seen == 0)) {
+          stage.read.arrive();
+          continue;
+        }
+        rescale(state, earlier, turn);
+      }
+      add(state, weights);
+      transpose(state);
+      state.keys.widen(Record{}, stage.records, segment_);
+      multiply(state.keys);
+      hand_over({seen, kUnit<Record>});
+      stage.read.arrive();
+      state.keys_before += kKeys;
+      turn_.advance();
+    }
+  }
+
+  __device__ void hand_over(typename Exchange<kHeads>::Contents contents) const {
+    if (threadIdx.x == 0) exchange(turn_).contents = contents;
+    exchange(turn_).multiplied.arrive();
+  }
+
+  __device__ void wait_for_weights(Turn turn) const { exchange(turn).weighed.wait(turn.parity()); }
+
   __device__ Exchange<kHeads>& exchange(Turn turn) const { return storage_.exchanges[turn.place()]; }
 
   __device__ void load_queries(const gpu::WorkItem& item) {
@@ -113,61 +152,60 @@ class Worker {
     }
   }
 
-  __device__ static void transpose(Slice& values, const Slice& keys) {
-    if constexpr (Shared::kHow == 0) {
+  __device__ static void transpose(State& state) {
 #pragma unroll
-      for (int i = 0; i < kKeys; ++i) values.pairs[i / 8][i % 8] = ptx::transposed_matrix(keys.pairs[i / 8][i % 8]);
-    } else {
-      const std::uint32_t one = Warp::lane() / 8 == Warp::lane() % 4 ? 0x3f80U << (Warp::lane() / 4 % 2 * 16) : 0;
-#pragma unroll
-      for (int i = 0; i < kKeys; i += 2) {
-        float d[4] = {};
-        gpu::add_product<__nv_bfloat16>(d, {one, 0, 0, one}, {keys.pairs[i / 8][i % 8], keys.pairs[i / 8][i % 8 + 1]});
-        values.pairs[i / 8][i % 8] = gpu::pack_pair<__nv_bfloat16>(d[0], d[1]);
-        values.pairs[i / 8][i % 8 + 1] = gpu::pack_pair<__nv_bfloat16>(d[2], d[3]);
-      }
-    }
+    for (int i = 0; i < kKeys; ++i)
+      state.values.pairs[i / 8][i % 8] = ptx::transposed_matrix(state.keys.pairs[i / 8][i % 8]);
   }
 
-  __device__ void load_factors(float (&factors)[2 * kOctets], Turn turn) const {
-    exchange(turn).weighed.wait(turn.parity());
-#pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet)
-      reinterpret_cast<float2*>(factors)[octet] = load_as<float2>(exchange(turn).factors + own_head(octet, 0));
-  }
-
-  __device__ static void rescale(Sums& sums, const float (&factors)[2 * kOctets]) {
-#pragma unroll
-    for (int i = 0; i < kOctets * kSteps * 4; ++i) sums[i] *= factors[HeadsAsColumns::query_index(i)];
-  }
-
-  // Of the turn before.
-  __device__ void add(Sums& sums, Earlier& earlier, gpu::Progress progress, const Slice& values) const {
-    earlier.advance(progress, sums);
-    alignas(8) float factors[2 * kOctets];
-    load_factors(factors, turn_.before());
-    uint4 weights[kOctets];
+  // Calls use(index, factor) for each of the lane's heads.
+  template <class Use>
+  __device__ void apply_factors(Sums& sums, Turn turn, Use use) const {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      weights[octet] =
-          ptx::load_matrices(exchange(turn_.before()).weights[8 * octet + Warp::lane() % 8] + Warp::lane() / 8 * 4);
-    }
-    bool rescales = false;
-    for (const float factor : factors) rescales |= factor != 1.0F;
-    if (__builtin_expect(__any_sync(Warp::kAll, rescales), false)) {
-      rescale(sums, factors);
+      const auto factors = load_as<float2>(exchange(turn).factors + own_head(octet, 0));
 #pragma unroll
-      for (int i = 0; i < 2 * kOctets && progress.is_long(); ++i) earlier.rescale(i, factors[i]);
+      for (int i = 0; i < 4 * kSteps; ++i) sums[4 * kSteps * octet + i] *= i % 2 == 0 ? factors.x : factors.y;
+      use(2 * octet, factors.x);
+      use(2 * octet + 1, factors.y);
     }
+  }
+
+  __device__ bool is_rare(const State& state, Turn turn, bool otherwise = false) const {
+    const bool rescales = (load_as<std::uint32_t>(exchange(turn).rescales) != 0) & (state.keys_before >= 0);
+    return __any_sync(Warp::kAll, otherwise | rescales | gpu::Progress(state.keys_before).starts_span());
+  }
+
+  __device__ void rescale(State& state, Earlier& earlier, Turn turn) const {
+    const gpu::Progress progress(state.keys_before);
+    earlier.advance(progress, state.sums);
+    apply_factors(state.sums, turn, [&](int index, float factor) {
+      if (progress.is_long()) earlier.rescale(index, factor);
+    });
+    __syncwarp();
+  }
+
+  __device__ Weights load_weights(const State& state, Turn turn) const {
+    Weights weights;
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const std::uint32_t* const row = exchange(turn).weights[8 * octet + Warp::lane() % 8] + Warp::lane() / 8 * 4;
+      weights.octets[octet] = ptx::load_matrices(state.keys_before >= 0 ? static_cast<const void*>(row) : &storage_.zeros);
+    }
+    return weights;
+  }
+
+  // Values are the rows of this product.
+  __device__ static void add(State& state, const Weights& weights) {
 #pragma unroll
     for (int i = 0; i < 2 * kOctets * kSteps; ++i) {
-      const int step = i % kSteps;
-      const int octet = i / kSteps % kOctets;
-      const int half = i / kSteps / kOctets;
-      const std::uint32_t* const first = values.pairs[2 * half] + 2 * step;
-      const std::uint32_t* const last = values.pairs[2 * half + 1] + 2 * step;
-      const uint4 own = weights[octet];
-      gpu::add_product<__nv_bfloat16>(*reinterpret_cast<float (*)[4]>(sums + 4 * (octet * kSteps + step)),
+      const int octet = i % kOctets;
+      const int step = i / kOctets % kSteps;
+      const int half = i / kOctets / kSteps;
+      const std::uint32_t* const first = state.values.pairs[2 * half] + 2 * step;
+      const std::uint32_t* const last = state.values.pairs[2 * half + 1] + 2 * step;
+      const uint4 own = weights.octets[octet];
+      gpu::add_product<__nv_bfloat16>(*reinterpret_cast<float (*)[4]>(state.sums + 4 * (octet * kSteps + step)),
                                       {first[0], first[1], last[0], last[1]},
                                       half == 0 ? uint2{own.x, own.y} : uint2{own.z, own.w});
     }
@@ -188,9 +226,8 @@ class Worker {
   }
 
   __device__ void finish(Sums& sums, gpu::WorkItem item) const {
-    alignas(8) float factors[2 * kOctets];
-    load_factors(factors, turn_);
-    rescale(sums, factors);
+    wait_for_weights(turn_);
+    apply_factors(sums, turn_, [](int, float) {});
     if constexpr (Shared::kJoins) {
       if (params_.pieces > 1) {
         const Join<kHeads> join(storage_.join, params_, item);
