@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "attention/params.h"
 #include "cuda/card.h"
@@ -31,12 +32,19 @@ inline constexpr int kUnionWarpSlots = 512;
 inline constexpr int kMaxUnionWarps = 32;
 inline constexpr int kMaxVotes = 64;  // one for each group that is sampled
 
-// Of clustered_kernel. More than eight need most of a GPC.
+// Of a cluster. More than eight need most of a GPC.
 inline constexpr int kMaxClusteredBlocks = 16;
 
-// The tokens that Hopper's kernels are tiled for. The portable kernel takes the others.
+// What the kernels that widen tokens to bfloat16 take for their format.
+struct WidenedKeys : HalfToken {};
+
 template <class Format>
-concept HopperToken = Format::kLatentValues == 512 && Format::kPlainValues == 64;
+inline constexpr bool kWidens = std::is_same_v<Format, WidenedKeys>;
+
+// The tokens that Hopper's narrow, wide and clustered kernels are tiled for. The sliced kernel takes widened ones, and
+// the portable kernel the others.
+template <class Format>
+concept HopperToken = Format::kLatentValues == 512 && Format::kPlainValues == 64 && !kWidens<Format>;
 
 // `backend` is a GPU's.
 inline Backend route_format(Backend backend, TokenFormat format) {
@@ -52,6 +60,9 @@ enum class AttentionKernel : std::uint8_t {
   kWide,      // and for 16-bit ones
   kClustered8,
   kClustered16,
+  kSliced8,  // these three for widened tokens alone
+  kSliced16,
+  kSliced32,
   kPortable
 };
 
@@ -64,13 +75,28 @@ struct ItemTile {
 };
 
 constexpr ItemTile tile_of(AttentionKernel kernel) {
-  return std::array<ItemTile, 7>{
-      {{16, 64}, {32, 64}, {64, 64}, {64, 64}, {8, 64}, {16, 64}, {32, 32}}}[static_cast<int>(kernel)];
+  return std::array<ItemTile, 10>{{{16, 64},
+                                   {32, 64},
+                                   {64, 64},
+                                   {64, 64},
+                                   {8, 64},
+                                   {16, 64},
+                                   {8, 32},
+                                   {16, 32},
+                                   {32, 32},
+                                   {32, 32}}}[static_cast<int>(kernel)];
 }
 
 constexpr bool is_clustered(AttentionKernel kernel) {
   return kernel == AttentionKernel::kClustered8 || kernel == AttentionKernel::kClustered16;
 }
+
+constexpr bool is_sliced(AttentionKernel kernel) {
+  return kernel >= AttentionKernel::kSliced8 && kernel <= AttentionKernel::kSliced32;
+}
+
+// With more heads the sliced kernel has no room to join pieces.
+inline constexpr int kMostJoinedHeads = 16;
 
 struct AttentionShape {
   int num_rows = 0;  // at least 1
@@ -80,6 +106,7 @@ struct AttentionShape {
   std::int64_t num_slots = 0;       // sparse: of both caches
   std::optional<int> num_requests;  // with a q_indptr
   bool is_packed = false;           // a tile holds FP8 values: the tokens are packed, and not widened
+  bool is_widened = false;
   bool batch_invariant = false;
   bool workspace_is_clean = false;
 

@@ -1,6 +1,8 @@
 // Sparse attention's route: its slabs, their kernels and pieces, and a second way for large ones.
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cstdlib>
 
 #include "attention/gpu/scratch.h"
 #include "attention/route.h"
@@ -142,9 +144,71 @@ UnpackingStep unpacking_step(const AttentionShape& shape, int items, const Card&
           .attention = sparse_step(kWide, shape, items, 0, card)};
 }
 
+int knob(const char* n, int d) {
+  const char* v = std::getenv(n);
+  return v && *v != '0' ? std::atoi(v) : d;
+}
+
+// What the sliced kernel takes for a tile, for an item besides, and to join pieces. Only the ratios matter.
+struct SlicedCosts {
+  AttentionKernel kernel;
+  int tile;
+  int item;
+  int join;
+};
+constexpr std::array<SlicedCosts, 3> kSlicedCosts{
+    {{kSliced8, 45, 100, 50}, {kSliced16, 52, 110, 120}, {kSliced32, 80, 150, 0}}};
+
+// The tile of heads and the pieces that finish soonest. A split row's clusters must all run at once.
+AttentionStep sliced_step(const AttentionShape& shape, const Card& card, const CountClusters& count_clusters) {
+  AttentionStep best;
+  std::int64_t best_time = INT64_MAX;
+  for (const SlicedCosts& costs : kSlicedCosts) {
+    const ItemTile tile = tile_of(costs.kernel);
+    if (knob("S_HEADS", tile.queries) != tile.queries) continue;
+    const int clusters = shape.num_rows * ceil_div(shape.num_heads, tile.queries);
+    const int tiles = std::max(
+        ceil_div(shape.max_length - shape.extra_length, tile.keys) + ceil_div(shape.extra_length, tile.keys), 1);
+    const int largest = knob("S_PIECES", card.is_whole() ? kMaxClusteredBlocks : kPortableClusterBlocks);
+    const bool splits = !shape.batch_invariant && tile.queries <= kMostJoinedHeads;
+    int pieces = splits ? std::clamp(card.sms / clusters, 1, std::min(largest, tiles)) : 1;
+    while (pieces > 1 && count_clusters(pieces) < clusters) --pieces;
+    const int each = ceil_div(tiles, pieces);
+    pieces = ceil_div(tiles, each);  // as few as are that short
+    const std::int64_t time = ceil_div(clusters * pieces, card.sms) * (std::int64_t{each} * costs.tile + costs.item) +
+                              (pieces > 1 ? costs.join : 0);
+    if (shape.batch_invariant || time < best_time) {
+      best = {.kernel = costs.kernel,
+              .blocks = std::min(clusters * pieces, card.sms),
+              .items = clusters * pieces,
+              .pieces = pieces};
+      best_time = time;
+    }
+    if (tile.queries >= shape.num_heads) break;
+  }
+  return best;
+}
+
+// A last round that leaves most SMs idle becomes a slab of its own, in pieces.
+SparseRoute route_sliced(AttentionShape shape, const Card& card, const CountClusters& count_clusters) {
+  const AttentionStep whole = sliced_step(shape, card, count_clusters);
+  const int row_items = whole.items / shape.num_rows;
+  const int tail = whole.items % card.sms;
+  if (!shape.batch_invariant && shape.max_length > card.tuning.min_split_keys && whole.items - tail >= row_items &&
+      tail * 100 <= card.sms * card.tuning.max_tail_percent)
+    shape.num_rows = (whole.items - tail) / row_items;
+  SparseRoute route{.rows = shape.num_rows, .by_row = sliced_step(shape, card, count_clusters)};
+  if (shape.num_heads > kMostNarrowQueries && route.by_row.pieces == 1 && may_unpack(shape, card) &&
+      !knob("S_NOUNPACK", 0))
+    route.by_unpacking =
+        unpacking_step(shape, shape.num_rows * ceil_div(shape.num_heads, tile_of(kWide).queries), card);
+  return route;
+}
+
 }  // namespace
 
 SparseRoute route_sparse(AttentionShape shape, Backend backend, const Card& card, const CountClusters& count_clusters) {
+  if (shape.is_widened && backend == Backend::kHopper) return route_sliced(shape, card, count_clusters);
   shape.num_rows = slab_rows(shape, backend, card);
   SparseRoute route{.rows = shape.num_rows};
   const AttentionKernel kernel = sparse_kernel(shape, backend, card.tuning);

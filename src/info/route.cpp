@@ -177,6 +177,7 @@ KernelLaunch attention_launch(const gpu::AttentionStep& step, const char* choice
   if (step.kernel == kWide) launch.kernel = "wide_kernel";
   if (step.kernel == kPortable) launch.kernel = "attention_kernel";
   if (is_clustered(step.kernel)) launch.kernel = "clustered_kernel";
+  if (is_sliced(step.kernel)) launch.kernel = "sliced_kernel";
   return launch;
 }
 
@@ -215,6 +216,7 @@ Launches sparse_attention(Sizes& sizes, Backend backend, const Card& card, const
   gpu::AttentionShape whole = attention_shape(sizes, "k");
   whole.extra_length = sizes.optional("extra_k", 0, kMaxRowLength).value_or(0);
   whole.max_length += whole.extra_length;
+  whole.is_widened = sizes.flag("widened");
   whole.num_slots = sizes.optional("slots", 0, INT32_MAX).value_or(0);
   Launches launches;
   gpu::for_sparse_slabs(whole, backend, card, count_clusters, [&](int, const gpu::SparseRoute& route) {
@@ -240,11 +242,25 @@ Launches sparse_attention(Sizes& sizes, Backend backend, const Card& card, const
   return launches;
 }
 
-Launches gqa(Sizes& sizes, const Card& card) {
-  const gpu::AttentionShape shape = attention_shape(sizes, "k");
+Launches gqa(Sizes& sizes, bool has_blocks, Backend backend, const Card& card) {
+  gpu::AttentionShape shape = attention_shape(sizes, "k");
   const int key_heads = sizes.optional("key_heads", 1, shape.num_heads).value_or(1);
-  const gpu::AttentionStep step = route_gqa(shape, key_heads, sizes.optional("dim", 128, 256).value_or(128), card);
-  Launches launches{{"gqa_kernel", {{"blocks", step.blocks}, {"pieces", step.pieces}}}};
+  const int dim = sizes.optional("dim", 128, 256).value_or(128);
+  if (has_blocks) shape.num_requests = sizes.optional("requests", 0, kMaxRequests);
+  const int block_size = has_blocks ? sizes.optional("block_size", 1, kMaxRowLength).value_or(128) : 1;
+  if (const auto step = route_by_block(shape, key_heads, dim, block_size, backend, card)) {
+    Launches launches = step->clears ? Launches{clearing()} : Launches{};
+    for (int row = 0; row < shape.num_rows; row += step->slab_rows) {
+      launches.push_back({"list_readers_kernel", {{"slab_rows", lesser(step->slab_rows, shape.num_rows - row)}}});
+      for (int head = 0; head < key_heads; ++head) {
+        launches.push_back({"by_block_kernel", {{"blocks", step->blocks}}});
+        launches.push_back({"merge_picks_kernel", {{"blocks", step->blocks}}});
+      }
+    }
+    return launches;
+  }
+  const gpu::GqaStep step = route_gqa(shape, key_heads, dim, card);
+  Launches launches{{"gqa_kernel", {{"blocks", step.blocks}, {"pieces", step.pieces}, {"warps", step.warps}}}};
   add_merge(launches, step);
   return launches;
 }
@@ -269,7 +285,7 @@ Launches route(const std::string& call, const NamedNumbers& numbers, Backend bac
   } else if (call == "sparse_mla_attention") {
     launches = sparse_attention(sizes, backend, card, count_clusters);
   } else if (call == "sparse_attention" || call == "block_sparse_attention") {
-    launches = gqa(sizes, card);
+    launches = gqa(sizes, call.starts_with("block"), backend, card);
   } else if (call == "prepare_queries" || call == "prepare_step") {
     launches = prepare(sizes, card);
   } else {

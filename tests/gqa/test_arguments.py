@@ -7,6 +7,7 @@ import kvsieve
 from support.attention_checks import assert_identical, bad_value, check, check_refusals, marked_outputs, run
 from support.attention_inputs import spread, transposed
 from support.gqa_inputs import make_block_batch, make_slot_batch
+from support.routes import A100, kernels
 
 
 @pytest.mark.parametrize("dtypes", ["bf16", "f16_fp8"])
@@ -93,8 +94,17 @@ def test_a_small_batch_is_split_and_a_large_one_is_not():
         return kvsieve.route("sparse_attention", card=card, heads=64, key_heads=4, k=2048, **sizes)
 
     assert [launch.kernel for launch in launches(rows=1)] == ["gqa_kernel", "merge_partials_kernel"]
-    assert launches(rows=1)[0].choices == {"blocks": 128, "pieces": 32}
+    assert launches(rows=1)[0].choices == {"blocks": 128, "pieces": 32, "warps": 4}
     assert [launch.choices["pieces"] for launch in launches(rows=4096) + launches(rows=1, batch_invariant=True)] == [
         1,
         1,
     ]
+
+
+def test_only_a_prompt_on_hopper_is_attended_block_by_block():
+    sizes = {"rows": 294, "heads": 8, "key_heads": 2, "k": 640, "requests": 5}
+    assert kernels("block_sparse_attention", **sizes) == ["list_readers", *["by_block", "merge_picks"] * 2]
+    for other in ({"requests": 74}, {"rows": 255}, {"block_size": 64}, {"batch_invariant": True}, {"card": A100}):
+        assert kernels("block_sparse_attention", **sizes | other) == ["gqa"]
+    slabs = kernels("block_sparse_attention", rows=1200, heads=16, k=33 * 128, requests=2).count("list_readers")
+    assert slabs == 2

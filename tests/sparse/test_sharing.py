@@ -20,15 +20,25 @@ from support.attention_checks import (
 from support.attention_inputs import spread
 from support.inputs import seeded
 from support.routes import kernels
-from support.sparse_inputs import EVERY_FORMAT, EVERY_LAYOUT, FORMATS, OPTIONS, SPARE_STEP, make_sparse_batch, split
+from support.sparse_inputs import (
+    EVERY_FORMAT,
+    EVERY_LAYOUT,
+    FORMATS,
+    OPTIONS,
+    SPARE_STEP,
+    V41_FORMATS,
+    make_sparse_batch,
+    split,
+)
 
 ROWS = 1056  # whole rounds of an H100's SMs, so that no row is split
-PACKINGS = pytest.mark.parametrize("format", ["v32", "v4"])
+PACKINGS = pytest.mark.parametrize("format", ["v32", "v4", "v41", "v41_fp4_new"])
 
 
 def test_the_shapes_reach_both_second_ways():
     assert "union" in kernels("sparse_mla_attention", rows=ROWS, heads=1, k=200)
     assert "unpack" in kernels("sparse_mla_attention", rows=ROWS // 2, heads=33, k=200, packed=True)
+    assert "unpack" in kernels("sparse_mla_attention", rows=ROWS // 2, heads=40, k=200, widened=True)
 
 
 def make_alike(slots, cache, pool, seed=0):
@@ -60,7 +70,7 @@ def shares(batch):
 def test_alike_rows_with_no_option_and_with_all(backend, format, heads):
     batch = alike_batch(backend.device, format=format, heads=heads)
     check(batch)
-    assert shares(batch) or backend.name != "hopper"
+    assert shares(batch) or backend.name != "hopper" or format in V41_FORMATS
     check_with_max_logits(alike_batch(backend.device, rows=ROWS + 3, format=format, heads=heads, options=OPTIONS))
 
 
@@ -147,11 +157,13 @@ def test_any_large_batch(backend, seed):
 def unpacked(batch):
     """The same tokens in caches of bfloat16."""
 
-    def parts(cache):
+    def parts(cache, format):
         slots = torch.arange(cache.shape[0] * cache.shape[1], device=cache.device)
-        return split(kvsieve.gather_mla_tokens(cache, slots).unflatten(0, cache.shape[:2]))
+        return split(kvsieve.gather_mla_tokens(cache, slots, format=format).unflatten(0, cache.shape[:2]))
 
-    (ckv, kpe), (extra_ckv, extra_kpe) = parts(batch.ckv), parts(batch.extra_ckv)
+    spec = FORMATS[batch.format]
+    ckv, kpe = parts(batch.ckv, spec.packing)
+    extra_ckv, extra_kpe = parts(batch.extra_ckv, spec.beside or spec.packing)
     return batch.replace(format="bf16", ckv=ckv, kpe=kpe, extra_ckv=extra_ckv, extra_kpe=extra_kpe)
 
 

@@ -31,6 +31,18 @@ def test_the_shapes_reach_each_of_hoppers_kernels_split_and_whole():
     assert reached >= {("clustered_kernel", 8, True), ("clustered_kernel", 16, True)}
 
 
+def test_the_shapes_reach_each_kernel_for_v41():
+    launches = [
+        kvsieve.route("sparse_mla_attention", card=H100, rows=rows, heads=heads, k=k, widened=True)[-1]
+        for rows, k in ROWS_AND_K.values()
+        for heads in (5, 16, 24)
+    ]
+    reached = {(kernel, choices["tile_queries"], choices["pieces"] > 1) for kernel, choices in launches}
+    assert reached == {
+        ("sliced_kernel", *tile) for tile in [(8, False), (8, True), (16, False), (16, True), (32, False)]
+    }
+
+
 @pytest.mark.gpu
 @EVERY_FORMAT
 @pytest.mark.parametrize("heads", [1, 5, 16, 24, 64, 100, 128])
@@ -130,6 +142,15 @@ def test_the_longest_list(backend, heads):
     slots = batch.slots.new_full((1, 2**24), -1)
     slots[0, 2**18 - 1 :: 2**18] = batch.slots[0]
     assert_close(run(batch.replace(slots=slots)), exact(batch), rounded_at=batch.rounded_at)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "heads"), [("v41", 8), ("v41_fp4_new", 16), ("v41_fp4", 24)])
+def test_whole_rows_on_either_side_of_where_sums_are_set_aside(backend, format, heads):
+    counts = [8191, 8192, 8193, 8224, 8225, 8257, 16385, 25_000]
+    batch = make_sparse_batch(backend.device, len(counts), counts[-1], format=format, heads=heads)
+    batch = batch.with_queries(lambda q: q * 4).replace(slot_counts=batch.ints(counts))
+    check(batch, batch_invariant=True)
 
 
 @pytest.mark.gpu

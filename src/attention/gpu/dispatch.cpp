@@ -6,10 +6,7 @@
 #include "attention/gpu/kernels.h"
 #include "cuda/counters.h"
 
-#include <cstdlib>
 namespace kvsieve::gpu {
-void launch_sliced(const DeviceFacts& device, const SparseLaunch& params, int heads, int blocks, int knob, void* stream);
-static int knob(const char* n, int d) { const char* v = std::getenv(n); return v && *v != '0' ? std::atoi(v) : d; }
 namespace {
 
 AttentionShape shape_of(const QueryParams& params, int max_length, std::optional<int> num_requests,
@@ -19,6 +16,7 @@ AttentionShape shape_of(const QueryParams& params, int max_length, std::optional
           .max_length = max_length,
           .num_requests = num_requests,
           .is_packed = is_packed(params.format) && !is_widened(params.format),
+          .is_widened = is_widened(params.format),
           .batch_invariant = params.batch_invariant,
           .workspace_is_clean = context.workspace_is_clean};
 }
@@ -30,6 +28,7 @@ void launch(const DeviceFacts& device, const Launch& params, const AttentionStep
   if (step.kernel == kNarrow64) return launch_narrow<kNarrow64>(device, params, step, stream);
   if constexpr (std::is_same_v<Launch, SparseLaunch>) {
     if (is_clustered(step.kernel)) return launch_clustered(device, params, step, stream);
+    if (is_sliced(step.kernel)) return launch_sliced(device, params, step, stream);
   }
   if constexpr (!std::is_same_v<Launch, UnionLaunch>) {
     if (step.kernel == kNarrow16) return launch_narrow<kNarrow16>(device, params, step, stream);
@@ -60,9 +59,11 @@ SparseParams slab_of(SparseParams params, int first_row, int rows) {
 void attend_slab(const DeviceFacts& device, const SparseParams& params, const SparseRoute& route,
                  const Context& context) {
   const AttentionStep& step = route.by_row;
-  const int query_tiles = ceil_div(int{params.num_heads}, tile_of(step.kernel).queries);
+  const auto query_tiles = [&](const AttentionStep& of) {
+    return ceil_div(int{params.num_heads}, tile_of(of.kernel).queries);
+  };
   SparseLaunch rows{
-      params, AttentionScratch::at(context.workspace, step.partials), step.items, query_tiles, step.pieces, {}};
+      params, AttentionScratch::at(context.workspace, step.partials), step.items, query_tiles(step), step.pieces, {}};
   if (const auto& by_union = route.by_union) {
     const WorkspacePart votes = votes_part(step.partials, by_union->sampled_groups);
     rows.votes = {votes.in<int>(context.workspace), by_union->sampled_groups};
@@ -78,12 +79,13 @@ void attend_slab(const DeviceFacts& device, const SparseParams& params, const Sp
     launch(device, groups, other, context.stream);
   } else if (const auto& by_unpacking = route.by_unpacking) {
     rows.votes = {votes_part(0, 1).in<int>(context.workspace), 1};
-    const UnpackedLaunch unpacked{
-        rows, UnpackedTokens::at(context.workspace, votes_part(0, 1), params.lists[0].cache.num_slots,
-                                 params.lists[1].cache.num_slots)};
+    const AttentionStep& other = by_unpacking->attention;
+    const UnpackedLaunch unpacked{{params, rows.scratch, other.items, query_tiles(other), other.pieces, rows.votes},
+                                  UnpackedTokens::at(context.workspace, votes_part(0, 1),
+                                                     params.lists[0].cache.num_slots, params.lists[1].cache.num_slots)};
     unpack_tokens(device, unpacked, *by_unpacking, context.stream);
     launch(device, rows, step, context.stream);
-    launch_wide(device, unpacked, by_unpacking->attention, context.stream);
+    launch_wide(device, unpacked, other, context.stream);
   } else {
     launch(device, rows, step, context.stream);
   }
@@ -119,18 +121,6 @@ void attend(Backend backend, const SparseParams& params, const Context& context)
   AttentionShape shape = shape_of(params, params.lists[0].width + params.lists[1].width, std::nullopt, context);
   shape.extra_length = params.lists[1].width;
   shape.num_slots = std::int64_t{params.lists[0].cache.num_slots} + params.lists[1].cache.num_slots;
-  if (is_widened(params.format) && !knob("S_OLD", 0)) {
-    int heads = shape.num_heads <= 8 || shape.num_rows * ceil_div(shape.num_heads, 8) <= 32 ? 8 : 16;
-    if (shape.num_heads > 16 && shape.num_rows * ceil_div(shape.num_heads, 16) > card.sms) heads = 32;
-    if (shape.batch_invariant) heads = shape.num_heads <= 8 ? 8 : shape.num_heads <= 16 ? 16 : 32;
-    heads = knob("S_HEADS", heads);
-    const int qt = ceil_div(shape.num_heads, heads), clusters = qt * shape.num_rows;
-    const int tiles = std::max(ceil_div(shape.max_length, 32), 1);
-    int pieces = heads == 32 || shape.batch_invariant ? 1 : std::max(1, std::min({knob("S_PIECES", 16), tiles, card.sms / clusters}));
-    while (pieces > 1 && (resident_attention_clusters(pieces) < clusters || ceil_div(tiles, pieces - 1) == ceil_div(tiles, pieces))) --pieces;
-    const SparseLaunch rows{params, AttentionScratch::at(context.workspace, 0), clusters * pieces, qt, pieces, {}};
-    return launch_sliced(device, rows, heads, std::min(rows.num_items, card.sms), knob("S_KNOB", 0), context.stream);
-  }
   for_sparse_slabs(shape, backend, card, resident_attention_clusters, [&](int first_row, const SparseRoute& route) {
     attend_slab(device, slab_of(params, first_row, route.rows), route, context);
   });

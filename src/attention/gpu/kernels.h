@@ -51,6 +51,7 @@ void launch_wide(const DeviceFacts& device, const Launch& params, const Attentio
 template <>
 void launch_wide(const DeviceFacts& device, const UnpackedLaunch& params, const AttentionStep& step, void* stream);
 void launch_clustered(const DeviceFacts& device, const SparseLaunch& params, const AttentionStep& step, void* stream);
+void launch_sliced(const DeviceFacts& device, const SparseLaunch& params, const AttentionStep& step, void* stream);
 template <class Launch>
 void launch_portable(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream);
 

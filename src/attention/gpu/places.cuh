@@ -179,11 +179,10 @@ class KeyPlace<UnionLaunch> {
   }
 
   __device__ unsigned octets() const { return octets_; }
-  __device__ bool is_extra() const { return key_ >= Unions::kExtra; }
 
   // No cache has the slot that kNoKey leaves.
   __device__ const std::uint16_t* part(const SparseParams& params, bool is_rest) const {
-    return KeyPlace<SparseLaunch>(key_ & ~Unions::kExtra, is_extra()).part(params, is_rest);
+    return KeyPlace<SparseLaunch>(key_ & ~Unions::kExtra, key_ >= Unions::kExtra).part(params, is_rest);
   }
 
  private:

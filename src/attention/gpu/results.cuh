@@ -67,6 +67,13 @@ class ResultRow {
     }
   }
 
+  // Of a whole result, from `first` on, which is a multiple of four.
+  template <class Half>
+  __device__ void write_four(unsigned first, float4 four) const {
+    __builtin_assume(__isGlobal(values_));
+    static_cast<uint2*>(values_)[first / 4] = {pack_pair<Half>(four.x, four.y), pack_pair<Half>(four.z, four.w)};
+  }
+
   // The lane's 16 bytes, of those that four lanes write from byte `first` on.
   __device__ void write_chunk(unsigned first, uint4 chunk) const {
     __builtin_assume(__isGlobal(values_));

@@ -14,9 +14,9 @@ namespace kvsieve::gpu {
 template <AttentionKernel kWhich, auto kKernel, class Storage, class... Args>
 void launch_attention(const DeviceFacts& device, const AttentionStep& step, void* stream, const Args&... args) {
   static_assert(tile_of(kWhich) == ItemTile{Storage::kTileQueries, Storage::kTileKeys});
-  launch_dependent<kKernel, sizeof(Storage)>(
-      device, {step.blocks, Storage::kThreads, sizeof(Storage), is_clustered(kWhich) ? step.pieces : 0}, stream,
-      args...);
+  const int cluster_blocks = is_clustered(kWhich) || (is_sliced(kWhich) && step.pieces > 1) ? step.pieces : 0;
+  launch_dependent<kKernel, sizeof(Storage)>(device, {step.blocks, Storage::kThreads, sizeof(Storage), cluster_blocks},
+                                             stream, args...);
 }
 
 // Calls call(Half{}, Format{}), if the format meets its constraint. Packed tokens go with bfloat16 queries.
@@ -27,7 +27,9 @@ void with_half_and_format(const Params& params, Call call) {
                   "16 for each of 4 warps");
     if constexpr (WidenedToken<Format>) {
       static_assert(Fp4Token<Format> || Fp8Token<Format>);
-      if constexpr (!std::is_base_of_v<AttentionParams, Params>) call(__nv_bfloat16{}, WidenedKeys{});
+      if constexpr (!std::is_base_of_v<AttentionParams, Params>) {
+        if constexpr (std::is_invocable_v<Call, __nv_bfloat16, WidenedKeys>) call(__nv_bfloat16{}, WidenedKeys{});
+      }
     } else if constexpr (!std::is_invocable_v<Call, __nv_bfloat16, Format>) {
       return;
     } else if constexpr (Format::kIsPacked) {

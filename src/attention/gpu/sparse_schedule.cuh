@@ -42,6 +42,13 @@ __device__ __forceinline__ void give_keys(const Launch& params, WorkItem& item) 
   item.end_key = item.common_end = lesser(item.first_key + piece_keys, length);
 }
 
+// While the counts are read. A thread takes eight of the row's first entries.
+__device__ __forceinline__ void warm_slots(const SlotList& list, int row, int thread) {
+  const int entry = 8 * thread;
+  if (entry < list.width)
+    ptx::prefetch_to_l1(list.slots.shifted(row * list.row_stride + entry * list.slots.stride).data);
+}
+
 // Lives in shared memory, and has the methods of DenseSchedule. With kTrims an item ends at its last seen key, for a
 // kernel that cannot pass over empty tiles.
 template <class Launch, int kTileQueries, int kTileKeys, bool kTrims>

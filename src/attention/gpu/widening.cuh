@@ -1,4 +1,4 @@
-// Loads tokens whose values are exact in bfloat16 into a tile of 16-bit keys, so that the kernels for those serve them.
+// Loads tokens whose values are exact in bfloat16 into a tile of 16-bit keys, so that the portable kernel serves them.
 //
 // A lane copies its codes and scales to where its own values will be, and then widens them in place. No lane touches
 // another's bytes, so none waits for another.
@@ -11,19 +11,14 @@
 #include <type_traits>
 
 #include "attention/gpu/halves.cuh"
+#include "attention/route.h"
 #include "attention/sparse_params.h"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
 
 namespace kvsieve::gpu {
 
-// What a kernel takes for its format if the caches hold widened tokens.
-struct WidenedKeys : HalfToken {};
-
-template <class Format>
-inline constexpr bool kWidens = std::is_same_v<Format, WidenedKeys>;
-
-// The two encodings that TokenPart is written for.
+// The two encodings that the kernels are written for.
 template <class Format>
 concept Fp4Token = std::is_same_v<typename Format::Code, E2m1> && std::is_same_v<typename Format::Scale, E4m3Scale> &&
                    Format::kValuesPerScale == 16 && Format::kValueBytes == 256;
@@ -37,6 +32,11 @@ __device__ __forceinline__ bool holds_fp4(const SparseParams& params, bool is_ex
     return TokenFormats::is(list.cache.format, []<class Format>(Format) { return Fp4Token<Format>; });
   };
   return is_extra ? holds(params.lists[1]) : holds(params.lists[0]);
+}
+
+// A UE8M0 scale in bfloat16. The top bit of the mantissa makes 2^-127 of the smallest byte, and NaN of the largest.
+__device__ __forceinline__ std::uint32_t bfloat_of_ue8m0(std::uint32_t byte) {
+  return byte << 7 | ((byte + 1 & 0xfeU) == 0 ? 0x40U : 0U);
 }
 
 // A warp takes four tokens, and a lane four pieces of 16 values, 64 values apart. Eight neighbouring lanes have two
@@ -84,7 +84,7 @@ class TokenPart {
       const auto all = load_as<uint2>(second_);
       const std::uint32_t scales = ptx::permute(all.x, all.y, 0x6420 + 0x1111 * (quarter() / 2));
       for_pieces<uint4>([&](int i, uint4 codes) {
-        const std::uint32_t scale = from_ue8m0(scales >> 8 * i & 0xffU);
+        const std::uint32_t scale = bfloat_of_ue8m0(scales >> 8 * i & 0xffU) * 0x10001U;
         store_as(first_ + i * stride_, times(from_e4m3(codes.x, codes.y), scale));
         store_as(second_ + i * stride_, times(from_e4m3(codes.z, codes.w), scale));
       });
@@ -112,11 +112,6 @@ class TokenPart {
   __device__ static std::uint32_t to_bfloat(std::uint32_t halves) {
     const float2 pair = __half22float2(reinterpret_cast<const __half2&>(halves));
     return pack_pair<__nv_bfloat16>(pair.x, pair.y);
-  }
-
-  // Twice. The top bit of the mantissa makes 2^-127 of the smallest byte, and NaN of the largest.
-  __device__ static std::uint32_t from_ue8m0(std::uint32_t byte) {
-    return (byte << 7 | ((byte + 1 & 0xfeU) == 0 ? 0x40U : 0U)) * 0x10001U;
   }
 
   __device__ static uint4 from_e4m3(std::uint32_t first, std::uint32_t second) {

@@ -1,5 +1,5 @@
-// Grouped-query attention with mma.sync, for compute capability 8.0 and later. A block's warps attend to an item's tiles
-// in turn, and then each joins a part of their results.
+// Grouped-query attention with mma.sync, for compute capability 8.0 and later. A block's warps attend to an item's
+// tiles in turn, and then each joins a part of their results.
 #include <cfloat>
 #include <cstdint>
 
@@ -112,12 +112,11 @@ __global__ void __launch_bounds__(gpu::max_gqa_warps(kDim) * Warp::kThreads, 1)
 #pragma unroll
     for (int i = 0; i < 2 * Attention::kSteps; ++i) {
       const float* const sums = attention.sums + 4 * i;
-      result.sums[i][Warp::lane()] = {sums[0] * totals[0].scale, sums[1] * totals[0].scale,
-                                                    sums[2] * totals[1].scale, sums[3] * totals[1].scale};
+      result.sums[i][Warp::lane()] = {sums[0] * totals[0].scale, sums[1] * totals[0].scale, sums[2] * totals[1].scale,
+                                      sums[3] * totals[1].scale};
     }
     if (Warp::lane() % 4 < 2)
-      result.lses[Warp::lane() / 4 + Warp::lane() % 4 * 8] =
-          Warp::lane() % 4 == 0 ? totals[0].lse : totals[1].lse;
+      result.lses[Warp::lane() / 4 + Warp::lane() % 4 * 8] = Warp::lane() % 4 == 0 ? totals[0].lse : totals[1].lse;
     __syncthreads();  // the warps' results are written
     join<Half, kIsFp8>(storage, params, item, key_head, warp);
     __syncthreads();  // and read
@@ -154,7 +153,8 @@ void attend(Backend backend, const GqaParams& params, const Context& context) {
   const int tiles = ceil_div(params.heads_per_key, kGqaQueries);
   const portable::GqaLaunch items{params,     AttentionScratch::at(context.workspace, step.partials),
                                   step.items, step.pieces,
-                                  tiles,      tiles * params.num_key_heads, step.warps};
+                                  tiles,      tiles * params.num_key_heads,
+                                  step.warps};
   with_half(params, [&]<class Half>(Half) {
     const auto small = params.is_fp8 ? launch<Half, 128, true> : launch<Half, 128, false>;
     const auto large = params.is_fp8 ? launch<Half, 256, true> : launch<Half, 256, false>;

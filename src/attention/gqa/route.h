@@ -39,12 +39,13 @@ inline GqaStep route_gqa(const AttentionShape& shape, int key_heads, int head_di
   constexpr int kMostSmItems = 4;          // that run at once
   constexpr std::size_t kReserved = 1024;  // by the driver for each block, of which the card's limit allows for one
   const std::size_t shared_bytes = card.facts.max_shared_bytes - (kMostSmItems - 1) * kReserved;
-  const int sm_warps =
-      std::min(knob("G_SM", max_gqa_warps(head_dim)), static_cast<int>(shared_bytes / gqa_warp_bytes(head_dim, shape.is_packed)));
+  const int sm_warps = std::min(knob("G_SM", max_gqa_warps(head_dim)),
+                                static_cast<int>(shared_bytes / gqa_warp_bytes(head_dim, shape.is_packed)));
   const int whole_items = shape.num_rows * key_heads * ceil_div(shape.num_heads / key_heads, kGqaQueries);
   const int tiles = std::max(ceil_div(shape.max_length, gqa_tile(shape.is_packed).keys), 1);
   const bool splits = !shape.batch_invariant && shape.max_length > card.tuning.min_split_keys;
-  const int most = std::min({knob("G_SPLIT", 1) * card.sms / whole_items, max_partials(card.sms) / shape.queries(), ceil_div(tiles, knob("G_LEAST", kUsualWarps))});
+  const int most = std::min({knob("G_SPLIT", 1) * card.sms / whole_items, max_partials(card.sms) / shape.queries(),
+                             ceil_div(tiles, knob("G_LEAST", kUsualWarps))});
   const auto as_few_as_are_that_short = [](int work, int parts) { return ceil_div(work, ceil_div(work, parts)); };
 
   GqaStep step;
@@ -61,22 +62,23 @@ inline GqaStep route_gqa(const AttentionShape& shape, int key_heads, int head_di
 }
 
 // A prompt's rows pick each block many times between them, however unlike their picks are.
-inline std::optional<by_block::Step> route_by_block(const AttentionShape& shape, int key_heads, int head_dim, int block_size,
-                                                    Backend backend, const Card& card) {
+inline std::optional<by_block::Step> route_by_block(const AttentionShape& shape, int key_heads, int head_dim,
+                                                    int block_size, Backend backend, const Card& card) {
   constexpr int kMinSlabRows = 256;
   constexpr int kMinRequestRows = 16;  // on average
   constexpr int kMinHeadsPerKey = 4;
   const int heads_per_key = shape.num_heads / key_heads;
-  if (knob("G_OLD", 0) || backend != Backend::kHopper || shape.batch_invariant || head_dim != by_block::kDim || block_size != by_block::kKeys ||
-      heads_per_key < kMinHeadsPerKey || shape.max_length == 0 || shape.num_rows / kMinRequestRows < shape.requests())
+  if (knob("G_OLD", 0) || backend != Backend::kHopper || shape.batch_invariant || head_dim != by_block::kDim ||
+      block_size != by_block::kKeys || heads_per_key < kMinHeadsPerKey || shape.max_length < block_size ||
+      shape.num_rows / kMinRequestRows < shape.requests())
     return std::nullopt;
   const std::size_t row_bytes = shape.max_length / block_size * by_block::Scratch::pick_bytes(key_heads, heads_per_key);
-  const int most_rows = std::min(static_cast<int>(by_block::Scratch::room() / row_bytes), knob("G_ROWS", by_block::kMaxSlabRows));
+  const int most_rows =
+      std::min(static_cast<int>(by_block::Scratch::room() / row_bytes), knob("G_ROWS", by_block::kMaxSlabRows));
   if (std::min(most_rows, shape.num_rows) < kMinSlabRows) return std::nullopt;
   const int blocks = (card.is_whole() ? 2 : 1) * card.sms;
   return by_block::Step{.slab_rows = ceil_div(shape.num_rows, ceil_div(shape.num_rows, most_rows)),
                         .blocks = blocks,
-                        .merge_blocks = blocks,
                         .item_queries = knob("G_ITEM", 512),
                         .clears = !shape.workspace_is_clean};
 }

@@ -184,10 +184,12 @@ class WarpAttention {
         const int square = i / 2 % kSquares;
         const uint4 bytes = tiles_.keys.square(16 * step, 16 * square);
         add_product<__half>(logits + 8 * square, queries_[step], gpu::widen_e4m3(bytes.x), gpu::widen_e4m3(bytes.y));
-        add_product<__half>(logits + 8 * square, queries_[step + 1], gpu::widen_e4m3(bytes.z), gpu::widen_e4m3(bytes.w));
+        add_product<__half>(logits + 8 * square, queries_[step + 1], gpu::widen_e4m3(bytes.z),
+                            gpu::widen_e4m3(bytes.w));
       }
 #pragma unroll
-      for (int i = 0; i < 8 * kSquares; ++i) logits[i] = logits[i] * (i / 2 % 2 == 0 ? units_.x : units_.y) * key_scale_;
+      for (int i = 0; i < 8 * kSquares; ++i)
+        logits[i] = logits[i] * (i / 2 % 2 == 0 ? units_.x : units_.y) * key_scale_;
     } else {
       Square odd = {};
 #pragma unroll

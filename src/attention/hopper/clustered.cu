@@ -5,7 +5,6 @@
 #include "attention/hopper/clustered/summer.cuh"
 #include "attention/hopper/clustered/weigher.cuh"
 #include "attention/hopper/jobs.cuh"
-#include "attention/hopper/widening_feed.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/cluster.cuh"
 
@@ -14,23 +13,16 @@ namespace {
 
 using gpu::SparseLaunch;
 
-// By the block, while the counts are read.
-__device__ void warm_slots(const SlotList& list, int row) {
-  const int entry = 8 * static_cast<int>(threadIdx.x);
-  if (entry < list.width)
-    ptx::prefetch_to_l1(list.slots.shifted(row * list.row_stride + entry * list.slots.stride).data);
-}
-
 template <class Shared>
 __device__ void load_tiles(Shared& storage, const SparseLaunch& params, const gpu::WorkItem& item) {
   const WarpRows rows;
   const KeyRuns none{};
   gpu::wait_for_earlier_kernels();
-  FeedOf<typename Shared::Format, SparseLaunch> feed(params, none, item, rows, item.first_key);
+  KeyFeed<SparseLaunch> feed(params, none, item, rows, item.first_key);
   const auto in_bulk = [] { return true; };  // which is sooner here, even if other clusters read the same keys
   typename Shared::Cursor cursor;
   for_tiles(item, cursor, [&](int position) {
-    const auto source = feed.take(position);
+    const KeyRows source = feed.take(position);
     typename Shared::Stage& stage = storage.stages[cursor.stage];
     stage.read.wait(cursor.parity ^ 1);
     source.start_loading(storage.tiles[cursor.stage], rows, none, in_bulk, stage.landed, stage.seen);
@@ -98,7 +90,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1) clustered_kernel(const __
   gpu::touch_parameters(params);
   if (params.lists[0].counts.data != nullptr || params.lists[1].counts.data != nullptr) {
     gpu::wait_for_earlier_kernels();
-    warm_slots(params.lists[0], row);
+    gpu::warm_slots(params.lists[0], row, static_cast<int>(threadIdx.x));
   }
   gpu::give_keys<Shared::kTileKeys>(params, item);
   if (warp >= kWorkers) {

@@ -140,7 +140,7 @@ class KeyFeed {
     return keys;
   }
 
- protected:
+ private:
   const Launch& params_;
   const KeyRuns& runs_;
   const gpu::WorkItem& item_;

@@ -12,7 +12,8 @@ namespace kvsieve::hopper::sliced {
 namespace {
 
 template <class Shared>
-__global__ void __launch_bounds__(Shared::kThreads, 1) sliced_kernel(const __grid_constant__ SparseLaunch params, int knob) {
+__global__ void __launch_bounds__(Shared::kThreads, 1)
+    sliced_kernel(const __grid_constant__ SparseLaunch params, int knob) {
   static_assert(sizeof(Shared) <= 227 * 1024);
   auto& storage = gpu::dynamic_shared<Shared>();
   const int warp = Warp::uniform_index();
@@ -41,15 +42,16 @@ __global__ void __launch_bounds__(Shared::kThreads, 1) sliced_kernel(const __gri
 
 namespace kvsieve::gpu {
 
-void launch_sliced(const DeviceFacts& device, const SparseLaunch& params, int heads, int blocks, int knob, void* stream) {
-  using namespace hopper::sliced;
-  const auto launch = [&]<class Shared>() {
-    launch_dependent<sliced_kernel<Shared>, sizeof(Shared)>(
-        device, {blocks, Shared::kThreads, sizeof(Shared), params.pieces > 1 ? int{params.pieces} : 0}, stream, params, knob);
+void launch_sliced(const DeviceFacts& device, const SparseLaunch& params, const AttentionStep& step, void* stream) {
+  using enum AttentionKernel;
+  const auto launch = [&]<AttentionKernel kWhich>() {
+    using Shared = hopper::sliced::Storage<tile_of(kWhich).queries>;
+    launch_attention<kWhich, hopper::sliced::sliced_kernel<Shared>, Shared>(
+        device, step, stream, params, getenv("S_KNOB") ? atoi(getenv("S_KNOB")) : 0);
   };
-  if (heads == 8) return launch.template operator()<Storage<8>>();
-  if (heads == 16) return launch.template operator()<Storage<16>>();
-  launch.template operator()<Storage<32>>();
+  if (step.kernel == kSliced8) return launch.template operator()<kSliced8>();
+  if (step.kernel == kSliced16) return launch.template operator()<kSliced16>();
+  launch.template operator()<kSliced32>();
 }
 
 }  // namespace kvsieve::gpu

@@ -8,6 +8,7 @@
 
 #include "attention/gpu/halves.cuh"
 #include "attention/gpu/lane_slots.cuh"
+#include "attention/gpu/widening.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/team.cuh"
 
@@ -55,8 +56,16 @@ __device__ __forceinline__ uint4 unpack(const TokenCache& cache, int slot, int f
   };
   if (first >= Format::kCodes)
     return *reinterpret_cast<const uint4*>(part(cache.values) + Format::kPlainByte + 2 * (first - Format::kCodes));
-  const uint2 codes = *reinterpret_cast<const uint2*>(part(cache.values) + first);
   const float scale = Format::scale_of(part(cache.rest), first);
+  if constexpr (Fp4Token<Format>) {
+    const auto codes = load_as<std::uint32_t>(part(cache.values) + first / 2);
+    const auto pair = [&](int i) {
+      return pack_pair<__nv_bfloat16>(E2m1::to_float(codes >> 8 * i) * scale,
+                                      E2m1::to_float(codes >> (8 * i + 4)) * scale);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+  const uint2 codes = *reinterpret_cast<const uint2*>(part(cache.values) + first);
   const auto scaled = [&](std::uint32_t pair) {
     const float2 values = __half22float2(reinterpret_cast<const __half2&>(pair));
     return pack_pair<__nv_bfloat16>(values.x * scale, values.y * scale);
@@ -64,6 +73,24 @@ __device__ __forceinline__ uint4 unpack(const TokenCache& cache, int slot, int f
   const uint2 low = widen_e4m3(codes.x);
   const uint2 high = widen_e4m3(codes.y);
   return {scaled(low.x), scaled(low.y), scaled(high.x), scaled(high.y)};
+}
+
+// By a team. A run that passes the cache's end repeats its last token.
+template <class Format>
+__device__ __forceinline__ void unpack_run(const TokenCache& cache, int first_slot, std::uint16_t* target) {
+  constexpr int kPieces = Format::kValues / 8;
+  uint4 pieces[kRunSlots * kPieces / Team::kThreads];
+  static_assert(kRunSlots * kPieces % Team::kThreads == 0);
+#pragma unroll
+  for (unsigned i = Team::thread(); uint4& piece : pieces) {
+    piece = unpack<Format>(cache, lesser<int>(first_slot + i / kPieces, cache.num_slots - 1), i % kPieces * 8);
+    i += Team::kThreads;
+  }
+#pragma unroll
+  for (unsigned i = Team::thread(); const uint4& piece : pieces) {
+    reinterpret_cast<uint4*>(target + i / kPieces * UnpackedTokens::kTokenValues)[i % kPieces] = piece;
+    i += Team::kThreads;
+  }
 }
 
 // Every block counts all marked runs, and takes its turns among them.
@@ -93,23 +120,17 @@ __global__ void __launch_bounds__(Team::kThreads)
   }
   Team::sync();
 
-  constexpr int kPieces = Format::kValues / 8;
   for (int own = 0; own * gridDim.x + blockIdx.x < scan.total; ++own) {
     const bool is_extra = own_runs[own] >= unpacked.first_extra_run;
     const TokenCache& cache = params.lists[is_extra ? 1 : 0].cache;
     const int first_slot = (own_runs[own] - (is_extra ? unpacked.first_extra_run : 0)) * kRunSlots;
     std::uint16_t* target = unpacked.tokens + (own * gridDim.x + blockIdx.x) * kRunSlots * UnpackedTokens::kTokenValues;
-    uint4 pieces[kRunSlots * kPieces / Team::kThreads];
-    static_assert(kRunSlots * kPieces % Team::kThreads == 0);
-#pragma unroll
-    for (unsigned i = Team::thread(); uint4& piece : pieces) {
-      piece = unpack<Format>(cache, lesser<int>(first_slot + i / kPieces, cache.num_slots - 1), i % kPieces * 8);
-      i += Team::kThreads;
-    }
-#pragma unroll
-    for (unsigned i = Team::thread(); const uint4& piece : pieces) {
-      reinterpret_cast<uint4*>(target + i / kPieces * UnpackedTokens::kTokenValues)[i % kPieces] = piece;
-      i += Team::kThreads;
+    if constexpr (kWidens<Format>) {
+      // The cache tells where a token's scales are, so one format stands for both arrangements.
+      holds_fp4(params, is_extra) ? unpack_run<V41Fp4Token>(cache, first_slot, target)
+                                  : unpack_run<V41Token>(cache, first_slot, target);
+    } else {
+      unpack_run<Format>(cache, first_slot, target);
     }
   }
 }
@@ -122,8 +143,9 @@ void unpack_tokens(const DeviceFacts& device, const UnpackedLaunch& params, cons
         "clearing the marks of tokens");
   launch_dependent<mark_runs_kernel>(device, {step.blocks, Team::kThreads}, stream, params);
   TokenFormats::with(params.format, [&]<PackedToken Format>(Format) {
-    if constexpr (HopperToken<Format>)
-      launch_dependent<unpack_kernel<Format>>(device, {step.blocks, Team::kThreads}, stream, params, step.most_runs);
+    using Keys = std::conditional_t<WidenedToken<Format>, WidenedKeys, Format>;
+    if constexpr (HopperToken<Format> || WidenedToken<Format>)
+      launch_dependent<unpack_kernel<Keys>>(device, {step.blocks, Team::kThreads}, stream, params, step.most_runs);
   });
 }
 

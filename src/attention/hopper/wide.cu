@@ -14,7 +14,7 @@
 namespace kvsieve::hopper::wide {
 namespace {
 
-template <class Half, class Format, class Launch>
+template <class Half, class Launch>
 __global__ void __launch_bounds__(Storage<Launch>::kThreads, 1)
     wide_kernel(const __grid_constant__ Launch params, const __grid_constant__ KeyRuns runs) {
   using Shared = Storage<Launch>;
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(Storage<Launch>::kThreads, 1)
   const int warpgroup = Warp::uniform_index() / kWarpgroupWarps;
   if (warpgroup == 0) {
     ptx::lower_registers<24>();
-    Loader<Format, Launch>(storage, params, runs).run();
+    Loader<Launch>(storage, params, runs).run();
   } else if (warpgroup == 1) {
     ptx::raise_registers<168>();
     Weigher<Half, Launch>(storage, params).run();
@@ -53,9 +53,9 @@ namespace kvsieve::gpu {
 
 template <class Launch>
 void launch_wide(const DeviceFacts& device, const Launch& params, const AttentionStep& step, void* stream) {
-  with_half_and_format(params, [&]<class Half, std::derived_from<HalfToken> Format>(Half, Format) {
-    launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<Half, Format, Launch>,
-                     hopper::wide::Storage<Launch>>(device, step, stream, params, hopper::KeyRuns::of(params));
+  with_half_and_format(params, [&]<class Half, std::same_as<HalfToken> Format>(Half, Format) {
+    launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<Half, Launch>, hopper::wide::Storage<Launch>>(
+        device, step, stream, params, hopper::KeyRuns::of(params));
   });
 }
 
@@ -65,7 +65,7 @@ template void launch_wide(const DeviceFacts&, const UnionLaunch&, const Attentio
 
 template <>
 void launch_wide(const DeviceFacts& device, const UnpackedLaunch& params, const AttentionStep& step, void* stream) {
-  launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<__nv_bfloat16, HalfToken, UnpackedLaunch>,
+  launch_attention<AttentionKernel::kWide, hopper::wide::wide_kernel<__nv_bfloat16, UnpackedLaunch>,
                    hopper::wide::Storage<UnpackedLaunch>>(device, step, stream, params, hopper::KeyRuns{});
 }
 

@@ -44,11 +44,13 @@ class Attender {
         const int num_queries = Warp::uniform((alone < 0 ? item.num_readers : 1) * params_.heads_per_key);
         const Reader* const readers = params_.scratch.readers + first_reader;
         const Reader first = reader_of(readers, num_queries, warp_ * kWarpQueries);
-        const bool is_finite = storage_.tiles.load(params_, item, alone < 0 ? item.num_keys : readers->num_keys, warp_, [&] {
-          start_loading(first, warp_ * kWarpQueries);
-          if (threadIdx.x == 0 && alone < 0) storage_.items[turn ^ 1] = item_at(gridDim.x + atomicAdd(&counters().tickets, 1));
-          __syncwarp();
-        });
+        const bool is_finite =
+            storage_.tiles.load(params_, item, alone < 0 ? item.num_keys : readers->num_keys, warp_, [&] {
+              start_loading(first, warp_ * kWarpQueries);
+              if (threadIdx.x == 0 && alone < 0)
+                storage_.items[turn ^ 1] = item_at(gridDim.x + atomicAdd(&counters().tickets, 1));
+              __syncwarp();
+            });
         if (Warp::uniform(is_finite) || alone >= 0) {
           attend(readers, num_queries, first);
           if (alone < 0) alone = item.num_readers;
@@ -175,9 +177,13 @@ class Attender {
       const float inverse = __uint_as_float(0x7f000000U - unit);
       const unsigned query = Warp::from_lane(own, Warp::lane() / 4 + 8 * row);
       if ((query & 0xff) == 0) continue;
-      if (Warp::lane() % 4 == row) params_.scratch.totals[query >> 8] = {total.lse, total.scale * __uint_as_float(unit)};
-      uint4* const target = reinterpret_cast<uint4*>(params_.scratch.values) + (query >> 8) * Scratch::kChunks + Warp::lane() % 4;
-      const auto pair = [&](int i) { return pack_pair<__half>(sums[4 * i + 2 * row] * inverse, sums[4 * i + 2 * row + 1] * inverse); };
+      if (Warp::lane() % 4 == row)
+        params_.scratch.totals[query >> 8] = {total.lse, total.scale * __uint_as_float(unit)};
+      uint4* const target =
+          reinterpret_cast<uint4*>(params_.scratch.values) + (query >> 8) * Scratch::kChunks + Warp::lane() % 4;
+      const auto pair = [&](int i) {
+        return pack_pair<__half>(sums[4 * i + 2 * row] * inverse, sums[4 * i + 2 * row + 1] * inverse);
+      };
 #pragma unroll
       for (int i = 0; i < Scratch::kChunks; i += 4) target[i] = {pair(i), pair(i + 1), pair(i + 2), pair(i + 3)};
     }

@@ -18,7 +18,9 @@ template <int kRows>
 struct VectorRows : hopper::Panels<kDim / hopper::kPanelValues, kRows> {
   static constexpr int kChunks = kDim / 8;
 
-  __device__ std::uint8_t* at(int row, int chunk) { return this->panels[chunk / 8] + swizzled_offset(row, chunk % 8 * 16); }
+  __device__ std::uint8_t* at(int row, int chunk) {
+    return this->panels[chunk / 8] + swizzled_offset(row, chunk % 8 * 16);
+  }
 
   // By a warp, whose first kCount lanes each have the vector of a row. A null one is all zeros.
   template <int kCount>
@@ -27,7 +29,8 @@ struct VectorRows : hopper::Panels<kDim / hopper::kPanelValues, kRows> {
     for (int first = 0; first < kCount; first += Warp::kThreads / kChunks) {
       const int row = first + Warp::lane() / kChunks;
       const uint4* const vector = pointer_from_lane(static_cast<const uint4*>(own), row);
-      ptx::copy_async_or_zero(at(first_row + row, Warp::lane() % kChunks), vector + Warp::lane() % kChunks, vector != nullptr);
+      ptx::copy_async_or_zero(at(first_row + row, Warp::lane() % kChunks), vector + Warp::lane() % kChunks,
+                              vector != nullptr);
     }
     ptx::commit_copies();
   }
@@ -48,8 +51,9 @@ struct BlockTiles {
     const int key = first_row + Warp::lane();
     const int token = item.block * kKeys + key;
     const PagedCache& cache = params.paging.cache;
-    const PageAndOffset place = params.resolved(
-        {key < num_keys ? params.paging.request_line(item.request).page(cache, token) : no_page(), cache.offset_of(token)});
+    const PageAndOffset place =
+        params.resolved({key < num_keys ? params.paging.request_line(item.request).page(cache, token) : no_page(),
+                         cache.offset_of(token)});
     const std::uint8_t* own = (has_values ? params.values : params.keys).at(place.page, place.offset, params.key_head);
     if (place.page < 0) own = nullptr;
     const unsigned bits = __ballot_sync(Warp::kAll, place.page >= 0);

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kThreads, 2) merge_picks_kernel(const __grid_c
   // A warp's second half may repeat the first.
   const int queries = params.slab_rows * params.heads_per_key;
 #pragma unroll 1
-  for (int first = blockIdx.x * kBlockQueries + Warp::uniform_index() * 2; first < queries; first += gridDim.x * kBlockQueries)
+  for (int first = blockIdx.x * kBlockQueries + Warp::uniform_index() * 2; first < queries;
+       first += gridDim.x * kBlockQueries)
     merge_picks<Half>(params, lesser(first + Warp::lane() / Scratch::kChunks, queries - 1));
 }
 
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(kThreads, 2) merge_picks_kernel(const __grid_c
 
 void attend(const DeviceFacts& device, const GqaParams& params, const Step& step, const Context& context) {
   if (step.clears) clear_counters(device, context);
-  Launch slab{params, Scratch::at(context.workspace, step.slab_rows * params.width, params.num_key_heads, params.heads_per_key)};
+  Launch slab{params, Scratch::at(context.workspace, step.slab_rows * params.width, params.num_key_heads,
+                                  params.heads_per_key)};
   slab.row_picks = params.width;
   slab.pick_queries = params.heads_per_key;
   slab.item_readers = step.item_queries / params.heads_per_key;
@@ -53,7 +55,7 @@ void attend(const DeviceFacts& device, const GqaParams& params, const Step& step
       with_half(params, [&]<class Half>(Half) {
         constexpr std::size_t kBytes = sizeof(typename Attender<Half>::Storage);
         launch_dependent<by_block_kernel<Half>, kBytes>(device, {step.blocks, kThreads, kBytes}, context.stream, slab);
-        launch_dependent<merge_picks_kernel<Half>>(device, {step.merge_blocks, kThreads}, context.stream, slab);
+        launch_dependent<merge_picks_kernel<Half>>(device, {step.blocks, kThreads}, context.stream, slab);
       });
     }
   }

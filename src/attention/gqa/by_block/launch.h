@@ -63,7 +63,8 @@ struct Scratch {
     const WorkspacePart readers = totals.then(sizeof(Reader) * key_heads * picks);
     const auto values = round_up(reinterpret_cast<std::uintptr_t>(readers.then(0).in(workspace)), kAlignment);
     return {counters_part().in<Counters>(workspace), items.in<Item>(workspace), readers.in<Reader>(workspace),
-            totals.in<PickTotal>(workspace), reinterpret_cast<std::byte*>(values)};  // NOLINT(performance-no-int-to-ptr)
+            totals.in<PickTotal>(workspace),
+            reinterpret_cast<std::byte*>(values)};  // NOLINT(performance-no-int-to-ptr)
   }
 
  private:
@@ -89,8 +90,7 @@ struct Launch : GqaParams {
 
 struct Step {
   int slab_rows = 0;  // of all but the last
-  int blocks = 0;     // that attend
-  int merge_blocks = 0;
+  int blocks = 0;     // that attend, and that merge
   int item_queries = 0;
   bool clears = false;
 };

@@ -93,7 +93,8 @@ class Lister {
         const int length = lengths[i];
         if (pick >= end || !blocks[i].below(ceil_div<unsigned>(length, kKeys))) continue;
         if (const unsigned bin = blocks[i].low - first_block; bin < kBins)
-          visit(bin, Reader{static_cast<std::uint32_t>(lesser(length - blocks[i].low * kKeys, int{kKeys})), static_cast<std::uint32_t>(pick)});
+          visit(bin, Reader{static_cast<std::uint32_t>(lesser(length - blocks[i].low * kKeys, int{kKeys})),
+                            static_cast<std::uint32_t>(pick)});
       }
     }
   }
@@ -137,7 +138,8 @@ class Lister {
     }
     next_reader_ += readers.total;
     Team::sync();
-    for_picks(first_block, [&](int bin, Reader own) { params_.scratch.readers[atomicAdd(storage_.bins + bin, 1)] = own; });
+    for_picks(first_block,
+              [&](int bin, Reader own) { params_.scratch.readers[atomicAdd(storage_.bins + bin, 1)] = own; });
     Team::sync();
   }
 

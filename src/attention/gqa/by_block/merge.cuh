@@ -32,14 +32,16 @@ __device__ __forceinline__ void merge_picks(const Launch& params, int query) {
 #pragma unroll 1
   for (int first = 0; first < params.width; first += kLanes) {
     // The result of an unseen pick was never written.
-    const bool is_seen = first + chunk < params.width && params.block(row, params.key_head, first + chunk).below(num_blocks);
+    const bool is_seen =
+        first + chunk < params.width && params.block(row, params.key_head, first + chunk).below(num_blocks);
     const PickTotal total = is_seen ? params.scratch.totals[result_of(first + chunk)] : PickTotal{-INFINITY, 0.0F};
     const unsigned seen = __ballot_sync(Warp::kAll, is_seen) >> (Warp::lane() & kLanes);
     uint4 chunks[kLanes] = {};
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       if ((seen >> i & 1U) != 0)
-        chunks[i] = __ldcs(reinterpret_cast<const uint4*>(params.scratch.values) + result_of(first + i) * kLanes + chunk);
+        chunks[i] =
+            __ldcs(reinterpret_cast<const uint4*>(params.scratch.values) + result_of(first + i) * kLanes + chunk);
     }
 
     float raised = fmaxf(top, total.lse);

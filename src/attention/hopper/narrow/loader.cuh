@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/hopper/narrow/storage.cuh"
-#include "attention/hopper/widening_feed.cuh"
 #include "cuda/launch.cuh"
 
 namespace kvsieve::hopper::narrow {
@@ -13,10 +12,10 @@ __device__ __forceinline__ void load_tiles(Shared& storage, const Launch& params
   typename Shared::Cursor cursor;
   storage.jobs.for_each([&](const gpu::WorkItem& item, unsigned index) {
     if (index == 0) gpu::wait_for_earlier_kernels();
-    FeedOf<typename Shared::Format, Launch> feed(params, runs, item, rows, item.first_key);
+    KeyFeed<Launch> feed(params, runs, item, rows, item.first_key);
     const auto is_read_once = [&] { return gpu::is_read_once<Shared::kTileQueries>(params, item); };
     for_tiles(item, cursor, [&](int position) {
-      const auto source = feed.take(position);
+      const KeyRows source = feed.take(position);
       typename Shared::Stage& stage = storage.stages[cursor.stage];
       stage.summed.wait(cursor.parity ^ 1);
       if (gpu::kIsUnion<Launch>) stage.octets.set(rows, source.octets);

@@ -58,11 +58,7 @@ class Loader {
   __device__ static bool looks_up_scales() { return Warp::lane() >= kCount; }
 
   __device__ void warm_slots(int row) const {
-#pragma unroll
-    for (const SlotList& list : params_.lists) {
-      if (const int entry = 8 * thread(); entry < list.width)
-        ptx::prefetch_to_l1(list.slots.shifted(row * list.row_stride + entry * list.slots.stride).data);
-    }
+    for (const SlotList& list : params_.lists) gpu::warm_slots(list, row, thread());
     __syncwarp();
   }
 

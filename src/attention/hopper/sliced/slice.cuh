@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "attention/gpu/halves.cuh"
+#include "attention/gpu/widening.cuh"
 #include "attention/hopper/sliced/storage.cuh"
 
 namespace kvsieve::hopper::sliced {
@@ -28,9 +28,11 @@ struct Slice {
     for (int i = 0; i < kKeys / 8; ++i) {
       const std::uint8_t* const record = first + 8 * i * Fp4Record::kBytes;
       const uint2 codes = reinterpret_cast<const uint2*>(record)[block];
-      const float scale = halves(gpu::widen_e4m3(record[Fp4Record::kCodeBytes + block]).x).x * (0x1p126F / kUnit<Fp4Record>);
+      const float scale =
+          halves(gpu::widen_e4m3(record[Fp4Record::kCodeBytes + block]).x).x * (0x1p126F / kUnit<Fp4Record>);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) pairs[i][j] = times(tiny_e2m1(j < 4 ? codes.x : codes.y, j % 4), __float_as_uint(scale));
+      for (int j = 0; j < 8; ++j)
+        pairs[i][j] = times(tiny_e2m1(j < 4 ? codes.x : codes.y, j % 4), __float_as_uint(scale));
     }
   }
 
@@ -41,9 +43,7 @@ struct Slice {
     for (int i = 0; i < kKeys / 8; ++i) {
       const std::uint8_t* const record = first + 8 * i * Fp8Record::kBytes;
       const uint4 codes = reinterpret_cast<const uint4*>(record)[block];
-      // The top bit of the mantissa makes 2^-127 of the smallest byte, and NaN of the largest.
-      const std::uint32_t byte = record[Fp8Record::kCodeBytes + block / 2];
-      const std::uint32_t scale = byte << 23 | ((byte + 1 & 0xfeU) == 0 ? 1U << 22 : 0U);
+      const std::uint32_t scale = gpu::bfloat_of_ue8m0(record[Fp8Record::kCodeBytes + block / 2]) << 16;
 #pragma unroll
       for (int j = 0; j < 8; j += 2) {
         const uint2 low = gpu::widen_e4m3(j < 4 ? codes.x : codes.z);

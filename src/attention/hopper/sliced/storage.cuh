@@ -62,15 +62,14 @@ class Turn {
   unsigned count_;
 };
 
-template <int kHeads, int kHowTo = 0>
+template <int kHeads>
 struct Storage {
-  static constexpr int kHow = kHowTo;
   static constexpr int kThreads = kWorkers * Warp::kThreads + 2 * kWarpgroupThreads;
   static constexpr int kTileQueries = kHeads;
   static constexpr int kTileKeys = kKeys;
   static constexpr int kOctets = kHeads / 8;
   static constexpr int kStages = 8;
-  static constexpr bool kJoins = kHeads <= 16;  // more leave no room for it
+  static constexpr bool kJoins = kHeads <= gpu::kMostJoinedHeads;
 
   using Cursor = ptx::RingCursor<kStages>;
   struct NoJoin {};

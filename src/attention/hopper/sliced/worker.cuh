@@ -190,7 +190,8 @@ class Worker {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const std::uint32_t* const row = exchange(turn).weights[8 * octet + Warp::lane() % 8] + Warp::lane() / 8 * 4;
-      weights.octets[octet] = ptx::load_matrices(state.keys_before >= 0 ? static_cast<const void*>(row) : &storage_.zeros);
+      weights.octets[octet] =
+          ptx::load_matrices(state.keys_before >= 0 ? static_cast<const void*>(row) : &storage_.zeros);
     }
     return weights;
   }
@@ -220,9 +221,7 @@ class Worker {
   __device__ static void write(const gpu::ResultRow& target, int segment, int half, float4 four) {
     const int row = Warp::lane() / 4;
     const int first = segment * kPanelValues + row / 2 * 16 + half * 8 + row % 2 * 4;
-    void* values = reinterpret_cast<void* const&>(target);
-    __builtin_assume(__isGlobal(values));
-    static_cast<uint2*>(values)[first / 4] = {gpu::pack_pair<__nv_bfloat16>(four.x, four.y), gpu::pack_pair<__nv_bfloat16>(four.z, four.w)};
+    target.write_four<__nv_bfloat16>(first, four);
   }
 
   __device__ void finish(Sums& sums, gpu::WorkItem item) const {
@@ -235,7 +234,9 @@ class Worker {
 #pragma unroll
         for (int i = 0; i < 4 * kOctets; ++i) join.send_chunk(segment_, i, chunk(sums, i));
         ptx::named_barrier<1, kWorkers * Warp::kThreads + kWarpgroupThreads>();  // the weigher has written the shares
-        return join.write(segment_, [](const gpu::ResultRow& target, int segment, int half, float4 four) { write(target, segment, half, four); });
+        return join.write(segment_, [](const gpu::ResultRow& target, int segment, int half, float4 four) {
+          write(target, segment, half, four);
+        });
       }
     }
     item.num_pieces = 1;

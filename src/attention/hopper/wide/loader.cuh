@@ -2,11 +2,10 @@
 #pragma once
 
 #include "attention/hopper/wide/storage.cuh"
-#include "attention/hopper/widening_feed.cuh"
 
 namespace kvsieve::hopper::wide {
 
-template <class Format, class Launch>
+template <class Launch>
 class Loader {
   using Shared = Storage<Launch>;
 
@@ -16,11 +15,11 @@ class Loader {
 
   __device__ void run() {
     storage_.jobs.for_each([&](const gpu::WorkItem& item, unsigned index) {
-      FeedOf<Format, Launch> feed(params_, runs_, item, rows_, item.first_key);
+      KeyFeed<Launch> feed(params_, runs_, item, rows_, item.first_key);
       load_latent(KeyRows{query(item)}, item);
       cursor_.advance();
       for_tiles(item, cursor_, [&](int position) {
-        const auto keys = feed.take(position);
+        const KeyRows keys = feed.take(position);
         load_latent(keys, item);
         load_rope(keys, item, position == item.first_key);
       });
@@ -41,22 +40,19 @@ class Loader {
     return [&] { return gpu::is_read_once<Shared::kTileQueries>(params_, item); };
   }
 
-  template <class Rows>
-  __device__ void load_latent(const Rows& source, const gpu::WorkItem& item) const {
+  __device__ void load_latent(const KeyRows& source, const gpu::WorkItem& item) const {
     typename Shared::Stage& stage = storage_.stages[cursor_.stage];
     stage.read.wait(cursor_.parity ^ 1);
     if (gpu::kIsUnion<Launch>) stage.octets.set(rows_, source.octets);
-    source.template start_panels<true, false>(storage_.tiles[cursor_.stage], rows_, runs_, is_read_once(item),
-                                              stage.landed, &stage.seen);
+    source.start_panels<true, false>(storage_.tiles[cursor_.stage], rows_, runs_, is_read_once(item), stage.landed,
+                                     &stage.seen);
   }
 
-  template <class Rows>
-  __device__ void load_rope(const Rows& keys, const gpu::WorkItem& item, bool is_first) {
+  __device__ void load_rope(const KeyRows& keys, const gpu::WorkItem& item, bool is_first) {
     rope_parity_ ^= 1;
     storage_.rope_read.wait(rope_parity_);
     if (is_first) rows_.start_loading<1, true>(storage_.last_queries, query(item), kLatentPanels - 1);
-    keys.template start_panels<false, true>(storage_.rope, rows_, runs_, is_read_once(item), storage_.rope_landed,
-                                            nullptr);
+    keys.start_panels<false, true>(storage_.rope, rows_, runs_, is_read_once(item), storage_.rope_landed, nullptr);
   }
 
   Shared& storage_;
