@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdlib>
 
 #include "attention/gpu/scratch.h"
 #include "attention/route.h"
@@ -144,12 +143,7 @@ UnpackingStep unpacking_step(const AttentionShape& shape, int items, const Card&
           .attention = sparse_step(kWide, shape, items, 0, card)};
 }
 
-int knob(const char* n, int d) {
-  const char* v = std::getenv(n);
-  return v && *v != '0' ? std::atoi(v) : d;
-}
-
-// What the sliced kernel takes for a tile, for an item besides, and to join pieces. Only the ratios matter.
+// What the sliced kernel takes for a tile, for an item besides, and to join pieces. In 10 ns, on an H200.
 struct SlicedCosts {
   AttentionKernel kernel;
   int tile;
@@ -157,19 +151,19 @@ struct SlicedCosts {
   int join;
 };
 constexpr std::array<SlicedCosts, 3> kSlicedCosts{
-    {{kSliced8, 45, 100, 50}, {kSliced16, 52, 110, 120}, {kSliced32, 80, 150, 0}}};
+    {{kSliced8, 62, 150, 50}, {kSliced16, 66, 160, 120}, {kSliced32, 103, 250, 0}}};
 
-// The tile of heads and the pieces that finish soonest. A split row's clusters must all run at once.
+// The tile of heads and the pieces that finish soonest, or with batch_invariant the widest tile that the heads need. A
+// split row's clusters must all run at once.
 AttentionStep sliced_step(const AttentionShape& shape, const Card& card, const CountClusters& count_clusters) {
   AttentionStep best;
   std::int64_t best_time = INT64_MAX;
   for (const SlicedCosts& costs : kSlicedCosts) {
     const ItemTile tile = tile_of(costs.kernel);
-    if (knob("S_HEADS", tile.queries) != tile.queries) continue;
     const int clusters = shape.num_rows * ceil_div(shape.num_heads, tile.queries);
     const int tiles = std::max(
         ceil_div(shape.max_length - shape.extra_length, tile.keys) + ceil_div(shape.extra_length, tile.keys), 1);
-    const int largest = knob("S_PIECES", card.is_whole() ? kMaxClusteredBlocks : kPortableClusterBlocks);
+    const int largest = card.is_whole() ? kMaxClusteredBlocks : kPortableClusterBlocks;
     const bool splits = !shape.batch_invariant && tile.queries <= kMostJoinedHeads;
     int pieces = splits ? std::clamp(card.sms / clusters, 1, std::min(largest, tiles)) : 1;
     while (pieces > 1 && count_clusters(pieces) < clusters) --pieces;
@@ -198,8 +192,7 @@ SparseRoute route_sliced(AttentionShape shape, const Card& card, const CountClus
       tail * 100 <= card.sms * card.tuning.max_tail_percent)
     shape.num_rows = (whole.items - tail) / row_items;
   SparseRoute route{.rows = shape.num_rows, .by_row = sliced_step(shape, card, count_clusters)};
-  if (shape.num_heads > kMostNarrowQueries && route.by_row.pieces == 1 && may_unpack(shape, card) &&
-      !knob("S_NOUNPACK", 0))
+  if (shape.num_heads > kMostNarrowQueries && route.by_row.pieces == 1 && may_unpack(shape, card))
     route.by_unpacking =
         unpacking_step(shape, shape.num_rows * ceil_div(shape.num_heads, tile_of(kWide).queries), card);
   return route;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 
 #include "attention/gqa/by_block/launch.h"
@@ -27,35 +26,32 @@ struct GqaStep : AttentionStep {
   int warps = 0;  // of a block
 };
 
-inline int knob(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '0' ? std::atoi(value) : otherwise;
-}
-
 // Memory needs all warps that the card runs at once to be busy. So they are dealt out evenly to the items, and rows are
 // split only if there are fewer items than SMs.
 inline GqaStep route_gqa(const AttentionShape& shape, int key_heads, int head_dim, const Card& card) {
-  constexpr int kUsualWarps = 4;
+  constexpr int kUsualWarps = 4;  // fewer take longer to join their results
+  constexpr int kLeastPieceTiles = 2;
   constexpr int kMostSmItems = 4;          // that run at once
   constexpr std::size_t kReserved = 1024;  // by the driver for each block, of which the card's limit allows for one
   const std::size_t shared_bytes = card.facts.max_shared_bytes - (kMostSmItems - 1) * kReserved;
-  const int sm_warps = std::min(knob("G_SM", max_gqa_warps(head_dim)),
-                                static_cast<int>(shared_bytes / gqa_warp_bytes(head_dim, shape.is_packed)));
+  const int sm_warps =
+      std::min(max_gqa_warps(head_dim), static_cast<int>(shared_bytes / gqa_warp_bytes(head_dim, shape.is_packed)));
   const int whole_items = shape.num_rows * key_heads * ceil_div(shape.num_heads / key_heads, kGqaQueries);
   const int tiles = std::max(ceil_div(shape.max_length, gqa_tile(shape.is_packed).keys), 1);
   const bool splits = !shape.batch_invariant && shape.max_length > card.tuning.min_split_keys;
-  const int most = std::min({knob("G_SPLIT", 1) * card.sms / whole_items, max_partials(card.sms) / shape.queries(),
-                             ceil_div(tiles, knob("G_LEAST", kUsualWarps))});
+  const int most =
+      std::min({card.sms / whole_items, max_partials(card.sms) / shape.queries(), ceil_div(tiles, kLeastPieceTiles)});
   const auto as_few_as_are_that_short = [](int work, int parts) { return ceil_div(work, ceil_div(work, parts)); };
 
   GqaStep step;
   step.pieces = as_few_as_are_that_short(tiles, splits ? std::max(most, 1) : 1);
   step.items = whole_items * step.pieces;
   const int sm_items = card.is_whole() ? ceil_div(step.items, card.sms) : 1;
+  const int most_warps = std::max(sm_warps / sm_items, 1);
+  const int busy_warps = as_few_as_are_that_short(ceil_div(tiles, step.pieces), most_warps);
   step.warps = shape.batch_invariant || sm_items > kMostSmItems
                    ? kUsualWarps
-                   : as_few_as_are_that_short(ceil_div(tiles, step.pieces), std::max(sm_warps / sm_items, 1));
-  step.warps = knob("G_WARPS", step.warps);
+                   : std::max(busy_warps, std::min(kUsualWarps, most_warps));
   step.blocks = std::min(step.items, card.sms * std::clamp(sm_warps / step.warps, 1, sm_items));
   if (step.pieces > 1) add_merge(step, shape.queries() * step.pieces, card);
   return step;
@@ -67,19 +63,18 @@ inline std::optional<by_block::Step> route_by_block(const AttentionShape& shape,
   constexpr int kMinSlabRows = 256;
   constexpr int kMinRequestRows = 16;  // on average
   constexpr int kMinHeadsPerKey = 4;
+  constexpr int kItemQueries = 512;  // more leave the SMs uneven shares
   const int heads_per_key = shape.num_heads / key_heads;
-  if (knob("G_OLD", 0) || backend != Backend::kHopper || shape.batch_invariant || head_dim != by_block::kDim ||
+  if (backend != Backend::kHopper || shape.batch_invariant || head_dim != by_block::kDim ||
       block_size != by_block::kKeys || heads_per_key < kMinHeadsPerKey || shape.max_length < block_size ||
       shape.num_rows / kMinRequestRows < shape.requests())
     return std::nullopt;
   const std::size_t row_bytes = shape.max_length / block_size * by_block::Scratch::pick_bytes(key_heads, heads_per_key);
-  const int most_rows =
-      std::min(static_cast<int>(by_block::Scratch::room() / row_bytes), knob("G_ROWS", by_block::kMaxSlabRows));
+  const int most_rows = std::min(static_cast<int>(by_block::Scratch::room() / row_bytes), by_block::kMaxSlabRows);
   if (std::min(most_rows, shape.num_rows) < kMinSlabRows) return std::nullopt;
-  const int blocks = (card.is_whole() ? 2 : 1) * card.sms;
   return by_block::Step{.slab_rows = ceil_div(shape.num_rows, ceil_div(shape.num_rows, most_rows)),
-                        .blocks = blocks,
-                        .item_queries = knob("G_ITEM", 512),
+                        .blocks = (card.is_whole() ? 2 : 1) * card.sms,
+                        .item_queries = kItemQueries,
                         .clears = !shape.workspace_is_clean};
 }
 

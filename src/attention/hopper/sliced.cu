@@ -12,8 +12,7 @@ namespace kvsieve::hopper::sliced {
 namespace {
 
 template <class Shared>
-__global__ void __launch_bounds__(Shared::kThreads, 1)
-    sliced_kernel(const __grid_constant__ SparseLaunch params, int knob) {
+__global__ void __launch_bounds__(Shared::kThreads, 1) sliced_kernel(const __grid_constant__ SparseLaunch params) {
   static_assert(sizeof(Shared) <= 227 * 1024);
   auto& storage = gpu::dynamic_shared<Shared>();
   const int warp = Warp::uniform_index();
@@ -32,7 +31,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
     Weigher<Shared>(storage, params, warp - kWorkers).run();
   } else {
     ptx::lower_registers<48>();
-    Loader<Shared>(storage, params, warp - kWorkers - kWarpgroupWarps, knob).run();
+    Loader<Shared>(storage, params, warp - kWorkers - kWarpgroupWarps).run();
     if (params.pieces > 1) gpu::Cluster::wait();
   }
 }
@@ -46,8 +45,7 @@ void launch_sliced(const DeviceFacts& device, const SparseLaunch& params, const 
   using enum AttentionKernel;
   const auto launch = [&]<AttentionKernel kWhich>() {
     using Shared = hopper::sliced::Storage<tile_of(kWhich).queries>;
-    launch_attention<kWhich, hopper::sliced::sliced_kernel<Shared>, Shared>(
-        device, step, stream, params, getenv("S_KNOB") ? atoi(getenv("S_KNOB")) : 0);
+    launch_attention<kWhich, hopper::sliced::sliced_kernel<Shared>, Shared>(device, step, stream, params);
   };
   if (step.kernel == kSliced8) return launch.template operator()<kSliced8>();
   if (step.kernel == kSliced16) return launch.template operator()<kSliced16>();

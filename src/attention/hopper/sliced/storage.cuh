@@ -15,6 +15,10 @@ namespace kvsieve::hopper::sliced {
 
 inline constexpr int kKeys = 32;  // of a tile, which are all of one cache
 
+// The named barrier at which the workers wait for the weigher's shares, and for each other's chunks.
+inline constexpr int kJoinBarrier = 1;
+inline constexpr int kJoinThreads = kWorkers * Warp::kThreads + kWarpgroupThreads;
+
 // A tile has a token's scales after its codes.
 using Fp4Record = V41Fp4NewToken;
 using Fp8Record = V41NewToken;

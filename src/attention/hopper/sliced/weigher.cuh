@@ -139,7 +139,7 @@ class Weigher {
 #pragma unroll
         for (int first = 0; first < kWarpHeads; first += 2) {
           join.find_shares(warp_ * kWarpHeads + first + Warp::lane() / 16, [&] {
-            if (first + 2 == kWarpHeads) ptx::named_arrive_at<kWorkers * Warp::kThreads + kWarpgroupThreads>(1);
+            if (first + 2 == kWarpHeads) ptx::named_arrive_at<kJoinThreads>(kJoinBarrier);
           });
           __syncwarp();
         }

@@ -233,7 +233,7 @@ class Worker {
         gpu::Cluster::wait();  // the other blocks' barriers are ready
 #pragma unroll
         for (int i = 0; i < 4 * kOctets; ++i) join.send_chunk(segment_, i, chunk(sums, i));
-        ptx::named_barrier<1, kWorkers * Warp::kThreads + kWarpgroupThreads>();  // the weigher has written the shares
+        ptx::named_barrier<kJoinBarrier, kJoinThreads>();
         return join.write(segment_, [](const gpu::ResultRow& target, int segment, int half, float4 four) {
           write(target, segment, half, four);
         });
