@@ -27,7 +27,6 @@ class PostedRow {
   __device__ PostedRow(const PagedParams& params, const Exchange& exchange, const RowSpan& span)
       : params_(params),
         span_(span),
-        line_(params.table_line(span.row)),
         words_(reinterpret_cast<std::uint32_t*>(&exchange.bins(0, 0)) + span.row_start * kTileKeys) {
 #pragma unroll
     for (int i = 0; i < kMaxOwnQuads; ++i) tags_[i] = 4 * (Team::thread() * own_quads() + i);
@@ -35,12 +34,14 @@ class PostedRow {
 
   // By the team that will most likely select, while it waits for its keys.
   __device__ void prepare(const TopkParams& topk) {
-    if (Team::thread() == 0) ptx::prefetch_to_l2(words_, 4 * size());
-    has_slots_ = params_.cache.granule_shift >= 2 && takes_four_slots(topk, span_.row) && line_.pages.data != nullptr;
+    if (Team::thread() == 0)
+      ptx::prefetch_to_l2(words_, 4 * size());  // in an engine, other kernels have pushed them out
+    const TableLine line = params_.table_line(span_.row);
+    has_slots_ = params_.cache.granule_shift >= 2 && takes_four_slots(topk, span_.row) && line.pages.data != nullptr;
     if (!has_slots_) return;
 #pragma unroll
     for (int i = 0; i < kMaxOwnQuads; ++i)
-      tags_[i] = line_.seen_slot(params_.cache, lesser(tags_[i], (span_.length - 1) & -4));
+      tags_[i] = line.seen_slot(params_.cache, lesser(tags_[i], (span_.length - 1) & -4));
   }
 
   // By any thread, for each position of the piece's tiles. The score is not NaN, so its word is not 0.
@@ -80,10 +81,11 @@ class PostedRow {
         reinterpret_cast<int4*>(topk.slots.row(span_.row))[i] = reinterpret_cast<const int4*>(picks)[i];
       return;
     }
+    const TableLine line = params_.table_line(span_.row);
 #pragma unroll 1
     for (int i = Team::thread(); i < topk.k; i += Team::kThreads) {
       const int position = picks[i];
-      write_pick(params_, topk, span_.row, i, position >= 0 ? line_.seen_slot(params_.cache, position) : -1, position,
+      write_pick(params_, topk, span_.row, i, position >= 0 ? line.seen_slot(params_.cache, position) : -1, position,
                  position >= 0 ? list.entries().scores[position] : -INFINITY);
     }
   }
@@ -118,7 +120,6 @@ class PostedRow {
 
   const PagedParams& params_;
   const RowSpan& span_;
-  TableLine line_;
   std::uint32_t* words_;
   int tags_[kMaxOwnQuads];  // the first position of each of the thread's own quads, or its slot
   bool has_slots_ = false;

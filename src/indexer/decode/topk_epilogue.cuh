@@ -64,13 +64,17 @@ class TopkEpilogue {
     for (PieceStorage& piece : storage_.pieces) piece.init();
   }
 
-  // The blocks with a share, which are the first, answer the roll call. If they post, they need its result sooner.
+  // By one warp. The blocks with a share, which are the first, answer the roll call.
+  __device__ void announce(const DecodePlan& plan) const {
+    if (blockIdx.x * plan.share_tiles < plan.total_tiles) roll_call().answer();
+  }
+
+  // Blocks that post need the roll call's result sooner.
   __device__ void start(const DecodePlan& plan) {
     posts_ = Warp::uniform(plan.total_tiles <= kMaxPostedTiles &&
                            plan.max_row_tiles <= lesser(kMaxPostedRowTiles, epilogue_.list_capacity / kTileKeys));
     if (Warp::uniform_index() != Joint::kAnsweringWarp || blockIdx.x * plan.share_tiles >= plan.total_tiles) return;
     busy_blocks_ = ceil_div<unsigned>(plan.total_tiles, plan.share_tiles);
-    roll_call().answer();
     if (!posts_) return;
     is_called_off_ = !roll_call().is_complete();
     busy_blocks_ = 0;
@@ -85,7 +89,7 @@ class TopkEpilogue {
   __device__ void consume(Scorer& scorer, const RowSpan& span) {
     const bool selects = span.length > k();
     const bool is_cut = selects && !span.is_whole_row();
-    if (is_cut && posts_) return post(scorer, span);
+    if (__builtin_expect(is_cut && posts_, 0)) return post(scorer, span);
     if (is_cut) prepare_piece(span);
     if (selects_in_mid_stream(span)) rehearse_selection();
     if (waiting_size_ > round_up(k(), 4) && waiting_size_ + span.num_keys() > epilogue_.list_capacity) {
