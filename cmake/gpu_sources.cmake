@@ -47,10 +47,12 @@ set(portable_sources
 
 # For sm_90a alone.
 set(hopper_sources
+    src/attention/gqa/by_block/kernels.cu
     src/attention/hopper/clustered.cu
     src/attention/hopper/narrow/queries_16.cu
     src/attention/hopper/narrow/queries_32.cu
     src/attention/hopper/narrow/queries_64.cu
+    src/attention/hopper/sliced.cu
     src/attention/hopper/unions/make.cu
     src/attention/hopper/unions/sample.cu
     src/attention/hopper/unpack.cu

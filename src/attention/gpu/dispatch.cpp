@@ -16,6 +16,7 @@ AttentionShape shape_of(const QueryParams& params, int max_length, std::optional
           .max_length = max_length,
           .num_requests = num_requests,
           .is_packed = is_packed(params.format) && !is_widened(params.format),
+          .is_widened = is_widened(params.format),
           .batch_invariant = params.batch_invariant,
           .workspace_is_clean = context.workspace_is_clean};
 }
@@ -27,6 +28,7 @@ void launch(const DeviceFacts& device, const Launch& params, const AttentionStep
   if (step.kernel == kNarrow64) return launch_narrow<kNarrow64>(device, params, step, stream);
   if constexpr (std::is_same_v<Launch, SparseLaunch>) {
     if (is_clustered(step.kernel)) return launch_clustered(device, params, step, stream);
+    if (is_sliced(step.kernel)) return launch_sliced(device, params, step, stream);
   }
   if constexpr (!std::is_same_v<Launch, UnionLaunch>) {
     if (step.kernel == kNarrow16) return launch_narrow<kNarrow16>(device, params, step, stream);
@@ -57,9 +59,11 @@ SparseParams slab_of(SparseParams params, int first_row, int rows) {
 void attend_slab(const DeviceFacts& device, const SparseParams& params, const SparseRoute& route,
                  const Context& context) {
   const AttentionStep& step = route.by_row;
-  const int query_tiles = ceil_div(int{params.num_heads}, tile_of(step.kernel).queries);
+  const auto query_tiles = [&](const AttentionStep& of) {
+    return ceil_div(int{params.num_heads}, tile_of(of.kernel).queries);
+  };
   SparseLaunch rows{
-      params, AttentionScratch::at(context.workspace, step.partials), step.items, query_tiles, step.pieces, {}};
+      params, AttentionScratch::at(context.workspace, step.partials), step.items, query_tiles(step), step.pieces, {}};
   if (const auto& by_union = route.by_union) {
     const WorkspacePart votes = votes_part(step.partials, by_union->sampled_groups);
     rows.votes = {votes.in<int>(context.workspace), by_union->sampled_groups};
@@ -75,12 +79,13 @@ void attend_slab(const DeviceFacts& device, const SparseParams& params, const Sp
     launch(device, groups, other, context.stream);
   } else if (const auto& by_unpacking = route.by_unpacking) {
     rows.votes = {votes_part(0, 1).in<int>(context.workspace), 1};
-    const UnpackedLaunch unpacked{
-        rows, UnpackedTokens::at(context.workspace, votes_part(0, 1), params.lists[0].cache.num_slots,
-                                 params.lists[1].cache.num_slots)};
+    const AttentionStep& other = by_unpacking->attention;
+    const UnpackedLaunch unpacked{{params, rows.scratch, other.items, query_tiles(other), other.pieces, rows.votes},
+                                  UnpackedTokens::at(context.workspace, votes_part(0, 1),
+                                                     params.lists[0].cache.num_slots, params.lists[1].cache.num_slots)};
     unpack_tokens(device, unpacked, *by_unpacking, context.stream);
     launch(device, rows, step, context.stream);
-    launch_wide(device, unpacked, by_unpacking->attention, context.stream);
+    launch_wide(device, unpacked, other, context.stream);
   } else {
     launch(device, rows, step, context.stream);
   }

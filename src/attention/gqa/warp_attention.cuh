@@ -1,4 +1,4 @@
-// One warp's attention of up to 16 queries over its own tiles of 16 keys. It waits for no other warp.
+// One warp's attention of up to 16 queries over its own tiles of keys. It waits for no other warp.
 //
 // A tile's keys are replaced as soon as they are multiplied, and its values as soon as they are summed, so that one or
 // both are always on their way. FP8 is widened to float16 in registers, which is exact.
@@ -11,6 +11,7 @@
 #include "attention/gpu/softmax.cuh"
 #include "attention/gpu/token_rows.cuh"
 #include "attention/gqa/params.h"
+#include "attention/gqa/route.h"
 #include "attention/portable/squares.cuh"
 
 namespace kvsieve::portable {
@@ -28,7 +29,8 @@ class WarpAttention {
   };
 
  public:
-  static constexpr int kKeys = 16;
+  static constexpr int kKeys = gpu::gqa_tile(kIsFp8).keys;
+  static constexpr int kSquares = kKeys / 16;
   static constexpr int kSteps = kDim / 16;
   using Tile = gpu::TokenRows<Vector, kKeys>;
 
@@ -51,8 +53,8 @@ class WarpAttention {
       return own < item.end_key ? params_.find(picks, own) : KeyEntry{};
     };
     Sources next = sources(look_up(position));
-    start_loading(tiles_.keys, next, 0);
-    start_loading(tiles_.values, next, kKeys);
+    start_loading(tiles_.keys, next, false);
+    start_loading(tiles_.values, next, true);
     load_queries(launch, item);
 
     gpu::EarlierRowSums<8 * kSteps> earlier;
@@ -66,19 +68,22 @@ class WarpAttention {
       const unsigned seen = next.seen;
       const KeyEntry entry = look_up(position + stride);
       wait_for_older();
-      Square logits = {};
+      Logits logits = {};
       if (seen != 0) multiply(logits);
       next = sources(entry);
-      start_loading(tiles_.keys, next, 0);
+      start_loading(tiles_.keys, next, false);
       wait_for_older();
       if (seen != 0) {
-        for (const int row : {0, 1}) gpu::mask_logits(logits, row, seen);
+        if (seen != kAllKeys) {
+          for (const int row : {0, 1}) gpu::mask_logits(logits, row, seen);
+        }
         const float2 factors = softmax_.weigh(logits, params_.scale_log2, earlier_weights, progress);
         gpu::rescale(sums, factors);
         earlier.rescale_rows(progress, factors);
-        add(gpu::pack_square<Operand>(logits));
+#pragma unroll
+        for (int i = 0; i < kSquares; ++i) add(gpu::pack_square<Operand>(logits + 8 * i), 16 * i);
       }
-      start_loading(tiles_.values, next, kKeys);
+      start_loading(tiles_.values, next, true);
     }
     if (gpu::Progress(keys_before - 1).is_long()) {
       earlier.add_to(sums);
@@ -91,32 +96,36 @@ class WarpAttention {
   __device__ gpu::SoftmaxTotal total(int row) const { return softmax_.total(row); }
 
  private:
-  // The first 16 lanes each have a key's address, and the others its value's. Those of an unseen key are null.
+  using Logits = float[8 * kSquares];
+
+  static constexpr unsigned kAllKeys = ~0U >> (Warp::kThreads - kKeys);
+
+  // A lane has the place of one of the tile's keys.
   struct Sources {
-    const std::uint8_t* own;
+    PageAndOffset own;
     unsigned seen;
   };
 
   __device__ Sources sources(KeyEntry entry) const {
     const PageAndOffset place = params_.resolved(entry);
-    const std::uint8_t* const key = params_.keys.at(place.page, place.offset, key_head_);
-    const std::uint8_t* const value = params_.values.at(place.page, place.offset, key_head_);
-    return {place.page < 0 ? nullptr : (Warp::lane() < kKeys ? key : value),
-            __ballot_sync(Warp::kAll, place.page >= 0) & gpu::low_bits<unsigned>(kKeys)};
+    return {place, __ballot_sync(Warp::kAll, place.page >= 0) & kAllKeys};
   }
 
   // Eight lanes take a vector. An unseen one is all zeros, unless the tile has no other.
-  __device__ static void start_loading(Tile& tile, const Sources& sources, int first_lane) {
+  __device__ void start_loading(Tile& tile, const Sources& sources, bool is_value) const {
     __syncwarp();  // the tile is read
     if (sources.seen != 0) {
+      const std::uint8_t* const own =
+          (is_value ? params_.values : params_.keys).at(sources.own.page, sources.own.offset, key_head_);
+      const unsigned seen = sources.seen >> Warp::lane() / 8;
       const int byte = Warp::lane() % 8 * 16;
 #pragma unroll
       for (int first = 0; first < kKeys; first += 4) {
         const int key = first + Warp::lane() / 8;
-        const std::uint8_t* const source = gpu::pointer_from_lane(sources.own, first_lane + key);
+        const std::uint8_t* const source = gpu::pointer_from_lane(own, key);
 #pragma unroll
         for (int i = 0; i < Vector::kValueBytes; i += 128)
-          ptx::copy_async_or_zero(tile.rows[key] + byte + i, source + byte + i, source != nullptr);
+          ptx::copy_async_or_zero(tile.rows[key] + byte + i, source + byte + i, (seen >> first & 1U) != 0);
       }
     }
     ptx::commit_copies();
@@ -166,32 +175,37 @@ class WarpAttention {
     }
   }
 
-  // In two chains, which halves the wait for the last product.
-  __device__ void multiply(Square& logits) const {
-    Square odd = {};
+  // In two chains, which halves the wait for the last product: each square of FP8 keys, or the even and odd steps.
+  __device__ void multiply(Logits& logits) const {
+    if constexpr (kIsFp8) {
 #pragma unroll
-    for (int i = 0; i < kSteps; i += 2) {
-      const uint4 first = tiles_.keys.square(kIsFp8 ? 16 * i : 32 * i);
-      if constexpr (kIsFp8) {
-        add_product<__half>(logits, queries_[i], gpu::widen_e4m3(first.x), gpu::widen_e4m3(first.y));
-        add_product<__half>(odd, queries_[i + 1], gpu::widen_e4m3(first.z), gpu::widen_e4m3(first.w));
-      } else {
-        const uint4 second = tiles_.keys.square(32 * i + 32);
-        add_product<Half>(logits, queries_[i], {first.x, first.z}, {first.y, first.w});
-        add_product<Half>(odd, queries_[i + 1], {second.x, second.z}, {second.y, second.w});
+      for (int i = 0; i < kSteps * kSquares; i += 2) {
+        const int step = i / (2 * kSquares) * 2;
+        const int square = i / 2 % kSquares;
+        const uint4 bytes = tiles_.keys.square(16 * step, 16 * square);
+        add_product<__half>(logits + 8 * square, queries_[step], gpu::widen_e4m3(bytes.x), gpu::widen_e4m3(bytes.y));
+        add_product<__half>(logits + 8 * square, queries_[step + 1], gpu::widen_e4m3(bytes.z),
+                            gpu::widen_e4m3(bytes.w));
       }
-    }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      logits[i] += odd[i];
-      if constexpr (kIsFp8) logits[i] = logits[i] * (i / 2 % 2 == 0 ? units_.x : units_.y) * key_scale_;
+      for (int i = 0; i < 8 * kSquares; ++i)
+        logits[i] = logits[i] * (i / 2 % 2 == 0 ? units_.x : units_.y) * key_scale_;
+    } else {
+      Square odd = {};
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        const uint4 keys = tiles_.keys.square(32 * i);
+        add_product<Half>(i % 2 == 0 ? logits : odd, queries_[i], {keys.x, keys.z}, {keys.y, keys.w});
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) logits[i] += odd[i];
     }
   }
 
-  __device__ void add(uint4 weights) {
+  __device__ void add(uint4 weights, int first_key) {
 #pragma unroll
     for (int i = 0; i < kSteps; i += kIsFp8 ? 2 : 1) {
-      const uint4 values = tiles_.values.template square<true>(kIsFp8 ? 16 * i : 32 * i);
+      const uint4 values = tiles_.values.template square<true>(kIsFp8 ? 16 * i : 32 * i, first_key);
       if constexpr (kIsFp8) {
         add_bytes(sums + 8 * i, weights, values.x, values.y);
         add_bytes(sums + 8 * i + 8, weights, values.z, values.w);

@@ -1,12 +1,10 @@
 // The clustered attention kernel: a small sparse batch in one launch, with a cluster for each 8 or 16 heads of a row.
 #include "attention/gpu/run.cuh"
-#include "attention/hopper/clustered/join.cuh"
 #include "attention/hopper/clustered/multiplier.cuh"
 #include "attention/hopper/clustered/storage.cuh"
 #include "attention/hopper/clustered/summer.cuh"
 #include "attention/hopper/clustered/weigher.cuh"
 #include "attention/hopper/jobs.cuh"
-#include "attention/hopper/widening_feed.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/cluster.cuh"
 
@@ -15,23 +13,16 @@ namespace {
 
 using gpu::SparseLaunch;
 
-// By the block, while the counts are read.
-__device__ void warm_slots(const SlotList& list, int row) {
-  const int entry = 8 * static_cast<int>(threadIdx.x);
-  if (entry < list.width)
-    ptx::prefetch_to_l1(list.slots.shifted(row * list.row_stride + entry * list.slots.stride).data);
-}
-
 template <class Shared>
 __device__ void load_tiles(Shared& storage, const SparseLaunch& params, const gpu::WorkItem& item) {
   const WarpRows rows;
   const KeyRuns none{};
   gpu::wait_for_earlier_kernels();
-  FeedOf<typename Shared::Format, SparseLaunch> feed(params, none, item, rows, item.first_key);
+  KeyFeed<SparseLaunch> feed(params, none, item, rows, item.first_key);
   const auto in_bulk = [] { return true; };  // which is sooner here, even if other clusters read the same keys
   typename Shared::Cursor cursor;
   for_tiles(item, cursor, [&](int position) {
-    const auto source = feed.take(position);
+    const KeyRows source = feed.take(position);
     typename Shared::Stage& stage = storage.stages[cursor.stage];
     stage.read.wait(cursor.parity ^ 1);
     source.start_loading(storage.tiles[cursor.stage], rows, none, in_bulk, stage.landed, stage.seen);
@@ -70,14 +61,15 @@ __device__ void attend(Shared& storage, const SparseLaunch& params, const gpu::W
     }
   });
 
-  const Join<Shared> join(storage, params, item, worker);
+  const Join<Shared::kTileQueries> join(storage.join, params, item);
 #pragma unroll
-  for (int octet = 0; octet < Shared::kOctets; ++octet) join.send_total(octet, weigher.total(octet));
+  for (int octet = 0; octet < Shared::kOctets; ++octet)
+    join.send_total(8 * octet + worker, Warp::lane(), weigher.total(octet));
   weigher.write_units();
   sync_workers();
-  join.send_sums(sums);
-  join.find_shares();
-  join.write();
+  send_sums(join, sums, storage, worker);
+  join.find_shares((Warp::lane() / 16 * 8 + worker) % Shared::kTileQueries, [] { sync_workers(); });
+  write_results<Shared>(join, worker);
 }
 
 template <class Shared>
@@ -98,7 +90,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1) clustered_kernel(const __
   gpu::touch_parameters(params);
   if (params.lists[0].counts.data != nullptr || params.lists[1].counts.data != nullptr) {
     gpu::wait_for_earlier_kernels();
-    warm_slots(params.lists[0], row);
+    gpu::warm_slots(params.lists[0], row, static_cast<int>(threadIdx.x));
   }
   gpu::give_keys<Shared::kTileKeys>(params, item);
   if (warp >= kWorkers) {
