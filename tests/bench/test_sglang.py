@@ -53,11 +53,10 @@ def test_a_setting_reaches_both_engines_of_the_setups_that_it_matches():
         (["minimax-h24-bf16"], "the others a power of two"),
         (["minimax-h64-fp8-mtp"], "no MTP layer"),
         (["glmflash-h64-fp8"], "bfloat16 only"),
-        (["longcat-h64-fp8:check"], "nothing to run"),
+        (["longcat-h64-fp8:check"], "not with longcat"),
         (["v32-h16-fp8:fast"], "unknown word 'fast'"),
         (["v32-h16-fp8", "v32-h16-fp8:time"], "named twice"),
         (["--only", "stock,check"], "nothing to run"),
-        (["v41-h64-fp8:check"], "not with v41"),
         (["--set", "page_size"], "is not like"),
         (["--set", "port=1"], "chooses port itself"),
         (["--set", "glm5*:page_size=1"], "matches none"),
@@ -184,6 +183,16 @@ def test_one_wrong_pick_fails_even_if_stock_has_it_too(picked, fault):
     }
     picks[40, -1] = wrong[fault]
     assert not verdicts(request, picks, picks)["picks"]
+
+
+@pytest.mark.parametrize(
+    ("ours", "share"), [([-1, 7, 2, 5], "100."), ([2, 5, 8, -1], "66."), ([2, 5, 5, -1], "66."), ([2, 5, 7, 9], "75.")]
+)
+def test_lists_without_scores_must_hold_the_same_picks_once(ours, share):
+    tally = Tally()
+    tally.add_overlap(torch.tensor([ours]), torch.tensor([[5, 2, 7, -1]]))
+    finding = dict(tally.findings())["picks"]
+    assert finding.words.startswith(share) and finding.passed == (share == "100.")
 
 
 def test_the_control_fails_where_all_scores_are_alike(picked):

@@ -12,6 +12,7 @@ from .harness.floor import floor
 from .indexer.candidates import CANDIDATE_CONTENDERS
 from .indexer.check import Checker
 from .indexer.contenders import INDEXER_CONTENDERS
+from .layer.contenders import LAYER_CONTENDERS
 from .model.contenders import MODEL_CONTENDERS
 from .prepare.contenders import PREPARE_CONTENDERS
 from .selection.check import SelectionChecker
@@ -51,6 +52,7 @@ CONTENDERS: dict[str, Contender] = {
         *ATTENTION_CONTENDERS,
         *SPARSE_CONTENDERS,
         *GQA_CONTENDERS,
+        *LAYER_CONTENDERS,
         *SWAP_CONTENDERS,
         *MODEL_CONTENDERS,
         *MERGE_CONTENDERS,

@@ -7,6 +7,7 @@ from .gqa.suites import gqa_attention, gqa_picks
 from .harness.suite import Suite
 from .indexer import suites as indexer
 from .indexer.untuned import untuned
+from .layer import suites as layer
 from .model import suites as model
 from .prepare import suites as prepare
 from .selection import suites as selection
@@ -29,6 +30,10 @@ QUESTIONS: dict[str, tuple[str, tuple[Suite, ...]]] = {
             *(sparse.sparse_decode, sparse.sparse_speculative, sparse.sparse_variants, sparse.sparse_prefill),
             *(sparse.sparse_v41, sparse.sparse_step, gqa_attention, dense.mla_long),
         ),
+    ),
+    "models": (
+        "How fast is a newer model's layer against SGLang's own?",
+        (layer.layer_v41, layer.layer_minimax, layer.layer_qwen, layer.layer_glmflash),
     ),
     "layer": (
         "What does the rest of a sparse layer cost?",
@@ -56,6 +61,7 @@ GROUPS = {
     # What docs/performance.md shows. The most important come first, so that a run which is cut short has them.
     "published": (
         *("decode", "prefill", "speculative", "sparse_decode", "sparse_prefill", "sparse_speculative", "sparse_step"),
+        *("layer_v41", "layer_minimax", "layer_qwen", "layer_glmflash"),
         *("topk", "minimax", "prefix", "untuned", "fp4", "mla_long", "swap", "distributed", "prepare_large"),
         *("portable", "hard", "cpu", "topk_cpu", "mla_cpu", "sparse_cpu", "transformers_time", "transformers_memory"),
     ),

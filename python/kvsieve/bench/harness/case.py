@@ -28,8 +28,11 @@ _UNION_EXPONENT = 0.36  # n neighbouring rows that are alike pick about n ** 0.3
 Metric = Literal["time", "host", "scratch", "memory"]
 # Preparing queries and keys, scoring keys, selecting on given scores, MiniMax's form of that, dense or sparse
 # attention, a step (scoring keys and then attending to the picks), swapping picks in from the host, a model's layer,
-# merging several ranks' candidates, or picking or attending in a model with grouped-query attention.
-JobKind = Literal["prepare", "index", "topk", "minimax", "attention", "sparse", "step", "swap", "model", "merge", "gqa"]
+# merging several ranks' candidates, picking or attending in a model with grouped-query attention, or a step at the
+# sizes of a newer model's layer.
+JobKind = Literal[
+    "prepare", "index", "topk", "minimax", "attention", "sparse", "step", "swap", "model", "merge", "gqa", "layer"
+]
 
 
 def pages_of(length: int, page_size: int = PAGE_SIZE) -> int:

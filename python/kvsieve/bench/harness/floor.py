@@ -11,6 +11,7 @@ from ..attention.inputs import AttentionBatch
 from ..distributed.inputs import MergeBatch
 from ..gqa.inputs import GqaBatch
 from ..indexer.inputs import Batch
+from ..layer.inputs import LayerBatch
 from ..model.inputs import ModelBatch
 from ..prepare.inputs import PrepareBatch
 from ..selection.inputs import ScoreBatch
@@ -30,6 +31,7 @@ AnyBatch = (
     | ModelBatch
     | MergeBatch
     | GqaBatch
+    | LayerBatch
 )
 
 _PIECE_BYTES = PAGE_SIZE * KEY_BYTES["fp8"]
@@ -40,7 +42,7 @@ def floor(batch: AnyBatch) -> dict[str, Call]:
     if isinstance(batch, ScoreBatch):
         read = _reader(torch.arange(len(batch.pages), dtype=torch.int32, device=batch.device))
         return {"": lambda scores: read(batch.pages)}
-    if case.has_prefill or isinstance(batch, PrepareBatch | ModelBatch):
+    if case.has_prefill or isinstance(batch, PrepareBatch | ModelBatch | LayerBatch):
         return {}
     if isinstance(batch, StepBatch):
         num_bytes = case.num_scored_pages * case.page_bytes + _token_bytes(batch.attention.case)

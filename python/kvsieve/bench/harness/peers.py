@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 
 class Package(NamedTuple):
     distribution: str
@@ -20,6 +22,8 @@ PACKAGES = {
     "sglang": Package("sglang", "sglang.kernels.ops.attention.dsv4.topk"),
     "flash_mla": Package("sgl-flash-mla", "flash_mla"),
     "flashinfer": Package("flashinfer-python", "flashinfer", "data/csrc/topk.cu"),
+    "sgl_fa3": Package("sgl-fa3", "sgl_fa3"),
+    "tilelang": Package("tilelang", "tilelang"),
 }
 
 
@@ -54,6 +58,16 @@ def deep_gemm() -> Any:
     module = importlib.import_module(PACKAGES["deep_gemm"].module)
     module.set_pdl(True)
     return module
+
+
+def with_row_stride(scores: Tensor) -> Tensor:
+    """A single row of DeepGEMM's may come back through DLPack with a row stride of 1, which SGLang's top-k refuses."""
+    return scores.as_strided(scores.shape, (scores.shape[1], 1)) if len(scores) == 1 else scores
+
+
+def flash_attention() -> Any:
+    """FlashAttention 3's call for a paged cache."""
+    return importlib.import_module(PACKAGES["sgl_fa3"].module).flash_attn_with_kvcache
 
 
 def sglang_topk() -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from ..contenders import CONTENDERS
 from ..indexer import inputs
+from ..layer import inputs as layer
 from ..model import measure as model
 from ..model.inputs import ModelCase
 from ..prepare.case import PrepareCase
@@ -34,6 +35,7 @@ _MAX_CPU_KEYS = {
     "model": 1 << 16,
     "merge": 1 << 20,
     "gqa": 1 << 16,
+    "layer": 1 << 16,
 }
 
 
@@ -59,6 +61,8 @@ def _input_bytes(case: Case, device: torch.device) -> int:
         return case.hidden_bytes
     if case.job == "gqa":
         return 2 * case.num_pages * case.page_bytes * inputs.num_layers(case, device)  # they are drawn in bfloat16
+    if case.job == "layer":
+        return 3 * case.num_pages * case.page_bytes * layer.num_layers(case, device)  # a peer may have larger tokens
     if pools := pages_by_format(case, device):
         return sum(pages * PAGE_SIZE * KEY_BYTES[format] for format, pages in pools.items())
     return 2 * score_bytes(case)  # beside given scores there may be a table with an entry for each key

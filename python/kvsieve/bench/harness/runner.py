@@ -14,6 +14,7 @@ from ..contenders import CONTENDERS
 from ..distributed.check import MergeChecker
 from ..gqa.check import GqaChecker
 from ..indexer.check import Checker, WrongResultError, check_scorer
+from ..layer.check import LayerChecker
 from ..model.check import ModelChecker
 from ..prepare.check import PrepareChecker
 from ..selection.check import SelectionChecker
@@ -41,6 +42,7 @@ _CHECKERS: dict[JobKind, Callable[[Any], object]] = {
     "model": ModelChecker,
     "merge": MergeChecker,
     "gqa": GqaChecker,
+    "layer": LayerChecker,
 }
 _STALL_SECONDS = 20  # a peer that takes longer to raise has failed to compile, and would do so again for each case
 

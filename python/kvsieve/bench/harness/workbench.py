@@ -12,6 +12,8 @@ from ..attention.inputs import AttentionBatch
 from ..distributed.inputs import MergeBatch
 from ..gqa.inputs import GqaBatch
 from ..indexer.inputs import Batch, new_pool, pool_pages
+from ..layer import contenders as layer
+from ..layer.inputs import LayerBatch
 from ..model import measure as model
 from ..model.inputs import ModelBatch
 from ..prepare.inputs import PrepareBatch
@@ -33,6 +35,7 @@ _WITHOUT_A_POOL: dict[JobKind, Callable[[Any, torch.device], AnyBatch]] = {
     "model": ModelBatch,
     "merge": MergeBatch,
     "gqa": GqaBatch,
+    "layer": layer.new_batch,
 }
 
 
@@ -89,6 +92,8 @@ class Bench:
             return partial(measure.cpu_time, call, batch.layers[-1])
         if isinstance(batch, SwapBatch | PrepareBatch):
             return timer.enter(call, batch.layers)
+        if isinstance(batch, LayerBatch):
+            return timer.enter(call, batch.launches)
         if isinstance(batch, MergeBatch):
             return timer.enter(call, batch.layers, cold=False)
         if isinstance(batch, ScoreBatch):

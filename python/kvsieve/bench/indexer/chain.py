@@ -46,11 +46,10 @@ def _paged_scorer(batch: Batch, q: Tensor, table: Tensor, next_n: int) -> Scorer
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
 
     def score(layer: Tensor, _: slice) -> Tensor:
-        scores: Tensor = deep_gemm.fp8_fp4_paged_mqa_logits(
+        scores = deep_gemm.fp8_fp4_paged_mqa_logits(
             (queries, None), layer, batch.weights, lengths, lines, schedule, width
         )
-        # A single row may come back through DLPack with a row stride of 1, which SGLang's top-k refuses.
-        return scores.as_strided((1, width), (width, 1)) if batch.rows == 1 else scores
+        return peers.with_row_stride(scores)
 
     return score
 

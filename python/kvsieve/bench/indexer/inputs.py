@@ -86,7 +86,7 @@ def _repaged(pages: Tensor, page_size: int) -> Tensor:
     return torch.cat(parts, dim=1).view(count, page_size, 1, -1)
 
 
-def _take(tensor: Tensor, rows: Rows) -> Tensor:
+def take(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor.view(torch.uint8)[rows].view(tensor.dtype)  # PyTorch indexes float8 on some devices only
 
 
@@ -95,6 +95,20 @@ def made_alike(normal: Tensor, noise: float) -> Tensor:
     firsts = torch.arange(len(normal), device=normal.device) // _ALIKE_ROWS * _ALIKE_ROWS
     # The run's common row is a mirror image, so that it is independent of its first row's noise too.
     return math.sqrt(1 - noise**2) * normal[firsts].flip(-1) + noise * normal
+
+
+def alike_if(case: Case, normal: Tensor) -> Tensor:
+    """For the indexer's queries and weights."""
+    return made_alike(normal, _ALIKE_QUERY_NOISE) if case.alike else normal
+
+
+def quantised_queries(vectors: Tensor, weights: Tensor, format: str) -> tuple[Queries, Tensor]:
+    """Queries, quantised as keys are, and their weights."""
+    count = weights.numel()
+    pages = kvsieve.new_cache(pages_of(count), PAGE_SIZE, format=format, device=vectors.device)
+    kvsieve.store_keys(pages, vectors.flatten(0, 1), torch.arange(count, dtype=torch.int32, device=vectors.device))
+    values, scales = (part[:count].unflatten(0, weights.shape) for part in _flattened(pages))
+    return (values, weights * scales) if format == "fp8" else ((values, scales), weights)
 
 
 def _pages_in_use(request_lens: Tensor, page_size: int) -> Tensor:
@@ -175,7 +189,7 @@ class Batch:
         return torch.empty(self.rows, self.case.k, dtype=torch.int32, device=self.device)
 
     def queries(self, rows: Rows) -> Queries:
-        return _take(self.q, rows) if isinstance(self.q, Tensor) else (self.q[0][rows], self.q[1][rows])
+        return take(self.q, rows) if isinstance(self.q, Tensor) else (self.q[0][rows], self.q[1][rows])
 
     def scores(self, cache: Tensor, rows: Rows = ALL_ROWS) -> Tensor:
         """The back end's own scores [rows, width], -inf past a row's end, with each row as a request."""
@@ -215,16 +229,9 @@ class Batch:
             scales[pages] = saved
 
     def _normal_queries(self) -> tuple[Queries, Tensor]:
-        """Queries, quantised as keys are, and their weights."""
         shape = (self.rows, self.case.heads)
-        count = math.prod(shape)
         vectors, weights = self._normal(*shape, HEAD_DIM), self._normal(*shape) / math.sqrt(self.case.heads * HEAD_DIM)
-        if self.case.alike:
-            vectors, weights = made_alike(vectors, _ALIKE_QUERY_NOISE), made_alike(weights, _ALIKE_QUERY_NOISE)
-        pages = kvsieve.new_cache(pages_of(count), PAGE_SIZE, format=self.case.format, device=self.device)
-        kvsieve.store_keys(pages, vectors.flatten(0, 1), torch.arange(count, dtype=torch.int32, device=self.device))
-        values, scales = (part[:count].unflatten(0, shape) for part in _flattened(pages))
-        return (values, weights * scales) if self.case.format == "fp8" else ((values, scales), weights)
+        return quantised_queries(alike_if(self.case, vectors), alike_if(self.case, weights), self.case.format)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, generator=self._generator)

@@ -56,6 +56,7 @@ _FEW_HEADS, _MANY_HEADS = r".*-h(8|16)-.*", r".*-h(64|128)-.*"
 _ANY_ROWS_PEERS = {"SGLang's Triton": "sglang-triton", "FlashInfer on pages of 1": "flashinfer-p1"}
 _DECODE_PEERS = _ANY_ROWS_PEERS | {"FlashInfer's sparse decode": "flashinfer-sm90"}
 _PREFILL_PEERS = _ANY_ROWS_PEERS | {"SGLang's Triton on unions": "sglang-unions"}
+_MODELS = {"v41": "DeepSeek-V4.1", "minimax": "MiniMax-M3", "qwen": "Qwen3.8-Flash-Next", "glmflash": "GLM-5.3-Flash"}
 
 # fmt: off
 COMPARISONS = (
@@ -80,6 +81,14 @@ COMPARISONS = (
     Comparison(
         "a decode step: pick, then attend with 16 heads", "the chain + FlashMLA", "sparse_step", "kvsieve-step",
         "chain-step", in_readme=True,
+    ),
+    *(
+        Comparison(
+            f"a layer of {title}, {work}", "SGLang", f"layer_{model}", "kvsieve-layer", f"sglang-{model}-layer", cases,
+            in_readme=True,
+        )
+        for model, title in _MODELS.items()
+        for work, cases in (("decode", "mooncake.*"), ("prefill", r"\d+on.*"))
     ),
     Comparison("sparse attention, decode with 8 and 16 heads", "FlashMLA", "sparse_decode", *_SPARSE, _FEW_HEADS, True),
     Comparison("sparse attention, decode with 64 and 128", "FlashMLA", "sparse_decode", *_SPARSE, _MANY_HEADS, True),
@@ -122,6 +131,12 @@ _AGAINST_FLASH_MLA: dict[str, str | tuple[str, str]] = {
 }
 _LAYER: dict[str, str | tuple[str, str]] = {"kvsieve": "kvsieve-transformers", "untouched": "transformers"}
 
+
+def _against_sglang(model: str) -> Table:
+    ours, peer = "kvsieve-layer", f"sglang-{model}-layer"
+    return Table(f"layer_{model}", {"kvsieve": ours, "SGLang": peer, "speed-up": (ours, peer)})
+
+
 TABLES: dict[str, Table | Matrix | Means] = {
     "decode": Table("decode", _AGAINST_THE_CHAIN),
     "speculative": Table("speculative", _AGAINST_THE_CHAIN, r"(?!.*-k512).*"),
@@ -154,6 +169,7 @@ TABLES: dict[str, Table | Matrix | Means] = {
             "speed-up": ("kvsieve-step", "chain-step"),
         },
     ),
+    **{f"layer_{model}": _against_sglang(model) for model in _MODELS},
     "mla_long": Table(
         "mla_long",
         {"floor": "floor", "kvsieve": "kvsieve-mla", "FlashMLA": "flashmla", "FlashInfer": "flashinfer-mla"},

@@ -16,6 +16,7 @@ from torch import Tensor
 # that is a deviation of 0.038 in a score's scale. Scores themselves spread by 0.58 of it.
 MOST_MARGIN = 0.25
 LEAST_OVERLAP = 0.9
+LEAST_SAME_INPUTS_OVERLAP = 0.98  # where both sides score the same queries and keys, some of SGLang's in bfloat16
 # Of the worst row. Two such roundings differ by 3.8%: a store has one, and so has the input of the output projection.
 MOST_ERRORS = {"index keys": 0.08, "latents": 0.08, "heads": 0.03, "output": 0.08}
 
@@ -100,6 +101,11 @@ class _Scores:
         return planted
 
 
+def _distinct(lists: Tensor) -> Tensor:
+    ordered = lists.long().sort(dim=1).values
+    return ordered.where(ordered.diff(dim=1, prepend=ordered[:, :1] - 1) != 0, -1)
+
+
 @dataclass
 class Tally:
     """What was seen in the layers of one kind of step."""
@@ -111,6 +117,7 @@ class Tally:
     stock_margin: float = 0.0
     planted_margins: list[float] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)
+    overlaps: dict[str, tuple[int, int]] = field(default_factory=dict)  # of lists without scores: shared, and all
 
     def add_picks(self, request: Request, ours: Tensor, stock: Tensor) -> None:
         if not len(request.keys):
@@ -125,6 +132,18 @@ class Tally:
         if (planted := scores.planted(ours[rows], request.names)) is not None:
             self.planted_margins.append(scores.margin(planted))
 
+    def add_overlap(self, ours: Tensor, stock: Tensor, name: str = "picks") -> None:
+        """Of two lists for each row, in any order and padded with -1. An entry that one of them repeats is lost."""
+        merged = torch.cat([_distinct(ours), _distinct(stock)], dim=1).sort(dim=1).values
+        shared = int(((merged.diff(dim=1) == 0) & (merged[:, 1:] >= 0)).sum())
+        count = int(torch.maximum((ours >= 0).sum(dim=1), (stock >= 0).sum(dim=1)).sum())
+        before = self.overlaps.get(name, (0, 0))
+        self.overlaps[name] = (before[0] + shared, before[1] + count)
+
+    def add_heads(self, ours: Tensor, stock: Tensor) -> None:
+        self.add_values("heads", ours, stock)
+        self.rows += len(ours)
+
     def add_values(self, name: str, ours: Tensor, stock: Tensor) -> None:
         self.errors[name] = max(self.errors.get(name, 0.0), relative_error(ours.flatten(1), stock.flatten(1)))
 
@@ -137,6 +156,10 @@ class Tally:
             yield "picks", Finding(words, overlap >= LEAST_OVERLAP and self.margin <= MOST_MARGIN)
             caught, planted = sum(margin > MOST_MARGIN for margin in self.planted_margins), len(self.planted_margins)
             yield "control", Finding(f"caught {caught} of {planted} planted picks", 0 < caught == planted)
+        if self.overlaps:
+            shares = {name: (shared / max(count, 1), count) for name, (shared, count) in self.overlaps.items()}
+            words = "; ".join(f"{share:.3%} of {count:,} {name} are stock's" for name, (share, count) in shares.items())
+            yield "picks", Finding(words, all(share >= LEAST_SAME_INPUTS_OVERLAP for share, _ in shares.values()))
         errors = ", ".join(f"{name} {error:.2%}" for name, error in self.errors.items())
         within = all(error <= MOST_ERRORS[name] for name, error in self.errors.items())
         yield "values", Finding(f"worst of {self.rows:,} rows: {errors}", within and bool(self.errors))

@@ -6,6 +6,7 @@ its attention is given the plug-in's picks. The model goes on with the plug-in's
 
 import contextlib
 import functools
+import pkgutil
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 from kvsieve.integrations.sglang._hooks import stock_kernels
 
 from .judge import Finding, Request, Tally, read_index_keys, read_latents
+from .methods import METHODS, Compare
 
 _PAGE = 64  # of the indexer's cache
 
@@ -174,25 +176,46 @@ class Comparison:
     def __init__(self) -> None:
         self._tallies: dict[str, Tally] = defaultdict(Tally)
         self._errors: dict[str, Finding] = {}
+        self._kind = ""  # of the step under way, for methods that are not told
 
     @contextlib.contextmanager
     def watching(self, model: nn.Module, is_draft: bool) -> Iterator[None]:
+        methods = next((METHODS[name] for part in model.modules() if (name := type(part).__name__) in METHODS), None)
         with contextlib.ExitStack() as patches:
-            for layer in model.modules():
+            if methods:
+                patches.enter_context(mock.patch.object(model, "forward", functools.partial(self._step, model.forward)))
+                for path, name, compare in methods:
+                    owner = pkgutil.resolve_name(path)
+                    patches.enter_context(mock.patch.object(owner, name, self._compared(getattr(owner, name), compare)))
+            for layer in () if methods else model.modules():
                 if type(layer).__name__ in _COMPARE:
                     compared = functools.partial(self._forward, layer, layer.forward, is_draft)
                     patches.enter_context(mock.patch.object(layer, "forward", compared))
             yield
 
     def _forward(self, layer: Any, forward: Callable[..., Any], is_draft: bool, /, **arguments: Any) -> Any:
-        batch = arguments["forward_batch"]
-        kind = _kind(batch.forward_mode, is_draft)
+        batch, run = arguments["forward_batch"], functools.partial(forward, **arguments)
+        compare = _COMPARE[type(layer).__name__]
+        return self._attempt(_kind(batch.forward_mode, is_draft), lambda tally: compare(tally, layer, run, batch), run)
+
+    def _step(self, forward: Callable[..., Any], tokens: Tensor, positions: Tensor, batch: Any, **others: Any) -> Any:
+        self._kind = _kind(batch.forward_mode, is_draft=False)
+        return forward(tokens, positions, batch, **others)
+
+    def _compared(self, method: Callable[..., Any], compare: Compare) -> Callable[..., Any]:
+        def compared(*arguments: Any, **keywords: Any) -> Any:
+            run = functools.partial(method, *arguments, **keywords)
+            return self._attempt(self._kind, lambda tally: compare(tally, method, *arguments, **keywords), run)
+
+        return compared
+
+    def _attempt(self, kind: str, compare: Callable[[Tally], Any], run: Forward) -> Any:
         try:
-            return _COMPARE[type(layer).__name__](self._tallies[kind], layer, lambda: forward(**arguments), batch)
+            return compare(self._tallies[kind])
         except Exception as error:  # the engine would end, and with it what was found in other kinds of step
             traceback.print_exc()
             self._errors[f"{kind} comparison"] = Finding(f"{type(error).__name__}: {error}", False)
-            return forward(**arguments)
+            return run()
 
     def findings(self) -> dict[str, Finding]:
         tallies = {kind: tally for kind, tally in self._tallies.items() if tally.rows}

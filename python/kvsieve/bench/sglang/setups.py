@@ -18,7 +18,6 @@ BATCH, KEYS, LONG_KEYS = 32, 32768, 131072
 _NAME = re.compile(
     r"(v32|glm5|v4|v41|glmflash|longcat|qwen|minimax)-h(6|8|12|16|24|32|64|128)-(fp8|bf16)(-mtp)?(-http)?"
 )
-_CHECKED = ("v32", "glm5", "v4")  # the families whose layers `check` can compare
 _HEADS_A_KEY_HEAD = {"qwen": 12, "minimax": 16}
 _FIXED_ARGUMENTS = ("model_path", "host", "port", "admin_api_key")
 
@@ -143,7 +142,7 @@ def plan(choices: Sequence[str], only: str | None, settings: Sequence[str]) -> l
     jobs: dict[str, Job] = {}
     for choice in choices or PUBLISHED:
         name, _, listed = choice.partition(":")
-        checked_side = OURS if Setup.named(name).family in _CHECKED else None
+        checked_side = None if Setup.named(name).family == "longcat" else OURS
         words = set((listed or only or "").split(",")) - {""}
         if unknown := words - {*SIDES, *PARTS}:
             raise ValueError(f"unknown word {min(unknown)!r}; choose from {', '.join(SIDES + PARTS)}")
@@ -156,10 +155,7 @@ def plan(choices: Sequence[str], only: str | None, settings: Sequence[str]) -> l
             if job.parts:
                 jobs[job.name] = job
     if not jobs:
-        raise ValueError(
-            "nothing to run: only an engine with the plug-in can be checked, and not with v41, glmflash, longcat, "
-            "qwen or minimax"
-        )
+        raise ValueError("nothing to run: only an engine with the plug-in can be checked, and not with longcat")
     for glob, argument, _ in arguments:
         if not any(fnmatch.fnmatchcase(job.setup_name, glob) for job in jobs.values()):
             raise ValueError(f"--set {argument}: {glob!r} matches none of the setups")

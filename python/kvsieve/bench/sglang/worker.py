@@ -47,7 +47,8 @@ class Record:
 
 def compare_layers(client: Client, job: Job) -> dict[str, Finding]:
     """The prompts take several chunks, share one, and then come from the prefix cache with a new end."""
-    prompts = [client.prompt(length) for length in (CHUNK * 3 // 2 + 5, CHUNK // 3, 62)]
+    longest = CHUNK * (7 if job.setup.family == "v41" else 3) // 2 + 5  # V4.1's candidates hold two chunks
+    prompts = [client.prompt(length) for length in (longest, CHUNK // 3, 62)]
     client.ask("check")
     client.generate(prompts, 5)
     client.generate([prompts[0] + client.prompt(100)], 3)
