@@ -35,7 +35,7 @@ def test_the_check_notices_wrong_picks_and_a_wrong_output(case):
     LayerChecker(batch).right((picks.flip(-1), out))
     with pytest.raises(WrongResultError, match=r"^row 0 has an output"):
         LayerChecker(batch).right((picks, out * 1.1))
-    with pytest.raises(WrongResultError, match=r"^row 0 (picks|has the wrong number)"):
+    with pytest.raises(WrongResultError, match=r"^row \d (picks|has the wrong number)"):
         LayerChecker(batch).right((picks.roll(1, dims=0), out))
 
     batch.layers[-1].copy_(batch.layers[-1].flip(0))

@@ -43,6 +43,9 @@ class Probe:
             graphs += [getattr(drafter, name) for name in _DRAFT_GRAPHS]
         for graph in filter(None, graphs):
             self._changes.enter_context(mock.patch.object(graph, "can_run_graph", lambda *_, **__: False))
+        for module in runners[0].model.modules():
+            if hasattr(module, "decoder_replay_tail"):  # V4.1's graphs for the last rows of a chunk
+                self._changes.enter_context(mock.patch.object(module, "decoder_replay_tail", None))
         if order == "check":
             from .layers import Comparison  # loads the plug-in, which a stock engine must not
 
