@@ -189,6 +189,30 @@ inline Call attend_sparsely(Arena& a, int rows, int heads, int k, bool is_packed
               SparseAttentionOutputs{a.output({rows, heads, 512}, kBFloat16), a.output({rows, heads}, kFloat32)});
 }
 
+inline Call attend_to_v41(Arena& a, int rows) {
+  const SparseAttentionInputs inputs{.q_nope = a.halves({rows, 8, 512}),
+                                     .keys = {.ckv = a.bytes(kUInt8, {8, 64, 288}),
+                                              .slots = a.ints({rows, 300}, 1, 1, 511),
+                                              .format = MlaCacheFormat::kV41Fp4New},
+                                     .sm_scale = 0.07};
+  return call(sparse_mla_attention, inputs,
+              SparseAttentionOutputs{a.output({rows, 8, 512}, kBFloat16), a.output({rows, 8}, kFloat32)});
+}
+
+inline Call attend_to_blocks(Arena& a) {
+  return call(block_sparse_attention,
+              GqaInputs{.q = a.halves({256, 4, 128}),
+                        .keys = a.halves({4, 128, 1, 128}),
+                        .values = a.halves({4, 128, 1, 128}),
+                        .sm_scale = 0.09},
+              PickedBlocks{.blocks = a.ints({256, 2}, 0, 1, 3),
+                           .block_size = 128,
+                           .seq_lens = a.ints({256}, 200, 1),
+                           .block_table = a.ints({1, 4}, 0, 1),
+                           .q_indptr = a.ints({2}, 0, 256)},
+              AttentionOutputs{a.output({256, 4, 128}, kBFloat16), a.output({256, 4}, kFloat32)});
+}
+
 inline Call attend_to_heads(Arena& a) {
   return call(sparse_attention,
               GqaInputs{.q = a.halves({2, 8, 128}),
@@ -361,7 +385,8 @@ struct Case {
 inline std::vector<Case> every_case() {
   return {
       {"clear", [](Arena& a) { return pick(a, 1, 65536); }},
-      {"decode", [](Arena& a) { return pick(a, 1, 8192); }},
+      {"decode", [](Arena& a) { return pick(a, 1, 16384); }},
+      {"decode_posted", [](Arena& a) { return pick(a, 1, 8192); }},
       {"decode_fp4", [](Arena& a) { return pick(a, 1, 8192, true); }},
       {"decode_scores", [](Arena& a) { return score(a, 1); }},
       {"grouped", [](Arena& a) { return pick(a, 40, 2048); }},
@@ -397,7 +422,10 @@ inline std::vector<Case> every_case() {
       {"wide_dense", [](Arena& a) { return attend_densely(a, 24, 300); }},
       {"attention", [](Arena& a) { return attend_sparsely(a, 2, 16, 40, false); }},
       {"merge_partials", [](Arena& a) { return attend_sparsely(a, 1, 16, 9000, true); }},
+      {"sliced", [](Arena& a) { return attend_to_v41(a, 140); }},
+      {"sliced_split_rows", [](Arena& a) { return attend_to_v41(a, 2); }},
       {"gqa", attend_to_heads},
+      {"list_readers_by_block_and_merge_picks", attend_to_blocks},
       {"merge_states", merge},
       {"merge_candidates", merge_ranks},
       {"store_keys", store_indexer_keys},
