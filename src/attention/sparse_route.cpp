@@ -186,7 +186,7 @@ AttentionStep sliced_step(const AttentionShape& shape, const Card& card, const C
 // A last round that leaves most SMs idle becomes a slab of its own, in pieces.
 SparseRoute route_sliced(AttentionShape shape, const Card& card, const CountClusters& count_clusters) {
   const AttentionStep whole = sliced_step(shape, card, count_clusters);
-  const int row_items = whole.items / shape.num_rows;
+  const int row_items = greater(whole.items / shape.num_rows, 1);
   const int tail = whole.items % card.sms;
   if (!shape.batch_invariant && shape.max_length > card.tuning.min_split_keys && whole.items - tail >= row_items &&
       tail * 100 <= card.sms * card.tuning.max_tail_percent)
