@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "attention/params.h"
+#include "cuda/ptx/e4m3.cuh"
 #include "cuda/ptx/sm80.cuh"
 #include "formats/widen.cuh"
 
@@ -53,23 +54,7 @@ __device__ __forceinline__ void add_product(float (&d)[4], uint4 a, uint2 b) {
   }
 }
 
-// Four E4M3 values as two pairs of float16, exactly.
-__device__ __forceinline__ uint2 widen_e4m3(std::uint32_t word) {
-  uint2 pairs;
-#if __CUDA_ARCH__ >= 890
-  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(word));
-#else
-  const auto widen = [&](std::uint32_t selector) {
-    const std::uint32_t small = portable::widen_odd_bytes_or_nan(ptx::permute(word, 0, selector));
-    const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(small), __float2half2_rn(256.0F));
-    return reinterpret_cast<const std::uint32_t&>(pair);
-  };
-  pairs = {widen(0x1404), widen(0x3424)};
-#endif
-  return pairs;
-}
+using ptx::widen_e4m3;
 
 // A transposed load gives a lane two E4M3 values of two keys. These are the keys' first values, and their second.
 __device__ __forceinline__ uint2 widen_transposed_e4m3(std::uint32_t word) {

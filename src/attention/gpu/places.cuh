@@ -120,8 +120,6 @@ class KeyPlace<SparseLaunch> {
 
   __device__ KeyPlace(int slot, bool is_extra) : slot_{.low = slot}, is_extra_(is_extra) {}
 
-  __device__ bool is_extra() const { return is_extra_; }
-
   __device__ bool is_seen(const SparseParams& params) const {
     return is_below(slot_, is_extra_ ? params.lists[1].cache.num_slots : params.lists[0].cache.num_slots);
   }
