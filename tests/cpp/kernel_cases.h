@@ -207,7 +207,7 @@ inline Call attend_to_blocks(Arena& a) {
                         .sm_scale = 0.09},
               PickedBlocks{.blocks = a.ints({256, 2}, 0, 1, 3),
                            .block_size = 128,
-                           .seq_lens = a.ints({256}, 200, 1),
+                           .seq_lens = a.ints({256}, 257, 1),
                            .block_table = a.ints({1, 4}, 0, 1),
                            .q_indptr = a.ints({2}, 0, 256)},
               AttentionOutputs{a.output({256, 4, 128}, kBFloat16), a.output({256, 4}, kFloat32)});

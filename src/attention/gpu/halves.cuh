@@ -8,8 +8,8 @@
 #include <type_traits>
 
 #include "attention/params.h"
-#include "cuda/ptx/e4m3.cuh"
 #include "cuda/ptx/sm80.cuh"
+#include "formats/e4m3.cuh"
 #include "formats/widen.cuh"
 
 namespace kvsieve::gpu {

@@ -9,9 +9,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "cuda/ptx/e4m3.cuh"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
+#include "formats/e4m3.cuh"
 #include "formats/widen.cuh"
 #include "indexer/gpu/fp4.cuh"
 #include "indexer/gpu/query.cuh"

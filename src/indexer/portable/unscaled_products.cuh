@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/e4m3.cuh"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/team.cuh"
+#include "formats/e4m3.cuh"
 #include "formats/paged_cache.h"
 #include "formats/unscaled_keys.h"
 
