@@ -73,8 +73,13 @@ class ChunkStage {
         if (own_left <= i * kStepScores) *reinterpret_cast<Unit*>(target(i)) = padding;
       }
       const int step = left / kStepScores;
-      if (const int rest = own_left - step * kStepScores; rest > 0 && rest < kUnitScores)
-        ptx::copy_async_first(target(step), lane_source + step * kStepScores, rest * kScoreBytes);
+      // A copy of the last 16 bytes would reach past the row.
+      const int rest = own_left - step * kStepScores;
+#pragma unroll
+      for (int i = 0; i < kUnitScores - 1; ++i) {
+        if (i < rest && rest < kUnitScores)
+          reinterpret_cast<Score*>(target(step))[i] = lane_source[step * kStepScores + i];
+      }
     }
     ptx::commit_copies();
   }

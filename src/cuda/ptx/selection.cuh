@@ -7,12 +7,6 @@
 
 namespace kvsieve::ptx {
 
-// Reads the first 1 to 16 bytes, and writes zeros for the rest of the 16.
-__device__ __forceinline__ void copy_async_first(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
-               : "memory");
-}
-
 // named_barrier_at() for a number of threads that is not a constant.
 __device__ __forceinline__ void named_barrier_of(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
